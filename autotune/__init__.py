@@ -1,0 +1,45 @@
+"""Find the fastest correct config of a Triton or Gluon kernel, and say whether the gain is real."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autotune.errors import AutotuneError, AutotuneWarning
+    from autotune.runtime.decorator import autotune
+    from autotune.runtime.device import current_target
+    from autotune.search.descent import Budget
+    from autotune.space.space import Regime, Space
+    from autotune.targets import Work
+
+__all__ = [
+    "AutotuneError",
+    "AutotuneWarning",
+    "Budget",
+    "Regime",
+    "Space",
+    "Work",
+    "autotune",
+    "current_target",
+]
+
+# Exports are lazy so that text commands and compile workers never load torch.
+_HOMES = {
+    "AutotuneError": "errors",
+    "AutotuneWarning": "errors",
+    "Budget": "search.descent",
+    "Regime": "space.space",
+    "Space": "space.space",
+    "Work": "targets",
+    "autotune": "runtime.decorator",
+    "current_target": "runtime.device",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

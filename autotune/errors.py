@@ -1,0 +1,57 @@
+"""The errors and the warning that users see."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class AutotuneError(Exception):
+    """A fault that the message explains without a traceback."""
+
+
+class InputError(AutotuneError, ValueError):
+    """A space, file, argument or setting cannot be used as given."""
+
+
+class StoreError(AutotuneError):
+    """A stored file is damaged, or comes from a newer release."""
+
+
+class TuningError(AutotuneError, RuntimeError):
+    """No config can serve a call."""
+
+
+class DeviceLost(TuningError):
+    """A config has left the GPU unusable for the rest of this process."""
+
+
+class AutotuneWarning(UserWarning):
+    """Tuning went on, but something deserves the user's attention."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, AutotuneWarning, stacklevel=2)
+
+
+def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that `name` most likely misspells."""
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=cutoff)
+    return by_lowercase[matches[0]] if matches else None
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """A message about an unknown name, with a suggestion or else the choices."""
+    choices = list(known)
+    if match := closest(str(name), choices):
+        return f"unknown {what} {name!r}; did you mean {match!r}?"
+    return f"unknown {what} {name!r}" + (f"; choose from {', '.join(choices)}" if choices else "")
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and the line of its message that names the cause."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    # Triton's CompilationError quotes source before its message, and keeps the message apart.
+    text = str(getattr(error, "error_message", None) or error).strip()
+    return type(error).__name__ + (f": {text.splitlines()[0]}" if text else "")

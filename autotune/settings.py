@@ -1,0 +1,87 @@
+"""Every environment variable that autotune reads. Each is read when it is needed."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from autotune.errors import InputError
+
+USAGE_LOG = "AUTOTUNE_USAGE_LOG"
+"""Set by `autotune verify` for the workload that it runs."""
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("AUTOTUNE_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autotune"
+
+
+def table() -> Path | None:
+    chosen = os.environ.get("AUTOTUNE_TABLE")
+    return Path(chosen).expanduser() if chosen else None
+
+
+def usage_log() -> Path | None:
+    return Path(os.environ[USAGE_LOG]) if USAGE_LOG in os.environ else None
+
+
+def retune() -> bool:
+    return _flag("AUTOTUNE_RETUNE")
+
+
+def frozen() -> bool:
+    return _flag("AUTOTUNE_FROZEN")
+
+
+def printing() -> bool:
+    return _flag("TRITON_PRINT_AUTOTUNING")
+
+
+def compile_seconds() -> float:
+    return _positive("AUTOTUNE_COMPILE_SECONDS", 60)
+
+
+def launch_seconds() -> float:
+    return _positive("AUTOTUNE_LAUNCH_SECONDS", 10)
+
+
+def compile_gigabytes() -> float:
+    return _positive("AUTOTUNE_COMPILE_GB", 4)
+
+
+def workers() -> int:
+    """How many compiles run at once. The ranks of one machine share its CPUs."""
+    share = cpu_allowance() / _positive("LOCAL_WORLD_SIZE", 1)
+    return math.ceil(_positive("AUTOTUNE_WORKERS", min(share, 32)))
+
+
+def cpu_allowance(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """The CPUs that this process may use. A container's quota is often far below the core count."""
+    cores = len(os.sched_getaffinity(0))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # No such cgroup version, or a quota of "max".
+            words = " ".join((cgroup / name).read_text() for name in files).split()
+            quota, period = map(int, words)
+            if quota > 0:
+                return min(cores, quota / period)
+    return cores
+
+
+def _flag(name: str) -> bool:
+    text = os.environ.get(name, "").strip().lower()
+    if text in ("1", "true", "on", "yes", "y"):
+        return True
+    if text in ("", "0", "false", "off", "no", "n"):
+        return False
+    raise InputError(f"{name} must be 1 or 0, not {text!r}")
+
+
+def _positive(name: str, default: float) -> float:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return default
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise InputError(f"{name} must be a positive number, not {text!r}")

@@ -1,0 +1,1 @@
+"""What may be tried: axes, rules, rounds, regimes and buckets."""

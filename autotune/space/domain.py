@@ -1,0 +1,283 @@
+"""The points open to one call on one target. This is all that a search sees of a space."""
+
+import heapq
+import itertools
+import math
+import random
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from autotune.errors import InputError
+from autotune.space.keys import is_number
+from autotune.space.rounds import complete_rounds
+from autotune.space.rules import Rule
+from autotune.space.values import Point, canonical, encode
+
+SCAN_LIMIT = 4096
+"""The most points that one look around a centre visits, so that no space is built in full."""
+CENSUS_LIMIT = 50_000
+
+
+@dataclass(frozen=True)
+class Census:
+    """The share of all points that each rule removes, of those that earlier rules left."""
+
+    size: int
+    removed: dict[str, float]
+    exact: bool = True
+
+    @property
+    def removed_share(self) -> float:
+        return sum(self.removed.values())
+
+
+class Domain(ABC):
+    regime: str | None = None
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of points, before any rule."""
+
+    @property
+    @abstractmethod
+    def start(self) -> Point: ...
+
+    @property
+    def rounds(self) -> Mapping[str, tuple[str, ...]]:
+        return {}
+
+    @abstractmethod
+    def choices(self) -> dict[str, int]:
+        """How many values each axis has."""
+
+    @abstractmethod
+    def points(self) -> Iterator[Point]:
+        """Every point, allowed or not."""
+
+    @abstractmethod
+    def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterator[Point]:
+        """Points that differ from `centre` in `axes` only, nearest first, allowed or not."""
+
+    @abstractmethod
+    def rejection(self, point: Point) -> str | None:
+        """The reason why a point may not run, if there is one."""
+
+    def misgivings(self, point: Point) -> int:
+        """How many rules of thumb a point breaks. They order the search and drop nothing."""
+        return 0
+
+    @abstractmethod
+    def find(self, data: Mapping[str, Any]) -> Point | None:
+        """The allowed point that a stored config stands for."""
+
+    @abstractmethod
+    def census(self) -> Census: ...
+
+    @abstractmethod
+    def outline(self) -> dict[str, Any]:
+        """What to store so that a later run can tell whether the space was edited."""
+
+    @abstractmethod
+    def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
+        """Whether `point` is known to have been on offer in an earlier version of the space."""
+
+    def allowed(self, points: Iterable[Point]) -> Iterator[Point]:
+        return (point for point in points if self.rejection(point) is None)
+
+
+class Lattice(Domain):
+    """The product of axes, less what constraints forbid. Points are made only on demand."""
+
+    def __init__(
+        self,
+        axes: Mapping[str, Sequence[Any]],
+        *,
+        constraints: Sequence[Rule] = (),
+        preferences: Sequence[Rule] = (),
+        scope: Mapping[str, Any] | None = None,
+        rounds: Mapping[str, tuple[str, ...]] | None = None,
+        start: Mapping[str, Any] | None = None,
+        regime: str | None = None,
+    ) -> None:
+        self.axes = axes
+        self.regime = regime
+        self.constraints = constraints
+        self.preferences = preferences
+        self._scope = scope or {}
+        self.given_rounds = rounds or {}
+        self._verdicts: dict[tuple[Any, ...], bool] = {}
+        self._positions = {
+            axis: {canonical(encode(value)): index for index, value in enumerate(values)}
+            for axis, values in axes.items()
+        }
+        wished = Point({axis: _middle(values) for axis, values in axes.items()} | dict(start or {}))
+        self.wished_start = Point({axis: axes[axis][self._position(axis, wished)] for axis in axes})
+
+    def _position(self, axis: str, point: Point) -> int:
+        return self._positions[axis][canonical(point.data[axis])]
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.axes.values()))
+
+    @cached_property
+    def start(self) -> Point:
+        """The start config if this call allows it, else the nearest point that it does allow."""
+        near = self.around(self.wished_start)
+        anywhere = map(Point, self._sample(list(self.axes)))
+        for point in self.allowed(itertools.chain(near, anywhere)):
+            return point
+        removed = self.census().removed
+        culprit = max(removed, key=removed.__getitem__)
+        raise InputError(f"the constraints leave no config for this call; {culprit!r} removes most")
+
+    @cached_property
+    def rounds(self) -> Mapping[str, tuple[str, ...]]:
+        return complete_rounds(self.given_rounds, [a for a, v in self.axes.items() if len(v) > 1])
+
+    def choices(self) -> dict[str, int]:
+        return {axis: len(values) for axis, values in self.axes.items()}
+
+    def points(self) -> Iterator[Point]:
+        return map(Point, self._product(list(self.axes)))
+
+    def around(
+        self, centre: Point, axes: Sequence[str] | None = None, limit: int = SCAN_LIMIT
+    ) -> Iterator[Point]:
+        opened = list(self.axes if axes is None else axes)
+        moves = [self._moves(axis, centre) for axis in opened]
+        # Best-first over each axis's moves. Advancing only from the last advanced axis onward
+        # reaches every combination exactly once.
+        frontier = [(0.0, (0,) * len(opened), 0)]
+        for _ in range(limit):
+            if not frontier:
+                return
+            cost, steps, last = heapq.heappop(frontier)
+            moved = {axis: moves[i][steps[i]][1] for i, axis in enumerate(opened)}
+            yield Point({**centre, **moved})
+            for i in range(last, len(opened)):
+                if steps[i] + 1 < len(moves[i]):
+                    extra = moves[i][steps[i] + 1][0] - moves[i][steps[i]][0]
+                    advanced = (*steps[:i], steps[i] + 1, *steps[i + 1 :])
+                    heapq.heappush(frontier, (cost + extra, advanced, i))
+
+    def _moves(self, axis: str, centre: Point) -> list[tuple[float, Any]]:
+        """An axis's values by cost. A few long steps on one axis cost less than moving two."""
+        here = self._position(axis, centre)
+        costs = [
+            (0.0 if index == here else 0.75 + abs(index - here) / 4, value)
+            for index, value in enumerate(self.axes[axis])
+        ]
+        return sorted(costs, key=lambda move: move[0])
+
+    def rejection(self, point: Mapping[str, Any]) -> str | None:
+        return next((rule.name for rule in self.constraints if not self._holds(rule, point)), None)
+
+    def misgivings(self, point: Point) -> int:
+        return sum(not self._holds(rule, point) for rule in self.preferences)
+
+    def _holds(self, rule: Rule, point: Mapping[str, Any]) -> bool:
+        key = (rule, repr([point[name] for name in rule.reads if name in self.axes]))
+        if key not in self._verdicts:
+            self._verdicts[key] = rule.holds({**self._scope, **point})
+        return self._verdicts[key]
+
+    def find(self, data: Mapping[str, Any]) -> Point | None:
+        """Axes that the stored config lacks, being new or another GPU's, take their start value."""
+        values = dict(self.wished_start)
+        for axis in data.keys() & self.axes.keys():
+            position = self._positions[axis].get(canonical(data[axis]))
+            if position is None:
+                return None
+            values[axis] = self.axes[axis][position]
+        return next(self.allowed([Point(values)]), None)
+
+    def census(self) -> Census:
+        # Axes that no constraint reads multiply every count alike, so they are left out.
+        read = [axis for axis in self.axes if any(axis in r.reads for r in self.constraints)]
+        exact = math.prod(len(self.axes[axis]) for axis in read) <= CENSUS_LIMIT
+        reasons = Counter(map(self.rejection, self._product(read) if exact else self._sample(read)))
+        names = [rule.name for rule in self.constraints]
+        return Census(self.size, {name: reasons[name] / reasons.total() for name in names}, exact)
+
+    def _product(self, axes: list[str]) -> Iterator[dict[str, Any]]:
+        combinations = itertools.product(*(self.axes[axis] for axis in axes))
+        return (dict(zip(axes, values, strict=True)) for values in combinations)
+
+    def _sample(self, axes: list[str]) -> Iterator[dict[str, Any]]:
+        draw = random.Random(0).choice
+        return ({axis: draw(self.axes[axis]) for axis in axes} for _ in range(CENSUS_LIMIT))
+
+    def outline(self) -> dict[str, Any]:
+        return {
+            "axes": {axis: encode(list(values)) for axis, values in self.axes.items()},
+            "rules": sorted(rule.code for rule in self.constraints),
+        }
+
+    def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
+        axes = outline.get("axes", {})
+        # A rule that is gone or edited may have kept any point out.
+        return (
+            axes.keys() == point.keys()
+            and all(value in axes[axis] for axis, value in point.data.items())
+            and set(outline["rules"]) <= self._rule_codes
+        )
+
+    @cached_property
+    def _rule_codes(self) -> set[str]:
+        return {rule.code for rule in self.constraints}
+
+
+def _middle(values: Sequence[Any]) -> Any:
+    return values[(len(values) - 1) // 2] if all(map(is_number, values)) else values[0]
+
+
+class Listing(Domain):
+    """A fixed list of points, tried in its order and never left."""
+
+    def __init__(self, reasons: Mapping[Point, str | None], code: str) -> None:
+        """`reasons` holds each point's rejection; `code` changes when the list is edited."""
+        self._reasons = reasons
+        self._code = code
+        self._by_text = {point.text: point for point in self.allowed(reasons)}
+
+    @property
+    def size(self) -> int:
+        return len(self._reasons)
+
+    @property
+    def start(self) -> Point:
+        for point in self._by_text.values():
+            return point
+        raise InputError(f"no config is left for this call: {next(iter(self._reasons.values()))}")
+
+    def choices(self) -> dict[str, int]:
+        axes = dict.fromkeys(axis for point in self._reasons for axis in point)
+        return {a: len({canonical(point.data.get(a)) for point in self._reasons}) for a in axes}
+
+    def points(self) -> Iterator[Point]:
+        return iter(self._reasons)
+
+    def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterator[Point]:
+        return self.points()
+
+    def rejection(self, point: Point) -> str | None:
+        return self._reasons[point]
+
+    def find(self, data: Mapping[str, Any]) -> Point | None:
+        return self._by_text.get(canonical(data))
+
+    def census(self) -> Census:
+        counts = Counter(filter(None, self._reasons.values()))
+        return Census(self.size, {reason: count / self.size for reason, count in counts.items()})
+
+    def outline(self) -> dict[str, Any]:
+        return {"list": self._code}
+
+    def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
+        return False  # A list is raced whole, so its measurements already tell what is old.

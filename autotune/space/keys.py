@@ -1,0 +1,51 @@
+"""Buckets, which bound retuning, and the distance between keys, which picks warm starts."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeGuard
+
+from autotune.errors import InputError
+
+Bucket = str | Iterable[int] | Callable[[Any], Any]
+
+WARM_STARTS = 4
+"""How many of the nearest shapes' winners a search begins with."""
+
+
+def next_pow2(value: int) -> int:
+    return 1 << max(0, math.ceil(value) - 1).bit_length()
+
+
+def bucket_function(name: str, bucket: Bucket) -> Callable[[Any], Any]:
+    """The function that maps a value of argument `name` to its bucket."""
+    if callable(bucket):
+        return bucket
+    if isinstance(bucket, str) and bucket == "pow2":
+        return next_pow2
+    bounds: list[Any] = list(bucket) if isinstance(bucket, Iterable) else []
+    if not bounds or not all(is_number(bound) for bound in bounds):
+        raise InputError(
+            f"the bucket of {name} must be 'pow2', a list of upper bounds or a function, "
+            f"not {bucket!r}"
+        )
+    bounds.sort()
+    # Values past the last bound share one bucket, so that retuning stays bounded.
+    labels = [*bounds, bounds[-1] + 1]
+    return lambda value: labels[bisect.bisect_left(bounds, value)]
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def distance(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
+    """Doublings between two keys. Any other difference counts as one doubling."""
+    total = 0.0
+    for name in one.keys() | other.keys():
+        a, b = one.get(name), other.get(name)
+        if is_number(a) and is_number(b) and a > 0 and b > 0:
+            total += abs(math.log2(a / b))
+        else:
+            total += a != b
+    return total

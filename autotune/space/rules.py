@@ -1,0 +1,147 @@
+"""Conditions on a config, a call and a target, as Python functions or as safe expressions."""
+
+import ast
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import simpleeval
+
+from autotune.errors import InputError, one_line, unknown
+from autotune.fingerprint import fingerprint
+from autotune.space.keys import next_pow2
+from autotune.targets import MAX_THREADS
+
+Condition = str | Callable[..., object]
+Conditions = Mapping[str, Condition] | Iterable[Condition]
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": abs,
+    "cdiv": lambda a, b: -(-a // b),
+    "max": max,
+    "min": min,
+    "next_pow2": next_pow2,
+}
+TENSOR_ATTRIBUTES = ("shape", "ndim", "itemsize")
+MAX_EXPRESSION_LENGTH = 1000
+
+_SYNTAX = (
+    *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Subscript),
+    *(ast.Name, ast.Constant, ast.Tuple, ast.List, ast.Attribute),
+    *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop, ast.Load),
+)
+
+
+class Rule:
+    """A named condition. It reads the names that its text, or its parameters, mention."""
+
+    def __init__(self, condition: Condition, name: str | None = None) -> None:
+        self._test: Callable[..., object]
+        if isinstance(condition, str):
+            self._test = expression = _Expression(condition)
+            self.reads = expression.reads
+            self.name = name or expression.text
+        elif callable(condition):
+            self._test = condition
+            self.reads = _required_parameters(condition)
+            own_name = getattr(condition, "__name__", "<lambda>")
+            anonymous = f"rule on {', '.join(self.reads)}"
+            self.name = name or (anonymous if own_name == "<lambda>" else own_name)
+        else:
+            raise InputError(f"a rule is an expression or a function, not {condition!r}")
+
+    @property
+    def text(self) -> str | None:
+        """The expression, unless the rule is a function."""
+        return self._test.text if isinstance(self._test, _Expression) else None
+
+    @cached_property
+    def code(self) -> str:
+        """Changes when the rule is edited."""
+        return self.text or fingerprint(self._test)
+
+    def holds(self, scope: Mapping[str, Any]) -> bool:
+        self.require(scope)
+        try:
+            return bool(self._test(**{name: scope[name] for name in self.reads}))
+        except Exception as error:
+            raise InputError(f"rule {self.name!r} failed: {one_line(error)}") from error
+
+    def require(self, names: Iterable[str]) -> None:
+        """Refuse a rule that reads anything but `names`."""
+        for name in self.reads:
+            if name not in names:
+                raise InputError(f"rule {self.name!r}: {unknown('name', name, names)}")
+
+
+def rules_from(conditions: Conditions) -> tuple[Rule, ...]:
+    """Rules from one condition, a list of them, or a mapping of reasons to them."""
+    if isinstance(conditions, Mapping):
+        return tuple(Rule(condition, str(name)) for name, condition in conditions.items())
+    if isinstance(conditions, str) or not isinstance(conditions, Iterable):
+        return (Rule(conditions),)
+    return tuple(Rule(condition) for condition in conditions)
+
+
+def _required_parameters(function: Callable[..., object]) -> tuple[str, ...]:
+    parameters = inspect.signature(function).parameters.values()
+    if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
+        raise InputError("a rule's function names what it reads, as in `lambda BLOCK_M, M: ...`")
+    return tuple(p.name for p in parameters if p.default is p.empty)
+
+
+class _Expression:
+    """Arithmetic and comparisons. Anything else is refused when the text is read, not when run."""
+
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_EXPRESSION_LENGTH:
+            raise InputError(f"a rule is longer than {MAX_EXPRESSION_LENGTH} characters")
+        try:
+            self._tree = ast.parse(" ".join(text.split()), mode="eval").body
+            self.text = ast.unparse(self._tree)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            raise InputError(f"rule {text!r} is not an expression") from None
+        nodes = list(ast.walk(self._tree))
+        for node in nodes:
+            if fault := _fault(node):
+                raise InputError(f"rule {text!r}: {fault}")
+        called = [node.func for node in nodes if isinstance(node, ast.Call)]
+        names = [node.id for node in nodes if isinstance(node, ast.Name) and node not in called]
+        self.reads = tuple(dict.fromkeys(names))
+        self._operators = simpleeval.DEFAULT_OPERATORS | {ast.Pow: _power, ast.LShift: _shift}
+
+    def __call__(self, /, **names: Any) -> object:
+        # An evaluator holds its names, so one shared between threads would mix up their calls.
+        evaluator = simpleeval.EvalWithCompoundTypes(self._operators, dict(FUNCTIONS), names)
+        return evaluator.eval(self.text, previously_parsed=self._tree)
+
+
+def _fault(node: ast.AST) -> str | None:
+    if not isinstance(node, _SYNTAX):
+        return f"{type(node).__name__} syntax is not allowed"
+    if isinstance(node, ast.Call) and ast.unparse(node.func) not in FUNCTIONS:
+        return unknown("function", ast.unparse(node.func), FUNCTIONS)
+    if isinstance(node, ast.Attribute) and node.attr not in TENSOR_ATTRIBUTES:
+        return unknown("attribute", node.attr, TENSOR_ATTRIBUTES)
+    return None
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if abs(exponent) > 64 or abs(base) > 2**64:
+        raise OverflowError("the power is too large")
+    return operator.pow(base, exponent)
+
+
+def _shift(value: Any, bits: Any) -> Any:
+    return value * _power(2, bits)
+
+
+LAUNCH_RULES = rules_from(
+    {
+        "num_warps is a power of two": "num_warps == next_pow2(num_warps)",
+        f"at most {MAX_THREADS} threads": f"num_warps * wave_size <= {MAX_THREADS}",
+    }
+)
+"""What no GPU can launch."""

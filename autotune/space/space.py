@@ -1,0 +1,258 @@
+"""`Space` and `Regime`: what a kernel's author declares."""
+
+import itertools
+import os
+from collections.abc import Collection, Iterable, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autotune.errors import InputError, closest, unknown
+from autotune.space.domain import Lattice
+from autotune.space.rounds import Rounds, named_rounds
+from autotune.space.rules import LAUNCH_RULES, Condition, Conditions, Rule, rules_from
+from autotune.space.values import Point, canonical, encode, show
+from autotune.space.yaml_file import read_space
+from autotune.targets import FACTS, KNOBS, Target, target_named
+
+if TYPE_CHECKING:
+    import triton
+
+MAX_LISTED = 200_000
+"""The largest product that `Space.configs` will walk."""
+
+CONFIG_FIELDS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+"""The knobs that `triton.Config` takes by keyword. AMD's travel in its positional dict."""
+
+_KNOB_DEFAULTS = {
+    "num_warps": 4,
+    "num_ctas": 1,
+    "maxnreg": None,
+    "waves_per_eu": 0,
+    "matrix_instr_nonkdim": 0,
+    "kpack": 1,
+}
+
+
+class Regime:
+    """The candidates for one kind of call, such as decode.
+
+    Its axes, rounds and start values replace the space's of the same name, and its rules add to
+    the space's. The first regime whose `when` holds serves a call.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        when: Condition = "True",
+        axes: Mapping[str, Iterable[Any]] | None = None,
+        *,
+        constraints: Conditions = (),
+        prefer: Conditions = (),
+        rounds: Rounds = (),
+        start: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = name
+        self.when = Rule(when)
+        self.axes = {axis: _values(axis, v) for axis, v in _mapping("axes", axes).items()}
+        self.constraints = rules_from(constraints)
+        self.prefer = rules_from(prefer)
+        self.rounds = named_rounds(rounds)
+        self.start = _mapping("start", start)
+
+
+class Space:
+    """The configs that a kernel may be tuned over, on any target.
+
+    Args:
+        axes: The values of each kernel parameter or compiler knob.
+        constraints: Rules that every config keeps. They read axes, the call's arguments and the
+            target's facts. In a mapping, the keys are the reasons shown for dropped configs.
+        prefer: Rules of thumb. Configs that break them are tried last, never dropped.
+        rounds: Groups of axes that are searched together. Other axes are grouped by their names.
+        start: The config to beat. An axis that it leaves out starts in the middle.
+        regimes: Variations on the space for different kinds of call.
+    """
+
+    def __init__(
+        self,
+        axes: Mapping[str, Iterable[Any]] | None = None,
+        *,
+        constraints: Conditions = (),
+        prefer: Conditions = (),
+        rounds: Rounds = (),
+        start: Mapping[str, Any] | None = None,
+        regimes: Iterable[Regime] = (),
+    ) -> None:
+        self._base = Regime(
+            "default", axes=axes, constraints=constraints, prefer=prefer, rounds=rounds, start=start
+        )
+        self.regimes = tuple(regimes)
+        if not all(isinstance(regime, Regime) for regime in self.regimes):
+            raise InputError("regimes must be a list of Regime")
+        if len({regime.name for regime in self.regimes}) < len(self.regimes):
+            raise InputError("two regimes have the same name")
+        self._parts = (*self.regimes, self._base)
+        self.axis_names = tuple(dict.fromkeys(a for part in self._parts for a in part.axes))
+        if not self.axis_names:
+            raise InputError("a space needs at least one axis")
+        for part in self._parts:
+            self._check_mentions(part)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Space":
+        """Read a space from a YAML file."""
+        fields, regimes = read_space(Path(path))
+        try:
+            return cls(**fields, regimes=[Regime(name, **r) for name, r in regimes.items()])
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def _check_mentions(self, part: Regime) -> None:
+        for axis in itertools.chain(part.start, *part.rounds.values()):
+            if axis not in self.axis_names:
+                raise InputError(unknown("axis", axis, self.axis_names))
+        for axis, value in part.start.items():
+            owners = self._parts if part is self._base else (part,)
+            offers = [(self._base.axes | owner.axes).get(axis, ()) for owner in owners]
+            if not any(_among(value, values) for values in offers):
+                raise InputError(f"the start's {axis}={show(encode(value))} is not on that axis")
+        if tuned := set(part.when.reads) & set(self.axis_names):
+            raise InputError(f"regime {part.name!r} is chosen before {min(tuned)} has a value")
+
+    def values_of(self, axis: str) -> list[Any]:
+        """An axis's values in all regimes."""
+        return [value for part in self._parts for value in part.axes.get(axis, ())]
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [rule for p in self._parts for rule in (p.when, *p.constraints, *p.prefer)]
+
+    def check_names(self, arguments: Collection[str], tunable: Collection[str] | None) -> None:
+        """Refuse misspelt names. `tunable` is what may be an axis, or None if anything may."""
+        for axis in self.axis_names:
+            if tunable is not None and axis not in tunable:
+                raise InputError(unknown("knob", axis, tunable))
+        if tunable is None:
+            self._check_knob_spelling()
+        for rule in self.rules:
+            rule.require([*self.axis_names, *arguments, *FACTS, *_KNOB_DEFAULTS, "num_stages"])
+
+    def _check_knob_spelling(self) -> None:
+        # With no kernel to ask, only a near miss is safe to refuse: NUM_WARPS may be a parameter.
+        for axis in self.axis_names:
+            if axis not in KNOBS and axis.islower() and closest(axis, KNOBS, cutoff=0.8):
+                raise InputError(unknown("knob", axis, KNOBS))
+
+    def bind(
+        self, target: Target, arguments: Mapping[str, Any], declared: Collection[str] = ()
+    ) -> Lattice:
+        """The points open to one call. Knobs that the kernel has `declared` stay on any target."""
+        scope = {**target.facts, **arguments}
+        regime = next(part for part in self._parts if part.when.holds(scope))
+        if not (regime.axes or self._base.axes):
+            raise InputError("no regime suits this call, and the space has no axes of its own")
+        return self._lattice(regime, target, arguments, declared)
+
+    def _lattice(
+        self,
+        regime: Regime,
+        target: Target,
+        arguments: Mapping[str, Any],
+        declared: Collection[str] = (),
+        skip_undecidable: bool = False,
+    ) -> Lattice:
+        parts = dict.fromkeys((self._base, regime))
+        axes = {
+            axis: values
+            for axis, values in (self._base.axes | regime.axes).items()
+            if axis in declared or not target.lacks(axis)
+        }
+        defaults = _KNOB_DEFAULTS | {"num_stages": target.default_stages}
+        scope = {**defaults, **target.facts, **arguments}
+        wishes = [*defaults.items(), *self._base.start.items(), *regime.start.items()]
+        # A rule about an axis that only other regimes have says nothing about this one.
+        absent = set(self.axis_names) - axes.keys() - scope.keys()
+
+        def applicable(rules: Iterable[Rule]) -> list[Rule]:
+            if skip_undecidable:
+                return [rule for rule in rules if set(rule.reads) <= axes.keys() | scope.keys()]
+            return [rule for rule in rules if absent.isdisjoint(rule.reads)]
+
+        return Lattice(
+            axes,
+            constraints=applicable(itertools.chain(LAUNCH_RULES, *(p.constraints for p in parts))),
+            preferences=applicable(itertools.chain(*(part.prefer for part in parts))),
+            scope=scope,
+            rounds=self._base.rounds | regime.rounds,
+            start={axis: value for axis, value in wishes if _among(value, axes.get(axis, ()))},
+            regime=regime.name if self.regimes else None,
+        )
+
+    def configs(
+        self, target: str | Target | None = None, /, **arguments: Any
+    ) -> list["triton.Config"]:
+        """Every allowed config, as a list for plain `triton.autotune`.
+
+        The target defaults to the current GPU. Rules that need an argument which is not given
+        are skipped, and the regimes that remain possible are joined.
+        """
+        self._check_knob_spelling()
+        if target is None:
+            target = import_module("autotune").current_target()
+        target = target_named(target)
+        scope = {**target.facts, **arguments}
+        lattices = []
+        for regime in self._parts:
+            decidable = scope.keys() >= set(regime.when.reads)
+            if not decidable or regime.when.holds(scope):
+                lattices.append(self._lattice(regime, target, arguments, skip_undecidable=True))
+                if decidable:
+                    break
+        points = list_points(*(lattice for lattice in lattices if lattice.axes))
+        return [to_config(point, target) for point in points]
+
+
+def list_points(*lattices: Lattice) -> list[Point]:
+    """All allowed points, for the few uses that cannot do without a list."""
+    if (size := sum(lattice.size for lattice in lattices)) > MAX_LISTED:
+        raise InputError(
+            f"the space has {size:,} points, too many to list (the limit is {MAX_LISTED:,}); "
+            "narrow it, or let @autotune(space=...) search it"
+        )
+    return list(dict.fromkeys(p for each in lattices for p in each.allowed(each.points())))
+
+
+def to_config(point: Point, target: Target) -> "triton.Config":
+    import triton
+
+    fields = {"num_stages": target.default_stages}
+    fields |= {name: point[name] for name in CONFIG_FIELDS if name in point}
+    return triton.Config({a: v for a, v in point.items() if a not in CONFIG_FIELDS}, **fields)
+
+
+def _mapping(what: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise InputError(f"{what} must be a mapping of names to values, not {given!r}")
+    return dict(given or {})
+
+
+def _values(axis: object, given: Any) -> tuple[Any, ...]:
+    """An axis's distinct values. A lone value pins the axis."""
+    if not isinstance(axis, str) or not axis.isidentifier():
+        raise InputError(f"{axis!r} cannot name an axis")
+    if isinstance(given, set | frozenset):
+        given = sorted(given, key=lambda v: (0, v, "") if isinstance(v, int) else (1, 0, repr(v)))
+    lone = isinstance(given, str) or not isinstance(given, Iterable)
+    values = tuple({canonical(encode(v)): v for v in ([given] if lone else given)}.values())
+    if not values:
+        raise InputError(f"axis {axis} has no values")
+    for value in map(encode, values):
+        if axis in KNOBS and type(value) is not int and (axis, value) != ("maxnreg", None):
+            raise InputError(f"{axis} takes whole numbers, not {value!r}")
+    # numpy's integers are not Triton's.
+    return tuple(v.item() if type(v).__module__ == "numpy" else v for v in values)
+
+
+def _among(value: Any, values: Iterable[Any]) -> bool:
+    return canonical(encode(value)) in {canonical(encode(other)) for other in values}

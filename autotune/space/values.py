@@ -1,0 +1,125 @@
+"""Axis values as plain data, for YAML, the store and the terminal."""
+
+import dataclasses
+import enum
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Any
+
+from autotune.errors import InputError, one_line, unknown
+from autotune.fingerprint import fingerprint
+
+_LAYOUT_HOMES = ("language", "language.amd")
+
+
+def encode(value: Any) -> Any:
+    """A value as JSON data that is equal in every process."""
+    if value is None or type(value) in (bool, int, str):
+        return value
+    kind = type(value)
+    home = kind.__module__.partition(".")[0]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else {"float": str(value)}
+    if isinstance(value, enum.Enum):
+        return {"object": f"{kind.__name__}.{value.name}"}
+    if isinstance(value, list | tuple):
+        return [encode(item) for item in value]
+    if home == "numpy" and getattr(value, "shape", None) == () and hasattr(value, "item"):
+        return encode(value.item())
+    if home == "triton" and kind.__name__ == "constexpr":
+        return encode(value.value)
+    if home == "triton" and kind.__name__ == "dtype":
+        return {"dtype": value.codegen_name()}
+    if home == "torch" and kind.__name__ == "dtype":
+        return {"torch_dtype": str(value).removeprefix("torch.")}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [field.name for field in dataclasses.fields(value) if field.init]
+        tag = "layout" if home == "triton" else "object"
+        return {tag: kind.__name__, **{name: encode(getattr(value, name)) for name in fields}}
+    if callable(value) and hasattr(value, "__name__"):
+        return {"function": value.__name__, "code": fingerprint(value)}
+    return {"object": re.sub(r" at 0x[0-9a-f]+", "", repr(value))}
+
+
+def decode(data: Any) -> Any:
+    """The value that a YAML file means. Only dtypes and Gluon layouts can be built."""
+    if isinstance(data, list):
+        return tuple(decode(item) for item in data)
+    if not isinstance(data, dict):
+        return data
+    if "layout" in data:
+        return _layout(**{str(name): field for name, field in data.items()})
+    for tag, library in (("dtype", "triton.language"), ("torch_dtype", "torch")):
+        if set(data) == {tag}:
+            module = import_module(library)
+            dtypes = {n: v for n, v in vars(module).items() if isinstance(v, module.dtype)}
+            return _pick(tag, data[tag], dtypes)
+    raise InputError(f"{data!r} is no value; a mapping must hold dtype, torch_dtype or layout")
+
+
+def _layout(layout: Any, **fields: Any) -> Any:
+    modules = [import_module(f"triton.experimental.gluon.{home}") for home in _LAYOUT_HOMES]
+    classes = {n: v for m in modules for n, v in vars(m).items() if n.endswith("Layout")}
+    build = _pick("layout", layout, classes)
+    arguments = {n: decode(v) if isinstance(v, dict) else v for n, v in fields.items()}
+    try:
+        return build(**arguments)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise InputError(f"cannot build {layout}: {one_line(error)}") from None
+
+
+def _pick(what: str, name: Any, choices: Mapping[str, Any]) -> Any:
+    if not isinstance(name, str) or name not in choices:
+        raise InputError(unknown(what, name, choices))
+    return choices[name]
+
+
+def canonical(data: Any) -> str:
+    """Encoded data as text that tells `1` from `True` and `"1"`."""
+    return json.dumps(data, sort_keys=True)
+
+
+def show(data: Any) -> str:
+    """Encoded data as a person reads it. A mapping of names becomes `A=1 B=2`."""
+    if isinstance(data, dict):
+        return " ".join(f"{name}={_show_value(value)}" for name, value in data.items())
+    return _show_value(data)
+
+
+def _show_value(data: Any) -> str:
+    if isinstance(data, dict) and data:
+        name, *fields = (_show_value(value) for value in data.values())
+        return f"{name}({','.join(fields)})" if fields and "function" not in data else name
+    if isinstance(data, list):
+        return f"[{','.join(map(_show_value, data))}]"
+    return str(data) or "''"
+
+
+class Point(Mapping[str, Any]):
+    """One value for each axis. Points are hashable even when their values are not."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = dict(values)
+        self.data = {axis: encode(value) for axis, value in values.items()}
+        self.text = canonical(self.data)
+
+    def __getitem__(self, axis: str) -> Any:
+        return self._values[axis]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return self.text == other.text if isinstance(other, Point) else self._values == other
+
+    def __repr__(self) -> str:
+        return show(self.data)

@@ -1,0 +1,114 @@
+"""What each GPU allows: shared memory, wave size, last-level cache, peak rates and knobs."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.errors import InputError, unknown
+
+KIB, MIB = 2**10, 2**20
+MAX_THREADS = 1024
+
+COMMON_KNOBS = frozenset({"num_warps", "num_stages"})
+AMD_KNOBS = frozenset({"waves_per_eu", "matrix_instr_nonkdim", "kpack"})
+NVIDIA_KNOBS = frozenset({"num_ctas", "maxnreg"})
+KNOBS = COMMON_KNOBS | AMD_KNOBS | NVIDIA_KNOBS
+
+FACTS = ("vendor", "arch", "lds_bytes", "wave_size", "cu_count")
+"""The fields of a target that a space's rules may name."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that one call must do: it gives rates, and exposes impossible times."""
+
+    flops: float = 0
+    bytes: float = 0
+    operand_bits: int = 16
+
+
+@dataclass(frozen=True)
+class Target:
+    """A GPU. Without a device, the figures are those of the architecture's flagship."""
+
+    vendor: str
+    arch: str
+    lds_bytes: int
+    wave_size: int
+    cu_count: int
+    cache_bytes: int
+    """The last level: on MI300 that is the 256 MB Infinity Cache, not the 4 MB L2."""
+    knobs: frozenset[str]
+    peak_tflops: float = float("inf")
+    """Dense 16-bit rate of the architecture's fastest part, rounded up; likewise `peak_tbps`."""
+    peak_tbps: float = float("inf")
+    cus_per_chiplet: int | None = None
+    name: str = ""
+    """The device's model. Empty when code is only compiled."""
+
+    @property
+    def chiplets(self) -> int:
+        return max(1, self.cu_count // (self.cus_per_chiplet or self.cu_count))
+
+    @property
+    def default_stages(self) -> int:
+        return 2 if self.vendor == "amd" else 3
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in FACTS}
+
+    def lacks(self, name: str) -> bool:
+        """Whether `name` is a compiler knob that this target refuses or ignores."""
+        return name in KNOBS - COMMON_KNOBS - self.knobs
+
+    def fastest_possible_us(self, work: Work) -> float:
+        tflops = self.peak_tflops * max(1, 16 / work.operand_bits)
+        # Writes may still be in the cache when the kernel ends.
+        traffic = max(0, work.bytes - self.cache_bytes)
+        return max(work.flops / tflops, traffic / self.peak_tbps) / 1e6
+
+
+# Triton forces kpack to 1 on gfx950, and RDNA's matrix instruction has one shape.
+_CDNA4 = AMD_KNOBS - {"kpack"}
+_RDNA = frozenset({"waves_per_eu"})
+
+TARGETS = {
+    target.arch: target
+    for target in (
+        Target("amd", "gfx90a", 64 * KIB, 64, 110, 8 * MIB, AMD_KNOBS, 200, 1.7),
+        Target("amd", "gfx942", 64 * KIB, 64, 304, 256 * MIB, AMD_KNOBS, 1350, 6.2, 38),
+        Target("amd", "gfx950", 160 * KIB, 64, 256, 256 * MIB, _CDNA4, 2600, 8.2, 32),
+        Target("amd", "gfx1100", 64 * KIB, 32, 96, 96 * MIB, _RDNA),
+        Target("amd", "gfx1201", 64 * KIB, 32, 64, 64 * MIB, _RDNA),
+        Target("nvidia", "sm_80", 163 * KIB, 32, 108, 40 * MIB, NVIDIA_KNOBS, 360, 2.5),
+        Target("nvidia", "sm_86", 99 * KIB, 32, 84, 6 * MIB, NVIDIA_KNOBS),
+        Target("nvidia", "sm_89", 99 * KIB, 32, 142, 96 * MIB, NVIDIA_KNOBS),
+        Target("nvidia", "sm_90", 227 * KIB, 32, 132, 50 * MIB, NVIDIA_KNOBS, 1100, 5.0),
+        Target("nvidia", "sm_100", 227 * KIB, 32, 148, 126 * MIB, NVIDIA_KNOBS),
+        Target("nvidia", "sm_120", 99 * KIB, 32, 188, 128 * MIB, NVIDIA_KNOBS),
+    )
+}
+
+INTERPRETER = Target("cpu", "interpreter", 227 * KIB, 32, 4, 0, frozenset(), name="interpreter")
+
+
+def target_named(name: str | Target) -> Target:
+    """The target for an architecture such as `gfx942`, `gfx1151` or `sm_90`."""
+    if isinstance(name, Target):
+        return name
+    arch = re.sub(r"^sm_?(\d+)a?$", r"sm_\1", name.strip().lower().partition(":")[0])
+    if arch in TARGETS:
+        return TARGETS[arch]
+    if re.fullmatch(r"gfx(11[05][0-3]|120[01])", arch):
+        return family_of(arch)
+    raise InputError(unknown("target", name, TARGETS))
+
+
+def family_of(arch: str) -> Target:
+    """The listed target most like `arch`, for a device whose own limits will replace these."""
+    if arch in TARGETS:
+        return TARGETS[arch]
+    relatives = {"sm_": "sm_89", "gfx9": "gfx90a", "gfx12": "gfx1201"}
+    relative = next((r for prefix, r in relatives.items() if arch.startswith(prefix)), "gfx1100")
+    return replace(TARGETS[relative], arch=arch, peak_tflops=float("inf"), peak_tbps=float("inf"))

@@ -1,0 +1,82 @@
+"""What many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from autotune.store.records import Measurement, Problem, Record, Result
+from autotune.store.store import Store
+
+CHECKOUT = Path(__file__).parents[1]
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU and not INTERPRETED else "cpu"
+
+
+def outside_data(name):
+    """A file that belongs to another project, and so is not in this one."""
+    path = CHECKOUT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not beside the checkout")
+    return path
+
+
+def start_python(*arguments, **environment):
+    paths = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": paths} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def run_python(*arguments, status=0, **environment):
+    process = start_python(*arguments, **environment)
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == status, out + err
+    return subprocess.CompletedProcess(arguments, status, out, err)
+
+
+def write(path, text):
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def stored():
+    return list(Store().records().values())
+
+
+def a_problem(kernel="gemm", device="MI300X", **key):
+    return Problem(kernel, key, None, {}, {}, "code", "check", device, "gfx942", 304, "3.6.0", "t")
+
+
+def a_record(problem, **config):
+    result = Result(config, problem.key, 10.0, 0.01, config, None, 1, 0.1, "2026", [], [], {}, "")
+    return Record(problem, [result], [Measurement(config, "ok", "", [10.0])])
+
+
+class Clock:
+    """Stands in for `do_bench`. It runs the config, and reports the time that a test dictates."""
+
+    def __init__(self, cost=lambda arguments: 1 / arguments["BLOCK"]):
+        self.cost = cost
+        self.timed = []
+        self.options = {"do_bench": self._do_bench, "pre_hook": self._see}
+
+    def _see(self, arguments, reset_only=False):
+        self._last = arguments
+
+    def _do_bench(self, run, quantiles):
+        run()
+        self.timed.append(self._last)
+        return [self.cost(self._last)] * len(quantiles)
+
+    def values(self, name="BLOCK"):
+        return {arguments[name] for arguments in self.timed}
