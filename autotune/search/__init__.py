@@ -1,0 +1,1 @@
+"""How to choose: the descent, the verdict, and recorded landscapes to try them on."""

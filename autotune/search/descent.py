@@ -1,0 +1,178 @@
+"""Warm-start coordinate descent, with a floor: only a confirmed win replaces the incumbent."""
+
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from autotune.errors import InputError, TuningError
+from autotune.search.bench import Bench, Outcome
+from autotune.search.verdict import Verdict, judge
+from autotune.space.domain import Domain
+from autotune.space.keys import is_number
+from autotune.space.values import Point
+
+DEFAULT_CONFIGS = 120
+FINALISTS = 3
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A search ends after this many configs or seconds, whichever comes first."""
+
+    configs: int | None = None
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.configs is not None and (type(self.configs) is not int or self.configs < 1):
+            raise InputError(f"a budget of configs must be 1 or more, not {self.configs!r}")
+        if self.seconds is not None and not (is_number(self.seconds) and self.seconds > 0):
+            raise InputError(f"a budget of seconds must be above 0, not {self.seconds!r}")
+
+
+@dataclass(frozen=True)
+class Round:
+    """One step of the trajectory, with the incumbent that it left."""
+
+    name: str
+    tried: int
+    best: Point | None
+    time: float | None
+    adopted: bool
+
+
+@dataclass(frozen=True)
+class Descent:
+    best: Point
+    samples: tuple[float, ...]
+    """Taken after the search, so they did not choose the winner."""
+    start: Point
+    verdict: Verdict | None
+    """The winner against the start, or None if the start cannot run."""
+    rounds: list[Round]
+    outcomes: dict[Point, Outcome]
+
+
+def descend(
+    domain: Domain,
+    bench: Bench,
+    budget: Budget,
+    *,
+    start: Point | None = None,
+    warm: Iterable[Point] = (),
+    is_old: Callable[[Point], bool] = lambda point: False,
+    on_round: Callable[[Round, Mapping[Point, Outcome]], None] = lambda step, outcomes: None,
+) -> Descent:
+    """Search `domain` from `start`, trying the `warm` points first and no point that `is_old`."""
+    search = _Search(bench, budget, domain.start if start is None else start, on_round)
+    search.race("warm start", search.untried(warm))
+
+    def fresh(axes: Sequence[str] | None) -> Iterable[Point]:
+        near = search.untried(domain.around(search.centre, axes))
+        return domain.allowed(point for point in near if not is_old(point))
+
+    def promising(axes: Sequence[str] | None) -> Iterable[Point]:
+        bar = domain.misgivings(search.centre)
+        return (point for point in fresh(axes) if domain.misgivings(point) <= bar)
+
+    while search.room:
+        raced = [
+            search.race(name, promising(axes), rounds_left=len(domain.rounds) - position)
+            for position, (name, axes) in enumerate(domain.rounds.items())
+        ]
+        # When the rounds have nothing left, axes of different rounds may still gain together.
+        if not (
+            any(raced) or search.race("all", promising(None)) or search.race("all", fresh(None))
+        ):
+            break
+    return search.conclude()
+
+
+class _Search:
+    def __init__(
+        self,
+        bench: Bench,
+        budget: Budget,
+        start: Point,
+        on_round: Callable[[Round, Mapping[Point, Outcome]], None],
+    ) -> None:
+        self.bench = bench
+        self.start = start
+        self.centre = start
+        """The incumbent. It is a point that failed only while nothing is known to run."""
+        self.configs = budget.configs or math.inf
+        self.deadline = time.monotonic() + (budget.seconds or math.inf)
+        self.outcomes: dict[Point, Outcome] = {}
+        self.rounds: list[Round] = []
+        self.on_round = on_round
+
+    @property
+    def room(self) -> float:
+        """How many more candidates the budget allows."""
+        if self.outcomes and time.monotonic() >= self.deadline:
+            return 0
+        return self.configs - len(self.outcomes.keys() | {self.start})
+
+    def untried(self, points: Iterable[Point]) -> Iterable[Point]:
+        return (point for point in points if point not in self.outcomes and point != self.centre)
+
+    def race(self, name: str, candidates: Iterable[Point], rounds_left: int = 1) -> bool:
+        """Run one round on the first few candidates, and say whether there were any."""
+        share = math.ceil(min(self.bench.batch_size, self.room / rounds_left))
+        batch = list(dict.fromkeys(itertools.islice(candidates, share)))
+        if batch:
+            self._round(name, batch)
+        return bool(batch)
+
+    def _round(self, name: str, batch: list[Point]) -> None:
+        incumbent = self.centre
+        swept = self.bench.sweep([incumbent, *batch], self.deadline)
+        self.outcomes |= swept
+        # Without an incumbent, the best of all that has run takes its place.
+        ranked = _ranked(swept if swept[incumbent].ok else self.outcomes)
+        finalists = list(itertools.takewhile(lambda point: point != incumbent, ranked))[:FINALISTS]
+        if finalists:
+            confirmed = self._confirm([incumbent, *finalists])
+            floor = confirmed[incumbent]
+            for point in _ranked(confirmed):
+                if not floor.ok or judge(confirmed[point].samples, floor.samples).word == "faster":
+                    self.centre = point
+                    break
+        held = self.outcomes[self.centre]
+        best, best_time = (self.centre, held.time) if held.ok else (None, None)
+        self.rounds.append(Round(name, len(swept) - 1, best, best_time, self.centre != incumbent))
+        self.on_round(self.rounds[-1], self.outcomes)
+
+    def _confirm(self, points: list[Point]) -> dict[Point, Outcome]:
+        confirmed = self.bench.confirm(list(dict.fromkeys(points)))
+        self.outcomes |= confirmed
+        return confirmed
+
+    def conclude(self) -> Descent:
+        """Time the winner beside the start once more, and keep the start unless the win holds."""
+        final = self._confirm([self.start, self.centre])
+        while not (final[self.centre].ok or final[self.start].ok):
+            if not (ranked := _ranked(self.outcomes)):
+                raise TuningError(_nothing_ran(self.outcomes))
+            self.centre = ranked[0]
+            final = self._confirm([self.start, self.centre])
+        best, floor, verdict = self.centre, final[self.start], None
+        if floor.ok:
+            if not final[best].ok or judge(final[best].samples, floor.samples).word != "faster":
+                best = self.start
+            verdict = judge(final[best].samples, floor.samples)
+        self.rounds.append(Round("final", 0, best, final[best].time, best != self.centre))
+        return Descent(best, final[best].samples, self.start, verdict, self.rounds, self.outcomes)
+
+
+def _ranked(outcomes: Mapping[Point, Outcome]) -> list[Point]:
+    return sorted((p for p in outcomes if outcomes[p].ok), key=lambda p: outcomes[p].time)
+
+
+def _nothing_ran(outcomes: Mapping[Point, Outcome]) -> str:
+    counts = Counter(outcome.status for outcome in outcomes.values())
+    examples = {outcome.status: outcome.reason for outcome in reversed(list(outcomes.values()))}
+    causes = [f"{count} {status} ({examples[status]})" for status, count in counts.most_common()]
+    return f"none of the {len(outcomes)} configs tried can be used: {'; '.join(causes)}"

@@ -1,0 +1,102 @@
+"""Landscape files: every config of a space, timed on a real GPU.
+
+A landscape is a CSV file, gzipped or plain, with the columns `problem`, one for each axis, and
+`us_1`, `us_2`... A row with no timing is a config that failed. A combination with no row is
+outside the space.
+"""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InputError
+from autotune.files import read_table, write_atomically
+from autotune.space.values import Point, show
+
+Timings = dict[Point, tuple[float, ...]]
+Landscape = dict[str, Timings]
+"""Each problem's timings, in microseconds."""
+
+
+def read_landscape(path: Path) -> Landscape:
+    header, rows = read_table(path, _is_header, "the columns problem and us_1")
+    timed = [index for index, name in enumerate(header) if _is_timing(name)]
+    problem = [name.lower() for name in header].index("problem")
+    axes = {name: i for i, name in enumerate(header) if i != problem and i not in timed}
+    if not rows or not axes:
+        raise InputError(f"{path} holds no {'axes' if rows else 'configs'}")
+    landscape: Landscape = {}
+    for line, cells in rows:
+        if not cells[problem]:
+            raise InputError(f"{path}, line {line}: the row names no problem")
+        point = Point({axis: _value(cells[i]) for axis, i in axes.items() if cells[i]})
+        samples = tuple(_time(cells[i], f"{path}, line {line}") for i in timed if cells[i])
+        timings = landscape.setdefault(cells[problem], {})
+        timings[point] = timings.get(point, ()) + samples
+    return landscape
+
+
+def write_landscape(path: Path, landscape: Landscape) -> None:
+    rows = [(name, *entry) for name, timings in landscape.items() for entry in timings.items()]
+    axes = list(dict.fromkeys(axis for _, point, _ in rows for axis in point))
+    columns = max([1, *(len(samples) for _, _, samples in rows)])
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["problem", *axes, *(f"us_{n + 1}" for n in range(columns))])
+    for problem, point, samples in rows:
+        values = [_cell(point.data[axis]) if axis in point else "" for axis in axes]
+        times = [f"{sample:.6g}" for sample in samples]
+        writer.writerow([problem, *values, *times, *[""] * (columns - len(times))])
+    write_atomically(path, text.getvalue())
+
+
+def as_recorded(point: Point) -> Point:
+    """A point as it reads back from a file, where layouts and dtypes are text."""
+    return Point({axis: _value(_cell(value)) for axis, value in point.data.items()})
+
+
+def sizes_of(problem: str) -> Mapping[str, Any]:
+    """The sizes in a problem's name, such as `M=16 N=128`."""
+    return {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", problem)}
+
+
+def _is_timing(name: str) -> bool:
+    return re.fullmatch(r"us[_ ]?\d+", name, re.IGNORECASE) is not None
+
+
+def _is_header(cells: list[str]) -> bool:
+    return "problem" in map(str.lower, cells) and any(map(_is_timing, cells))
+
+
+def _cell(data: Any) -> str:
+    if isinstance(data, str):
+        # Quotes keep text from being read as a number here, or as a formula by a spreadsheet.
+        return (
+            data
+            if re.fullmatch(r"[A-Za-z_.][\w.]*", data) and _value(data) == data
+            else f"'{data}'"
+        )
+    return show([data])[1:-1]
+
+
+def _value(cell: str) -> Any:
+    if len(cell) > 1 and cell[0] == cell[-1] == "'":
+        return cell[1:-1]
+    with suppress(ValueError):
+        if math.isfinite(number := float(cell)):
+            return int(number) if number.is_integer() else number
+    return {"true": True, "false": False, "none": None}.get(cell.lower(), cell)
+
+
+def _time(cell: str, where: str) -> float:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+        raise InputError(f"{where}: {cell!r} is ambiguous; write times with a point and no commas")
+    with suppress(ValueError):
+        if 0 < (time := float(cell.replace(",", "."))) < math.inf:
+            return time
+    raise InputError(f"{where}: {cell!r} is not a time in microseconds")

@@ -1,0 +1,88 @@
+"""The search, run on a recorded landscape in place of a GPU."""
+
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.errors import InputError, TuningError
+from autotune.search.bench import Outcome
+from autotune.search.descent import Budget, Descent, descend
+from autotune.search.landscape import Landscape, Timings, sizes_of
+from autotune.space.domain import Lattice
+from autotune.space.keys import WARM_STARTS, distance, is_number
+from autotune.space.values import Point, canonical
+
+
+@dataclass(frozen=True)
+class Replay:
+    problem: str
+    descent: Descent
+    points: int
+    time: float
+    """The median of all that was recorded for the search's pick."""
+    best_time: float
+    """The same for the best point of the whole landscape."""
+
+
+def replay(landscape: Landscape, budget: Budget, seed: int) -> Iterator[Replay]:
+    """Search each problem in turn. As on a GPU, earlier winners warm-start later problems."""
+    winners: dict[str, Point] = {}
+    for problem, timings in landscape.items():
+        domain = _RecordedSpace(problem, timings)
+        nearest = sorted(winners, key=lambda other: distance(sizes_of(other), sizes_of(problem)))
+        found = (domain.find(winners[other].data) for other in nearest)
+        warm = list(dict.fromkeys(point for point in found if point is not None))[:WARM_STARTS]
+        try:
+            descent = descend(domain, RecordedBench(timings, seed), budget, warm=warm)
+        except TuningError as error:
+            raise TuningError(f"{problem}: {error}") from None
+        winners[problem] = descent.best
+        times = {point: statistics.median(ts) for point, ts in timings.items() if ts}
+        yield Replay(problem, descent, len(timings), times[descent.best], min(times.values()))
+
+
+class RecordedBench:
+    """Answers each request with a seeded draw from a point's recorded timings."""
+
+    batch_size = 32
+
+    def __init__(self, timings: Timings, seed: int) -> None:
+        self._timings = timings
+        self._random = random.Random(seed)
+
+    def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
+        return {point: self._draw(point, 3) for point in points}
+
+    def confirm(self, points: Sequence[Point]) -> dict[Point, Outcome]:
+        return {point: self._draw(point, 21) for point in points}
+
+    def _draw(self, point: Point, count: int) -> Outcome:
+        if not self._timings[point]:
+            return Outcome("launch_error", "it failed when it was recorded")
+        return Outcome(samples=tuple(self._random.choices(self._timings[point], k=count)))
+
+
+class _RecordedSpace(Lattice):
+    """The rows of one problem, as a space."""
+
+    def __init__(self, problem: str, timings: Timings) -> None:
+        first = next(iter(timings))
+        if any(point.keys() != first.keys() for point in timings):
+            raise InputError(f"{problem}: some rows leave an axis empty that others fill")
+        super().__init__({axis: _values_of(axis, timings) for axis in first})
+        self._timings = timings
+
+    def rejection(self, point: Any) -> str | None:
+        return None if point in self._timings else "not recorded"
+
+    @property
+    def start(self) -> Point:
+        recorded = self.allowed(self.around(self.wished_start))
+        return next(recorded, next(iter(self._timings)))
+
+
+def _values_of(axis: str, timings: Timings) -> list[Any]:
+    values = list({canonical(point[axis]): point[axis] for point in timings}.values())
+    return sorted(values, key=None if all(map(is_number, values)) else str)

@@ -1,0 +1,38 @@
+"""The log by which `autotune verify` learns which configs a workload's processes really used."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from autotune import settings
+from autotune.store.records import Data
+
+Lookup = Literal["hit", "raced", "nearest", "untuned"]
+
+
+@dataclass(frozen=True)
+class Use:
+    kernel: str
+    key: Data
+    device: str
+    lookup: Lookup
+    """All but a hit are misses: tuned on the spot, or served by a stopgap."""
+    config: Data
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.lookup in ("hit", "raced")
+
+
+def note_use(use: Use) -> None:
+    # The log is gone if this process has outlived `verify`.
+    if (path := settings.usage_log()) and path.exists():
+        with path.open("ab", buffering=0) as log:  # One write, so that ranks do not interleave.
+            log.write(json.dumps(asdict(use)).encode() + b"\n")
+
+
+def read_uses(path: Path) -> list[Use]:
+    """The distinct uses, in the order in which they first happened."""
+    lines = dict.fromkeys(path.read_text().splitlines(keepends=True))
+    return [Use(**json.loads(line)) for line in lines if line.endswith("\n")]

@@ -1,0 +1,41 @@
+import random
+from collections import Counter
+
+import pytest
+
+from autotune.search.verdict import judge, spread
+
+
+def trials(slowdown, noise):
+    draw = random.Random(0)
+
+    def sample(time, drift):
+        outlier = 3 if draw.random() < 0.03 else 1
+        return time * drift * outlier * draw.lognormvariate(0, noise)
+
+    words = Counter()
+    for _ in range(200):
+        drifts = [1 + turn / 100 for turn in range(31)]  # The GPU slows as it heats.
+        pairs = [(sample(slowdown, drift), sample(1, drift)) for drift in drifts]
+        words[judge(*zip(*pairs, strict=True)).word] += 1
+    return words
+
+
+@pytest.mark.parametrize("noise", [0.002, 0.02, 0.2])
+def test_the_same_time_is_a_tie_at_any_noise(noise):
+    assert trials(1, noise)["tie"] >= 196
+
+
+@pytest.mark.parametrize(("slowdown", "word"), [(1.05, "slower"), (0.95, "faster")])
+def test_five_percent_is_found_through_drift_and_outliers(slowdown, word):
+    assert trials(slowdown, 0.02)[word] >= 190
+
+
+def test_a_tiny_gain_or_too_few_samples_is_a_tie():
+    assert judge([100] * 25, [100.5] * 25).word == "tie"
+    assert judge([1] * 4, [2] * 4).word == "tie"
+    assert str(judge([1] * 5, [2] * 5)) == "2.00x faster"
+
+
+def test_spread_is_the_interquartile_range():
+    assert spread([8, 9, 10, 11, 1000]) == pytest.approx(0.2)
