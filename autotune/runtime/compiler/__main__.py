@@ -1,0 +1,3 @@
+from autotune.runtime.compiler.server import main
+
+main()

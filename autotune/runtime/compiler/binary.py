@@ -1,0 +1,92 @@
+"""What a compile made: its resources, and a digest that is equal for equal machine code."""
+
+import hashlib
+import re
+import struct
+import subprocess
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+
+from autotune.search.bench import Status
+
+_MATRIX = re.compile(
+    r"\b(v_(?:mfma|wmma|smfmac)_\w+|(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*)"
+)
+
+
+@dataclass(frozen=True)
+class Binary:
+    digest: str
+    lds_bytes: int
+    registers: int | None
+    spills: int | None
+    matrix_instruction: str | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: Status
+    reason: str
+    lds_bytes: int | None = None
+
+
+def too_large(lds_bytes: int, limit: int) -> Failure:
+    reason = f"needs {lds_bytes:,} bytes of LDS, and the limit is {limit:,}"
+    return Failure("too_large", reason, lds_bytes)
+
+
+def summarise(compiled: Any) -> Binary:
+    """Read a `CompiledKernel`. It need not be loaded, so no GPU is needed."""
+    asm, metadata = compiled.asm, compiled.metadata
+    assembly = asm.get("amdgcn") or asm.get("ptx") or ""
+    usage = assembly if "hsaco" in asm else _cubin_usage(compiled.kernel)
+    stack_bytes = _figure(r"STACK:(\d+)", usage)
+    spills = _figure(r"\.vgpr_spill_count:\s*(\d+)", usage)
+    launch = [getattr(metadata, name, None) for name in _LAUNCH_SETTINGS]
+    instructions = Counter(_MATRIX.findall(assembly))
+    return Binary(
+        digest=hashlib.sha256(
+            _loaded_sections(compiled.kernel) + repr(launch).encode()
+        ).hexdigest(),
+        lds_bytes=metadata.shared,
+        registers=_figure(r"(?:\.vgpr_count|REG):\s*(\d+)", usage),
+        spills=spills if stack_bytes is None else stack_bytes // 4,
+        matrix_instruction=max(instructions, key=instructions.__getitem__, default=None),
+    )
+
+
+_LAUNCH_SETTINGS = ("shared", "num_warps", "num_ctas", "launch_cooperative_grid", "launch_pdl")
+
+
+def _figure(pattern: str, text: str) -> int | None:
+    match = re.search(pattern, text)
+    return int(match[1]) if match else None
+
+
+def _cubin_usage(cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file, suppress(OSError, RuntimeError):
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    return ""
+
+
+def _loaded_sections(elf: bytes) -> bytes:
+    """Code and constants, without debug lines. On AMD the constants hold `waves_per_eu`."""
+    program_bits, allocated = 1, 2
+    (table,) = struct.unpack_from("<Q", elf, 0x28)
+    entry_size, entries = struct.unpack_from("<HH", elf, 0x3A)
+    sections = (
+        struct.unpack_from("<4xIQ8xQQ", elf, table + i * entry_size) for i in range(entries)
+    )
+    return b"".join(
+        elf[offset : offset + size]
+        for kind, flags, offset, size in sections
+        if kind == program_bits and flags & allocated
+    )

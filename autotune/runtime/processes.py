@@ -1,0 +1,93 @@
+"""Helper processes: starting them without running the caller's script, and explaining deaths."""
+
+import atexit
+import ctypes
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import IO
+
+_CAUSES = (
+    r"LLVM ERROR.*",
+    r"Memory access fault.*",
+    r"Assertion .*",
+    r"(?m)^\w*Error\b.*",
+    r"(?<=error: ).*",
+)
+
+
+class Helper:
+    """A process run as `python -m module FD`, where FD is the other end of its connection.
+
+    `multiprocessing` would import the caller's main script again, and a fork would inherit its GPU.
+    """
+
+    _process: "subprocess.Popen[bytes]"
+    _connection: Connection
+    _log: IO[bytes]
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._owner: int | None = None
+        atexit.register(self._close)
+
+    def connection(self) -> Connection:
+        """Start the process if there is none, if it has died, or if this process is a fork."""
+        if self._owner != os.getpid() or self._process.poll() is not None:
+            self._start()
+        return self._connection
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", self._module, str(theirs.fileno())],
+                cwd=Path(__file__).parents[2],
+                env=os.environ | {"PYTHONPATH": search_path},
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is the caller's to handle.
+            )
+        self._owner = os.getpid()
+
+    def _close(self) -> None:
+        if self._owner == os.getpid():
+            self.stop()
+            self._log.close()
+
+    def stop(self) -> str:
+        """End the process, and with it its workers. Returns how it ended."""
+        self._process.kill()
+        code = self._process.wait()
+        self._log.seek(0)
+        return epitaph(code, self._log.read().decode(errors="replace"))
+
+
+def die_with_parent() -> None:
+    """Also forgo core dumps, since these processes are expected to crash."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def cause_in(log: str) -> str | None:
+    """The line of a process's output that most likely says what went wrong."""
+    for pattern in _CAUSES:
+        if match := re.search(pattern, log):
+            return match[0].strip()[:300]
+    return None
+
+
+def epitaph(code: int, log: str) -> str:
+    ending = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+    return f"{ending}: {cause}" if (cause := cause_in(log)) else ending

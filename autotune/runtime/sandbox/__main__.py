@@ -1,0 +1,3 @@
+from autotune.runtime.sandbox.worker import main
+
+main()

@@ -1,0 +1,184 @@
+"""What the decorator returns, and its fast path: from a call's arguments to a known config."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import triton
+from torch.compiler import is_dynamo_compiling
+
+from autotune.runtime.device import current_target
+from autotune.runtime.offer import prune
+from autotune.runtime.probe import Probe, probe
+from autotune.runtime.subject import Call, Candidate
+from autotune.runtime.tensors import tensors_in
+from autotune.runtime.trace import TRACING
+from autotune.runtime.tuner import Tuner
+from autotune.space.values import canonical, encode
+from autotune.targets import Target, target_named
+
+MAX_REMEMBERED_CALLS = 2**14
+
+BY_SERIAL: "WeakValueDictionary[str, TunedKernel]" = WeakValueDictionary()
+"""A compiled graph can refer to a kernel only by a constant, and a number might be made symbolic."""
+
+Interceptor = Callable[[Tuner, Call], Candidate | None]
+
+_interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+_serials = itertools.count()
+
+
+@contextmanager
+def calls_intercepted(interceptor: Interceptor | None) -> Iterator[None]:
+    """Let `interceptor` choose the config of every tuned call, or return None to skip the call."""
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
+
+
+class Tuned:
+    """Not a subclass of Triton's `Autotuner`, which `torch.compile` would race by itself."""
+
+    def __init__(self, tuner: Tuner) -> None:
+        subject, options = tuner.subject, tuner.options
+        functools.update_wrapper(self, subject.function, updated=())  # type: ignore[arg-type]
+        self.tuner = tuner
+        self.fn = subject.fn
+        self.base_fn = subject.function
+        self.arg_names = subject.parameters
+        self.keys = options.key
+        self.space = options.space
+        self._launch = subject.launch
+        self._known: dict[Hashable, Candidate] = {}
+        self._latest: Candidate | None = None
+        self._thread = threading.local()
+        self._exact = {*options.key, *subject.constexprs}
+        if options.space is not None:
+            self._exact.update(*(rule.reads for rule in options.space.rules))
+        if options.prune_configs_by:
+            self._exact.update(subject.parameters)
+        self._exact_positions = [name in self._exact for name in subject.parameters] + [False]
+
+    @property
+    def best_config(self) -> triton.Config | None:
+        """The config of this thread's last call, or of any thread's if this one has made none."""
+        candidate = getattr(self._thread, "latest", self._latest)
+        return candidate.config if candidate else None
+
+    @property
+    def configs(self) -> list[triton.Config]:
+        """The list that was given, or all that a space allows on the current GPU."""
+        return self.space.configs() if self.space else list(self.tuner.options.configs)
+
+    def probe(
+        self,
+        *args: Any,
+        grid: Any = (1,),
+        target: str | Target | None = None,
+        limit: int | None = None,
+        knobs: bool = False,
+        **kwargs: Any,
+    ) -> Probe:
+        """Compile the configs for `target` and run nothing. CPU or meta tensors will do."""
+        call = self.tuner.subject.call(args, kwargs, grid)
+        return probe(self.tuner, call, target_named(target or current_target()), limit, knobs)
+
+    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+        signature = (
+            *map(_summary, args, self._exact_positions),
+            *[(name, _summary(value, name in self._exact)) for name, value in kwargs.items()],
+        )
+        candidate = self._known.get(signature)
+        if candidate is None or _interceptor.get() is not None:
+            candidate = self._choose(self.tuner.subject.call(args, kwargs, grid), signature)
+            if candidate is None:
+                return None
+        self._thread.latest = self._latest = candidate
+        return self._launch(args, kwargs, grid, candidate)
+
+    def _choose(self, call: Call, signature: Hashable) -> Candidate | None:
+        if TRACING.get():  # An enclosing function's dry run is no time to race.
+            offer = self.tuner.offer(call)
+            return offer.candidate(offer.domain.start)
+        if interceptor := _interceptor.get():
+            with calls_intercepted(None):
+                return interceptor(self.tuner, call)
+        candidate, lasts = self.tuner.serve(call)
+        if lasts:
+            if len(self._known) >= MAX_REMEMBERED_CALLS:
+                self._known.clear()
+            self._known[signature] = candidate
+        return candidate
+
+
+def _summary(value: Any, exact: bool) -> Hashable:
+    """All about an argument that could change the key, a rule's answer or the compiled code."""
+    if type(value) is int:
+        # Its magnitude and alignment: a seed or an offset must not make every call look new.
+        return value if exact else (value.bit_length(), value & -value)
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.stride(), value.data_ptr() & 15, value.get_device()
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, float):
+        return repr(value) if exact else "a float"
+    if isinstance(value, tuple | list):
+        return tuple([_summary(item, exact) for item in value])
+    if tensors := [_summary(tensor, exact) for _, tensor in tensors_in(value)]:
+        return tuple(tensors)
+    # Hashed by identity, an object that is made anew for each call would never be recognised.
+    hasher: object = type(value).__hash__
+    return canonical(encode(value)) if hasher in (None, object.__hash__) else value
+
+
+class TunedKernel(Tuned):
+    def __init__(self, tuner: Tuner) -> None:
+        super().__init__(tuner)
+        self.serial = f"{tuner.subject.name}#{next(_serials)}"
+        BY_SERIAL[self.serial] = self
+        # What `torch.compile` needs to work out a grid for any config, as plain data.
+        self.defaults = tuner.subject.defaults
+        self.choices = tuner.options.choices(self.defaults)
+        self.inner_heuristics = tuner.subject.heuristics
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self._run(args, kwargs, grid)
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return self.warmup(*args, grid=grid, **kwargs) if warmup else self._run(args, kwargs, grid)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+        if is_dynamo_compiling():
+            from autotune.runtime.dynamo import in_the_graph
+
+            return in_the_graph(self, args, kwargs, grid)
+        return self.dispatch(args, kwargs, grid)
+
+    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
+        """Compile every config of a list in this process, as Triton does, or a space's start."""
+        subject, options = self.tuner.subject, self.tuner.options
+        call = subject.call(args, kwargs, grid)
+        if self.space is None:
+            configs = prune(subject, options, call, options.configs)
+            candidates = [subject.candidate(config, current_target()) for config in configs]
+        else:
+            offer = self.tuner.offer(call)
+            candidates = [offer.candidate(offer.domain.start)]
+        return [self.fn.warmup(*args, grid=grid, **kwargs, **each.options) for each in candidates]
+
+
+class TunedFunction(Tuned):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            from autotune.runtime.dynamo import outside_the_graph
+
+            return outside_the_graph(self, args, kwargs, None)
+        return self.dispatch(args, kwargs, None)

@@ -1,0 +1,177 @@
+"""When a call is raced, and when the store answers."""
+
+import signal
+import threading
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from autotune import AutotuneWarning, Space, autotune
+from autotune.runtime.race import now
+from autotune.store.store import Store
+from autotune.store.tables import write_table
+from tests.support import Clock, run_python, start_python, stored, write
+from tests.toys import blocks, double, run_double
+
+pytestmark = pytest.mark.launches
+
+
+def fresh(sizes, kernel=double, n=100, form="list", call=None, **options):
+    """Decorate anew, as another process would. Returns the winner and what was timed."""
+    clock = Clock()
+    offer = {"configs": blocks(*sizes)} if form == "list" else {"space": Space({"BLOCK": sizes})}
+    tuned = autotune(**offer, key=["n"], **clock.options, **options)(kernel)
+    return run_double(tuned, n, **call or {}), clock.values()
+
+
+@pytest.mark.parametrize("form", ["list", "space"])
+def test_editing_the_space_times_only_what_is_new_beside_the_incumbent(form):
+    assert fresh([8, 16, 32], form=form) == (32, {8, 16, 32})
+    assert fresh([8, 16, 32], form=form) == (32, set())
+    assert fresh([16, 32], form=form) == (32, set())
+    assert fresh([4, 8, 16, 32, 64], form=form) == (64, {4, 32, 64})
+    assert fresh([8, 16, 32], form=form) == (32, set())
+    assert fresh([8, 16], form=form) == (16, {8, 16})
+
+
+def test_an_edit_does_not_reopen_what_the_budget_left_out():
+    sizes = [2, 4, 8, 16, 32, 64]
+    winner, _ = fresh(sizes, form="space", budget=2)
+    assert fresh([*sizes, 128], form="space", budget=8) == (128, {winner, 128})
+
+
+def test_another_dtype_constant_check_or_kernel_is_raced_again():
+    @triton.jit
+    def double(x, y, n, BLOCK: tl.constexpr):
+        offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + offsets, tl.load(x + offsets, offsets < n) * 2, offsets < n)
+
+    for change in (
+        {},
+        {"call": {"dtype": torch.float16}},
+        {"call": {"FAULT": "harmless"}},
+        {"reference": lambda x: {"y": 2 * x}},
+        {"kernel": double},
+    ):
+        assert fresh([16, 32], **change) == (32, {16, 32})
+
+
+def test_the_nearest_shapes_winner_is_tried_first():
+    sizes = [1, 2, 4, 8, 16, 32, 64, 128]
+    assert fresh(sizes, n=20, form="space")[0] == 128
+    assert fresh(sizes, n=30, form="space", budget=2) == (128, {8, 128})
+
+
+def test_retune_races_each_key_once_and_retries_failures(monkeypatch):
+    broken = threading.Event()
+    broken.set()
+
+    def fail_while_broken(arguments):
+        assert not broken.is_set()
+
+    configs = [*blocks(16, 32), triton.Config({"BLOCK": 64}, pre_hook=fail_while_broken)]
+    assert run_double(autotune(configs, **Clock().options)(double)) == 32
+    broken.clear()
+    assert run_double(autotune(configs, **Clock().options)(double)) == 32
+
+    monkeypatch.setenv("AUTOTUNE_RETUNE", "1")
+    monkeypatch.setattr("autotune.runtime.tuner._PROCESS_BEGAN", now())
+    kernel = autotune(configs, **(clock := Clock()).options)(double)
+    assert [run_double(kernel, n) for n in (100, 101)] == [64, 64]
+    assert clock.values() == {16, 32, 64} and clock.values("n") == {100}
+
+
+def test_an_interrupted_search_keeps_its_measurements_and_resumes():
+    def tuned(cost):
+        space = Space({"BLOCK": [2, 4, 8, 16, 32, 64], "num_warps": [1, 2]}, rounds=["BLOCK"])
+        return autotune(space=space, budget=12, **(clock := Clock(cost)).options)(double), clock
+
+    def interrupt(arguments):
+        if arguments["num_warps"] == 2:
+            raise KeyboardInterrupt
+        return 1 / arguments["BLOCK"]
+
+    with pytest.raises(KeyboardInterrupt):
+        run_double(tuned(interrupt)[0], 20)
+    assert (stored()[0].results, len(stored()[0].measurements)) == ([], 5)
+    kernel, clock = tuned(lambda arguments: 1 / arguments["BLOCK"])
+    assert run_double(kernel, 20) == 64
+    assert (2, 1) not in {(each["BLOCK"], each["num_warps"]) for each in clock.timed}
+
+
+def test_threads_tune_a_key_once():
+    if triton.knobs.runtime.interpret:
+        # The interpreter itself is not safe for threads, so this function launches nothing.
+        kernel = autotune(blocks(16, 32), **(clock := Clock()).options)(lambda x, config: None)
+        target, arguments = kernel, [torch.ones(1)]
+    else:
+        kernel = autotune(blocks(16, 32), **(clock := Clock()).options)(double)
+        target, arguments = run_double, [kernel]
+    threads = [threading.Thread(target=target, args=arguments) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    once = len(clock.timed)
+    Store().delete(Store().records())
+    again = autotune(blocks(16, 32), **(clock := Clock()).options)(kernel.fn)
+    again(*arguments) if target is kernel else run_double(again)
+    assert once == len(clock.timed) > 0
+
+
+def test_frozen_never_times_and_says_what_it_looked_for(monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_FROZEN", "1")
+    with pytest.warns(AutotuneWarning, match="no stored winner for n=100.*untuned"):
+        assert fresh([16, 32]) == (16, set())
+    monkeypatch.setenv("AUTOTUNE_FROZEN", "0")
+    fresh([16, 32])
+    monkeypatch.setenv("AUTOTUNE_FROZEN", "1")
+    assert fresh([16, 32]) == (32, set())
+    with pytest.warns(AutotuneWarning, match="n=90.*nearest stored"):
+        assert fresh([16, 32], n=90) == (32, set())
+
+
+def test_a_shipped_table_serves_where_nothing_can_be_written(tmp_path, monkeypatch):
+    fresh([16, 32])
+    write_table(tmp_path / "table.json", stored())
+    monkeypatch.setenv("AUTOTUNE_TABLE", str(tmp_path / "table.json"))
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "table.json" / "unwritable"))
+    assert fresh([16, 32]) == (32, set())
+    with pytest.warns(AutotuneWarning, match="not being stored"):
+        assert fresh([16, 32], n=50) == (32, {16, 32})
+
+
+SCRIPT = """
+    import os, random, signal, sys
+    import triton
+    from autotune import autotune
+    from autotune.runtime.trace import TRACING
+    from tests.support import Clock
+    from tests.toys import blocks, double, run_double
+
+    def die(arguments):
+        if not TRACING.get():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    deadly = [triton.Config({"BLOCK": 128}, pre_hook=die)] if "deadly" in sys.argv else []
+    luck = {block: random.uniform(1, 9) for block in (8, 16, 32, 64)}
+    clock = Clock(lambda arguments: luck[arguments["BLOCK"]])
+    kernel = autotune(deadly + blocks(*luck), ["n"], **clock.options)(double)
+    print(run_double(kernel), bool(clock.timed))
+"""
+
+
+def test_processes_that_share_a_store_race_once_and_agree(tmp_path):
+    script = write(tmp_path / "rank.py", SCRIPT)
+    answers = [rank.communicate()[0].split() for rank in [start_python(script) for _ in range(3)]]
+    assert len({winner for winner, _ in answers}) == 1
+    assert sorted(timed for _, timed in answers) == ["False", "False", "True"]
+
+
+def test_the_next_run_skips_and_names_the_config_that_killed_the_last(tmp_path):
+    script = write(tmp_path / "run.py", SCRIPT)
+    run_python(script, "deadly", status=-signal.SIGKILL)
+    assert "skipping BLOCK=128" in run_python(script, "deadly").stderr
+    assert [m.status for m in stored()[0].measurements if m.config["BLOCK"] == 128] == ["aborted"]
