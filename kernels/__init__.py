@@ -1,0 +1,1 @@
+"""The bundled kernels. Their spaces are in `autotune.spaces`."""

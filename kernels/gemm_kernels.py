@@ -1,0 +1,155 @@
+"""The device code of the bundled GEMM, which `gemm.py` chooses between and launches.
+
+Sizes and strides are annotated `tl.tensor`: with `int`, Triton would not specialise a stride of 1.
+"""
+
+import triton
+import triton.language as tl
+
+# Triton's interpreter multiplies bf16 operands as raw integers.
+_WIDEN_OPERANDS = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _spread_over_chiplets(
+    program: tl.tensor, programs: tl.tensor, CHIPLETS: tl.constexpr
+) -> tl.tensor:
+    """Consecutive programs land on different chiplets, each with its own L2. Renumber them so
+    that one chiplet gets a run of consecutive tiles, which share operands."""
+    chiplet = program % CHIPLETS
+    earlier = chiplet * (programs // CHIPLETS) + tl.minimum(chiplet, programs % CHIPLETS)
+    return earlier + program // CHIPLETS
+
+
+@triton.jit
+def _tile_position(
+    tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, group_m: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Walk down `group_m` rows of tiles before moving right, so that B's tiles are reused."""
+    first_row = tile // (group_m * tiles_n) * group_m
+    rows = tl.minimum(tiles_m - first_row, group_m)
+    within = tile % (group_m * tiles_n)
+    return first_row + within % rows, within // rows
+
+
+@triton.jit
+def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if _WIDEN_OPERANDS:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
+
+
+# The tile order and the split are run-time values, so that trying another needs no compile.
+@triton.jit(do_not_specialize=["group_m", "steps_per_split"])
+def pointer_gemm(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    stride_am: tl.tensor,
+    stride_ak: tl.tensor,
+    stride_bk: tl.tensor,
+    stride_bn: tl.tensor,
+    stride_split: tl.tensor,
+    stride_cm: tl.tensor,
+    stride_cn: tl.tensor,
+    group_m: tl.tensor,
+    steps_per_split: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    INDEX: tl.constexpr,
+    CHIPLETS: tl.constexpr,
+    B_CACHE: tl.constexpr,
+) -> None:
+    """One tile of `a @ b` over one split of K, for any strides. Split `s` is written to `c[s]`."""
+    tile, split = tl.program_id(0), tl.program_id(1)
+    if CHIPLETS > 1:
+        tile = _spread_over_chiplets(tile, tl.num_programs(0), CHIPLETS)
+    tile_m, tile_n = _tile_position(tile, tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), group_m)
+    first_step = split * steps_per_split
+    last_step = tl.minimum(first_step + steps_per_split, tl.cdiv(K, BLOCK_K))
+
+    rows = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(INDEX)[:, None]
+    columns = (tile_n * BLOCK_N + tl.arange(0, BLOCK_N)).to(INDEX)[None, :]
+    depths = tl.arange(0, BLOCK_K).to(INDEX)
+    a += rows * stride_am + (first_step * BLOCK_K + depths[None, :]) * stride_ak
+    b += columns * stride_bn + (first_step * BLOCK_K + depths[:, None]) * stride_bk
+
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(first_step, last_step):
+        a_mask, b_mask = rows < M, columns < N
+        if not EVEN_K:
+            a_mask &= depths[None, :] < K - step * BLOCK_K
+            b_mask &= depths[:, None] < K - step * BLOCK_K
+        a_tile = tl.load(a, a_mask, other=0.0)
+        b_tile = tl.load(b, b_mask, other=0.0, cache_modifier=B_CACHE)
+        total = _multiply_add(a_tile, b_tile, total)
+        a += tl.cast(stride_ak, INDEX) * BLOCK_K
+        b += tl.cast(stride_bk, INDEX) * BLOCK_K
+
+    c += split.to(INDEX) * stride_split + rows * stride_cm + columns * stride_cn
+    tl.store(c, total.to(c.dtype.element_ty), (rows < M) & (columns < N))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def sum_splits(
+    partials: tl.tensor,
+    c: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    stride_cm: tl.tensor,
+    stride_cn: tl.tensor,
+    splits: tl.tensor,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """Add up split-K's partial sums in a fixed order, so that results repeat bit for bit."""
+    blocks = tl.cdiv(N, BLOCK)
+    row = (tl.program_id(0) // blocks).to(INDEX)
+    columns = (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)).to(INDEX)
+    split = tl.arange(0, MAX_SPLITS).to(INDEX)[:, None]
+    mask = (split < splits) & (columns[None, :] < N)
+    total = tl.sum(tl.load(partials + (split * M + row) * N + columns[None, :], mask, other=0.0), 0)
+    tl.store(c + row * stride_cm + columns * stride_cn, total.to(c.dtype.element_ty), columns < N)
+
+
+@triton.jit(do_not_specialize=["group_m"])
+def descriptor_gemm(
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    c: tl.tensor_descriptor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    group_m: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr,
+    STORE_HALVES: tl.constexpr,
+) -> None:
+    """A persistent GEMM on tensor descriptors (TMA), which pad the edges in hardware."""
+    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    # Flattening lets the next tile's loads overlap this tile's store.
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
+        tile_m, tile_n = _tile_position(tile, tiles_m, tiles_n, group_m)
+        row, column = tile_m * BLOCK_M, tile_n * BLOCK_N
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(tl.cdiv(K, BLOCK_K)):
+            depth = step * BLOCK_K
+            a_tile = a.load([depth, row]).T if A_TRANSPOSED else a.load([row, depth])
+            b_tile = b.load([column, depth]).T if B_TRANSPOSED else b.load([depth, column])
+            total = _multiply_add(a_tile, b_tile, total)
+        result = total.to(c.dtype)
+        if STORE_HALVES:  # Half the store's buffer leaves room for another stage of loads.
+            left, right = result.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
+            c.store([row, column], left)
+            c.store([row, column + BLOCK_N // 2], right)
+        else:
+            c.store([row, column], result)
