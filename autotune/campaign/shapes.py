@@ -1,0 +1,65 @@
+"""Shapes, typed as `16x8192x4096` or `M=16,N=8192`, or listed in a table."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.files import read_table
+from autotune.space.values import show
+
+_NAME_COLUMNS = ("name", "label")
+
+
+@dataclass(frozen=True)
+class Shape:
+    sizes: dict[str, int]
+    name: str = ""
+
+    def __str__(self) -> str:
+        return show(self.sizes)
+
+
+def parse_shape(text: str) -> Shape:
+    where = f"shape {text!r}"
+    if "=" in text:
+        pairs = [part.partition("=") for part in re.split(r"[,;\s]+", _tight(text).strip(",; "))]
+        if all(name.isidentifier() and size for name, _, size in pairs):
+            return Shape({name: _size(size, where) for name, _, size in pairs})
+    elif len(sizes := re.split("[xX*\N{MULTIPLICATION SIGN}]", text)) == 3:
+        return Shape({name: _size(size, where) for name, size in zip("MNK", sizes, strict=True)})
+    raise InputError(f"{where} is neither MxNxK nor NAME=SIZE,NAME=SIZE")
+
+
+def read_shapes(path: Path) -> list[Shape]:
+    """A table with one column for each size, and perhaps a `name`."""
+    header, rows = read_table(path, _is_header, "the names of the sizes, such as M,N,K")
+    if not rows:
+        raise InputError(f"{path} lists no shapes")
+    shapes = []
+    for line, cells in rows:
+        row = dict(zip(header, cells, strict=True))
+        names = [row.pop(column) for column in header if column.lower() in _NAME_COLUMNS]
+        sizes = {c: _size(cell, f"{path}, line {line}, column {c}") for c, cell in row.items()}
+        shapes.append(Shape(sizes, " ".join(names)))
+    return shapes
+
+
+def _is_header(cells: list[str]) -> bool:
+    return all(cell.isidentifier() for cell in cells)
+
+
+def _tight(text: str) -> str:
+    return re.sub(r"\s*=\s*", "=", text)
+
+
+def _size(text: str, where: str) -> int:
+    """A positive whole number, also as a spreadsheet writes it: `4,096` or `4096.0`."""
+    text = text.strip()
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text) and "." in text:
+        raise InputError(f"{where}: {text!r} is ambiguous; write the size as plain digits")
+    grouped = re.fullmatch(r"([1-9]\d{0,2}([,.' _\u202f])\d{3}(?:\2\d{3})*)(?:[.,]0{1,2})?", text)
+    plain = re.fullmatch(r"(\d{1,18})(?:[.,]0+)?", text)
+    if (match := grouped or plain) and (size := int(re.sub(r"\D", "", match[1]))):
+        return size
+    raise InputError(f"{where}: {text!r} is not a positive whole number")

@@ -1,0 +1,104 @@
+"""Tuning a workload for one shape, and timing its winners beside the vendor library."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.campaign.shapes import Shape
+from autotune.campaign.workload import Workload
+from autotune.errors import InputError, TuningError
+from autotune.runtime.bench import KernelBench
+from autotune.runtime.device import current_target, tensor_device
+from autotune.runtime.options import call_by_name
+from autotune.runtime.race import Effort, comparison
+from autotune.runtime.subject import Call, Candidate
+from autotune.runtime.tuner import Choice, Tuner
+from autotune.search.verdict import spread
+from autotune.space.values import Point
+from autotune.store.records import Problem, Result
+from autotune.store.store import Store
+from autotune.targets import INTERPRETER, Work
+
+
+@dataclass(frozen=True)
+class TunedShape:
+    shape: Shape
+    problem: Problem
+    result: Result
+    work: Work
+    raced: bool
+
+
+def tune_shape(workload: Workload, shape: Shape, effort: Effort) -> list[TunedShape]:
+    """One entry for each problem that the workload poses for this shape."""
+    chosen: dict[str, tuple[Tuner, Call, Choice]] = {}
+
+    def choose(tuner: Tuner, call: Call) -> Candidate:
+        choice = tuner.choose(tuner.offer(call), effort)
+        if choice.result is None:
+            raise InputError(f"{shape} is not stored, and AUTOTUNE_FROZEN forbids tuning it")
+        chosen.setdefault(choice.problem.id, (tuner, call, choice))
+        return choice.candidate
+
+    returned = workload.run(shape, tensor_device(), choose)
+    # The library does the work of the whole function, so it is no rival to one call of several.
+    is_rival = callable(returned) and len(chosen) == 1 and current_target() is not INTERPRETER
+    library: Any = returned if is_rival else None
+    return [_report(shape, *entry, library) for entry in chosen.values()]
+
+
+def _report(
+    shape: Shape, tuner: Tuner, call: Call, choice: Choice, library: Callable[[], object] | None
+) -> TunedShape:
+    problem, result, winner = choice.problem, choice.result, choice.point
+    assert result is not None
+    is_this_call = result.sizes == call.sizes(tuner.options.key) and result.config == winner.data
+    if not is_this_call or (library is not None and result.library is None):
+        result = _measured(tuner, call, winner, result, library)
+        if is_this_call:
+            _update(problem, result)
+    if tuner.options.work is None:
+        work = Work(bytes=sum(tensor.nbytes for tensor in call.tensors.values()))
+    else:
+        work = call_by_name(tuner.options.work, call.named)
+    return TunedShape(shape, problem, result, work, choice.lookup == "raced")
+
+
+def _measured(
+    tuner: Tuner, call: Call, winner: Point, result: Result, library: Callable[[], object] | None
+) -> Result:
+    """A result with fresh figures for this very call, all taken in turns."""
+    offer = tuner.offer(call)
+    start = offer.domain.find(result.start) or offer.domain.start
+    # Only what the race has survived is launched here, so this needs no isolation.
+    points = (
+        [winner, start] if result.gain and start.data == result.start != winner.data else [winner]
+    )
+    with KernelBench(offer, replace(tuner.options, isolate=False)).open() as bench:
+        rival, outcomes = (
+            bench.against(library, points) if library else (None, bench.confirm(points))
+        )
+    best, floor = outcomes[winner], outcomes.get(start)
+    if not best.ok:
+        raise TuningError(f"the stored config {winner} fails on this call: {best.reason}")
+    return replace(
+        result,
+        config=winner.data,
+        sizes=call.sizes(tuner.options.key),
+        us=best.time,
+        spread=spread(best.samples),
+        start=start.data,
+        gain=comparison("start", best, floor) if floor and floor.ok else None,
+        library=comparison("library", best, rival) if rival else None,
+    )
+
+
+def _update(problem: Problem, result: Result) -> None:
+    store = Store()
+    with store.lock(problem), suppress(OSError):  # The race has warned of an unwritable store.
+        record = store.load(problem)
+        stored = record.result_for(result.space)
+        if stored is not None and stored.config == result.config:
+            record.adopt(result)
+            store.save(record)

@@ -1,0 +1,91 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.campaign.shapes import parse_shape
+from autotune.cli import arguments
+from autotune.errors import InputError, unknown
+from autotune.report.results import print_record, print_records, record_json, summary_json
+from autotune.report.terminal import print_json, say
+from autotune.store.records import Record
+from autotune.store.store import Store
+from autotune.store.tables import read_table, write_table
+
+app = typer.Typer(help="The store of measurements and winners.", rich_markup_mode=None)
+
+KernelName = Annotated[str | None, typer.Argument(metavar="[KERNEL]", help="Only this kernel.")]
+Key = Annotated[str | None, typer.Option("--shape", help="Only this shape: MxNxK or NAME=SIZE.")]
+
+
+def _select(kernel: str | None, shape: str | None) -> dict[Path, Record]:
+    store = Store()
+    records = store.records(kernel, parse_shape(shape).sizes if shape is not None else None)
+    if not records and kernel is not None:
+        kernels = sorted({record.problem.kernel for record in store.records().values()})
+        if kernels and kernel not in kernels:
+            raise InputError(unknown("kernel", kernel, kernels))
+    return records
+
+
+@app.command("list")
+def list_(kernel: KernelName = None, shape: Key = None, json: arguments.Json = False) -> None:
+    """List the stored winners."""
+    records = list(_select(kernel, shape).values())
+    if json:
+        print_json([summary_json(record) for record in records])
+    elif records:
+        print_records(records)
+    else:
+        say(f"Nothing found in {Store().root}")
+
+
+@app.command()
+def show(kernel: KernelName = None, shape: Key = None, json: arguments.Json = False) -> None:
+    """Show the rounds of each search, and every config's time or the reason it has none."""
+    records = _select(kernel, shape)
+    if json:
+        print_json([record_json(record) for record in records.values()])
+        return
+    for path, record in records.items():
+        say(str(path))
+        print_record(record)
+        say()
+    if not records:
+        say(f"Nothing found in {Store().root}")
+
+
+@app.command()
+def clear(kernel: KernelName = None, shape: Key = None, json: arguments.Json = False) -> None:
+    """Delete stored results, so that they are raced again."""
+    records = _select(kernel, shape)
+    Store().delete(records)
+    _count("cleared", len(records), json)
+
+
+@app.command()
+def export(
+    file: Path, kernel: KernelName = None, shape: Key = None, json: arguments.Json = False
+) -> None:
+    """Write stored results to one file, to commit and ship."""
+    records = [record for record in _select(kernel, shape).values() if record.results]
+    if not records:
+        raise InputError(f"there are no winners to export in {Store().root}")
+    write_table(file, records)
+    _count("exported", len(records), json)
+
+
+@app.command("import")
+def import_(file: Path, json: arguments.Json = False) -> None:
+    """Add an exported file's results to the store."""
+    records, store = read_table(file), Store()
+    for record in records.values():
+        store.merge(record)
+    _count("imported", len(records), json)
+
+
+def _count(what: str, count: int, json: bool) -> None:
+    if json:
+        print_json({what: count})
+    else:
+        say(f"{what.capitalize()} {count} result{'s' * (count != 1)}.")

@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.cli import arguments
+from autotune.report.terminal import print_json, print_table, progress
+
+
+def record(
+    kernel: arguments.Kernel,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .csv or .csv.gz to add to.")],
+    shapes: arguments.Shapes = None,
+    space: arguments.SpaceFile = None,
+    dtype: arguments.Dtype = None,
+    layout: arguments.Layout = None,
+    samples: Annotated[int, typer.Option(min=1, help="Timings of each config.")] = 5,
+    isolate: arguments.Isolate = True,
+    json: arguments.Json = False,
+) -> None:
+    """Time every config of a space, as a landscape for `replay`. A stopped run resumes."""
+    todo, chosen_space = arguments.shapes_from(shapes), arguments.space_from(space)
+
+    from autotune.campaign.record import Recorder
+    from autotune.campaign.workload import load_workload
+
+    workload = load_workload(kernel, dtype, layout, space=chosen_space, isolate=isolate)
+    recorder = Recorder(output, samples, lambda name, n, of: progress(f"{name}: {n} of {of}"))
+    for shape in todo:
+        recorder.record(workload, shape)
+    summary = [
+        {"problem": name, "points": len(timings), "failed": sum(not t for t in timings.values())}
+        for name, timings in recorder.landscape.items()
+    ]
+    if json:
+        print_json(summary)
+    else:
+        print_table(["problem", ">points", ">failed"], (list(row.values()) for row in summary))

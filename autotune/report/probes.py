@@ -1,0 +1,76 @@
+"""What a probe found."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from autotune.campaign.shapes import Shape
+from autotune.report.terminal import print_table, say
+from autotune.space.values import encode, show
+
+if TYPE_CHECKING:
+    from autotune.runtime.probe import Probe
+
+_FIGURES = ("lds_bytes", "registers", "spills", "matrix_instruction")
+
+
+def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
+    return {
+        "kernel": probe.kernel,
+        "shape": shape.sizes,
+        "source": "compile-only",
+        "target": probe.target.arch,
+        "regime": probe.domain.regime,
+        "points": probe.census.size,
+        "removed": probe.census.removed,
+        "removed_is_exact": probe.census.exact,
+        "inert_knobs": probe.inert_knobs,
+        "knobs": {
+            axis: {"kind": knob.kind, "values": encode(knob.values), "reason": knob.reason}
+            for axis, knob in probe.knobs.items()
+        },
+        "configs": [
+            {"config": record.point.data}
+            | {name: getattr(record, name) for name in ("status", "reason", *_FIGURES)}
+            for record in probe
+        ],
+    }
+
+
+def print_probe(shape: Shape, probe: "Probe") -> None:
+    census = probe.census
+    regime = f", regime {probe.domain.regime}" if probe.domain.regime else ""
+    say(f"{probe.kernel} {shape} for {probe.target.arch}{regime}: COMPILED ONLY, nothing ran")
+    estimated = "" if census.exact else " (estimated from a sample)"
+    say(f"Rules remove {census.removed_share:.1%} of {census.size:,} points{estimated}.")
+    if census.removed_share:
+        rules = ((f"{share:.1%}", rule) for rule, share in census.removed.items() if share)
+        print_table([">removed", "rule"], rules)
+    if not probe:
+        return
+    first = probe[0].point.data
+    say()
+    say(f"The first row is {show(first)}. The others show how they differ.")
+    print_table(
+        ["config", "status", ">LDS", ">registers", ">spills", "matrix instruction", "reason"],
+        (
+            (
+                show({a: v for a, v in r.point.data.items() if first.get(a, ...) != v}) or "first",
+                r.status,
+                *(getattr(r, name) for name in _FIGURES),
+                r.reason,
+            )
+            for r in probe
+        ),
+    )
+    counts = Counter(record.status for record in probe)
+    say(", ".join(f"{count} {status}" for status, count in counts.most_common()))
+    if probe.knobs:
+        say()
+        knobs = (
+            (axis, k.kind, show(encode(k.values)), k.reason) for axis, k in probe.knobs.items()
+        )
+        print_table(["knob", "is", "values to search", "reason"], knobs)
+    else:
+        for knob in probe.inert_knobs:
+            say(f"{knob} never changed the code")
+    say()

@@ -1,0 +1,47 @@
+"""What a search did on a recorded landscape."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from autotune.report.terminal import duration, print_table, say
+from autotune.search.replay import Replay
+
+
+def replay_json(replay: Replay) -> dict[str, Any]:
+    return {
+        "problem": replay.problem,
+        "source": "replay",
+        "best": replay.descent.best.data,
+        "tried": len(replay.descent.outcomes),
+        "points": replay.points,
+        "us": replay.time,
+        "best_recorded_us": replay.best_time,
+        "trajectory": [
+            {"round": r.name, "tried": r.tried, "best": r.best and r.best.data, "us": r.time}
+            for r in replay.descent.rounds
+        ],
+    }
+
+
+def print_replays(replays: Sequence[Replay]) -> None:
+    say("REPLAY of recorded timings; nothing ran on a GPU")
+    ratios = [replay.time / replay.best_time for replay in replays]
+    print_table(
+        ["problem", ">tried", ">time", "vs start", ">over the best", "pick"],
+        (
+            (
+                replay.problem,
+                f"{len(replay.descent.outcomes)} of {replay.points}",
+                duration(replay.time),
+                replay.descent.verdict or "start fails",
+                f"{ratio:.3f}x",
+                replay.descent.best,
+            )
+            for replay, ratio in zip(replays, ratios, strict=True)
+        ),
+    )
+    mean = statistics.geometric_mean(ratios)
+    say(
+        f"Picks take {mean:.3f}x the best recorded time (geomean), and {max(ratios):.3f}x at worst."
+    )

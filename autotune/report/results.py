@@ -1,0 +1,173 @@
+"""Tuning results, fresh or stored."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from autotune.report.terminal import duration, print_table, say
+from autotune.space.values import show
+from autotune.store.records import Comparison, Problem, Record
+from autotune.store.usage import Use
+from autotune.targets import INTERPRETER
+
+if TYPE_CHECKING:
+    from autotune.campaign.tune import TunedShape
+
+COMPUTE_BOUND = 100
+"""Operations per byte above which a rate is given in TFLOPS rather than GB/s."""
+
+
+def source_of(problem: Problem) -> str:
+    return "interpreted" if problem.device == INTERPRETER.name else "device"
+
+
+def _provenance(problem: Problem) -> str:
+    if source_of(problem) == "interpreted":
+        return f"INTERPRETED by Triton {problem.triton} on the CPU; the times say nothing of a GPU"
+    return f"{problem.device} ({problem.arch}, {problem.cu_count} CUs), Triton {problem.triton}"
+
+
+def _verdict(comparison: Comparison | None) -> str | None:
+    return f"{comparison.speedup:.2f}x {comparison.verdict}" if comparison else None
+
+
+def _rates(tuned: "TunedShape") -> dict[str, float | None]:
+    work, us, real = tuned.work, tuned.result.us, source_of(tuned.problem) == "device"
+    return {
+        "tflops": work.flops / us / 1e6 if real and work.flops else None,
+        "gbps": work.bytes / us / 1e3 if real and work.bytes else None,
+    }
+
+
+def _rate(tuned: "TunedShape") -> str | None:
+    rates = _rates(tuned)
+    if rates["tflops"] and tuned.work.flops > COMPUTE_BOUND * tuned.work.bytes:
+        return f"{rates['tflops']:.1f} TFLOPS"
+    return f"{rates['gbps']:.0f} GB/s" if rates["gbps"] else None
+
+
+def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
+    result = {k: v for k, v in asdict(tuned.result).items() if k not in ("space", "specialisation")}
+    return {
+        "kernel": tuned.problem.kernel,
+        "name": tuned.shape.name,
+        "shape": tuned.shape.sizes,
+        "regime": tuned.problem.regime,
+        "source": source_of(tuned.problem),
+        "device": tuned.problem.device,
+        "triton": tuned.problem.triton,
+        "raced": tuned.raced,
+        **_rates(tuned),
+        **result,
+    }
+
+
+def print_tuned(tuned: Sequence["TunedShape"]) -> None:
+    several = len({each.problem.kernel for each in tuned}) > 1
+
+    def label(each: "TunedShape") -> str:
+        parts = (each.problem.kernel if several else "", each.shape.name, str(each.shape))
+        return " ".join(filter(None, parts))
+
+    say(_provenance(tuned[0].problem))
+    print_table(
+        ["shape", ">time", ">spread", ">rate", "vs start", ">library", "vs library", ">tuned in"],
+        (
+            (
+                label(each),
+                duration(each.result.us),
+                f"{each.result.spread:.1%}",
+                _rate(each),
+                _verdict(each.result.gain) or "start fails",
+                duration(each.result.library.baseline_us if each.result.library else None),
+                _verdict(each.result.library),
+                f"{each.result.seconds:.1f} s" if each.raced else "stored",
+            )
+            for each in tuned
+        ),
+    )
+    say()
+    print_table(["shape", "winner"], ((label(each), show(each.result.config)) for each in tuned))
+    for each in tuned:
+        for note in each.result.notes:
+            say(f"{label(each)}: {note}")
+
+
+def record_json(record: Record) -> dict[str, Any]:
+    return {"source": source_of(record.problem), **asdict(record)}
+
+
+def summary_json(record: Record) -> dict[str, Any]:
+    result = record.results[0] if record.results else None
+    return {
+        "source": source_of(record.problem),
+        **asdict(record.problem),
+        "config": result and result.config,
+        "us": result and result.us,
+        "measurements": len(record.measurements),
+    }
+
+
+def print_records(records: Sequence[Record]) -> None:
+    print_table(
+        ["kernel", "key", "device", "triton", ">time", "winner"],
+        (
+            (
+                summary["kernel"],
+                show(summary["key"]),
+                summary["device"],
+                summary["triton"],
+                duration(summary["us"]),
+                "unfinished" if summary["config"] is None else show(summary["config"]),
+            )
+            for summary in map(summary_json, records)
+        ),
+    )
+
+
+def print_record(record: Record) -> None:
+    problem = record.problem
+    say(f"{problem.kernel} {show(problem.key | problem.constants)}: {_provenance(problem)}")
+    say("; ".join(f"{name}: {layout}" for name, layout in problem.operands.items()))
+    for result in record.results[:1]:
+        gain = _verdict(result.gain) or "which fails"
+        say(f"winner: {show(result.config)}")
+        say(f"{duration(result.us)}, spread {result.spread:.1%}; against the start, {gain}")
+        for note in result.notes:
+            say(note)
+        say()
+        print_table(
+            ["round", ">tried", ">time", "incumbent"],
+            (
+                (step.round, step.tried, duration(step.us), step.best and show(step.best))
+                for step in result.trajectory
+            ),
+        )
+    say()
+    ordered = sorted(record.measurements, key=lambda m: (m.time is None, m.time, m.status))
+    print_table(
+        ["config", "status", ">time", "reason"],
+        ((show(m.config), m.status, duration(m.time), m.reason) for m in ordered),
+    )
+
+
+_LOOKUPS = {
+    "hit": "hit",
+    "raced": "missed, then tuned",
+    "nearest": "MISSED, used the nearest winner",
+    "untuned": "MISSED, ran untuned",
+}
+
+
+def use_json(use: Use) -> dict[str, Any]:
+    return {**asdict(use), "hit": use.lookup == "hit"}
+
+
+def print_uses(uses: Sequence[Use]) -> None:
+    print_table(
+        ["kernel", "key", "device", "lookup", "config"],
+        (
+            (use.kernel, show(use.key), use.device, _LOOKUPS[use.lookup], show(use.config))
+            for use in sorted(uses, key=lambda use: use.kernel)
+        ),
+    )

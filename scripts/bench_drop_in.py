@@ -1,0 +1,131 @@
+"""`@autotune` beside `triton.autotune`, on one plain GEMM and the same lists of configs.
+
+Each tuner runs in a process of its own, with nothing compiled. Run as
+`python -m scripts.bench_drop_in`.
+"""
+
+import functools
+import itertools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from autotune import autotune, current_target
+from autotune.runtime.timer import Timed, make_timer
+from autotune.search.verdict import judge
+from scripts.fresh import run_fresh
+
+SHAPES = [(2048, 2048, 2048), (1024, 4096, 4096)]
+CONFIGS = [
+    triton.Config({"BM": m, "BN": n, "BK": k}, num_warps=warps, num_stages=stages)
+    for m, n, k, warps, stages in itertools.product(
+        (64, 128, 256), (64, 128, 256), (32, 64), (4, 8), (3, 4)
+    )
+]
+LISTS = {"72": CONFIGS, "4": CONFIGS[36:40]}
+TUNERS = {"triton": triton.autotune, "ours": autotune}
+
+
+@triton.jit
+def matmul(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    stride_am: tl.tensor,
+    stride_ak: tl.tensor,
+    stride_bk: tl.tensor,
+    stride_bn: tl.tensor,
+    stride_cm: tl.tensor,
+    stride_cn: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
+    columns = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
+    total = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):
+        down, across = start + tl.arange(0, BK)[:, None], start + tl.arange(0, BK)[None, :]
+        x = tl.load(a + rows * stride_am + across * stride_ak, (rows < M) & (across < K), 0.0)
+        y = tl.load(b + down * stride_bk + columns * stride_bn, (columns < N) & (down < K), 0.0)
+        total = tl.dot(x, y, total)
+    tl.store(c + rows * stride_cm + columns * stride_cn, total, (rows < M) & (columns < N))
+
+
+def caller(M: int, N: int, K: int) -> Callable[..., object]:
+    """A function that launches a given kernel on operands of this shape."""
+    a, w, c = (torch.randn(s, device="cuda").bfloat16() for s in ((M, K), (N, K), (M, N)))
+    arguments = (a, w.T, c, M, N, K, *a.stride(), *w.T.stride(), *c.stride())
+    torch.cuda.synchronize()
+
+    def grid(meta: dict[str, int]) -> tuple[int, int]:
+        return -(-M // meta["BM"]), -(-N // meta["BN"])
+
+    return lambda kernel, **config: kernel[grid](*arguments, **config)
+
+
+def tune(tuner: str, configs: str) -> list[dict[str, Any]]:
+    kernel = TUNERS[tuner](LISTS[configs], key=["M", "N", "K"])(matmul)
+    results = []
+    for call in [caller(*shape) for shape in SHAPES]:
+        began = time.perf_counter()
+        call(kernel)
+        torch.cuda.synchronize()
+        results.append({"s": time.perf_counter() - began, "pick": kernel.best_config.all_kwargs()})
+    return results
+
+
+def compare_tuning(configs: str) -> None:
+    theirs, ours = (run_fresh("-m", __spec__.name, tuner, configs)[0] for tuner in TUNERS)
+    timer = make_timer(current_target())
+    for shape, one, other in zip(SHAPES, ours, theirs, strict=True):
+        call = functools.partial(caller(*shape), matmul)
+        picks = {i: Timed(functools.partial(call, **r["pick"])) for i, r in enumerate((one, other))}
+        timer.warm_up(picks[0])
+        times = timer.measure(picks, 100)
+        print(
+            f"{configs} configs, {shape}: {one['s']:.2f} s against {other['s']:.2f} s, "
+            f"{other['s'] / one['s']:.1f}x sooner; our pick is {judge(times[0], times[1])}",
+            flush=True,
+        )
+
+
+def compare_host_time() -> None:
+    call = caller(64, 64, 64)  # So small that the GPU never holds the host up.
+    launches = {
+        name: functools.partial(call, tuner(LISTS["4"], key=["M", "N", "K"])(matmul))
+        for name, tuner in TUNERS.items()
+    }
+    launches["bare"] = functools.partial(call, matmul, **LISTS["4"][0].all_kwargs())
+    samples: dict[str, list[float]] = {name: [] for name in launches}
+    for _, (name, launch) in itertools.product(range(41), launches.items()):
+        began = time.perf_counter()
+        for _ in range(200):
+            launch()
+        samples[name].append((time.perf_counter() - began) / 200 * 1e6)
+        torch.cuda.synchronize()
+    us = {name: statistics.median(times[1:]) for name, times in samples.items()}
+    print(
+        f"host time of a launch: {us['ours']:.1f} us against {us['triton']:.1f} us, "
+        f"{us['ours'] / us['triton']:.2f}x; the bare jit function takes {us['bare']:.1f} us"
+    )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        print(json.dumps(tune(*sys.argv[1:])))
+    else:
+        print(f"{current_target().name}, Triton {triton.__version__}")
+        for name in LISTS:
+            compare_tuning(name)
+        compare_host_time()

@@ -1,0 +1,30 @@
+import json
+import sys
+import warnings
+
+import pytest
+
+from autotune.cli.main import main
+
+
+class Cli:
+    def __init__(self, capfd, monkeypatch):
+        self._capfd, self._monkeypatch = capfd, monkeypatch
+
+    def __call__(self, *arguments, status=0):
+        self._monkeypatch.setattr(sys, "argv", ["autotune", *map(str, arguments)])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as ended:
+            main()
+        captured = self._capfd.readouterr()
+        assert (ended.value.code or 0) == status, captured.err
+        return captured
+
+    def json(self, *arguments):
+        return json.loads(self(*arguments, "--json").out)
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return Cli(capfd, monkeypatch)

@@ -1,0 +1,174 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from autotune import Space
+from autotune.runtime.race import now
+from autotune.search.landscape import read_landscape
+from autotune.store.store import Store
+from tests.support import CHECKOUT, DEVICE, a_problem, a_record, write
+
+WORKLOAD = """
+    import torch
+    from autotune import Space, autotune
+    from tests.toys import double, over
+
+    space = Space({"BLOCK": [16, 64, 256]})
+    kernel = autotune(space=space, key=["n"], buckets={"n": "pow2"})(double)
+
+    def run(n, device):
+        print("not a result")
+        x = torch.rand(n, device=device)
+        kernel[over(n)](x, torch.empty_like(x), n)
+        return lambda: 2 * x
+
+    def on_cuda(n):
+        x = torch.rand(n, device="cuda") + torch.rand(n).cuda() + torch.rand(n).to("cuda:0")
+        kernel[over(n)](x, torch.empty_like(x), n)
+
+    def idle(n):
+        pass
+
+    def broken(n):
+        return 1 / 0
+
+    if __name__ == "__main__":
+        from tests.support import DEVICE
+        run(100, DEVICE)
+"""
+
+
+@pytest.fixture(autouse=True)
+def workload(tmp_path):
+    write(tmp_path / "mine.py", WORKLOAD)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("tnue", "No such command"),
+        ("tune", "Missing argument"),
+        ("tune gemm", "at least one shape"),
+        ("tune gemm 1x2", "neither MxNxK"),
+        ("tune gemm 0x2x3", "positive whole number"),
+        ("tune gemm absent.csv", "cannot read absent.csv"),
+        ("tune gemm 1x2x3 --budget 0", "1 or more"),
+        ("tune gemm 1x2x3 --budget many", "--budget"),
+        ("tune gem 1x2x3", "did you mean 'gemm'"),
+        ("tune gemm M=1,N=2", "missing a required argument: 'K'"),
+        ("tune gemm 1x2x3 --dtype bf61", "unknown dtype"),
+        ("tune gemm 1x2x3 --space absent.yaml", "cannot read"),
+        ("tune mine.py n=1", "mine.py:FUNCTION"),
+        ("tune mine.py:rnu n=1", "did you mean 'run'"),
+        ("probe gemm 1x2x3 --target gfx924", "did you mean 'gfx942'"),
+        ("probe gemm 1x2x3 --layout XY", "unknown layout"),
+        ("probe mine.py:idle n=1", "called nothing"),
+        ("probe mine.py:broken n=1", "line 23: ZeroDivisionError"),
+        ("replay mine.py", "no header row"),
+        ("cache import mine.py", "damaged"),
+        ("cache export table.json", "no winners"),
+        ("verify -- ./absent", "cannot run ./absent"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(cli, arguments, cause):
+    out, err = cli(*arguments.split(), status=2)
+    (line,) = [line for line in err.splitlines() if not line.startswith("compiling")]
+    assert line.startswith("autotune: ") and cause in line and not out
+
+
+def test_replay_is_labelled(cli):
+    assert "REPLAY" in cli("replay", "--budget", 10).out
+    first = cli.json("replay", "--budget", 10, "--seed", 3)[0]
+    assert (first["problem"], first["tried"], first["source"]) == (
+        "M=16 N=8192 K=4096",
+        10,
+        "replay",
+    )
+    assert "BLOCK_M" in first["best"]
+
+
+def test_the_cache_is_listed_exported_cleared_and_imported(cli):
+    for kernel, M in [("gemm", 1), ("gemm", 2), ("[red]other", 1)]:
+        Store().save(a_record(a_problem(kernel, M=M), BLOCK=M))
+    assert "[red]other" in cli("cache", "list").out
+    assert "winner: BLOCK=2" in cli("cache", "show", "gemm", "--shape", "M=2").out
+    assert "did you mean 'gemm'" in cli("cache", "clear", "gem", status=2).err
+    before = cli.json("cache", "show")
+    assert cli.json("cache", "export", "table.json") == {"exported": 3}
+    assert cli.json("cache", "clear", "--shape", "M=2") == {"cleared": 1}
+    assert cli.json("cache", "clear", "gemm") == {"cleared": 1}
+    assert [each["kernel"] for each in cli.json("cache", "list")] == ["[red]other"]
+    cli("cache", "import", "table.json")
+    assert cli.json("cache", "show") == before
+
+
+@pytest.mark.compiles
+def test_a_workload_written_for_a_gpu_is_probed_without_one(cli):
+    (probe,) = cli.json("probe", "mine.py:on_cuda", "N=4096", "--target", "gfx950")
+    assert (probe["source"], probe["target"]) == ("compile-only", "gfx950")
+    assert [config["status"] for config in probe["configs"]] == ["ok"] * 3
+
+
+@pytest.mark.compiles
+def test_real_gluon_aborts_are_survived_and_the_space_is_narrowed(cli):
+    (probe,) = cli.json("probe", "gluon_gemm", "2048x2048x2048", "--narrow", "narrow.yaml")
+    assert {knob: found["kind"] for knob, found in probe["knobs"].items()} == {
+        **dict.fromkeys(["BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps"], "pinned"),
+        **dict.fromkeys(["num_stages", "matrix_instr_nonkdim"], "never read"),
+        **dict.fromkeys(["MFMA_SIZE", "waves_per_eu", "GROUP_M"], "real"),
+    }
+    assert probe["knobs"]["BLOCK_M"]["reason"].startswith("SIGABRT: LLVM ERROR: Invalid basis")
+    assert len(Space.load("narrow.yaml").configs("gfx942")) == 18
+    arguments = ("--space", "narrow.yaml", "--target", "gfx950", "--limit", 1)
+    out = cli("probe", "gluon_gemm", "2048x2048x2048", *arguments).out
+    assert "COMPILED ONLY" in out and "v_mfma_f32_16x16x32_bf16" in out
+
+
+@pytest.mark.launches
+def test_a_users_kernel_is_tuned_then_stored_then_retuned(cli, monkeypatch):
+    first, bucket_mate = cli.json("tune", "mine.py:run", "n=100", "n=128")
+    assert (first["raced"], bucket_mate["raced"]) == (True, False)
+    assert (first["sizes"]["n"], bucket_mate["sizes"]["n"]) == (100, 128)
+    assert first["source"] == ("device" if DEVICE == "cuda" else "interpreted")
+    assert (first["library"] is not None) == (first["gbps"] is not None) == (DEVICE == "cuda")
+    assert cli.json("tune", "mine.py:run", "n=100") == [first | {"raced": False}]
+    monkeypatch.setattr("autotune.runtime.tuner._PROCESS_BEGAN", now())
+    out, err = cli("tune", "mine.py:run", "n=100", "--retune")
+    assert "warm start" in err and "stored" not in out
+    assert ("INTERPRETED" in out) == (DEVICE == "cpu")
+
+
+@pytest.mark.launches
+def test_a_space_is_recorded_resumed_and_replayed(cli):
+    def record(axes):
+        write(Path("space.yaml"), f"axes: {{BLOCK: {axes}}}")
+        cli("record", "mine.py:run", "n=100", "--space", "space.yaml", "-o", "l.csv.gz")
+        (timings,) = read_landscape(Path("l.csv.gz")).values()
+        return {point["BLOCK"]: samples for point, samples in timings.items()}
+
+    first, second = record([32, 64]), record([32, 48, 64, 128])
+    assert first.items() < second.items()
+    assert [len(second[block]) for block in (32, 48, 64, 128)] == [5, 0, 5, 5]
+    (replayed,) = cli.json("replay", "l.csv.gz")
+    assert replayed["tried"] == 4 and ("interpreted" in replayed["problem"]) == (DEVICE == "cpu")
+
+
+@pytest.mark.launches
+def test_verify_tells_misses_from_hits(cli, monkeypatch):
+    def lookups(status):
+        out = cli("verify", "--json", "--", sys.executable, "mine.py", status=status).out
+        return [(use["kernel"], use["key"], use["lookup"]) for use in json.loads(out)]
+
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=":")
+    monkeypatch.setenv("AUTOTUNE_FROZEN", "1")
+    assert lookups(status=1) == [("double", {"n": 128}, "untuned")]
+    monkeypatch.setenv("AUTOTUNE_FROZEN", "0")
+    cli("tune", "mine.py:run", "n=100", "--no-isolate")
+    assert lookups(status=0) == [("double", {"n": 128}, "hit")]
+
+
+def test_verify_fails_if_the_workload_does_or_tunes_nothing(cli):
+    assert "used no tuned config" in cli("verify", "--", "true", status=1).err
+    assert "exit status 1" in cli("verify", "--", "false", status=1).err
