@@ -44,7 +44,7 @@ def _is_portable(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_portable, value))
     plain = (torch.Tensor, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
-    return value is None or isinstance(value, plain) or isinstance(value, tl.dtype)
+    return value is None or isinstance(value, (*plain, tl.dtype))
 
 
 def _portable(value: Any) -> Any:

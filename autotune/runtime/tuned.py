@@ -26,7 +26,7 @@ from autotune.targets import Target, target_named
 MAX_REMEMBERED_CALLS = 2**14
 
 BY_SERIAL: "WeakValueDictionary[str, TunedKernel]" = WeakValueDictionary()
-"""A compiled graph can refer to a kernel only by a constant, and a number might be made symbolic."""
+"""A compiled graph can refer to a kernel only by a string: a number might be made symbolic."""
 
 Interceptor = Callable[[Tuner, Call], Candidate | None]
 

@@ -21,6 +21,8 @@ from autotune.runtime.sandbox.worker import Request, Storage
 from autotune.runtime.tensors import tensors_in
 from autotune.runtime.trace import bind_launch
 
+MAX_COPIED_BYTES = 8 * 2**30
+
 _FORK_SERVER = Helper(__package__)
 
 
@@ -91,6 +93,8 @@ class Sandbox:
         reads = access(kernel, arguments)[0]
         read = {_address(t) for name in reads for _, t in tensors_in(arguments[name])}
         tensors = {_address(tensor): tensor for _, tensor in tensors_in(arguments)}
+        if sum(each.untyped_storage().nbytes() for each in tensors.values()) > MAX_COPIED_BYTES:
+            raise _Unavailable(f"its tensors take more than {MAX_COPIED_BYTES // 2**30} GB")
         source = triton_api.specialise(kernel, args, kwargs)
         if source is None or not all(tensor.is_cuda for tensor in tensors.values()):
             raise _Unavailable("this launch cannot be rebuilt in another process")
