@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import os
+import re
 import uuid
 import zlib
 from collections.abc import Callable
@@ -13,6 +14,9 @@ from pathlib import Path
 from autotune.errors import InputError
 
 MAX_BYTES = 256 * 2**20
+
+_CODE_FENCE = re.compile(r"(?m)^```\w* *$")
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 Row = tuple[int, list[str]]
 """A table row's line number and cells."""
@@ -32,7 +36,8 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     text = _decode(data)
     if "\0" in text:
         raise InputError(f"{path} is not a text file")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+    return _CODE_FENCE.sub("", text) if text.lstrip().startswith("```") else text
 
 
 def _decode(data: bytes) -> str:
@@ -47,7 +52,7 @@ def _decode(data: bytes) -> str:
 def read_table(
     path: Path, is_header: Callable[[list[str]], bool], wanted: str
 ) -> tuple[list[str], list[Row]]:
-    """A delimited file's header and rows, without titles, comments, blank rows or empty columns.
+    """A delimited file's header and rows, without titles, comments, totals or blanks.
 
     The header is the last line above the first number that satisfies `is_header`, and its
     commonest delimiter is the file's.
@@ -73,7 +78,7 @@ def read_table(
 
 
 def _split(lines: list[str], delimiter: str, lines_before: int = 0) -> list[Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
     return [(lines_before + reader.line_num, [cell.strip() for cell in row]) for row in reader]
 
 
@@ -84,7 +89,8 @@ def _aligned(path: Path, header: list[str], rows: list[Row]) -> tuple[list[str],
         raise InputError(f"{path}: the header has two columns called {repeated[0]!r}")
     kept = []
     for line, cells in rows:
-        if not any(cells) or cells[0].startswith("#") or cells == header:
+        first = next(filter(None, cells), "")
+        if not first or first.startswith("# ") or first.lower() in _TOTALS or cells == header:
             continue
         if any(cells[len(header) :]):
             raise InputError(f"{path}, line {line}: more cells than the header has columns")

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import json
+import linecache
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -93,13 +94,18 @@ def _object_parts(value: Any, seen: set[int]) -> Iterator[str]:
 
 
 def _function_parts(function: FunctionType, source: str | None, seen: set[int]) -> Iterator[str]:
-    tree = definition(function, source)
+    code = function.__code__
+    tree = (
+        _lambda(code, code.co_filename)
+        if code.co_name == "<lambda>"
+        else definition(function, source)
+    )
     if tree is None:
-        yield from _bytecode(function.__code__)
-        names: list[tuple[str, ...]] = [(name,) for name in _names_in(function.__code__)]
+        yield from _bytecode(code)
+        names: list[tuple[str, ...]] = [(name,) for name in _names_in(code)]
     else:
-        yield ast.unparse(tree)
-        local = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+        yield repr(_syntax(tree))
+        local = {*code.co_varnames, *code.co_cellvars}
         names = [path for path in dotted_names(tree) if path[0] not in local]
     yield from _parts(function.__defaults__, seen)
     scope = scope_of(function)
@@ -125,6 +131,33 @@ def definition(function: FunctionType, source: str | None) -> ast.FunctionDef | 
     if ast.get_docstring(node) is not None:
         del node.body[0]
     return node
+
+
+@functools.lru_cache(maxsize=4096)
+def _lambda(code: CodeType, file: str) -> ast.AST | None:
+    """A lambda's syntax, unless its line holds another with the same parameters."""
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    except SyntaxError:
+        return None
+    found: list[ast.expr] = [
+        node
+        for node in nodes
+        if isinstance(node, ast.Lambda)
+        and node.lineno == code.co_firstlineno
+        and tuple(arg.arg for arg in node.args.args) == code.co_varnames[: code.co_argcount]
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _syntax(node: Any) -> Any:
+    """A tree without positions or empty fields, so that it is the same in every Python version."""
+    if isinstance(node, list):
+        return [_syntax(item) for item in node]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = [(name, _syntax(v)) for name, v in ast.iter_fields(node) if v not in (None, [])]
+    return type(node).__name__, fields
 
 
 def _bytecode(code: CodeType) -> Iterator[str]:

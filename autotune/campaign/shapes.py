@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.errors import InputError
+from autotune.errors import InputError, warn
 from autotune.files import read_table
 from autotune.space.values import show
 
@@ -36,12 +36,17 @@ def read_shapes(path: Path) -> list[Shape]:
     header, rows = read_table(path, _is_header, "the names of the sizes, such as M,N,K")
     if not rows:
         raise InputError(f"{path} lists no shapes")
+    columns = dict(zip(header, zip(*(cells for _, cells in rows), strict=True), strict=True))
+    names = [column for column in header if column.lower() in _NAME_COLUMNS]
+    numeric = [c for c in header if c not in names and any(x[:1].isdigit() for x in columns[c])]
     shapes = []
     for line, cells in rows:
         row = dict(zip(header, cells, strict=True))
-        names = [row.pop(column) for column in header if column.lower() in _NAME_COLUMNS]
-        sizes = {c: _size(cell, f"{path}, line {line}, column {c}") for c, cell in row.items()}
-        shapes.append(Shape(sizes, " ".join(names)))
+        sizes = {c: _size(row[c], f"{path}, line {line}, column {c}") for c in numeric}
+        shapes.append(Shape(sizes, " ".join(" ".join(row[column] for column in names).split())))
+    for column in header:
+        if column not in names + numeric and any(columns[column]):
+            warn(f"{path}: column {column} holds no sizes, so it is ignored")
     return shapes
 
 
@@ -56,7 +61,8 @@ def _tight(text: str) -> str:
 def _size(text: str, where: str) -> int:
     """A positive whole number, also as a spreadsheet writes it: `4,096` or `4096.0`."""
     text = text.strip()
-    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text) and "." in text:
+    # A spreadsheet rounds what it shows as 1.64E+04.
+    if re.fullmatch(r"[1-9]\d{0,2}\.000|[\d.,]+[eE]\+?\d+", text):
         raise InputError(f"{where}: {text!r} is ambiguous; write the size as plain digits")
     grouped = re.fullmatch(r"([1-9]\d{0,2}([,.' _\u202f])\d{3}(?:\2\d{3})*)(?:[.,]0{1,2})?", text)
     plain = re.fullmatch(r"(\d{1,18})(?:[.,]0+)?", text)

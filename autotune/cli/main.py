@@ -1,5 +1,6 @@
 """The `autotune` command."""
 
+import io
 import os
 import sys
 import warnings
@@ -25,6 +26,8 @@ app.add_typer(cache.app, name="cache")
 
 def main() -> NoReturn:
     warnings.showwarning = lambda message, *details, **more: progress(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be plain ASCII.
     try:
         status = app(sys.argv[1:] or ["--help"], "autotune", standalone_mode=False)
         sys.stdout.flush()

@@ -124,6 +124,10 @@ class KernelBench:
         """Take these points' failures as known, and neither compile nor launch them."""
         self._failed |= failures
 
+    def hear(self, witnesses: Sequence[Point]) -> None:
+        """Let points vote on the right answer without timing them."""
+        self._admit(witnesses, float("inf"))
+
     def same_as(self, point: Point) -> Point | None:
         build = self.builder.builds.get(point)
         return build.same_as if build else None

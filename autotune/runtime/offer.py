@@ -7,7 +7,7 @@ from typing import Any
 import triton
 
 from autotune.errors import InputError
-from autotune.fingerprint import digest, fingerprint
+from autotune.fingerprint import fingerprint
 from autotune.runtime.options import Options
 from autotune.runtime.subject import Call, Candidate, Subject
 from autotune.space.domain import Domain, Listing
@@ -48,14 +48,10 @@ def make_offer(subject: Subject, options: Options, call: Call, target: Target) -
         configs, regime = [to_config(point, target) for point in points], lattice.regime
 
     listed = {point_of(config): config for config in configs}
-    code = digest(
-        [sorted(p.text for p in listed), fingerprint((*options.prune_configs_by.items(),))]
-    )
     kept = {point_of(c): c for c in prune(subject, options, call, configs)}
     reasons = {point: _unlaunchable(point, target) for point in kept}
     reasons |= {point: "prune_configs_by" for point in listed if point not in kept}
-    listing = Listing(reasons, code)
-    listing.regime = regime
+    listing = Listing(listed, reasons, fingerprint((*options.prune_configs_by.items(),)), regime)
     return Offer(subject, call, target, listing, listed | kept)
 
 

@@ -3,21 +3,21 @@
 import datetime
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import cast
 
 from autotune.errors import TuningError, warn
 from autotune.runtime.bench import KernelBench
+from autotune.runtime.gate import QUORUM
+from autotune.runtime.history import History, allowed_points
 from autotune.runtime.offer import Offer
 from autotune.runtime.options import Options
-from autotune.search.bench import Outcome, Status
+from autotune.search.bench import Outcome
 from autotune.search.descent import DEFAULT_CONFIGS, Budget, Descent, Round, descend
 from autotune.search.verdict import judge, spread
-from autotune.space.domain import Listing
 from autotune.space.keys import WARM_STARTS
-from autotune.space.values import Point, canonical, show
-from autotune.store.records import Comparison, Data, Measurement, Record, Result, Step
+from autotune.space.values import Point, show
+from autotune.store.records import Comparison, Measurement, Record, Result, Step
 from autotune.store.store import Store
 from autotune.targets import INTERPRETER
 
@@ -44,133 +44,81 @@ class Race:
         self._store = store
         self._record = record
         self._effort = effort
-        killer = store.last_killer(record.problem)
-        # Where nothing has ever run, the fault may have been the machine's: try everything again.
-        trusted = not effort.retune and (record.results or record.fastest_configs())
-        self._past = record if trusted else Record(record.problem)
-        if killer is not None:
+        past = Record(record.problem) if effort.retune else record
+        if (killer := store.last_killer(record.problem)) is not None:
             warn(f"{offer.subject.name}: skipping {show(killer)}, during which the last run died")
             death = Measurement(killer, "aborted", "the process died during its first launch")
-            record.measurements = [*(m for m in record.measurements if m.config != killer), death]
+            for each in (record, past):
+                each.add([death])
             self._save()
-        # Even then, what can kill this process stays out, until a retune.
-        deaths = [m for m in record.measurements if m.status in ("aborted", "timeout")]
-        if not trusted:
-            self._past.measurements = [m for m in deaths if m.config == killer or not effort.retune]
-        self._measured = {canonical(m.config): m for m in self._past.measurements}
-        self._earlier_spaces = [result.space for result in self._past.results]
+        self._history = History(offer.domain, past)
 
-    def run(self) -> Result:
+    def run(self) -> None:
         """Search, and store the result as the newest."""
-        kept = next((r for r in self._past.results if self._domain.find(r.config)), None)
-        incumbent = self._domain.find(kept.config) if kept else None
-        if kept and incumbent and incumbent.data == kept.config and not self._has_news(incumbent):
-            result = replace(kept, space=self._domain.outline())
+        if (latest := self._history.latest) and self._history.still_stands():
+            self._record.adopt(replace(latest, space=self._domain.outline()))
         else:
-            result = self._search(incumbent)
-        self._record.adopt(result)
+            self._record.adopt(self._search())
         self._save()
-        return result
 
-    def _has_news(self, incumbent: Point) -> bool:
-        if self._found(self._past.fastest_configs(unsettled=True)):
-            return True
-        others = (point for point in self._domain.around(incumbent) if point != incumbent)
-        return any(not self._is_old(point) for point in self._domain.allowed(others))
-
-    def _is_old(self, point: Point) -> bool:
-        past = self._measured.get(point.text)
-        if past is None:
-            return any(self._domain.was_in(space, point) for space in self._earlier_spaces)
-        if past.same_as is not None:
-            return self._domain.find(past.same_as) is not None
-        return past.status != "launch_error"  # That may have been a passing lack of memory.
-
-    def _search(self, incumbent: Point | None) -> Result:
-        began = time.monotonic()
+    def _search(self) -> Result:
+        began, history = time.monotonic(), self._history
         bench = KernelBench(
             self._offer,
             self._options,
             self._effort.recompile,
             lambda point: self._store.launching(self._record.problem, point.data),
         )
-        # The start config is in every search, however old; but not if it is known to crash.
-        bench.exclude(
-            {
-                point: Outcome(cast(Status, m.status), m.reason)
-                for m in self._past.measurements
-                if m.status in ("aborted", "timeout")
-                and (point := self._domain.find(m.config))
-                and point.data == m.config
-            }
-        )
+        bench.exclude(history.deadly())  # Else the start would be launched, however old.
 
         def on_round(step: Round, outcomes: Mapping[Point, Outcome]) -> None:
-            self._note(bench, outcomes, settled=False)
+            self._note(bench, outcomes)
             self._save()
             self._effort.on_round(step)
 
         with bench.open():
+            if self._options.reference is None and self._options.check:
+                # What was timed before is not raced again, but a newcomer must face its vote.
+                bench.hear([*filter(None, [history.incumbent]), *history.timed[:QUORUM]])
             try:
                 descent = descend(
                     self._domain,
                     bench,
                     self._budget(),
-                    start=incumbent,
-                    warm=self._warm_starts(incumbent),
-                    is_old=self._is_old,
+                    start=history.incumbent,
+                    warm=self._warm_starts()[:WARM_STARTS],
+                    is_old=history.is_old,
                     on_round=on_round,
                 )
             except TuningError as error:
                 raise type(error)(f"{self._offer.subject.name}: {error}") from None
-        self._note(bench, descent.outcomes, settled=True)
+        self._note(bench, descent.outcomes)
         return self._result(bench, descent, time.monotonic() - began)
 
     def _budget(self) -> Budget:
-        budget = self._options.budget
-        if budget is None and isinstance(self._domain, Listing) and self._options.space is None:
-            return Budget()
-        if budget is None:
-            interpreted = self._offer.target is INTERPRETER
-            budget = Budget(INTERPRETED_CONFIGS if interpreted else DEFAULT_CONFIGS)
-        if budget.configs is None or self._past.results:
+        default = INTERPRETED_CONFIGS if self._offer.target is INTERPRETER else DEFAULT_CONFIGS
+        budget = self._options.budget or Budget(default if self._options.space else None)
+        if budget.configs is None or self._history.latest:
             return budget
         # A killed search has spent part of its budget, and must still race the best that it saw.
         least = min(budget.configs, WARM_STARTS + 1)
-        return replace(budget, configs=max(budget.configs - len(self._measured), least))
+        return replace(budget, configs=max(budget.configs - len(self._history.measured), least))
 
-    def _warm_starts(self, incumbent: Point | None) -> list[Point]:
-        if incumbent is not None:
-            # It has beaten all that was measured, but for what a killed run measured since.
-            return self._found(self._past.fastest_configs(unsettled=True))[:WARM_STARTS]
-        if self._budget() == Budget() and not self._measured:
+    def _warm_starts(self) -> list[Point]:
+        if self._history.timed:
+            return self._history.contenders()
+        if self._budget() == Budget():
             return []  # Everything will be tried anyway.
-        if own := self._found(self._past.fastest_configs()):
-            return own[:WARM_STARTS]
-        return self._found(self._store.nearest_winners(self._record.problem))[:WARM_STARTS]
+        return allowed_points(self._domain, self._store.nearest_winners(self._record.problem))
 
-    def _found(self, configs: Iterable[Data]) -> list[Point]:
-        points = (self._domain.find(config) for config in configs)
-        return list(dict.fromkeys(point for point in points if point is not None))
+    def _note(self, bench: KernelBench, outcomes: Mapping[Point, Outcome]) -> None:
+        def measurement(point: Point) -> Measurement:
+            outcome, twin = bench.failure(point) or outcomes[point], bench.same_as(point)
+            times = [float(f"{sample:.6g}") for sample in outcome.samples]
+            same_as = twin.data if twin else None
+            return Measurement(point.data, outcome.status, outcome.reason, times, same_as)
 
-    def _note(self, bench: KernelBench, outcomes: Mapping[Point, Outcome], settled: bool) -> None:
-        earlier = self._record.measurements
-        measurements = {
-            canonical(m.config): replace(m, settled=m.settled or settled) for m in earlier
-        }
-        for point, outcome in outcomes.items():
-            outcome = bench.failure(point) or outcome
-            twin = bench.same_as(point)
-            times = [round(sample, 3) or sample for sample in outcome.samples]
-            measurements[point.text] = Measurement(
-                point.data,
-                outcome.status,
-                outcome.reason,
-                times,
-                twin.data if twin else None,
-                settled,
-            )
-        self._record.measurements = list(measurements.values())
+        self._record.add(map(measurement, outcomes))
 
     def _save(self) -> None:
         try:

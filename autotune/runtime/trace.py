@@ -20,7 +20,7 @@ from autotune.runtime.compiler.triton_api import Source
 from autotune.runtime.tensors import Span, tensors_in
 from autotune.space.values import encode
 
-TRACING = ContextVar("tracing", default=False)
+REHEARSING = ContextVar("rehearsing", default=False)
 
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 
@@ -78,16 +78,20 @@ def bind_launch(
 def trace(run: Callable[[], object], protected: Iterable[torch.Tensor]) -> Trace:
     """Run host code with its launches, and its writes to the `protected` tensors, left out."""
     found = Trace()
-    token = TRACING.set(True)
-    try:
-        with (
-            triton_api.launches_diverted(found.add_launch),
-            _DryRun(found, _spans(list(protected))),
-        ):
-            run()
-    finally:
-        TRACING.reset(token)
+    dry_run = _DryRun(found, _spans(list(protected)))
+    with rehearsal(), triton_api.launches_diverted(found.add_launch), dry_run:
+        run()
     return found
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """A span in which tuned kernels take their start config, since they cannot be timed."""
+    token = REHEARSING.set(True)
+    try:
+        yield
+    finally:
+        REHEARSING.reset(token)
 
 
 @contextmanager

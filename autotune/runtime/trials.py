@@ -45,7 +45,11 @@ class Trials:
                     "it is restored between trials and never zeroed, so zero it before each call"
                 )
         if options.reference is not None:
+            versions = {n: t._version for n, t in call.tensors.items() if not t.is_inference()}
             expected = self._expected(call_by_name(options.reference, call.named))
+            for name, version in versions.items():
+                if call.tensors[name]._version != version:
+                    raise InputError(f"the reference changed {name}; it must work on a clone")
             self._judges = {name: ReferenceJudge(tensor) for name, tensor in expected.items()}
             self._buffers.save(expected)
 

@@ -18,7 +18,7 @@ from autotune.runtime.offer import prune
 from autotune.runtime.probe import Probe, probe
 from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tensors import tensors_in
-from autotune.runtime.trace import TRACING
+from autotune.runtime.trace import REHEARSING
 from autotune.runtime.tuner import Tuner
 from autotune.space.values import canonical, encode
 from autotune.targets import Target, target_named
@@ -105,7 +105,7 @@ class Tuned:
         return self._launch(args, kwargs, grid, candidate)
 
     def _choose(self, call: Call, signature: Hashable) -> Candidate | None:
-        if TRACING.get():  # An enclosing function's dry run is no time to race.
+        if REHEARSING.get():
             offer = self.tuner.offer(call)
             return offer.candidate(offer.domain.start)
         if interceptor := _interceptor.get():

@@ -26,6 +26,7 @@ Landscape = dict[str, Timings]
 def read_landscape(path: Path) -> Landscape:
     header, rows = read_table(path, _is_header, "the columns problem and us_1")
     timed = [index for index, name in enumerate(header) if _is_timing(name)]
+    timed.sort(key=lambda index: int(re.sub(r"\D", "", header[index])))
     problem = [name.lower() for name in header].index("problem")
     axes = {name: i for i, name in enumerate(header) if i != problem and i not in timed}
     if not rows or not axes:
@@ -34,6 +35,9 @@ def read_landscape(path: Path) -> Landscape:
     for line, cells in rows:
         if not cells[problem]:
             raise InputError(f"{path}, line {line}: the row names no problem")
+        for axis, i in axes.items():
+            if cells[i][:1].isdigit() and isinstance(_value(cells[i]), str):
+                raise InputError(f"{path}, line {line}: {axis} is {cells[i]!r}, which is no number")
         point = Point({axis: _value(cells[i]) for axis, i in axes.items() if cells[i]})
         samples = tuple(_time(cells[i], f"{path}, line {line}") for i in timed if cells[i])
         timings = landscape.setdefault(cells[problem], {})

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from autotune.errors import InputError
+from autotune.fingerprint import digest
 from autotune.space.keys import is_number
 from autotune.space.rounds import complete_rounds
 from autotune.space.rules import Rule
@@ -225,7 +226,7 @@ class Lattice(Domain):
         return (
             axes.keys() == point.keys()
             and all(value in axes[axis] for axis, value in point.data.items())
-            and set(outline["rules"]) <= self._rule_codes
+            and set(outline.get("rules", ())) <= self._rule_codes
         )
 
     @cached_property
@@ -240,10 +241,17 @@ def _middle(values: Sequence[Any]) -> Any:
 class Listing(Domain):
     """A fixed list of points, tried in its order and never left."""
 
-    def __init__(self, reasons: Mapping[Point, str | None], code: str) -> None:
-        """`reasons` holds each point's rejection; `code` changes when the list is edited."""
+    def __init__(
+        self,
+        listed: Iterable[Point],
+        reasons: Mapping[Point, str | None],
+        rules: str,
+        regime: str | None = None,
+    ) -> None:
+        """`reasons` holds each point's rejection for this call; `rules` names what decided it."""
+        self.regime = regime
         self._reasons = reasons
-        self._code = code
+        self._outline = {"list": sorted(digest(point.text) for point in listed), "rules": [rules]}
         self._by_text = {point.text: point for point in self.allowed(reasons)}
 
     @property
@@ -277,7 +285,8 @@ class Listing(Domain):
         return Census(self.size, {reason: count / self.size for reason, count in counts.items()})
 
     def outline(self) -> dict[str, Any]:
-        return {"list": self._code}
+        return self._outline
 
     def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
-        return False  # A list is raced whole, so its measurements already tell what is old.
+        same_rules = outline.get("rules") == self._outline["rules"]
+        return same_rules and digest(point.text) in outline.get("list", ())

@@ -5,7 +5,7 @@ import json
 import statistics
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from autotune.errors import StoreError
 from autotune.fingerprint import digest
 from autotune.space.keys import distance
+from autotune.space.values import canonical
 
 FORMAT = 1
 
@@ -61,8 +62,6 @@ class Measurement:
     us: list[float] = field(default_factory=list)
     same_as: Data | None = None
     """The config that a duplicate was timed as."""
-    settled: bool = True
-    """False until the search that took it has finished."""
 
     @property
     def time(self) -> float | None:
@@ -129,12 +128,17 @@ class Record:
         keys = [self.problem.key, *(result.sizes for result in self.results)]
         return any(all(key.get(name) == size for name, size in sizes.items()) for key in keys)
 
+    def add(self, measurements: Iterable[Measurement]) -> None:
+        """A config's newer measurement replaces its older one."""
+        by_config = {canonical(m.config): m for m in (*self.measurements, *measurements)}
+        self.measurements = list(by_config.values())
+
     def adopt(self, result: Result) -> None:
         self.results = [result, *(old for old in self.results if old.space != result.space)]
 
-    def fastest_configs(self, unsettled: bool = False) -> list[Data]:
-        """The configs that were timed, or only those of an unfinished search, fastest first."""
-        timed = [m for m in self.measurements if m.us and not (unsettled and m.settled)]
+    def fastest_configs(self) -> list[Data]:
+        """The configs that were timed, fastest first."""
+        timed = [m for m in self.measurements if m.us]
         return [m.config for m in sorted(timed, key=lambda m: m.time or 0)]
 
 
@@ -157,7 +161,7 @@ def _layout(data: Any, indent: str) -> str:
 def loads(text: str, kind: Any, field_name: str | None = None) -> Any:
     """A stored file's content, or one field of it, checked against the type `kind`."""
     try:
-        data = json.loads(text)
+        data = json.loads(text, parse_constant=_refuse)
         if not isinstance(data, dict) or type(data.get("format")) is not int:
             raise ValueError("it has no format number")
         if data["format"] > FORMAT:
@@ -168,6 +172,10 @@ def loads(text: str, kind: Any, field_name: str | None = None) -> Any:
         return _checked(data if field_name is None else data.get(field_name), kind, field_name)
     except (ValueError, RecursionError) as error:
         raise StoreError(f"it is damaged ({error})") from None
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"it holds {constant}")
 
 
 _field_types = cache(typing.get_type_hints)

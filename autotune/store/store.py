@@ -15,7 +15,7 @@ from filelock import FileLock
 from autotune import settings
 from autotune.errors import DeviceLost, InputError, StoreError, warn
 from autotune.files import read_text, write_atomically
-from autotune.space.values import canonical, show
+from autotune.space.values import show
 from autotune.store.records import Data, Problem, Record, dumps, loads
 from autotune.store.tables import read_table
 
@@ -78,8 +78,7 @@ class Store:
             record = self.load(incoming.problem)
             for result in reversed(incoming.results):
                 record.adopt(result)
-            merged = {canonical(m.config): m for m in record.measurements + incoming.measurements}
-            record.measurements = list(merged.values())
+            record.add(incoming.measurements)
             self.save(record)
 
     def save(self, record: Record) -> None:

@@ -240,3 +240,19 @@ def test_a_launch_returns_the_compiled_kernel_and_warmup_compiles_every_config()
     warmed = kernel.warmup(torch.float32, torch.float32, 100, grid=(1,))
     x, y = torch.ones(100, device="cuda"), torch.ones(100, device="cuda")
     assert len(warmed) == 2 and kernel[over(100)](x, y, 100) in warmed
+
+
+@launches
+def test_a_tuned_function_may_call_a_tuned_kernel():
+    inner = autotune(blocks(16, 32), ["n"], **Clock().options)(double)
+
+    @autotune(blocks(50, 100), isolate=True, **Clock().options)
+    def in_pieces(x, y, config):
+        size = config.kwargs["BLOCK"]
+        for xs, ys in zip(x.split(size), y.split(size), strict=True):
+            inner[over(size)](xs, ys, size)
+
+    x, y = torch.rand(100, device=DEVICE), torch.zeros(100, device=DEVICE)
+    in_pieces(x, y)
+    assert torch.equal(y, 2 * x)
+    assert [tuned.best_config.kwargs["BLOCK"] for tuned in (in_pieces, inner)] == [100, 32]

@@ -51,6 +51,15 @@ def test_a_functions_result_is_checked_though_its_memory_is_recycled(expected):
         assert torch.equal(doubled(x), 2 * x)
 
 
+def test_a_config_that_is_added_later_faces_the_vote_of_the_earlier_ones():
+    good, clock = blocks(16, 32, 64, FAULT=""), Clock()
+    run_double(autotune(good, ["n"], **Clock().options)(double))
+    kernel = autotune(good + blocks(128, FAULT="edge"), ["n"], **clock.options)(double)
+    with pytest.warns(AutotuneWarning, match="FAULT=edge"):
+        assert run_double(kernel) == 64
+    assert clock.values() == {64}
+
+
 def test_nan_loses_without_a_majority():
     kernel = autotune(blocks(128, FAULT="nan") + blocks(16), ["n"], **Clock().options)(double)
     with pytest.warns(AutotuneWarning) as warned:
@@ -80,6 +89,7 @@ def test_when_all_are_wrong_the_call_fails_and_its_tensors_are_untouched():
         (lambda x: {"y": x[1:]}, r"shape \[99\]"),
         (lambda x: x, "does not return"),
         (lambda x: None, "must return"),
+        (lambda x, y: {"y": y.add_(2 * x)}, "changed y"),
         (lambda xs: {}, "did you mean 'x'"),
     ],
 )

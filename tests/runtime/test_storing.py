@@ -34,6 +34,8 @@ def test_editing_the_space_times_only_what_is_new_beside_the_incumbent(form):
     assert fresh([4, 8, 16, 32, 64], form=form) == (64, {4, 32, 64})
     assert fresh([8, 16, 32], form=form) == (32, set())
     assert fresh([8, 16], form=form) == (16, {8, 16})
+    # What was timed before, but never lost to the incumbent, is raced against it.
+    assert fresh([8, 16, 64], form=form) == (64, {16, 64})
 
 
 def test_an_edit_does_not_reopen_what_the_budget_left_out():
@@ -147,12 +149,12 @@ SCRIPT = """
     import os, random, signal, sys
     import triton
     from autotune import autotune
-    from autotune.runtime.trace import TRACING
+    from autotune.runtime.trace import REHEARSING
     from tests.support import Clock
     from tests.toys import blocks, double, run_double
 
     def die(arguments):
-        if not TRACING.get():
+        if not REHEARSING.get():
             os.kill(os.getpid(), signal.SIGKILL)
 
     deadly = [triton.Config({"BLOCK": 128}, pre_hook=die)] if "deadly" in sys.argv else []

@@ -57,10 +57,11 @@ def test_a_compile_that_aborts_or_eats_memory_costs_that_config_only(monkeypatch
     assert (eaten.status, fine.status) == ("aborted", "ok") and "0.7 GB" in eaten.reason
 
 
-def test_a_compile_that_hangs_is_tried_once_more(monkeypatch, tmp_path):
+def test_a_compile_that_hangs_is_tried_once_more_and_then_remembered(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOTUNE_COMPILE_SECONDS", "1.5")
     (record,) = probe(risky, HOW=[str(tmp_path / "attempts")])
     assert record.status == "timeout"
+    assert probe(risky, HOW=[str(tmp_path / "attempts")]) == [record]
     assert len((tmp_path / "attempts").read_text().split()) == 2
 
 
@@ -164,7 +165,7 @@ def test_a_kernel_that_cannot_be_sent_is_compiled_here_with_a_warning():
 
 def test_recompile_bypasses_tritons_cache():
     def written_at(recompile):
-        POOL._binaries.clear()
+        POOL._done.clear()
         tuner = autotune(space=Space({"HOW": ["recompiled"]}))(risky).tuner
         with triton_api.offline(target_named("gfx942")):
             offer = tuner.offer(tuner.subject.call((torch.empty(1),), {}, (1,)))

@@ -31,6 +31,7 @@ def test_a_landscape_reads_the_same_however_it_was_saved(tmp_path, text):
         ("A,B\n1,2\n", "no header row"),
         (TEXT.replace("2.5", "fast"), "line 2: 'fast' is not a time"),
         (TEXT.replace("2.5", "-1"), "line 2"),
+        (TEXT.replace(",2,", ",2 rows,"), "line 3: A is '2 rows'"),
         (TEXT.replace("2.5", '"2,500"'), "ambiguous"),
         (TEXT + "M=1,3,.cg,1,2,3\n", "line 4: more cells"),
     ],

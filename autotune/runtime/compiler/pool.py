@@ -28,7 +28,7 @@ class CompilePool:
 
     def __init__(self) -> None:
         self._server = Helper(__package__)
-        self._binaries: dict[Key, Binary] = {}
+        self._done: dict[Key, Binary | Failure] = {}
         self._job_ids = itertools.count()
         self._lock = threading.RLock()
 
@@ -41,20 +41,17 @@ class CompilePool:
         required: Collection[Key] = (),
         recompile: bool = False,
     ) -> dict[Key, Binary | Failure]:
-        """Compile what the deadline allows, and the `required` sources in any case."""
+        """Compile what the deadline allows, and the `required` sources in any case.
+
+        A process compiles a source once, whether that works or fails.
+        """
         wanted = {key_of(source): source for source in sources}
         with self._lock:
-            done: dict[Key, Binary | Failure] = {
-                key: self._binaries[key] for key in wanted if key in self._binaries
-            }
             environment = os.environ | ({"TRITON_ALWAYS_COMPILE": "1"} if recompile else {})
-            todo = {key: source for key, source in wanted.items() if key not in done}
+            todo = {key: source for key, source in wanted.items() if key not in self._done}
             for key, answer in self._run(todo, lds_bytes, environment, deadline, required):
-                done[key] = answer or _compile_unprotected(wanted[key], lds_bytes)
-                # Failures are the store's to remember, and `--retune` must forget them.
-                if isinstance(binary := done[key], Binary):
-                    self._binaries[key] = binary
-        return done
+                self._done[key] = answer or _compile_unprotected(wanted[key], lds_bytes)
+            return {key: self._done[key] for key in wanted if key in self._done}
 
     def _run(
         self,

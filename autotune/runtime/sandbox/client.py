@@ -19,7 +19,7 @@ from autotune.runtime.compiler.shipping import ship
 from autotune.runtime.processes import Helper, cause_in
 from autotune.runtime.sandbox.worker import Request, Storage
 from autotune.runtime.tensors import tensors_in
-from autotune.runtime.trace import bind_launch
+from autotune.runtime.trace import bind_launch, rehearsal
 
 MAX_COPIED_BYTES = 8 * 2**30
 
@@ -79,7 +79,7 @@ class Sandbox:
             return triton_api.launch(kernel, grid, args, kwargs)
 
         try:
-            with triton_api.launches_diverted(receive):
+            with rehearsal(), triton_api.launches_diverted(receive):
                 run()
         except _Stopped as stopped:
             failure: Failure = stopped.args[0]
