@@ -120,10 +120,8 @@ class VoteJudge:
             return None
         if not camp.repeatable:
             return "it differs between two runs of one config"
-        if camp is self._majority or (len(self._camps) == 1 and camp.votes > 1):
+        if camp is self._majority or len(self._camps) == 1:
             return None
-        if len(self._camps) == 1:
-            return "only one config ran"
         return "configs fill it differently, and no three that agree write the same elements"
 
 

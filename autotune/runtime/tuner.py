@@ -127,7 +127,7 @@ def _stored(offer: Offer, record: Record, lookup: Lookup) -> Choice | None:
     point = offer.domain.find(result.config)
     build = None if point is None else Builder(offer).trace(point)
     if build is None or build.failure or build.trace.specialisation != result.specialisation:
-        point = _first_that_fits(offer, [result.config, *record.fastest_configs()])
+        point = _first_that_fits(offer, [result.config, *record.stand_ins()])
     if point is None:
         return None
     return Choice(offer.candidate(point), point, record.problem, lookup, result)

@@ -5,6 +5,7 @@ import json
 import statistics
 import types
 import typing
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -127,6 +128,13 @@ class Record:
         """Whether it has these sizes, as its key or as a call that was raced in its bucket."""
         keys = [self.problem.key, *(result.sizes for result in self.results)]
         return any(all(key.get(name) == size for name, size in sizes.items()) for key in keys)
+
+    def stand_ins(self) -> list[Data]:
+        """The timed configs in order, with their duplicates: those may differ for another call."""
+        duplicates = defaultdict(list)
+        for m in self.measurements:
+            duplicates[canonical(m.same_as)].append(m.config)
+        return [c for each in self.fastest_configs() for c in (each, *duplicates[canonical(each)])]
 
     def add(self, measurements: Iterable[Measurement]) -> None:
         """A config's newer measurement replaces its older one."""

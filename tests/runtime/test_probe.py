@@ -1,14 +1,9 @@
 import pytest
 import torch
 import triton
-import triton.language as tl
 
 from autotune import Space, autotune
 from autotune.runtime.compiler import triton_api
-from autotune.runtime.tuner import _stored
-from autotune.store.records import Measurement
-from autotune.targets import target_named
-from tests.support import a_problem, a_record
 from tests.toys import blocks, double, meta, over, plain_gemm
 
 pytestmark = pytest.mark.compiles
@@ -51,27 +46,6 @@ def test_the_compiler_has_the_last_word_on_lds():
     assert (fits.status, fits.lds_bytes) == ("ok", 65536)
     assert (too_large.status, too_large.lds_bytes) == ("too_large", 98304)
     assert "98,304" in too_large.reason
-
-
-def test_a_buckets_winner_gives_way_where_its_code_no_longer_fits():
-    @triton.jit
-    def tall(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
-        plain_gemm(a, b, c, M, N, K, BM, BN, BK)
-
-    space = Space({**{a: [v] for a, v in TILE.items()}, "num_warps": [8], "num_stages": [2, 4]})
-    tuner = autotune(space=space)(tall).tuner
-    deep, shallow = ({**TILE, "num_warps": 8, "num_stages": stages} for stages in (4, 2))
-
-    def stages_for(K):
-        call = tuner.subject.call((*gemm_arguments()[:-1], K), {}, (1,))
-        with triton_api.offline(target_named("gfx942")):
-            offer = tuner.offer(call)
-            record = a_record(a_problem(), **deep)
-            record.results[0].space.update(offer.domain.outline())
-            record.measurements.append(Measurement(shallow, "ok", us=[20.0]))
-            return _stored(offer, record, "hit").point["num_stages"]
-
-    assert (stages_for(4001), stages_for(4096)) == (4, 2)
 
 
 def test_the_same_code_is_a_duplicate_and_an_idle_knob_is_named():

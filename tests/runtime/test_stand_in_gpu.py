@@ -1,0 +1,63 @@
+"""Whole races for gfx942, with real compiles. The times are dictated and nothing is computed."""
+
+import pytest
+import torch
+import triton
+
+from autotune import AutotuneWarning, Space, autotune
+from autotune.runtime.compiler.pool import POOL
+from tests.stand_in_gpu import StandInDriver
+from tests.support import Clock, stored
+from tests.toys import plain_gemm
+
+pytestmark = pytest.mark.compiles
+
+TILE = {"BM": [128], "BN": [128], "BK": [64], "num_warps": [8]}
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(triton.runtime.driver, "_active", StandInDriver())
+    yield triton.runtime.driver.active
+    plain_gemm.device_caches.clear()
+
+
+def tuned(clock, **axes):
+    options = {"key": ["K"], "buckets": {"K": "pow2"}, **clock.options}
+    return autotune(space=Space(TILE | axes), **options)(plain_gemm)
+
+
+def launch(kernel, K=256):
+    a, b, c = (torch.ones(128, size, dtype=torch.bfloat16) for size in (K, K, 128))
+    kernel[1, 1](a, b, c, 128, 128, K)
+
+
+def test_the_winners_knobs_reach_the_launch_and_dropped_configs_are_not_timed(gpu):
+    clock = Clock(lambda arguments: 1 / arguments["num_stages"] / arguments["kpack"])
+    axes = {"num_stages": [2, 4], "kpack": [1, 2], "matrix_instr_nonkdim": [0, 32]}
+    with pytest.warns(AutotuneWarning, match="matrix_instr_nonkdim never changed the code"):
+        launch(tuned(clock, **axes))
+    assert (gpu.launched[-1].num_stages, gpu.launched[-1].kpack) == (2, 2)
+    statuses = sorted(measurement.status for measurement in stored()[0].measurements)
+    assert statuses == ["duplicate"] * 2 + ["ok"] * 2 + ["too_large"] * 4
+    assert (clock.values("num_stages"), clock.values("matrix_instr_nonkdim")) == ({2}, {0})
+
+
+def test_a_buckets_winner_gives_way_where_its_code_no_longer_fits(gpu):
+    clock = Clock(lambda arguments: 1 / arguments["num_stages"])
+    kernel = tuned(clock, num_stages=[4, 3])
+    # Unaligned loads are not pipelined, so at this K the stages cost no LDS.
+    with pytest.warns(AutotuneWarning, match="num_stages never changed"):
+        launch(kernel, 250)
+    for K in (256, 249):
+        launch(kernel, K)
+    assert [each.num_stages for each in gpu.launched[-3:]] == [4, 3, 4]
+    assert clock.values("K") == {250}
+
+
+def test_a_stored_winner_is_launched_with_no_timing_and_no_worker(gpu, monkeypatch):
+    launch(tuned(Clock(lambda arguments: arguments["num_stages"]), num_stages=[1, 2]))
+    monkeypatch.setattr(POOL, "compile", None)
+    gpu.launched.clear()
+    launch(tuned(Clock(None), num_stages=[1, 2]))
+    assert [each.num_stages for each in gpu.launched] == [1]
