@@ -1,6 +1,9 @@
 """The errors and the warning that users see."""
 
 import difflib
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -30,7 +33,14 @@ class AutotuneWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, AutotuneWarning, stacklevel=2)
+    """Warn, pointing at the nearest line outside this package."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    ours = itertools.takewhile(
+        lambda name: name.partition(".")[0] in ("autotune", "triton"), modules
+    )
+    warnings.warn(message, AutotuneWarning, stacklevel=len(list(ours)) + 1)
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

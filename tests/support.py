@@ -58,7 +58,9 @@ def a_problem(kernel="gemm", device="MI300X", **key):
 
 
 def a_record(problem, **config):
-    result = Result(config, problem.key, 10.0, 0.01, config, None, 1, 0.1, "2026", [], [], {}, "")
+    result = Result(
+        config, problem.key, 10.0, 0.01, config, None, 1, 0.1, "2026", [], [], [], {}, ""
+    )
     return Record(problem, [result], [Measurement(config, "ok", "", [10.0])])
 
 

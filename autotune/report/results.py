@@ -89,7 +89,7 @@ def print_tuned(tuned: Sequence["TunedShape"]) -> None:
     say()
     print_table(["shape", "winner"], ((label(each), show(each.result.config)) for each in tuned))
     for each in tuned:
-        for note in each.result.notes:
+        for note in each.result.remarks:
             say(f"{label(each)}: {note}")
 
 
@@ -133,7 +133,7 @@ def print_record(record: Record) -> None:
         gain = _verdict(result.gain) or "which fails"
         say(f"winner: {show(result.config)}")
         say(f"{duration(result.us)}, spread {result.spread:.1%}; against the start, {gain}")
-        for note in result.notes:
+        for note in result.remarks:
             say(note)
         say()
         print_table(

@@ -135,7 +135,6 @@ class Race:
             notes.append(
                 f"{len(wrong)} wrong config(s) rejected; with {wrong[0][0]}, {wrong[0][1]}"
             )
-        notes += [f"{knob} never changed the code" for knob in bench.builder.inert_knobs()]
         return Result(
             config=best.data,
             sizes=self._offer.call.sizes(self._options.key),
@@ -147,6 +146,7 @@ class Race:
             seconds=round(seconds, 2),
             date=now(),
             notes=notes,
+            inert_knobs=bench.builder.inert_knobs(),
             trajectory=[
                 Step(r.name, r.tried, r.best.data if r.best else None, r.time, r.adopted)
                 for r in descent.rounds

@@ -17,13 +17,11 @@ Reading = Callable[[], float]
 """A time in microseconds, which may have to be waited for."""
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Timed:
     run: Callable[[], object]
     prepare: Callable[[], object] = lambda: None
     """Runs before each sample, outside the timed span."""
-    head_start: int = 1
-    """How many cache flushes the GPU is kept busy with while the host launches `run`."""
 
 
 class Timer(ABC):
@@ -61,6 +59,8 @@ class DeviceTimer(Timer):
         size = max(2 * target.cache_bytes, 128 * MIB)
         self._flushed = torch.zeros(size // 4, dtype=torch.float32, device="cuda")
         self._sum = self._flushed.new_empty(())
+        self._head_start = 1.0
+        """How many flushes the GPU is kept busy with while the host launches."""
 
     def _flush(self) -> None:
         # Reading leaves clean lines. Dirty ones would be written back on the kernel's time.
@@ -75,16 +75,19 @@ class DeviceTimer(Timer):
         while True:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             timed.prepare()
-            for _ in range(timed.head_start):
+            for _ in range(round(self._head_start)):
                 self._flush()
             start.record()
             timed.run()
             end.record()
             # If the GPU is already at the start, it may have idled in the span, waiting for the
             # host. No head start is enough for a function that itself waits for the GPU.
-            if not start.query() or timed.head_start >= self._MAX_HEAD_START:
+            if not start.query():
+                self._head_start = max(1, self._head_start * 0.98)  # Hiccups must not add up.
                 break
-            timed.head_start *= 2
+            if self._head_start >= self._MAX_HEAD_START:
+                break
+            self._head_start *= 1.5
 
         def read() -> float:
             end.synchronize()

@@ -66,7 +66,7 @@ class Tuner:
         choice = self.choose(offer, Effort())
         self._key_watch.see(offer, choice.problem, raced=choice.lookup == "raced")
         if choice.lookup == "raced" and choice.result is not None:
-            _announce(choice.problem, choice.result)
+            _announce(self.subject, choice.problem, choice.result)
         return choice.candidate, choice.result is not None or not is_capturing()
 
     def choose(self, offer: Offer, effort: Effort) -> Choice:
@@ -159,8 +159,10 @@ def _first_that_fits(offer: Offer, configs: Iterable[Data]) -> Point | None:
     return None
 
 
-def _announce(problem: Problem, result: Result) -> None:
-    for note in result.notes:
+def _announce(subject: Subject, problem: Problem, result: Result) -> None:
+    # An idle knob is for the space's author to remove, which a bundled kernel's caller cannot do.
+    is_bundled = str(subject.function.__module__).startswith("autotune.kernels")
+    for note in result.notes if is_bundled else result.remarks:
         warn(f"{problem.kernel}: {note}")
     if settings.printing():
         gain = result.gain

@@ -107,11 +107,17 @@ class Result:
     seconds: float
     date: str
     notes: list[str]
+    """What the correctness gate rejected, or could not check."""
+    inert_knobs: list[str]
     trajectory: list[Step]
     space: Data
     specialisation: str
     """Names the compiles that were checked and timed; other calls in a bucket may need others."""
     library: Comparison | None = None
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*self.notes, *(f"{knob} never changed the code" for knob in self.inert_knobs)]
 
 
 @dataclass

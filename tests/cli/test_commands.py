@@ -136,7 +136,7 @@ def test_a_users_kernel_is_tuned_then_stored_then_retuned(cli, monkeypatch):
     assert cli.json("tune", "mine.py:run", "n=100") == [first | {"raced": False}]
     monkeypatch.setattr("autotune.runtime.tuner._PROCESS_BEGAN", now())
     out, err = cli("tune", "mine.py:run", "n=100", "--retune")
-    assert "warm start" in err and "stored" not in out
+    assert "tried" in err and "stored" not in out
     assert ("INTERPRETED" in out) == (DEVICE == "cpu")
 
 

@@ -214,8 +214,9 @@ def test_a_size_that_varies_widely_outside_the_key_is_named_once():
     kernel = autotune(blocks(16, 32), **Clock().options)(double)
     run_double(kernel, 16)
     run_double(kernel, 100)
-    with pytest.warns(AutotuneWarning, match="n ranges from 16 to 128 but is not in key"):
+    with pytest.warns(AutotuneWarning, match="n ranges from 16 to 128 but is not in key") as seen:
         run_double(kernel, 128)
+    assert seen[0].filename.endswith("toys.py")
     run_double(kernel, 300)
 
 
