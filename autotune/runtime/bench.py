@@ -10,6 +10,7 @@ from triton.runtime.errors import OutOfResources
 from autotune.errors import AutotuneError, DeviceLost, one_line
 from autotune.runtime.builder import Build, Builder
 from autotune.runtime.compiler.binary import Failure
+from autotune.runtime.compiler.pool import POOL
 from autotune.runtime.device import has_gpu
 from autotune.runtime.offer import Offer
 from autotune.runtime.options import Options, call_by_name
@@ -18,6 +19,7 @@ from autotune.runtime.trials import Trials
 from autotune.search.bench import Outcome
 from autotune.space.domain import Listing
 from autotune.space.values import Point
+from autotune.targets import INTERPRETER
 
 HOPELESS = 1.5
 """A config this many times slower than the best after one sample gets no more."""
@@ -35,6 +37,8 @@ class KernelBench:
         # A list is raced whole, so there is nothing to learn from pausing between its parts.
         self.batch_size = 128 if isinstance(offer.domain, Listing) else 32
         self._watch = watch
+        if offer.target is not INTERPRETER:
+            POOL.start()
         self.trials = Trials(offer, options)
         self.builder = Builder(offer, self.trials.launch, recompile)
         self.timer: Timer = make_timer(offer.target, options.do_bench)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -43,6 +44,7 @@ class _Saved:
         )
         self.markable = 0 not in tensor.stride() and tensor.element_size() in _BITS
 
+    @cached_property
     def stale(self) -> torch.Tensor:
         """Zeros and infinities are left out: kernels rely on a caller to have filled those in."""
         values = self.original.float() if self.original.element_size() == 1 else self.original
@@ -106,7 +108,7 @@ class Buffers:
         never reads one, a first run over marked memory finds the elements that it skips.
         """
         saved = {name: each for name, each in self._saved.items() if each.fits}
-        stale = {n: saved[n].stale() for n in write_only if n in saved and saved[n].markable}
+        stale = {n: saved[n].stale for n in write_only if n in saved and saved[n].markable}
         marked = {}
         if stale:
             self.reset()

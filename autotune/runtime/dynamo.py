@@ -18,18 +18,14 @@ from autotune.space.values import canonical, encode
 
 
 @torch.compiler.disable
-def outside_the_graph(
-    tuned: Tuned, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
-) -> Any:
-    return tuned.dispatch(args, kwargs, grid)
+def _between_graphs(tuned: Tuned, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+    return tuned.dispatch(grid, *args, **kwargs)
 
 
-def in_the_graph(
-    tuned: TunedKernel, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
-) -> Any:
-    """Traced by Dynamo."""
-    if not all(map(_is_portable, (*args, *kwargs.values()))):
-        return outside_the_graph(tuned, args, kwargs, grid)
+def traced_call(tuned: Tuned, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+    """What Dynamo sees of a tuned call."""
+    if not (isinstance(tuned, TunedKernel) and _is_portable((*args, *kwargs.values()))):
+        return _between_graphs(tuned, args, kwargs, grid)
     axes: list[str] = []
     grids = [grid]
     if callable(grid):
@@ -155,7 +151,7 @@ def _launch(
 
     values = fill(arguments)
     split = len(values) - len(keywords)
-    tuned.dispatch(values[:split], dict(zip(keywords, values[split:], strict=True)), grid)
+    tuned.dispatch(grid, *values[:split], **dict(zip(keywords, values[split:], strict=True)))
 
 
 def _constant(item: Any) -> Any:

@@ -132,7 +132,9 @@ def _agrees(output: Output, camp: _Camp, tolerance: float) -> bool:
     if None not in (output.skipped, other.skipped) and output.skipped != other.skipped:
         return False
     tolerance = max(tolerance, camp.tolerance)
-    return not _differences(output, other, tolerance).any()
+    return (
+        torch.equal(output.values, other.values) or not _differences(output, other, tolerance).any()
+    )
 
 
 def _differences(output: Output, other: Output, tolerance: float) -> torch.Tensor:

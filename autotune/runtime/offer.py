@@ -31,7 +31,8 @@ class Offer:
         return self.subject.candidate(config, self.target)
 
     def launch(self, candidate: Candidate) -> Any:
-        return self.subject.launch(self.call.args, self.call.kwargs, self.call.grid, candidate)
+        call = self.call
+        return self.subject.launcher(candidate, call)(call.args, call.kwargs, call.grid)
 
 
 def make_offer(subject: Subject, options: Options, call: Call, target: Target) -> Offer:

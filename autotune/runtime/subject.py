@@ -18,6 +18,9 @@ from autotune.runtime.tensors import tensors_in
 from autotune.space.values import encode
 from autotune.targets import KNOBS, Target
 
+Launcher = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
+"""Takes a call's positional arguments, its keyword arguments and its grid."""
+
 
 @dataclass(frozen=True)
 class Call:
@@ -94,17 +97,20 @@ class Subject(ABC):
         positional = dict(zip(self.parameters, args, strict=False))
         return {**positional, **kwargs, **candidate.config.all_kwargs()}
 
-    def launch(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, candidate: Candidate
-    ) -> Any:
-        if candidate.config.pre_hook is not None:
-            candidate.config.pre_hook(self.hook_arguments(args, kwargs, candidate))
-        return self._launch(args, kwargs, grid, candidate)
+    def launcher(self, candidate: Candidate, call: Call) -> Launcher:
+        """Launches a candidate, for calls that pass their arguments as `call` does."""
+        launch, hook = self._launcher(candidate, call), candidate.config.pre_hook
+        if hook is None:
+            return launch
+
+        def hooked(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+            hook(self.hook_arguments(args, kwargs, candidate))
+            return launch(args, kwargs, grid)
+
+        return hooked
 
     @abstractmethod
-    def _launch(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, candidate: Candidate
-    ) -> Any: ...
+    def _launcher(self, candidate: Candidate, call: Call) -> Launcher: ...
 
 
 class Kernel(Subject):
@@ -117,12 +123,28 @@ class Kernel(Subject):
             self.heuristics |= getattr(self.kernel, "values", {})
             self.kernel = self.kernel.fn
         super().__init__(fn, self.kernel.fn)
-        self.tunable = [*self.parameters, *sorted(KNOBS | triton_api.compiler_options())]
+        options = KNOBS | triton_api.compiler_options()
+        self.tunable = [*self.parameters, *sorted(options)]
+        # A parameter that is also a compiler option reaches the compiler only as a keyword.
+        positional = self.parameters[: self.function.__code__.co_argcount]
+        self._positional = {*positional} - options - {*self.heuristics}
 
-    def _launch(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, candidate: Candidate
-    ) -> Any:
-        return self.fn.run(*args, grid=grid, warmup=False, **kwargs, **candidate.options)
+    def candidate(self, config: triton.Config, target: Target) -> Candidate:
+        candidate = super().candidate(config, target)
+        if config.num_ctas == 1 and not self.heuristics and "num_ctas" not in self.parameters:
+            del candidate.options["num_ctas"]  # The default, and each option slows every launch.
+        return candidate
+
+    def _launcher(self, candidate: Candidate, call: Call) -> Launcher:
+        fn, options, tail = self.fn, dict(candidate.options), []
+        # Triton binds positional arguments faster than keywords.
+        for name in self.parameters[len(call.args) :]:
+            if name not in options or name not in self._positional:
+                break
+            tail.append(options.pop(name))
+        return lambda args, kwargs, grid: fn.run(
+            *args, *tail, grid=grid, warmup=False, **kwargs, **options
+        )
 
 
 class Function(Subject):
@@ -146,7 +168,5 @@ class Function(Subject):
         self.parameters.remove("config")
         self.defaults.pop("config", None)
 
-    def _launch(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, candidate: Candidate
-    ) -> Any:
-        return self.fn(*args, **kwargs, config=candidate.launched)
+    def _launcher(self, candidate: Candidate, call: Call) -> Launcher:
+        return lambda args, kwargs, grid: self.fn(*args, **kwargs, config=candidate.launched)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from autotune.errors import InputError, unknown, warn
 from autotune.runtime.buffers import Buffers, Output
 from autotune.runtime.builder import Build
-from autotune.runtime.closeness import tolerance_for
+from autotune.runtime.closeness import mismatches, tolerance_for
 from autotune.runtime.compiler.binary import Failure
 from autotune.runtime.gate import Judge, ReferenceJudge, VoteJudge
 from autotune.runtime.offer import Offer
@@ -37,6 +38,8 @@ class Trials:
         options, call = self._options, self._offer.call
         if options.isolate and self._offer.target is not INTERPRETER:
             self._sandbox = Sandbox()
+        for tensor in call.tensors.values():
+            _load_checking_kernels(tensor.dtype, tensor.device)
         self._buffers.save(options.protected)
         for name in options.reset_to_zero:
             if name in call.tensors and call.tensors[name].any():
@@ -170,6 +173,16 @@ class Trials:
         doubts = {name: judge.doubt(point) for name, judge in self._judges.items()}
         doubts |= dict.fromkeys(self._buffers.oversized, "the GPU has no room to compare it")
         return [f"{name} is unchecked: {doubt}" for name, doubt in doubts.items() if doubt]
+
+
+@functools.cache
+def _load_checking_kernels(dtype: torch.dtype, device: torch.device) -> None:
+    """torch loads each of its kernels on first use. Have that happen while the workers start."""
+    with suppress(RuntimeError):  # torch does no arithmetic on some dtypes.
+        buffers = Buffers({"": torch.ones(64, 64, dtype=dtype, device=device)})
+        buffers.save([""])
+        values = buffers.observe(lambda: None, [""])[""].values
+        mismatches(values, values, 0.1).any()
 
 
 def _pick(outputs: Callable[[], dict[str, Output]], name: str) -> Output:

@@ -9,26 +9,29 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 import triton
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from autotune.runtime.device import current_target
 from autotune.runtime.offer import prune
 from autotune.runtime.probe import Probe, probe
-from autotune.runtime.subject import Call, Candidate
+from autotune.runtime.subject import Call, Candidate, Launcher
 from autotune.runtime.tensors import tensors_in
 from autotune.runtime.trace import REHEARSING
 from autotune.runtime.tuner import Tuner
 from autotune.space.values import canonical, encode
 from autotune.targets import Target, target_named
 
-MAX_REMEMBERED_CALLS = 2**14
+MAX_REMEMBERED_CALLS = 2**12
 
 BY_SERIAL: "WeakValueDictionary[str, TunedKernel]" = WeakValueDictionary()
 """A compiled graph can refer to a kernel only by a string: a number might be made symbolic."""
 
 Interceptor = Callable[[Tuner, Call], Candidate | None]
+
+_Known = tuple[triton.Config, Launcher]
+_PLAIN = frozenset([int, float, bool, str, type(None)])
 
 _interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 _serials = itertools.count()
@@ -56,22 +59,24 @@ class Tuned:
         self.arg_names = subject.parameters
         self.keys = options.key
         self.space = options.space
-        self._launch = subject.launch
-        self._known: dict[Hashable, Candidate] = {}
-        self._latest: Candidate | None = None
+        self._repeated: dict[Hashable, _Known] = {}
+        """Calls by their exact numbers, which is quick to work out."""
+        self._alike: dict[Hashable, _Known] = {}
+        """Calls by what matters about them, for when a seed or an offset keeps changing."""
+        self._latest: triton.Config | None = None
         self._thread = threading.local()
         self._exact = {*options.key, *subject.constexprs}
         if options.space is not None:
             self._exact.update(*(rule.reads for rule in options.space.rules))
         if options.prune_configs_by:
             self._exact.update(subject.parameters)
-        self._exact_positions = [name in self._exact for name in subject.parameters] + [False]
+        # A kernel is told its sizes as numbers. Only host code looks at a tensor's shape.
+        self._shapes_matter = subject.kernel is None
 
     @property
     def best_config(self) -> triton.Config | None:
         """The config of this thread's last call, or of any thread's if this one has made none."""
-        candidate = getattr(self._thread, "latest", self._latest)
-        return candidate.config if candidate else None
+        return getattr(self._thread, "latest", self._latest)
 
     @property
     def configs(self) -> list[triton.Config]:
@@ -91,40 +96,80 @@ class Tuned:
         call = self.tuner.subject.call(args, kwargs, grid)
         return probe(self.tuner, call, target_named(target or current_target()), limit, knobs)
 
-    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
-        signature = (
-            *map(_summary, args, self._exact_positions),
-            *[(name, _summary(value, name in self._exact)) for name, value in kwargs.items()],
-        )
-        candidate = self._known.get(signature)
-        if candidate is None or _interceptor.get() is not None:
-            candidate = self._choose(self.tuner.subject.call(args, kwargs, grid), signature)
-            if candidate is None:
-                return None
-        self._thread.latest = self._latest = candidate
-        return self._launch(args, kwargs, grid, candidate)
+    def dispatch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Every launch comes through here, so a repeated call costs one lookup and little else."""
+        if is_dynamo_compiling():
+            from autotune.runtime.dynamo import traced_call
 
-    def _choose(self, call: Call, signature: Hashable) -> Candidate | None:
+            return traced_call(self, args, kwargs, grid)
+        shapes_matter = self._shapes_matter
+        signature = (
+            *[
+                v
+                if type(v) in _PLAIN
+                else (
+                    v.dtype,
+                    v.stride(),
+                    v.data_ptr() & 15,
+                    v.get_device(),
+                    shapes_matter and v.shape,
+                )
+                if type(v) is Tensor
+                else _summary(v, exact=True)
+                for v in ((*args, *kwargs.values()) if kwargs else args)
+            ],
+            *kwargs,
+        )
+        known = self._repeated.get(signature)
+        if known is None or _interceptor.get() is not None:
+            known = self._choose(args, kwargs, grid, signature)
+            if known is None:
+                return None
+        config, launch = known
+        self._thread.latest = self._latest = config
+        return launch(args, kwargs, grid)
+
+    def _choose(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, signature: Hashable
+    ) -> _Known | None:
+        subject = self.tuner.subject
+        named = [*itertools.zip_longest(subject.parameters[: len(args)], args), *kwargs.items()]
+        likeness = (len(args), *[(n, _summary(value, n in self._exact)) for n, value in named])
+        interceptor = _interceptor.get()
+        if interceptor is None and (known := self._alike.get(likeness)):
+            return _remember(self._repeated, signature, known)
+        call, lasts = subject.call(args, kwargs, grid), False
+        if not self._shapes_matter and not self._exact.isdisjoint(call.tensors):
+            self._shapes_matter = True  # The key or a rule reads a tensor.
+        candidate: Candidate | None
         if REHEARSING.get():
             offer = self.tuner.offer(call)
-            return offer.candidate(offer.domain.start)
-        if interceptor := _interceptor.get():
+            candidate = offer.candidate(offer.domain.start)
+        elif interceptor is not None:
             with calls_intercepted(None):
-                return interceptor(self.tuner, call)
-        candidate, lasts = self.tuner.serve(call)
+                candidate = interceptor(self.tuner, call)
+        else:
+            candidate, lasts = self.tuner.serve(call)
+        if candidate is None:
+            return None
+        known = candidate.config, subject.launcher(candidate, call)
         if lasts:
-            if len(self._known) >= MAX_REMEMBERED_CALLS:
-                self._known.clear()
-            self._known[signature] = candidate
-        return candidate
+            _remember(self._repeated, signature, _remember(self._alike, likeness, known))
+        return known
+
+
+def _remember(calls: dict[Hashable, _Known], signature: Hashable, known: _Known) -> _Known:
+    if len(calls) >= MAX_REMEMBERED_CALLS:
+        calls.clear()
+    calls[signature] = known
+    return known
 
 
 def _summary(value: Any, exact: bool) -> Hashable:
     """All about an argument that could change the key, a rule's answer or the compiled code."""
     if type(value) is int:
-        # Its magnitude and alignment: a seed or an offset must not make every call look new.
-        return value if exact else (value.bit_length(), value & -value)
-    if isinstance(value, torch.Tensor):
+        return value if exact else (value.bit_length(), value & -value)  # Size and alignment.
+    if isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride(), value.data_ptr() & 15, value.get_device()
     if value is None or isinstance(value, bool | str):
         return value
@@ -150,17 +195,12 @@ class TunedKernel(Tuned):
         self.inner_heuristics = tuner.subject.heuristics
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self._run(args, kwargs, grid)
+        return functools.partial(self.dispatch, grid)
 
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        return self.warmup(*args, grid=grid, **kwargs) if warmup else self._run(args, kwargs, grid)
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
-        if is_dynamo_compiling():
-            from autotune.runtime.dynamo import in_the_graph
-
-            return in_the_graph(self, args, kwargs, grid)
-        return self.dispatch(args, kwargs, grid)
+        if warmup:
+            return self.warmup(*args, grid=grid, **kwargs)
+        return self.dispatch(grid, *args, **kwargs)
 
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
         """Compile every config of a list in this process, as Triton does, or a space's start."""
@@ -177,8 +217,4 @@ class TunedKernel(Tuned):
 
 class TunedFunction(Tuned):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            from autotune.runtime.dynamo import outside_the_graph
-
-            return outside_the_graph(self, args, kwargs, None)
-        return self.dispatch(args, kwargs, None)
+        return self.dispatch(None, *args, **kwargs)

@@ -257,3 +257,13 @@ def test_a_tuned_function_may_call_a_tuned_kernel():
     in_pieces(x, y)
     assert torch.equal(y, 2 * x)
     assert [tuned.best_config.kwargs["BLOCK"] for tuned in (in_pieces, inner)] == [100, 32]
+
+
+@launches
+def test_a_rule_that_reads_a_tensor_sees_each_shape():
+    space = Space({"BLOCK": [16, 64]}, constraints=["BLOCK <= x.shape[0]"])
+    kernel = autotune(space=space, **Clock().options)(double)
+    for length, winner in [(64, 64), (32, 16), (64, 64)]:
+        x, y = torch.ones(length, device=DEVICE), torch.ones(length, device=DEVICE)
+        kernel[over(8)](x, y, 8)
+        assert kernel.best_config.kwargs["BLOCK"] == winner

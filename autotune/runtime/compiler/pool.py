@@ -32,6 +32,11 @@ class CompilePool:
         self._job_ids = itertools.count()
         self._lock = threading.RLock()
 
+    def start(self) -> None:
+        """Let the server start up while the caller has other things to do."""
+        with self._lock:
+            self._server.connection()
+
     def compile(
         self,
         sources: Iterable[Source],

@@ -163,4 +163,6 @@ class _Server:
 
 
 def main() -> None:
+    with suppress(Exception):
+        triton_api.prepare_to_compile()
     _Server(Connection(int(sys.argv[1]))).serve()

@@ -163,11 +163,12 @@ def compiler_options() -> frozenset[str]:
     return frozenset(field.name for each in classes for field in dataclasses.fields(each))
 
 
-def prepare_to_compile(target: Any) -> None:
+def prepare_to_compile(target: Any = None) -> None:
     """Fill the caches that a process's first compile would spend half a second on."""
     import_module("triton.compiler.code_generator")
     import_module("triton.runtime.cache").triton_key()
-    triton.compiler.make_backend(target).hash()
+    if target is not None:
+        triton.compiler.make_backend(target).hash()
 
 
 class TooLarge(Exception):
