@@ -62,24 +62,23 @@ def matmul(
     tl.store(c + rows * stride_cm + columns * stride_cn, total, (rows < M) & (columns < N))
 
 
-def caller(M: int, N: int, K: int) -> Callable[..., object]:
-    """A function that launches a given kernel on operands of this shape."""
+def operands(M: int, N: int, K: int) -> tuple[Callable[..., object], tuple[object, ...]]:
+    """The grid and the arguments of a launch."""
     a, w, c = (torch.randn(s, device="cuda").bfloat16() for s in ((M, K), (N, K), (M, N)))
-    arguments = (a, w.T, c, M, N, K, *a.stride(), *w.T.stride(), *c.stride())
     torch.cuda.synchronize()
 
     def grid(meta: dict[str, int]) -> tuple[int, int]:
         return -(-M // meta["BM"]), -(-N // meta["BN"])
 
-    return lambda kernel, **config: kernel[grid](*arguments, **config)
+    return grid, (a, w.T, c, M, N, K, *a.stride(), *w.T.stride(), *c.stride())
 
 
 def tune(tuner: str, configs: str) -> list[dict[str, Any]]:
     kernel = TUNERS[tuner](LISTS[configs], key=["M", "N", "K"])(matmul)
     results = []
-    for call in [caller(*shape) for shape in SHAPES]:
+    for grid, arguments in [operands(*shape) for shape in SHAPES]:
         began = time.perf_counter()
-        call(kernel)
+        kernel[grid](*arguments)
         torch.cuda.synchronize()
         results.append({"s": time.perf_counter() - began, "pick": kernel.best_config.all_kwargs()})
     return results
@@ -89,7 +88,8 @@ def compare_tuning(configs: str) -> None:
     theirs, ours = (run_fresh("-m", __spec__.name, tuner, configs)[0] for tuner in TUNERS)
     timer = make_timer(current_target())
     for shape, one, other in zip(SHAPES, ours, theirs, strict=True):
-        call = functools.partial(caller(*shape), matmul)
+        grid, arguments = operands(*shape)
+        call = functools.partial(matmul[grid], *arguments)
         picks = {i: Timed(functools.partial(call, **r["pick"])) for i, r in enumerate((one, other))}
         timer.warm_up(picks[0])
         times = timer.measure(picks, 100)
@@ -101,17 +101,17 @@ def compare_tuning(configs: str) -> None:
 
 
 def compare_host_time() -> None:
-    call = caller(64, 64, 64)  # So small that the GPU never holds the host up.
-    launches = {
-        name: functools.partial(call, tuner(LISTS["4"], key=["M", "N", "K"])(matmul))
-        for name, tuner in TUNERS.items()
+    grid, arguments = operands(64, 64, 64)  # So small that the GPU never holds the host up.
+    kernels = {
+        name: tuner(LISTS["4"], key=["M", "N", "K"])(matmul) for name, tuner in TUNERS.items()
     }
-    launches["bare"] = functools.partial(call, matmul, **LISTS["4"][0].all_kwargs())
-    samples: dict[str, list[float]] = {name: [] for name in launches}
-    for _, (name, launch) in itertools.product(range(41), launches.items()):
+    kernels["bare"] = matmul
+    samples: dict[str, list[float]] = {name: [] for name in kernels}
+    for _, (name, kernel) in itertools.product(range(41), kernels.items()):
+        config = LISTS["4"][0].all_kwargs() if kernel is matmul else {}
         began = time.perf_counter()
         for _ in range(200):
-            launch()
+            kernel[grid](*arguments, **config)
         samples[name].append((time.perf_counter() - began) / 200 * 1e6)
         torch.cuda.synchronize()
     us = {name: statistics.median(times[1:]) for name, times in samples.items()}

@@ -1,6 +1,7 @@
 """The bench that times a Triton kernel on a device."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -23,6 +24,9 @@ from autotune.targets import INTERPRETER
 
 HOPELESS = 1.5
 """A config this many times slower than the best after one sample gets no more."""
+CONFIRMATION_US = 1e6
+"""Slow kernels get fewer samples, to keep a confirmation near this long."""
+FEWEST_CONFIRMATIONS = 11
 
 
 class KernelBench:
@@ -43,6 +47,7 @@ class KernelBench:
         self.builder = Builder(offer, self.trials.launch, recompile)
         self.timer: Timer = make_timer(offer.target, options.do_bench)
         self._timed: dict[Point, Timed] = {}
+        self._last_us: dict[Point, float] = {}
         self._failed: dict[Point, Outcome] = {}
         self._fastest_possible = 0.0
         if options.work is not None and options.do_bench is None:
@@ -73,7 +78,9 @@ class KernelBench:
         return self._outcomes(points, samples)
 
     def confirm(self, points: Sequence[Point]) -> dict[Point, Outcome]:
-        return self.measure(points, self.timer.confirm_samples)
+        pass_us = sum(self._last_us.get(point, 0) for point in points)
+        affordable = max(FEWEST_CONFIRMATIONS, int(CONFIRMATION_US / (pass_us or 1)))
+        return self.measure(points, min(self.timer.confirm_samples, affordable))
 
     def measure(self, points: Sequence[Point], samples: int) -> dict[Point, Outcome]:
         points = self._admit(points, float("inf"))
@@ -97,6 +104,8 @@ class KernelBench:
         for point, build in builds.items():
             if point in self._timed:
                 continue
+            if point != points[0] and time.monotonic() > deadline:
+                break
             if build.failure is not None:
                 self._failed[point] = Outcome(build.failure.status, build.failure.reason)
                 continue
@@ -106,7 +115,7 @@ class KernelBench:
                 self._timed[point] = self.trials.timed(build)
             else:
                 self._failed[point] = Outcome(failure.status, failure.reason)
-        return [point for point in points if point in builds or point in self._failed]
+        return [point for point in points if point in self._timed or point in self._failed]
 
     def _first_launch(self, point: Point, build: Build) -> Failure | None:
         try:
@@ -154,9 +163,10 @@ class KernelBench:
         self, points: Sequence[Point], samples: Mapping[Point, tuple[float, ...]]
     ) -> dict[Point, Outcome]:
         for point, times in samples.items():
-            if (time := statistics.median(times)) < self._fastest_possible:
+            self._last_us[point] = median = statistics.median(times)
+            if median < self._fastest_possible:
                 least = f"the {self._fastest_possible:.1f} us that the hardware's peak allows"
-                self._failed[point] = Outcome("wrong", f"took {time:.1f} us, less than {least}")
+                self._failed[point] = Outcome("wrong", f"took {median:.1f} us, less than {least}")
         return {point: self.failure(point) or Outcome(samples=samples[point]) for point in points}
 
 

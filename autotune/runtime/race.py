@@ -71,10 +71,9 @@ class Race:
         )
         bench.exclude(history.deadly())  # Else the start would be launched, however old.
 
-        def on_round(step: Round, outcomes: Mapping[Point, Outcome]) -> None:
+        def on_sweep(outcomes: Mapping[Point, Outcome]) -> None:
             self._note(bench, outcomes)
             self._save()
-            self._effort.on_round(step)
 
         with bench.open():
             if self._options.reference is None and self._options.check:
@@ -88,7 +87,8 @@ class Race:
                     start=history.incumbent,
                     warm=self._warm_starts()[:WARM_STARTS],
                     is_old=history.is_old,
-                    on_round=on_round,
+                    on_sweep=on_sweep,
+                    on_round=self._effort.on_round,
                 )
             except TuningError as error:
                 raise type(error)(f"{self._offer.subject.name}: {error}") from None

@@ -63,10 +63,11 @@ def descend(
     start: Point | None = None,
     warm: Iterable[Point] = (),
     is_old: Callable[[Point], bool] = lambda point: False,
-    on_round: Callable[[Round, Mapping[Point, Outcome]], None] = lambda step, outcomes: None,
+    on_sweep: Callable[[Mapping[Point, Outcome]], None] = lambda outcomes: None,
+    on_round: Callable[[Round], None] = lambda step: None,
 ) -> Descent:
     """Search `domain` from `start`, trying the `warm` points first and no point that `is_old`."""
-    search = _Search(bench, budget, domain.start if start is None else start, on_round)
+    search = _Search(bench, budget, domain.start if start is None else start, on_sweep, on_round)
     search.race("warm start", search.untried(warm))
 
     def fresh(axes: Sequence[str] | None) -> Iterable[Point]:
@@ -96,7 +97,8 @@ class _Search:
         bench: Bench,
         budget: Budget,
         start: Point,
-        on_round: Callable[[Round, Mapping[Point, Outcome]], None],
+        on_sweep: Callable[[Mapping[Point, Outcome]], None],
+        on_round: Callable[[Round], None],
     ) -> None:
         self.bench = bench
         self.start = start
@@ -106,6 +108,7 @@ class _Search:
         self.deadline = time.monotonic() + (budget.seconds or math.inf)
         self.outcomes: dict[Point, Outcome] = {}
         self.rounds: list[Round] = []
+        self.on_sweep = on_sweep
         self.on_round = on_round
 
     @property
@@ -130,6 +133,7 @@ class _Search:
         incumbent = self.centre
         swept = self.bench.sweep([incumbent, *batch], self.deadline)
         self.outcomes |= swept
+        self.on_sweep(self.outcomes)
         # Without an incumbent, the best of all that has run takes its place.
         ranked = _ranked(swept if swept[incumbent].ok else self.outcomes)
         finalists = list(itertools.takewhile(lambda point: point != incumbent, ranked))[:FINALISTS]
@@ -143,7 +147,7 @@ class _Search:
         held = self.outcomes[self.centre]
         best, best_time = (self.centre, held.time) if held.ok else (None, None)
         self.rounds.append(Round(name, len(swept) - 1, best, best_time, self.centre != incumbent))
-        self.on_round(self.rounds[-1], self.outcomes)
+        self.on_round(self.rounds[-1])
 
     def _confirm(self, points: list[Point]) -> dict[Point, Outcome]:
         confirmed = self.bench.confirm(list(dict.fromkeys(points)))

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from autotune import AutotuneWarning, Space, autotune
+from autotune import AutotuneWarning, Budget, Space, autotune
 from autotune.runtime.race import now
 from autotune.store.store import Store
 from autotune.store.tables import write_table
@@ -101,6 +101,12 @@ def test_an_interrupted_search_keeps_its_measurements_and_resumes():
     kernel, clock = tuned(lambda arguments: 1 / arguments["BLOCK"])
     assert run_double(kernel, 20) == 64
     assert (2, 1) not in {(each["BLOCK"], each["num_warps"]) for each in clock.timed}
+
+
+def test_a_budget_of_seconds_cuts_a_round_short():
+    clock = Clock()
+    kernel = autotune(blocks(8, 16, 32), budget=Budget(seconds=1e-9), **clock.options)(double)
+    assert run_double(kernel) == 8 and clock.values() == {8}
 
 
 def test_threads_tune_a_key_once():

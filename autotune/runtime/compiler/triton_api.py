@@ -223,7 +223,7 @@ def mend_interpreter() -> None:
     """
     interpreter = import_module("triton.runtime.interpreter")
     patch_tensor = getattr(interpreter, "_patch_lang_tensor", None)
-    if patch_tensor is None or not triton.__version__.startswith(("3.6.", "3.7.")):
+    if patch_tensor is None or patch_tensor.__code__.co_varnames[:2] != ("tensor", "scope"):
         return
 
     def patched(tensor: Any, scope: Any) -> None:
