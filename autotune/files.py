@@ -49,7 +49,7 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
-def read_table(
+def read_rows(
     path: Path, is_header: Callable[[list[str]], bool], wanted: str
 ) -> tuple[list[str], list[Row]]:
     """A delimited file's header and rows, without titles, comments, totals or blanks.

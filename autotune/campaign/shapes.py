@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.errors import InputError, warn
-from autotune.files import read_table
+from autotune.files import read_rows
 from autotune.space.values import show
 
 _NAME_COLUMNS = ("name", "label")
@@ -33,7 +33,7 @@ def parse_shape(text: str) -> Shape:
 
 def read_shapes(path: Path) -> list[Shape]:
     """A table with one column for each size, and perhaps a `name`."""
-    header, rows = read_table(path, _is_header, "the names of the sizes, such as M,N,K")
+    header, rows = read_rows(path, _is_header, "the names of the sizes, such as M,N,K")
     if not rows:
         raise InputError(f"{path} lists no shapes")
     columns = dict(zip(header, zip(*(cells for _, cells in rows), strict=True), strict=True))

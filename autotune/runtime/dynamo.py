@@ -4,6 +4,7 @@ A launch becomes one opaque operator, which chooses its config when it runs. So 
 tunes, and with a dynamic size each call still gets its own winner. Importing this loads Dynamo.
 """
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ import triton.language as tl
 
 from autotune.runtime.access import access
 from autotune.runtime.tuned import BY_SERIAL, Tuned, TunedKernel
-from autotune.space.values import canonical, encode
+from autotune.space.values import text_of
 
 
 @torch.compiler.disable
@@ -145,13 +146,18 @@ def _launch(
     def grid(meta: Mapping[str, Any]) -> Sequence[int]:
         index = 0
         for axis in axes:
-            choices = [canonical(encode(value)) for value in tuned.choices[axis]]
-            index = index * len(choices) + choices.index(canonical(encode(meta[axis])))
+            positions = _positions(serial, axis)
+            index = index * len(positions) + positions[text_of(meta[axis])]
         return tuple(integers[3 * index : 3 * index + 3])
 
     values = fill(arguments)
     split = len(values) - len(keywords)
     tuned.dispatch(grid, *values[:split], **dict(zip(keywords, values[split:], strict=True)))
+
+
+@functools.cache
+def _positions(serial: str, axis: str) -> dict[str, int]:
+    return {text_of(value): index for index, value in enumerate(BY_SERIAL[serial].choices[axis])}
 
 
 def _constant(item: Any) -> Any:

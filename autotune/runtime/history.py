@@ -1,12 +1,11 @@
 """What a problem's earlier searches mean for the next one."""
 
-from collections.abc import Iterable
 from typing import cast
 
 from autotune.search.bench import Outcome, Status
 from autotune.space.domain import Domain
 from autotune.space.values import Point, canonical
-from autotune.store.records import Data, Record
+from autotune.store.records import Record
 
 DEADLY = ("aborted", "timeout")
 
@@ -16,7 +15,7 @@ class History:
         self._domain = domain
         self.latest = record.results[0] if record.results else None
         self.incumbent = domain.find(self.latest.config) if self.latest else None
-        self.timed = allowed_points(domain, record.fastest_configs())
+        self.timed = domain.find_all(record.fastest_configs())
         """The points on offer that have a time, fastest first."""
         self._results = list(record.results)
         # Where nothing has ever run, the fault may have been the machine's: try again what is safe.
@@ -58,8 +57,3 @@ class History:
             for point, m in found
             if point is not None and point.data == m.config
         }
-
-
-def allowed_points(domain: Domain, configs: Iterable[Data]) -> list[Point]:
-    points = (domain.find(config) for config in configs)
-    return list(dict.fromkeys(point for point in points if point is not None))

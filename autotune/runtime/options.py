@@ -16,7 +16,7 @@ from autotune.runtime.subject import Subject
 from autotune.search.descent import Budget
 from autotune.space.keys import Bucket, bucket_function, is_number
 from autotune.space.space import Space
-from autotune.space.values import canonical, encode
+from autotune.space.values import distinct
 from autotune.targets import Work
 
 Reference = Callable[..., Mapping[str, torch.Tensor] | torch.Tensor]
@@ -65,7 +65,7 @@ class Options:
             values = self.space.values_of(name) if self.space else []
             values += [config.kwargs[name] for config in self.configs if name in config.kwargs]
             values += [defaults[name]] if name in defaults else []
-            choices[name] = list({canonical(encode(value)): value for value in values}.values())
+            choices[name] = distinct(values)
         return choices
 
     def validate(self, subject: Subject) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from autotune.errors import TuningError, warn
 from autotune.runtime.bench import KernelBench
 from autotune.runtime.gate import QUORUM
-from autotune.runtime.history import History, allowed_points
+from autotune.runtime.history import History
 from autotune.runtime.offer import Offer
 from autotune.runtime.options import Options
 from autotune.search.bench import Outcome
@@ -109,7 +109,7 @@ class Race:
             return self._history.contenders()
         if self._budget() == Budget():
             return []  # Everything will be tried anyway.
-        return allowed_points(self._domain, self._store.nearest_winners(self._record.problem))
+        return self._domain.find_all(self._store.nearest_winners(self._record.problem))
 
     def _note(self, bench: KernelBench, outcomes: Mapping[Point, Outcome]) -> None:
         def measurement(point: Point) -> Measurement:

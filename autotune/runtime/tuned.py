@@ -20,7 +20,7 @@ from autotune.runtime.subject import Call, Candidate, Launcher
 from autotune.runtime.tensors import tensors_in
 from autotune.runtime.trace import REHEARSING
 from autotune.runtime.tuner import Tuner
-from autotune.space.values import canonical, encode
+from autotune.space.values import text_of
 from autotune.targets import Target, target_named
 
 MAX_REMEMBERED_CALLS = 2**12
@@ -181,7 +181,7 @@ def _summary(value: Any, exact: bool) -> Hashable:
         return tuple(tensors)
     # Hashed by identity, an object that is made anew for each call would never be recognised.
     hasher: object = type(value).__hash__
-    return canonical(encode(value)) if hasher in (None, object.__hash__) else value
+    return text_of(value) if hasher in (None, object.__hash__) else value
 
 
 class TunedKernel(Tuned):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.files import read_table, write_atomically
+from autotune.files import read_rows, write_atomically
 from autotune.space.values import Point, show
 
 Timings = dict[Point, tuple[float, ...]]
@@ -24,7 +24,7 @@ Landscape = dict[str, Timings]
 
 
 def read_landscape(path: Path) -> Landscape:
-    header, rows = read_table(path, _is_header, "the columns problem and us_1")
+    header, rows = read_rows(path, _is_header, "the columns problem and us_1")
     timed = [index for index, name in enumerate(header) if _is_timing(name)]
     timed.sort(key=lambda index: int(re.sub(r"\D", "", header[index])))
     problem = [name.lower() for name in header].index("problem")

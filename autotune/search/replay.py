@@ -12,7 +12,7 @@ from autotune.search.descent import Budget, Descent, descend
 from autotune.search.landscape import Landscape, Timings, sizes_of
 from autotune.space.domain import Lattice
 from autotune.space.keys import WARM_STARTS, distance, is_number
-from autotune.space.values import Point, canonical
+from autotune.space.values import Point, distinct
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,7 @@ def replay(landscape: Landscape, budget: Budget, seed: int) -> Iterator[Replay]:
     for problem, timings in landscape.items():
         domain = _RecordedSpace(problem, timings)
         nearest = sorted(winners, key=lambda other: distance(sizes_of(other), sizes_of(problem)))
-        found = (domain.find(winners[other].data) for other in nearest)
-        warm = list(dict.fromkeys(point for point in found if point is not None))[:WARM_STARTS]
+        warm = domain.find_all(winners[other].data for other in nearest)[:WARM_STARTS]
         try:
             descent = descend(domain, RecordedBench(timings, seed), budget, warm=warm)
         except TuningError as error:
@@ -84,5 +83,5 @@ class _RecordedSpace(Lattice):
 
 
 def _values_of(axis: str, timings: Timings) -> list[Any]:
-    values = list({canonical(point[axis]): point[axis] for point in timings}.values())
+    values = distinct(point[axis] for point in timings)
     return sorted(values, key=None if all(map(is_number, values)) else str)

@@ -16,7 +16,7 @@ from autotune.fingerprint import digest
 from autotune.space.keys import is_number
 from autotune.space.rounds import complete_rounds
 from autotune.space.rules import Rule
-from autotune.space.values import Point, canonical, encode
+from autotune.space.values import Point, canonical, encode, text_of
 
 SCAN_LIMIT = 4096
 """The most points that one look around a centre visits, so that no space is built in full."""
@@ -87,6 +87,11 @@ class Domain(ABC):
     def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
         """Whether `point` is known to have been on offer in an earlier version of the space."""
 
+    def find_all(self, configs: Iterable[Mapping[str, Any]]) -> list[Point]:
+        """The distinct allowed points that stored configs stand for, in their order."""
+        points = map(self.find, configs)
+        return list(dict.fromkeys(point for point in points if point is not None))
+
     def allowed(self, points: Iterable[Point]) -> Iterator[Point]:
         return (point for point in points if self.rejection(point) is None)
 
@@ -113,7 +118,7 @@ class Lattice(Domain):
         self.given_rounds = rounds or {}
         self._verdicts: dict[tuple[Any, ...], bool] = {}
         self._positions = {
-            axis: {canonical(encode(value)): index for index, value in enumerate(values)}
+            axis: {text_of(value): index for index, value in enumerate(values)}
             for axis, values in axes.items()
         }
         wished = Point({axis: _middle(values) for axis, values in axes.items()} | dict(start or {}))

@@ -11,7 +11,7 @@ from autotune.errors import InputError, closest, unknown
 from autotune.space.domain import Lattice
 from autotune.space.rounds import Rounds, named_rounds
 from autotune.space.rules import LAUNCH_RULES, Condition, Conditions, Rule, rules_from
-from autotune.space.values import Point, canonical, encode, show
+from autotune.space.values import Point, distinct, encode, show, text_of
 from autotune.space.yaml_file import read_space
 from autotune.targets import FACTS, KNOBS, Target, target_named
 
@@ -244,7 +244,7 @@ def _values(axis: object, given: Any) -> tuple[Any, ...]:
     if isinstance(given, set | frozenset):
         given = sorted(given, key=lambda v: (0, v, "") if isinstance(v, int) else (1, 0, repr(v)))
     lone = isinstance(given, str) or not isinstance(given, Iterable)
-    values = tuple({canonical(encode(v)): v for v in ([given] if lone else given)}.values())
+    values = distinct([given] if lone else given)
     if not values:
         raise InputError(f"axis {axis} has no values")
     for value in map(encode, values):
@@ -255,4 +255,4 @@ def _values(axis: object, given: Any) -> tuple[Any, ...]:
 
 
 def _among(value: Any, values: Iterable[Any]) -> bool:
-    return canonical(encode(value)) in {canonical(encode(other)) for other in values}
+    return text_of(value) in map(text_of, values)

@@ -5,7 +5,7 @@ import enum
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -80,6 +80,15 @@ def _pick(what: str, name: Any, choices: Mapping[str, Any]) -> Any:
 def canonical(data: Any) -> str:
     """Encoded data as text that tells `1` from `True` and `"1"`."""
     return json.dumps(data, sort_keys=True)
+
+
+def text_of(value: Any) -> str:
+    """Equal for two values exactly when the store would take them for the same."""
+    return canonical(encode(value))
+
+
+def distinct(values: Iterable[Any]) -> list[Any]:
+    return list({text_of(value): value for value in values}.values())
 
 
 def show(data: Any) -> str:
