@@ -2,51 +2,67 @@
 
 import codecs
 import csv
+import errno
 import gzip
 import io
 import os
 import re
+import shutil
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from autotune.errors import InputError
 
 MAX_BYTES = 256 * 2**20
 
 _CODE_FENCE = re.compile(r"(?m)^```\w* *$")
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 Row = tuple[int, list[str]]
 """A table row's line number and cells."""
 
 
-def read_text(path: Path, limit: int = MAX_BYTES) -> str:
-    """A file's text: gzipped or plain, in UTF-8, UTF-16 or Windows-1252, with any line ending."""
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """A stream of a file that may be too large to hold: gzipped or plain, in UTF-8 or UTF-16."""
+    with _open_bytes(path) as file:
+        encoding = "utf-16" if file.peek(2).startswith(_UTF16_MARKS) else "utf-8-sig"
+        yield io.TextIOWrapper(file, encoding, errors="replace")
+
+
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     try:
         with path.open("rb") as file:
-            data = file.read(limit + 1)
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    """A file's text: gzipped or plain, in UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    with _open_bytes(path) as file:
+        data = file.read(limit + 1)
     if len(data) > limit:
         raise InputError(f"{path} is larger than the limit of {limit // 2**20} MiB")
-    text = _decode(data)
+    text = decode_text(data)
     if "\0" in text:
         raise InputError(f"{path} is not a text file")
+    return text
+
+
+def decode_text(data: bytes) -> str:
+    try:
+        text = data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
     return _CODE_FENCE.sub("", text) if text.lstrip().startswith("```") else text
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def read_rows(
@@ -98,16 +114,47 @@ def _aligned(path: Path, header: list[str], rows: list[Row]) -> tuple[list[str],
     return names, kept
 
 
+def parse_size(text: str, where: str) -> int:
+    """A positive whole number, also as a spreadsheet writes it: `4,096` or `4096.0`."""
+    text = text.strip()
+    # A spreadsheet rounds what it shows as 1.64E+04.
+    if re.fullmatch(r"[1-9]\d{0,2}\.000|[\d.,]+[eE]\+?\d+", text):
+        raise InputError(f"{where}: {text!r} is ambiguous; write the size as plain digits")
+    grouped = re.fullmatch(r"([1-9]\d{0,2}([,.' _\u202f])\d{3}(?:\2\d{3})*)(?:[.,]0{1,2})?", text)
+    plain = re.fullmatch(r"(\d{1,18})(?:[.,]0+)?", text)
+    if (match := grouped or plain) and (size := int(re.sub(r"\D", "", match[1]))):
+        return size
+    raise InputError(f"{where}: {text!r} is not a positive whole number")
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\r\n").writerow(cells)  # So that both are quoted in a cell.
+    return line.getvalue().removesuffix("\r\n") + "\n"
+
+
+def require_writable(path: Path) -> None:
+    """Fail before the work whose result would have nowhere to go."""
+    folder = path.resolve().parent
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write a file at {path}")
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Replace a file in one step, gzipped if its name ends in `.gz`."""
     data = gzip.compress(text.encode(), mtime=0) if path.suffix == ".gz" else text.encode()
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    real = path.resolve()  # A link stays a link.
+    draft = real.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         with draft.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        if real.is_file():
+            shutil.copymode(real, draft)
+        elif real.exists():
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        draft.replace(real)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:

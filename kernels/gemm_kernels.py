@@ -39,20 +39,29 @@ def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return tl.dot(a, b, total)
 
 
+@triton.jit
+def _load_bias(bias: tl.tensor, columns: tl.tensor, N: tl.tensor) -> tl.tensor:
+    return tl.load(bias + columns, columns < N, other=0.0).to(tl.float32)
+
+
 # The tile order and the split are run-time values, so that trying another needs no compile.
 @triton.jit(do_not_specialize=["group_m", "steps_per_split"])
 def pointer_gemm(
     a: tl.tensor,
     b: tl.tensor,
     c: tl.tensor,
+    bias: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    stride_ab: tl.tensor,
     stride_am: tl.tensor,
     stride_ak: tl.tensor,
+    stride_bb: tl.tensor,
     stride_bk: tl.tensor,
     stride_bn: tl.tensor,
     stride_split: tl.tensor,
+    stride_cb: tl.tensor,
     stride_cm: tl.tensor,
     stride_cn: tl.tensor,
     group_m: tl.tensor,
@@ -65,11 +74,21 @@ def pointer_gemm(
     CHIPLETS: tl.constexpr,
     B_CACHE: tl.constexpr,
 ) -> None:
-    """One tile of `a @ b` over one split of K, for any strides. Split `s` is written to `c[s]`."""
+    """One tile of `a @ b` over one split of K, for any strides. Split `s` is written to `c[s]`.
+
+    With no batch its strides are None, and like a bias of None they leave no trace in the code.
+    """
     tile, split = tl.program_id(0), tl.program_id(1)
     if CHIPLETS > 1:
         tile = _spread_over_chiplets(tile, tl.num_programs(0), CHIPLETS)
-    tile_m, tile_n = _tile_position(tile, tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), group_m)
+    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    if stride_cb is not None:  # It shares the grid's first axis, as the others end at 65,535.
+        batch = (tile // (tiles_m * tiles_n)).to(INDEX)
+        tile %= tiles_m * tiles_n
+        a += batch * stride_ab
+        b += batch * stride_bb
+        c += batch * stride_cb
+    tile_m, tile_n = _tile_position(tile, tiles_m, tiles_n, group_m)
     first_step = split * steps_per_split
     last_step = tl.minimum(first_step + steps_per_split, tl.cdiv(K, BLOCK_K))
 
@@ -91,6 +110,8 @@ def pointer_gemm(
         a += tl.cast(stride_ak, INDEX) * BLOCK_K
         b += tl.cast(stride_bk, INDEX) * BLOCK_K
 
+    if bias is not None:
+        total += tl.where(split == 0, _load_bias(bias, columns, N), 0.0)
     c += split.to(INDEX) * stride_split + rows * stride_cm + columns * stride_cn
     tl.store(c, total.to(c.dtype.element_ty), (rows < M) & (columns < N))
 
@@ -99,8 +120,10 @@ def pointer_gemm(
 def sum_splits(
     partials: tl.tensor,
     c: tl.tensor,
+    all_rows: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
+    stride_cb: tl.tensor,
     stride_cm: tl.tensor,
     stride_cn: tl.tensor,
     splits: tl.tensor,
@@ -114,7 +137,11 @@ def sum_splits(
     columns = (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)).to(INDEX)
     split = tl.arange(0, MAX_SPLITS).to(INDEX)[:, None]
     mask = (split < splits) & (columns[None, :] < N)
-    total = tl.sum(tl.load(partials + (split * M + row) * N + columns[None, :], mask, other=0.0), 0)
+    offsets = (split * all_rows + row) * N
+    total = tl.sum(tl.load(partials + offsets + columns[None, :], mask, other=0.0), 0)
+    if stride_cb is not None:
+        c += row // M * stride_cb
+        row %= M
     tl.store(c + row * stride_cm + columns * stride_cn, total.to(c.dtype.element_ty), columns < N)
 
 
@@ -123,6 +150,7 @@ def descriptor_gemm(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     c: tl.tensor_descriptor,
+    bias: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -146,6 +174,8 @@ def descriptor_gemm(
             a_tile = a.load([depth, row]).T if A_TRANSPOSED else a.load([row, depth])
             b_tile = b.load([column, depth]).T if B_TRANSPOSED else b.load([depth, column])
             total = _multiply_add(a_tile, b_tile, total)
+        if bias is not None:
+            total += _load_bias(bias, column + tl.arange(0, BLOCK_N)[None, :], N)
         result = total.to(c.dtype)
         if STORE_HALVES:  # Half the store's buffer leaves room for another stage of loads.
             left, right = result.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()

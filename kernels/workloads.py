@@ -5,11 +5,9 @@ from collections.abc import Callable
 import torch
 
 from autotune.errors import InputError, unknown
+from autotune.hipblaslt.gemm import LAYOUTS
 from autotune.kernels.gemm import matmul
 from autotune.kernels.gluon_gemm import linear
-
-LAYOUTS = ("NT", "NN", "TN", "TT")
-"""How `a @ b` is stored: N by rows, T by columns. NT is `x @ w.T`, a linear layer."""
 
 
 def gemm(

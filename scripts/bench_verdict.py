@@ -25,9 +25,9 @@ def start_config_on(M: int, N: int, K: int) -> Timed:
         for shape in ((M, K), (N, K), (M, N))
     )
     target = current_target()
-    start = SPACE.bind(target, {"M": M, "N": N, "K": K, "describable": True}).start
+    start = SPACE.bind(target, {"B": 1, "M": M, "N": N, "K": K, "describable": True}).start
     config, b = to_config(start, target), w.T
-    return Timed(lambda: gemm.fn(a, b, c, M, N, K, True, config))
+    return Timed(lambda: gemm.fn(a, b, c, None, 1, M, N, K, True, config))
 
 
 def confirm(timer: Timer, candidate: Timed, incumbent: Timed, samples: int = 0) -> Verdict:

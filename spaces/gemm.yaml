@@ -1,5 +1,6 @@
-# The space of the bundled GEMM. Rules read the axes, the call's arguments (M, N, K, describable)
-# and the target. AMD's ranges cover every bf16 config that AMD ships for aiter's Triton GEMM.
+# The space of the bundled GEMM. Rules read the axes, the call's arguments (the batch B, M,
+# N, K, describable) and the target. AMD's ranges cover every bf16 config that AMD ships for aiter's
+# Triton GEMM.
 
 axes:
   GROUP_M: [1, 4, 8, 16]
@@ -17,7 +18,7 @@ constraints:
     (BLOCK_M + BLOCK_N) * BLOCK_K <= 256 * num_warps * wave_size
   every split has work: SPLIT_K <= cdiv(K, BLOCK_K)
   K is split only to fill the GPU: >
-    SPLIT_K == 1 or cdiv(M, BLOCK_M) * cdiv(N, BLOCK_N) * SPLIT_K <= 4 * cu_count
+    SPLIT_K == 1 or B * cdiv(M, BLOCK_M) * cdiv(N, BLOCK_N) * SPLIT_K <= 4 * cu_count
   the matrix instruction fits the tile: matrix_instr_nonkdim <= max(16, min(BLOCK_M, BLOCK_N))
 
 # Estimates only: the compiler often needs less LDS, so these decide the order and drop nothing.

@@ -1,8 +1,11 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
 
+from tests.command_line import Cli
+from tests.stand_ins import StandIn
 from tests.support import DEVICE, HAS_GPU, INTERPRETED
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -30,3 +33,15 @@ def store_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_PRINT_AUTOTUNING", raising=False)
     monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "store"))
     return tmp_path / "store"
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return Cli(capfd, monkeypatch)
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    return StandIn("hipblaslt_bench", tmp_path / "bin" / "hipblaslt-bench", monkeypatch)

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from autotune.hipblaslt.library import Library
+from autotune.hipblaslt.results import Race, Solution, save_race
 from autotune.store.records import Measurement, Problem, Record, Result
 from autotune.store.store import Store
 
@@ -82,3 +84,15 @@ class Clock:
 
     def values(self, name="BLOCK"):
         return {arguments[name] for arguments in self.timed}
+
+
+MI355 = Library(100201, "ab12cd34", "gfx950:sramecc+:xnack-", "AMD Instinct MI355X", 256)
+
+
+def a_race(gemm, winner=300200, library=MI355):
+    """A stored race, whose default is solution 300100."""
+    default, challenger = Solution(300100, us=12.0), Solution(winner, "Cijk_x", us=10.0)
+    decision = "keep the default" if winner == default.index else "adopt"
+    race = Race(gemm, library, 2**25, "2026", decision, 4, default, challenger)
+    save_race(race)
+    return race

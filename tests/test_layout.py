@@ -10,9 +10,12 @@ LAYERS = [
     {"campaign", "report"},
     {"kernels"},
     {"runtime"},
+    {"tensilelite"},
+    {"hipblaslt"},
     {"search", "store"},
     {"space", "targets", "spaces"},
-    {"errors", "files", "fingerprint", "settings"},
+    {"rocm"},
+    {"errors", "files", "fingerprint", "programs", "settings"},
 ]
 
 

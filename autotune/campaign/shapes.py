@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.errors import InputError, warn
-from autotune.files import read_rows
+from autotune.files import parse_size, read_rows
 from autotune.space.values import show
 
 _NAME_COLUMNS = ("name", "label")
@@ -25,9 +25,11 @@ def parse_shape(text: str) -> Shape:
     if "=" in text:
         pairs = [part.partition("=") for part in re.split(r"[,;\s]+", _tight(text).strip(",; "))]
         if all(name.isidentifier() and size for name, _, size in pairs):
-            return Shape({name: _size(size, where) for name, _, size in pairs})
+            return Shape({name: parse_size(size, where) for name, _, size in pairs})
     elif len(sizes := re.split("[xX*\N{MULTIPLICATION SIGN}]", text)) == 3:
-        return Shape({name: _size(size, where) for name, size in zip("MNK", sizes, strict=True)})
+        return Shape(
+            {name: parse_size(size, where) for name, size in zip("MNK", sizes, strict=True)}
+        )
     raise InputError(f"{where} is neither MxNxK nor NAME=SIZE,NAME=SIZE")
 
 
@@ -42,7 +44,7 @@ def read_shapes(path: Path) -> list[Shape]:
     shapes = []
     for line, cells in rows:
         row = dict(zip(header, cells, strict=True))
-        sizes = {c: _size(row[c], f"{path}, line {line}, column {c}") for c in numeric}
+        sizes = {c: parse_size(row[c], f"{path}, line {line}, column {c}") for c in numeric}
         shapes.append(Shape(sizes, " ".join(" ".join(row[column] for column in names).split())))
     for column in header:
         if column not in names + numeric and any(columns[column]):
@@ -56,16 +58,3 @@ def _is_header(cells: list[str]) -> bool:
 
 def _tight(text: str) -> str:
     return re.sub(r"\s*=\s*", "=", text)
-
-
-def _size(text: str, where: str) -> int:
-    """A positive whole number, also as a spreadsheet writes it: `4,096` or `4096.0`."""
-    text = text.strip()
-    # A spreadsheet rounds what it shows as 1.64E+04.
-    if re.fullmatch(r"[1-9]\d{0,2}\.000|[\d.,]+[eE]\+?\d+", text):
-        raise InputError(f"{where}: {text!r} is ambiguous; write the size as plain digits")
-    grouped = re.fullmatch(r"([1-9]\d{0,2}([,.' _\u202f])\d{3}(?:\2\d{3})*)(?:[.,]0{1,2})?", text)
-    plain = re.fullmatch(r"(\d{1,18})(?:[.,]0+)?", text)
-    if (match := grouped or plain) and (size := int(re.sub(r"\D", "", match[1]))):
-        return size
-    raise InputError(f"{where}: {text!r} is not a positive whole number")

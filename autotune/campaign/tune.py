@@ -11,12 +11,12 @@ from autotune.errors import InputError, TuningError
 from autotune.runtime.bench import KernelBench
 from autotune.runtime.device import current_target, tensor_device
 from autotune.runtime.options import call_by_name
-from autotune.runtime.race import Effort, comparison
+from autotune.runtime.race import Effort
 from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tuner import Choice, Tuner
 from autotune.search.verdict import spread
-from autotune.space.values import Point
-from autotune.store.records import Problem, Result
+from autotune.space.values import Point, show
+from autotune.store.records import Problem, Result, comparison
 from autotune.store.store import Store
 from autotune.targets import INTERPRETER, Work
 
@@ -35,9 +35,7 @@ def tune_shape(workload: Workload, shape: Shape, effort: Effort) -> list[TunedSh
     chosen: dict[str, tuple[Tuner, Call, Choice]] = {}
 
     def choose(tuner: Tuner, call: Call) -> Candidate:
-        choice = tuner.choose(tuner.offer(call), effort)
-        if choice.result is None:
-            raise InputError(f"{shape} is not stored, and AUTOTUNE_FROZEN forbids tuning it")
+        choice = tuned_choice(tuner, call, effort)
         chosen.setdefault(choice.problem.id, (tuner, call, choice))
         return choice.candidate
 
@@ -46,6 +44,15 @@ def tune_shape(workload: Workload, shape: Shape, effort: Effort) -> list[TunedSh
     is_rival = callable(returned) and len(chosen) == 1 and current_target() is not INTERPRETER
     library: Any = returned if is_rival else None
     return [_report(shape, *entry, library) for entry in chosen.values()]
+
+
+def tuned_choice(tuner: Tuner, call: Call, effort: Effort) -> Choice:
+    """A call's winner, stored or raced now, and never a stopgap."""
+    choice = tuner.choose(tuner.offer(call), effort)
+    if choice.result is None:
+        key = show(choice.problem.key)
+        raise InputError(f"{key} is not stored, and AUTOTUNE_FROZEN forbids tuning it")
+    return choice
 
 
 def _report(
@@ -89,8 +96,8 @@ def _measured(
         us=best.time,
         spread=spread(best.samples),
         start=start.data,
-        gain=comparison("start", best, floor) if floor and floor.ok else None,
-        library=comparison("library", best, rival) if rival else None,
+        gain=comparison("start", best.samples, floor.samples) if floor and floor.ok else None,
+        library=comparison("library", best.samples, rival.samples) if rival else None,
     )
 
 

@@ -6,6 +6,8 @@ import typer
 from autotune.campaign.shapes import parse_shape
 from autotune.cli import arguments
 from autotune.errors import InputError, unknown
+from autotune.hipblaslt.results import RACES, Race, stored_races
+from autotune.report.gemms import print_races, race_json
 from autotune.report.results import print_record, print_records, record_json, summary_json
 from autotune.report.terminal import print_json, say
 from autotune.store.records import Record
@@ -14,61 +16,84 @@ from autotune.store.tables import read_table, write_table
 
 app = typer.Typer(help="The store of measurements and winners.", rich_markup_mode=None)
 
-KernelName = Annotated[str | None, typer.Argument(metavar="[KERNEL]", help="Only this kernel.")]
-Key = Annotated[str | None, typer.Option("--shape", help="Only this shape: MxNxK or NAME=SIZE.")]
+KernelName = Annotated[
+    str | None, typer.Argument(metavar="[KERNEL]", help=f"Only this kernel, or {RACES}.")
+]
 
 
-def _select(kernel: str | None, shape: str | None) -> dict[Path, Record]:
+def select_records(kernel: str | None, shape: str | None) -> dict[Path, Record]:
     store = Store()
     records = store.records(kernel, parse_shape(shape).sizes if shape is not None else None)
     if not records and kernel is not None:
         kernels = sorted({record.problem.kernel for record in store.records().values()})
-        if kernels and kernel not in kernels:
-            raise InputError(unknown("kernel", kernel, kernels))
+        if kernels and kernel not in (*kernels, RACES):
+            raise InputError(unknown("kernel", kernel, [*kernels, RACES]))
     return records
 
 
+def _select_races(kernel: str | None, shape: str | None) -> dict[Path, Race]:
+    sizes = parse_shape(shape).sizes if shape is not None else {}
+    races = stored_races() if kernel in (None, RACES) else {}
+    return {path: r for path, r in races.items() if sizes.items() <= r.gemm.torch_sizes.items()}
+
+
 @app.command("list")
-def list_(kernel: KernelName = None, shape: Key = None, json: arguments.Json = False) -> None:
+def list_(
+    kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
+) -> None:
     """List the stored winners."""
-    records = list(_select(kernel, shape).values())
+    records = list(select_records(kernel, shape).values())
+    races = list(_select_races(kernel, shape).values())
     if json:
-        print_json([summary_json(record) for record in records])
-    elif records:
+        print_json([*map(summary_json, records), *map(_race_json, races)])
+        return
+    if records:
         print_records(records)
-    else:
+    print_races(races)
+    if not records and not races:
         say(f"Nothing found in {Store().root}")
 
 
+def _race_json(race: Race) -> dict[str, object]:
+    return {"kernel": RACES, **race_json(race)}
+
+
 @app.command()
-def show(kernel: KernelName = None, shape: Key = None, json: arguments.Json = False) -> None:
+def show(
+    kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
+) -> None:
     """Show the rounds of each search, and every config's time or the reason it has none."""
-    records = _select(kernel, shape)
+    records, races = select_records(kernel, shape), _select_races(kernel, shape)
     if json:
-        print_json([record_json(record) for record in records.values()])
+        print_json([*map(record_json, records.values()), *map(_race_json, races.values())])
         return
     for path, record in records.items():
         say(str(path))
         print_record(record)
         say()
-    if not records:
+    print_races(list(races.values()))
+    if not records and not races:
         say(f"Nothing found in {Store().root}")
 
 
 @app.command()
-def clear(kernel: KernelName = None, shape: Key = None, json: arguments.Json = False) -> None:
+def clear(
+    kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
+) -> None:
     """Delete stored results, so that they are raced again."""
-    records = _select(kernel, shape)
+    records, races = select_records(kernel, shape), _select_races(kernel, shape)
     Store().delete(records)
-    _count("cleared", len(records), json)
+    for path in races:
+        path.unlink(missing_ok=True)
+    _count("cleared", len(records) + len(races), json)
 
 
 @app.command()
 def export(
-    file: Path, kernel: KernelName = None, shape: Key = None, json: arguments.Json = False
+    file: Path, kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """Write stored results to one file, to commit and ship."""
-    records = [record for record in _select(kernel, shape).values() if record.results]
+    records = [record for record in select_records(kernel, shape).values() if record.results]
     if not records:
         raise InputError(f"there are no winners to export in {Store().root}")
     write_table(file, records)

@@ -8,7 +8,19 @@ from typing import NoReturn
 
 import typer
 
-from autotune.cli import cache, probe, record, replay, tune, verify
+from autotune.cli import (
+    cache,
+    capture,
+    compare,
+    export,
+    probe,
+    problems,
+    race,
+    record,
+    replay,
+    tune,
+    verify,
+)
 from autotune.errors import AutotuneError, TuningError
 from autotune.report.terminal import progress
 
@@ -19,9 +31,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (tune.tune, probe.probe, record.record, replay.replay, verify.verify):
+for command in (
+    *(tune.tune, probe.probe, record.record, replay.replay),
+    *(capture.capture, problems.problems, race.race, compare.compare, verify.verify),
+):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
+app.add_typer(export.app, name="export")
 
 
 def main() -> NoReturn:

@@ -3,9 +3,8 @@ from typing import Annotated
 import typer
 
 from autotune.cli import arguments
-from autotune.report.results import print_tuned, tuned_json
-from autotune.report.terminal import duration, print_json, progress
-from autotune.search.descent import Budget, Round
+from autotune.report.results import print_tuned, show_round, tuned_json
+from autotune.report.terminal import print_json, progress
 
 
 def tune(
@@ -14,11 +13,9 @@ def tune(
     space: arguments.SpaceFile = None,
     dtype: arguments.Dtype = None,
     layout: arguments.Layout = None,
-    budget: Annotated[int | None, typer.Option(help="Configs to try for each shape.")] = None,
-    seconds: Annotated[float | None, typer.Option(help="Seconds to search each shape.")] = None,
-    retune: Annotated[
-        bool, typer.Option("--retune", help="Race again, whatever is stored.")
-    ] = False,
+    budget: arguments.Configs = None,
+    seconds: arguments.Seconds = None,
+    retune: arguments.Retune = False,
     recompile: Annotated[
         bool, typer.Option("--recompile", help="Race again, and bypass Triton's binary cache.")
     ] = False,
@@ -27,7 +24,7 @@ def tune(
 ) -> None:
     """Tune a kernel over shapes, and store the winners."""
     todo = arguments.shapes_from(shapes)
-    limits = None if budget is None and seconds is None else Budget(budget, seconds)
+    limits = arguments.budget_from(budget, seconds)
     chosen_space = arguments.space_from(space)
 
     from autotune.campaign.tune import tune_shape
@@ -37,7 +34,7 @@ def tune(
     workload = load_workload(
         kernel, dtype, layout, space=chosen_space, budget=limits, isolate=isolate
     )
-    effort = Effort(retune, recompile, _show_round)
+    effort = Effort(retune, recompile, show_round)
     for shape in todo:
         workload.arguments(shape, "cuda")  # A bad last shape should not wait for the others.
     tuned = []
@@ -48,8 +45,3 @@ def tune(
         print_json([tuned_json(each) for each in tuned])
     else:
         print_tuned(tuned)
-
-
-def _show_round(step: Round) -> None:
-    outcome = f"adopted {step.best}" if step.adopted else "kept" if step.best else "none runs"
-    progress(f"  {step.name:<10} {step.tried:>3} tried  {duration(step.time) or '':>10}  {outcome}")

@@ -1,40 +1,65 @@
 import os
-import subprocess
-import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from autotune.cli import arguments
-from autotune.errors import InputError, TuningError
+from autotune.errors import TuningError
+from autotune.hipblaslt.capture import capture
+from autotune.hipblaslt.deploy import Engagement, engagements
+from autotune.hipblaslt.exported import exported_files
+from autotune.programs import run_workload
+from autotune.report.gemms import engagement_json, print_engagements
 from autotune.report.results import print_uses, use_json
 from autotune.report.terminal import print_json
 from autotune.settings import USAGE_LOG
-from autotune.store.usage import read_uses
+from autotune.store.usage import Use, read_uses
 
 
 def verify(
-    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The workload.")],
+    command: arguments.Command,
+    exported: Annotated[
+        list[Path] | None,
+        typer.Option(help="By default what the environment names, or else the last export."),
+    ] = None,
     json: arguments.Json = False,
 ) -> None:
-    """Run a workload, and show which keys hit and missed. Fails if it used no tuned config."""
+    """Run a workload, and show whether it uses the tuned configs and exported solutions."""
+    files, rows = exported_files(exported or [], command), []
     with tempfile.NamedTemporaryFile(prefix="autotune-") as log:
         environment = os.environ | {USAGE_LOG: log.name}
-        try:
-            status = subprocess.call(command, env=environment, stdout=sys.stderr)
-        except OSError as error:
-            raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
+        if files:
+            captured = capture(command, environment)
+            status, rows = captured.status, list(engagements(files, captured.demands))
+        else:
+            status = run_workload(command, environment)
         uses = read_uses(Path(log.name))
     if json:
-        print_json([use_json(use) for use in uses])
-    elif uses:
-        print_uses(uses)
-    if status != 0:
+        print_json([*map(use_json, uses), *map(engagement_json, rows)])
+    else:
+        if uses:
+            print_uses(uses)
+        print_engagements(rows)
+    if status:
         raise TuningError(f"the workload failed with exit status {status}")
-    if not any(use.is_tuned for use in uses):
-        cause = (
-            "every key missed" if uses else "it called no kernel that has configs to choose from"
+    if fault := _fault(uses, rows):
+        raise TuningError(fault)
+
+
+def _fault(uses: Sequence[Use], rows: Sequence[Engagement]) -> str | None:
+    statuses = [row.status for row in rows]
+    if "ignored" in statuses:
+        return (
+            f"{statuses.count('ignored')} GEMM(s) did not run the solution in "
+            f"{rows[statuses.index('ignored')].file}: the workload may not be told of the file, "
+            "may load another build of hipBLASLt, or may call it by a path that skips the file"
         )
-        raise TuningError(f"the workload used no tuned config: {cause}")
+    if "not logged" in statuses:
+        return "this hipBLASLt does not log which solution ran; that came with ROCm 6.4"
+    if "engaged" in statuses or any(use.is_tuned for use in uses):
+        return None
+    cause = "every key missed" if uses else "it called no kernel that has configs to choose from"
+    return f"the workload used no tuned config: {cause}" + ", and no exported GEMM" * bool(rows)

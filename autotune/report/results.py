@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from autotune.report.terminal import duration, print_table, say
+from autotune.report.terminal import duration, print_table, progress, say
+from autotune.search.descent import Round
 from autotune.space.values import show
-from autotune.store.records import Comparison, Problem, Record
+from autotune.store.records import Problem, Record
 from autotune.store.usage import Use
 from autotune.targets import INTERPRETER
 
@@ -27,8 +28,9 @@ def _provenance(problem: Problem) -> str:
     return f"{problem.device} ({problem.arch}, {problem.cu_count} CUs), Triton {problem.triton}"
 
 
-def _verdict(comparison: Comparison | None) -> str | None:
-    return f"{comparison.speedup:.2f}x {comparison.verdict}" if comparison else None
+def show_round(step: Round) -> None:
+    outcome = f"adopted {step.best}" if step.adopted else "kept" if step.best else "none runs"
+    progress(f"  {step.name:<10} {step.tried:>3} tried  {duration(step.time) or '':>10}  {outcome}")
 
 
 def _rates(tuned: "TunedShape") -> dict[str, float | None]:
@@ -78,9 +80,9 @@ def print_tuned(tuned: Sequence["TunedShape"]) -> None:
                 duration(each.result.us),
                 f"{each.result.spread:.1%}",
                 _rate(each),
-                _verdict(each.result.gain) or "start fails",
+                each.result.gain or "start fails",
                 duration(each.result.library.baseline_us if each.result.library else None),
-                _verdict(each.result.library),
+                each.result.library,
                 f"{each.result.seconds:.1f} s" if each.raced else "stored",
             )
             for each in tuned
@@ -130,7 +132,7 @@ def print_record(record: Record) -> None:
     say(f"{problem.kernel} {show(problem.key | problem.constants)}: {_provenance(problem)}")
     say("; ".join(f"{name}: {layout}" for name, layout in problem.operands.items()))
     for result in record.results[:1]:
-        gain = _verdict(result.gain) or "which fails"
+        gain = result.gain or "which fails"
         say(f"winner: {show(result.config)}")
         say(f"{duration(result.us)}, spread {result.spread:.1%}; against the start, {gain}")
         for note in result.remarks:

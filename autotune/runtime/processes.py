@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import os
-import re
 import resource
 import signal
 import subprocess
@@ -13,13 +12,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO
 
-_CAUSES = (
-    r"LLVM ERROR.*",
-    r"Memory access fault.*",
-    r"Assertion .*",
-    r"(?m)^\w*Error\b.*",
-    r"(?<=error: ).*",
-)
+from autotune.programs import epitaph
 
 
 class Helper:
@@ -78,16 +71,3 @@ def die_with_parent() -> None:
     set_parent_death_signal = 1
     ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-
-def cause_in(log: str) -> str | None:
-    """The line of a process's output that most likely says what went wrong."""
-    for pattern in _CAUSES:
-        if match := re.search(pattern, log):
-            return match[0].strip()[:300]
-    return None
-
-
-def epitaph(code: int, log: str) -> str:
-    ending = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-    return f"{ending}: {cause}" if (cause := cause_in(log)) else ending

@@ -1,6 +1,5 @@
 """One search on the device, begun from what the store knows and saved as it goes."""
 
-import datetime
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -14,10 +13,10 @@ from autotune.runtime.offer import Offer
 from autotune.runtime.options import Options
 from autotune.search.bench import Outcome
 from autotune.search.descent import DEFAULT_CONFIGS, Budget, Descent, Round, descend
-from autotune.search.verdict import judge, spread
+from autotune.search.verdict import spread
 from autotune.space.keys import WARM_STARTS
 from autotune.space.values import Point, show
-from autotune.store.records import Comparison, Measurement, Record, Result, Step
+from autotune.store.records import Measurement, Record, Result, Step, comparison, now
 from autotune.store.store import Store
 from autotune.targets import INTERPRETER
 
@@ -141,7 +140,9 @@ class Race:
             us=statistics.median(descent.samples),
             spread=spread(descent.samples),
             start=descent.start.data,
-            gain=comparison("start", descent.outcomes[best], start) if start.ok else None,
+            gain=comparison("start", descent.outcomes[best].samples, start.samples)
+            if start.ok
+            else None,
             tried=len(descent.outcomes),
             seconds=round(seconds, 2),
             date=now(),
@@ -154,12 +155,3 @@ class Race:
             space=self._domain.outline(),
             specialisation=bench.builder.builds[best].trace.specialisation,
         )
-
-
-def comparison(name: str, ours: Outcome, baseline: Outcome) -> Comparison:
-    verdict = judge(ours.samples, baseline.samples)
-    return Comparison(name, baseline.time, verdict.speedup, verdict.noise, verdict.word)
-
-
-def now() -> str:
-    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")

@@ -14,10 +14,10 @@ from autotune.runtime.device import current_target, is_capturing
 from autotune.runtime.offer import Offer, make_offer
 from autotune.runtime.options import Options
 from autotune.runtime.problems import KeyWatch, check_digest, problem_of
-from autotune.runtime.race import Effort, Race, now
+from autotune.runtime.race import Effort, Race
 from autotune.runtime.subject import Call, Candidate, Subject
 from autotune.space.values import Point, show
-from autotune.store.records import Data, Problem, Record, Result
+from autotune.store.records import Data, Problem, Record, Result, now
 from autotune.store.store import Store
 from autotune.store.usage import Lookup, Use, note_use
 from autotune.targets import Target

@@ -1,18 +1,20 @@
 """The stored format: one record for each problem, as versioned JSON that a person can read."""
 
 import dataclasses
+import datetime
 import json
 import statistics
 import types
 import typing
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
 from autotune.errors import StoreError
 from autotune.fingerprint import digest
+from autotune.search.verdict import judge
 from autotune.space.keys import distance
 from autotune.space.values import canonical
 
@@ -89,6 +91,19 @@ class Comparison:
     speedup: float
     noise: float
     verdict: str
+
+    def __str__(self) -> str:
+        return f"{self.speedup:.2f}x {self.verdict}"
+
+
+def comparison(name: str, ours: Sequence[float], baseline: Sequence[float]) -> Comparison:
+    verdict = judge(ours, baseline)
+    baseline_us = statistics.median(baseline)
+    return Comparison(name, baseline_us, verdict.speedup, verdict.noise, verdict.word)
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
 
 
 @dataclass(frozen=True)
@@ -198,6 +213,10 @@ _field_types = cache(typing.get_type_hints)
 def _checked(data: Any, kind: Any, name: str | None) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
+        return data
+    if origin is typing.Literal:
+        if data not in arguments:
+            raise ValueError(f"{name} cannot be {data!r}")
         return data
     if origin in (types.UnionType, typing.Union):
         return None if data is None else _checked(data, arguments[0], name)

@@ -1,7 +1,6 @@
 """The folder of records: `<kernel>/<key>-<id>.json`, each written atomically under its lock."""
 
 import copy
-import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -13,10 +12,11 @@ from typing import Any
 from filelock import FileLock
 
 from autotune import settings
-from autotune.errors import DeviceLost, InputError, StoreError, warn
-from autotune.files import read_text, write_atomically
+from autotune.errors import DeviceLost
+from autotune.files import write_atomically
 from autotune.space.values import show
-from autotune.store.records import Data, Problem, Record, dumps, loads
+from autotune.store.documents import file_name, locate, read_document
+from autotune.store.records import Data, Problem, Record, dumps
 from autotune.store.tables import read_table
 
 _RECORD_NAME = re.compile(r".*-[0-9a-f]{16}(\.\d+)?\.json")
@@ -88,21 +88,11 @@ class Store:
         write_atomically(path, dumps(vars(record)))
 
     def _locate(self, problem: Problem) -> tuple[Path, Record | None]:
-        """A problem's file. One that cannot be read stays as it is, and the next name is used."""
-        stem = f"{_file_name(show(problem.key)) or 'any'}-{problem.id}"
-        for attempt in itertools.count():
-            name = f"{stem}.{attempt}.json" if attempt else f"{stem}.json"
-            path = self._folder(problem.kernel) / name
-            try:
-                path.stat()
-            except OSError:
-                return path, None
-            if (record := _read(path)) and record.problem == problem:
-                return path, record
-        raise AssertionError("unreachable")
+        stem = f"{file_name(show(problem.key)) or 'any'}-{problem.id}"
+        return locate(self._folder(problem.kernel) / stem, Record, lambda r: r.problem == problem)
 
     def _folder(self, kernel: str) -> Path:
-        return self.root / (_file_name(kernel).strip(".") or "kernel")
+        return self.root / (file_name(kernel).strip(".") or "kernel")
 
     def _paths(self, kernel: str | None) -> list[Path]:
         folders = self.root.glob("*") if kernel is None else [self._folder(kernel)]
@@ -114,7 +104,7 @@ class Store:
         self, kernel: str | None = None, sizes: Mapping[str, Any] | None = None
     ) -> dict[Path, Record]:
         """The readable records, of one kernel and with the given key values if those are named."""
-        found = ((path, _read(path)) for path in self._paths(kernel))
+        found = ((path, read_document(path, Record)) for path in self._paths(kernel))
         return {
             path: record
             for path, record in found
@@ -137,21 +127,8 @@ class Store:
                 path.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> Record | None:
-    try:
-        record: Record = loads(read_text(path), Record)
-    except (StoreError, InputError) as error:
-        warn(f"{path} is kept but not used: {error}")
-        return None
-    return record
-
-
 @lru_cache(maxsize=2**16)
 def _winner(path: Path, modified: int) -> list[tuple[Problem, Data]]:
     """Cached, so that tuning n shapes reads n files and not n squared."""
-    record = _read(path)
+    record = read_document(path, Record)
     return [(record.problem, record.results[0].config)] if record and record.results else []
-
-
-def _file_name(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_=.,-]+", "_", text.replace(" ", ","))[:100]

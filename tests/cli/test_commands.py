@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from autotune import Space
-from autotune.runtime.race import now
 from autotune.search.landscape import read_landscape
+from autotune.store.records import now
 from autotune.store.store import Store
 from tests.support import CHECKOUT, DEVICE, a_problem, a_record, write
 

@@ -1,4 +1,5 @@
 import csv
+import math
 
 import pytest
 import torch
@@ -26,15 +27,16 @@ def operands(M, N, K, layout="NT", dtype=torch.bfloat16):
     return matrix(M, K, layout[0]), matrix(K, N, layout[1])
 
 
-def assert_right(a, b, c):
-    expected = a.double() @ b.double()
-    torch.testing.assert_close(c.double(), expected, rtol=2**-7, atol=2**-12 * a.shape[1] ** 0.5)
+def assert_right(a, b, c, bias=None):
+    expected = a.double() @ b.double() + (0 if bias is None else bias)
+    torch.testing.assert_close(c.double(), expected, rtol=2**-7, atol=2**-12 * a.shape[-1] ** 0.5)
 
 
-def run(a, b, **knobs):
-    c = torch.full((len(a), b.shape[1]), float("nan"), dtype=a.dtype, device=DEVICE)
-    gemm.fn(a, b, c, *c.shape, a.shape[1], True, triton.Config(TILE | knobs))
-    assert_right(a, b, c)
+def run(a, b, bias=None, **knobs):
+    (*batch, M, K), N = a.shape, b.shape[-1]
+    c = torch.full((*batch, M, N + 8), float("nan"), dtype=a.dtype, device=DEVICE)[..., :N]
+    gemm.fn(a, b, c, bias, math.prod(batch), M, N, K, True, triton.Config(TILE | knobs))
+    assert_right(a, b, c, bias)
 
 
 @pytest.mark.launches
@@ -60,6 +62,23 @@ def test_the_descriptor_kernel_is_right_for_any_layout(layout, store):
 
 
 @pytest.mark.launches
+@pytest.mark.parametrize("knobs", [{}, {"SPLIT_K": 3}, {"TMA": "whole"}, {"TMA": "halves"}])
+def test_a_bias_is_added_once_on_every_path(knobs):
+    a, b = operands(24, 88, 104, dtype=torch.float16)
+    run(a, b, 10 * torch.randn(88, device=DEVICE).half(), **knobs)
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize("split", [1, 3])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_batch_may_be_transposed_or_broadcast(monkeypatch, split, is_shared):
+    monkeypatch.setattr(module, "current_target", lambda: target_named("gfx942"))
+    a = torch.randn(3, 100, 21, device=DEVICE).bfloat16().mT
+    b = torch.randn(1 if is_shared else 3, 100, 40, device=DEVICE).bfloat16().expand(3, -1, -1)
+    run(a, b, torch.randn(40, device=DEVICE).bfloat16(), SPLIT_K=split)
+
+
+@pytest.mark.launches
 @pytest.mark.parametrize("M", [16, 50, 16 * 9])
 def test_the_chiplet_order_visits_every_tile(monkeypatch, M):
     monkeypatch.setattr(module, "current_target", lambda: target_named("gfx942"))
@@ -71,7 +90,7 @@ def test_a_first_call_is_tuned_checked_and_stored():
     a, b = operands(5, 33, 70)
     assert_right(a, b, matmul(a, b))
     (record,) = stored()
-    assert record.problem.key == {"M": 8, "N": 33, "K": 70}
+    assert record.problem.key == {"B": 1, "M": 8, "N": 33, "K": 70}
     assert record.problem.device == current_target().name
     assert "wrong" not in {measurement.status for measurement in record.measurements}
     assert torch.equal(matmul(a[:, :0], b[:0]), a.new_zeros(5, 33))
@@ -88,19 +107,23 @@ def test_winners_at_awkward_sizes_match_a_wider_reference(shape):
 def test_operands_past_two_to_the_31_elements():
     a, b = operands(2**17 + 16, 16, 2**14, "NT")
     c = a.new_empty(len(a), 16)
-    gemm.fn(a, b, c, *c.shape, a.shape[1], True, triton.Config(TILE))
+    gemm.fn(a, b, c, None, 1, *c.shape, a.shape[1], True, triton.Config(TILE))
     assert_right(a[-32:], b, c[-32:])
 
 
 def test_bad_operands_are_refused():
     with pytest.raises(InputError, match="cannot multiply"):
         matmul(meta(2, 3), meta(4, 5))
+    with pytest.raises(InputError, match="cannot multiply"):
+        matmul(meta(2, 2, 3), meta(4, 3, 5))
+    with pytest.raises(InputError, match=r"bias must be .* \[5\]"):
+        matmul(meta(2, 3), meta(3, 5), bias=meta(2))
     with pytest.raises(InputError, match="bf16"):
         matmul(meta(2, 3), meta(3, 5, dtype=torch.float16))
 
 
 def lattice_for(arch, M, N, K):
-    return SPACE.bind(target_named(arch), {"M": M, "N": N, "K": K, "describable": True})
+    return SPACE.bind(target_named(arch), {"B": 1, "M": M, "N": N, "K": K, "describable": True})
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
@@ -134,7 +157,7 @@ def test_each_knob_reaches_amds_backend(arch):
     configs = [triton.Config(start | move, num_stages=2) for move in [{}, *moves]]
     configs += [triton.Config(start, num_stages=1), triton.Config(start, 8, num_stages=2)]
     a, w, c = meta(512, 4096), meta(512, 4096), meta(512, 512)
-    probe = autotune(configs)(gemm.fn).probe(a, w.T, c, 512, 512, 4096, True, target=arch)
+    probe = autotune(configs)(gemm.fn).probe(a, w.T, c, None, 1, 512, 512, 4096, True, target=arch)
     unchanged = [record.config.kwargs for record in probe if record.status != "ok"]
     assert unchanged == ([start | {"kpack": 2}] if arch == "gfx950" else [])
     assert "16x16" in probe[0].matrix_instruction and "32x32" in probe[1].matrix_instruction
@@ -145,5 +168,15 @@ def test_each_knob_reaches_amds_backend(arch):
 @pytest.mark.parametrize("M", [16, 2048])
 def test_every_start_config_fits_uses_matrix_cores_and_does_not_spill(arch, M):
     a, w, c = meta(M, 4096), meta(8192, 4096), meta(M, 8192)
-    start = gemm.probe(a, w.T, c, M, 8192, 4096, True, target=arch, limit=1)[0]
+    start = gemm.probe(a, w.T, c, None, 1, M, 8192, 4096, True, target=arch, limit=1)[0]
+    assert (start.status, start.spills) == ("ok", 0) and start.matrix_instruction
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "sm_90"])
+@pytest.mark.parametrize("batch", [(), (4,)])
+def test_a_bias_and_a_batch_compile(arch, batch):
+    a, b, c = (meta(*batch, 512, 512) for _ in "abc")
+    sizes = (math.prod(batch), 512, 512, 512, not batch)
+    start = gemm.probe(a, b, c, meta(512), *sizes, target=arch, limit=1)[0]
     assert (start.status, start.spills) == ("ok", 0) and start.matrix_instruction

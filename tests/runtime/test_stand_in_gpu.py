@@ -6,7 +6,7 @@ import triton
 
 from autotune import AutotuneWarning, Space, autotune
 from autotune.runtime.compiler.pool import POOL
-from tests.stand_in_gpu import StandInDriver
+from tests.stand_ins.gpu import StandInDriver
 from tests.support import Clock, stored
 from tests.toys import plain_gemm
 

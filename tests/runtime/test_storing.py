@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from autotune import AutotuneWarning, Budget, Space, autotune
-from autotune.runtime.race import now
+from autotune.store.records import now
 from autotune.store.store import Store
 from autotune.store.tables import write_table
 from tests.support import Clock, run_python, start_python, stored, write

@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from autotune.errors import one_line
+from autotune.programs import cause_in, epitaph
 from autotune.runtime.compiler import triton_api
 from autotune.runtime.compiler.binary import Binary, Failure, summarise, too_large
-from autotune.runtime.processes import cause_in, die_with_parent, epitaph
+from autotune.runtime.processes import die_with_parent
 
 Answer = Binary | Failure | None
 """None means that the kernel could not be rebuilt here."""

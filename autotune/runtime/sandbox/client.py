@@ -12,11 +12,12 @@ import torch
 
 from autotune import settings
 from autotune.errors import one_line, warn
+from autotune.programs import cause_in
 from autotune.runtime.access import access
 from autotune.runtime.compiler import triton_api
 from autotune.runtime.compiler.binary import Failure
 from autotune.runtime.compiler.shipping import ship
-from autotune.runtime.processes import Helper, cause_in
+from autotune.runtime.processes import Helper
 from autotune.runtime.sandbox.worker import Request, Storage
 from autotune.runtime.tensors import tensors_in
 from autotune.runtime.trace import bind_launch, rehearsal

@@ -1,3 +1,5 @@
+"""The command line, run in the test's own process."""
+
 import json
 import sys
 import warnings
@@ -21,10 +23,3 @@ class Cli:
 
     def json(self, *arguments):
         return json.loads(self(*arguments, "--json").out)
-
-
-@pytest.fixture
-def cli(capfd, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    return Cli(capfd, monkeypatch)

@@ -1,0 +1,156 @@
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune import rocm
+from autotune.cli import arguments
+from autotune.cli.cache import select_records
+from autotune.errors import InputError, warn
+from autotune.files import read_text
+from autotune.hipblaslt.deploy import Placement, Selection, select_races
+from autotune.hipblaslt.exported import network_file_system, remember_export
+from autotune.hipblaslt.formats import aiter, override, tunableop
+from autotune.hipblaslt.formats.base import DeploymentFile
+from autotune.report.gemms import placement_json, print_placements
+from autotune.report.results import source_of
+from autotune.report.terminal import print_json, print_table, progress
+from autotune.store.token_tables import Layout, for_aiter, for_vllm, write_token_tables
+
+app = typer.Typer(help="Write winners in the form that a workload reads.", rich_markup_mode=None)
+
+Output = Annotated[Path, typer.Argument(metavar="OUT", help="Rows that it has are kept.")]
+Only = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[GEMMS]...", help="Only the GEMMs in these logs or lists."),
+]
+Build = Annotated[str | None, typer.Option(help="A hash or architecture, if several were raced.")]
+Replace = Annotated[bool, typer.Option("--replace", help="Replace rows that have the same key.")]
+
+
+@app.command("override")
+def override_(
+    out: Output,
+    only: Only = None,
+    build: Build = None,
+    replace: Replace = False,
+    json: arguments.Json = False,
+) -> None:
+    """hipBLASLt's own override file, for ROCm 6.4 and later."""
+    selection = _select(only, build)
+    file = override.OverrideFile(out, _present(out), selection.library)
+    if kind := network_file_system(out):
+        warn(f"{out} is on {kind}, and hipBLASLt may reopen it for each GEMM: use a local disk")
+    _export(selection, [file], replace, json, {override.VARIABLE: out.absolute()})
+
+
+@app.command("tunableop")
+def tunableop_(
+    out: Output,
+    only: Only = None,
+    python: Annotated[str, typer.Option(help="The workload's, to ask its torch.")] = sys.executable,
+    validators: Annotated[
+        Path | None, typer.Option(help="Or a results file that the workload's torch wrote.")
+    ] = None,
+    devices: Annotated[
+        int | None, typer.Option(min=1, help="By default the GPUs here, or 8.")
+    ] = None,
+    build: Build = None,
+    replace: Replace = False,
+    json: arguments.Json = False,
+) -> None:
+    """PyTorch TunableOp's results, a file for each device: OUT.csv becomes OUT0.csv and so on."""
+    selection, name = _select(only, build), out.absolute()
+    target = (
+        tunableop.read_validators(validators) if validators else tunableop.ask_validators(python)
+    )
+    count = devices or len(rocm.visible_gpus()) or 8
+    paths = [tunableop.device_path(name, device) for device in range(count)]
+    files = [tunableop.TunableOpFile(path, _present(path), target) for path in paths]
+    switches = {"PYTORCH_TUNABLEOP_ENABLED": 1, "PYTORCH_TUNABLEOP_TUNING": 0}
+    _export(selection, files, replace, json, {**switches, tunableop.VARIABLE: name})
+
+
+@app.command("aiter")
+def aiter_(
+    out: Output,
+    only: Only = None,
+    cu_count: Annotated[int | None, typer.Option(min=1, help="If the race could not tell.")] = None,
+    build: Build = None,
+    replace: Replace = False,
+    json: arguments.Json = False,
+) -> None:
+    """aiter's table of tuned GEMMs. Start from a copy of yours, as OUT will replace it."""
+    selection = _select(only, build)
+    if not (cu_count := cu_count or selection.library.cu_count):
+        raise InputError("aiter's rows need the GPU's CU count; give it with --cu-count")
+    file = aiter.AiterFile(out, _present(out), selection.library.gfx, cu_count)
+    _export(selection, [file], replace, json, {aiter.VARIABLE: out.absolute()})
+
+
+def _select(only: list[str] | None, build: str | None) -> Selection:
+    return select_races([d.gemm for d in arguments.demands_from(only)] if only else None, build)
+
+
+def _present(path: Path) -> str:
+    return read_text(path) if path.exists() else ""
+
+
+def _export(
+    selection: Selection,
+    files: Sequence[DeploymentFile],
+    replace: bool,
+    json: bool,
+    environment: dict[str, object],
+) -> None:
+    placements: dict[Placement, None] = {}  # Several devices' files mostly say the same.
+    for file in files:
+        placed = selection.place(file, replace)
+        placements |= dict.fromkeys(placed)
+        if any(each.outcome == "written" for each in placed):
+            file.save()
+            progress(f"wrote {file.path}")
+    if json:
+        print_json([placement_json(each) for each in placements])
+    else:
+        print_placements(list(placements))
+    if any(each.outcome in ("written", "already there") for each in placements):
+        remember_export(files[0].path)
+        variables = (f"{name}={shlex.quote(str(value))}" for name, value in environment.items())
+        progress(
+            f"check it, and time the whole workload: {' '.join(variables)} autotune verify -- CMD"
+        )
+    else:
+        progress("nothing was written")
+
+
+def _add_token_table(name: str, layout: Layout, project: str) -> None:
+    @app.command(name, help=f"A tuned Triton kernel's winners by token count, as {project} reads.")
+    def command(
+        out: Annotated[
+            str, typer.Argument(metavar="OUT", help="It may hold {N}, {K}, {device}...")
+        ],
+        kernel: Annotated[str, typer.Option(help="The kernel, as `cache list` names it.")],
+        by: Annotated[str, typer.Option(help="The key that counts tokens.")] = "M",
+        shape: arguments.Key = None,
+        replace: Replace = False,
+        json: arguments.Json = False,
+    ) -> None:
+        stored = select_records(kernel, shape).values()
+        records = [r for r in stored if r.results and source_of(r.problem) == "device"]
+        if not records:
+            raise InputError(f"no winner of {kernel} on a GPU is stored")
+        tables = write_token_tables(out, records, by, layout, replace)
+        if json:
+            print_json([asdict(table) for table in tables])
+        else:
+            rows = ((t.path, " ".join(t.written) or None, " ".join(t.kept) or None) for t in tables)
+            print_table(["file", "written", "kept as they were"], rows)
+
+
+_add_token_table("aiter-triton", for_aiter, "aiter")
+_add_token_table("vllm", for_vllm, "vLLM")

@@ -1,0 +1,1 @@
+"""The bridge to hipBLASLt: a workload's GEMMs, races among solutions, and deploying the winners."""

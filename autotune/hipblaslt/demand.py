@@ -1,0 +1,45 @@
+"""How often a workload asks for each GEMM, and which solutions served it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from autotune.hipblaslt.gemm import Gemm
+
+
+@dataclass(frozen=True)
+class Demand:
+    gemm: Gemm
+    count: int = 1
+    ran: Counter[int] = field(default_factory=Counter)
+    """Calls by solution index, where the source says."""
+    workspace: int | None = None
+    """The bytes that the caller lent the library."""
+    name: str = ""
+
+    @classmethod
+    def once(cls, gemm: Gemm, index: int | None) -> "Demand":
+        return cls(gemm, 1, Counter({} if index is None else {index: 1}))
+
+    @property
+    def index(self) -> int | None:
+        """The solution that served it most."""
+        return max(self.ran, key=self.ran.__getitem__, default=None)
+
+    def __add__(self, other: "Demand") -> "Demand":
+        return replace(
+            self,
+            count=self.count + other.count,
+            ran=self.ran + other.ran,
+            workspace=other.workspace if self.workspace is None else self.workspace,
+            name=self.name or other.name,
+        )
+
+
+def ranked(demands: Iterable[Demand]) -> list[Demand]:
+    """One for each GEMM, the most called first."""
+    merged: dict[str, Demand] = {}
+    for demand in demands:
+        key = demand.gemm.id
+        merged[key] = merged[key] + demand if key in merged else demand
+    return sorted(merged.values(), key=lambda demand: -demand.count)

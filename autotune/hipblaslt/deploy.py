@@ -1,0 +1,125 @@
+"""Putting winners into a deployment file, and checking that a workload then runs them."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from autotune.errors import InputError
+from autotune.hipblaslt.demand import Demand
+from autotune.hipblaslt.formats.base import DeploymentFile, Unfit
+from autotune.hipblaslt.gemm import Gemm
+from autotune.hipblaslt.library import Library
+from autotune.hipblaslt.results import Race, Solution, folder, stored_races
+
+Placed = Literal["written", "already there", "kept", "collision", "unfit", "no gain", "not raced"]
+
+_Sharing = defaultdict[Hashable, list[tuple[Gemm, Solution | None]]]
+"""The GEMMs behind each of a file's keys, with their winners."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    gemm: Gemm
+    outcome: Placed
+    index: int | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The races to export, all from one library."""
+
+    library: Library
+    races: list[Race]
+    unraced: list[Gemm]
+
+    def place(self, file: DeploymentFile, replace: bool = False) -> list[Placement]:
+        """Add the adopted winners to a file's entries, and say what became of every GEMM."""
+        if cause := file.misfit(self.library):
+            raise InputError(
+                f"{cause}, but the races ran on {self.library}; an index means something else in "
+                "every other build"
+            )
+        sharing: _Sharing = defaultdict(list)
+        raced = [(race.gemm, race.winner) for race in self.races]
+        for gemm, winner in [*raced, *((gemm, None) for gemm in self.unraced)]:
+            with suppress(Unfit):
+                sharing[file.key(gemm)].append((gemm, winner))
+        placements = [_place(file, race, sharing, replace) for race in self.races]
+        return placements + [Placement(gemm, "not raced") for gemm in self.unraced]
+
+
+def select_races(gemms: Sequence[Gemm] | None, build: str | None) -> Selection:
+    wanted = {gemm.id: gemm for gemm in gemms or ()}
+    races = [r for r in stored_races().values() if gemms is None or r.gemm.id in wanted]
+    races = [race for race in races if (build or "") in str(race.library)]
+    libraries = list(dict.fromkeys(race.library for race in races))
+    if not libraries:
+        raise InputError(f"no such race is stored in {folder()}; run `autotune race` first")
+    if len(libraries) > 1:
+        raise InputError(f"choose with --build among {'; '.join(map(str, libraries))}")
+    raced = {race.gemm.id for race in races}
+    return Selection(libraries[0], races, [g for id, g in wanted.items() if id not in raced])
+
+
+def _place(file: DeploymentFile, race: Race, sharing: _Sharing, replace: bool) -> Placement:
+    gemm, winner = race.gemm, race.adopted
+    if winner is None:
+        return Placement(gemm, "no gain", reason=race.decision)
+    try:
+        key = file.key(gemm)
+    except Unfit as cause:
+        return Placement(gemm, "unfit", winner.index, str(cause))
+    # The row would also serve a GEMM on which its solution was never timed or checked.
+    for other, theirs in sharing[key]:
+        if theirs is None or theirs.index != winner.index:
+            wish = f"wants solution {theirs.index}" if theirs else "has no winner"
+            reason = f"the file cannot tell it from {other}, which {wish}"
+            return Placement(gemm, "collision", winner.index, reason)
+    if present := {entry.index for entry in file.entries if entry.key == key}:
+        if present == {winner.index}:
+            return Placement(gemm, "already there", winner.index)
+        if not replace:
+            reason = "the file has another row for it; --replace would drop that"
+            return Placement(gemm, "kept", winner.index, reason)
+    file.add(race, winner)
+    is_usual = (gemm.alpha, gemm.beta) == (1, 0)
+    caveat = "" if is_usual else "the row also serves every other alpha and beta, unchecked"
+    return Placement(gemm, "written", winner.index, caveat)
+
+
+@dataclass(frozen=True)
+class Engagement:
+    """An exported row, beside what a workload did."""
+
+    file: str
+    gemm: Gemm
+    exported: int
+    ran: dict[int, int]
+    """Calls by solution index."""
+    status: Literal["engaged", "ignored", "not logged", "not called"]
+
+
+def engagements(files: Iterable[DeploymentFile], demands: Sequence[Demand]) -> Iterator[Engagement]:
+    for file in files:
+        calls = defaultdict(list)
+        for demand in demands:
+            with suppress(Unfit):
+                calls[file.key(demand.gemm)].append(demand)
+        indices = defaultdict(set)  # A key may have several rows, for several GPUs or as fallbacks.
+        rows = [(e.key, e.gemm, e.index) for e in file.entries if e.gemm and e.index is not None]
+        for key, _, index in rows:
+            indices[key].add(index)
+        for key, gemm, index in {row[0]: row for row in rows}.values():
+            if not calls[key]:
+                yield Engagement(str(file.path), gemm, index, {}, "not called")
+            for demand in calls[key]:
+                call = (str(file.path), demand.gemm, index, dict(demand.ran))
+                if not demand.ran:
+                    yield Engagement(*call, "not logged")
+                else:
+                    yield Engagement(
+                        *call, "engaged" if {*demand.ran} <= indices[key] else "ignored"
+                    )

@@ -1,0 +1,1 @@
+"""The files by which a workload is told which solutions to use."""

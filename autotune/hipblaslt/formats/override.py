@@ -1,0 +1,65 @@
+"""hipBLASLt's own override file, which `HIPBLASLT_TUNING_OVERRIDE_FILE` names."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.hipblaslt.datatypes import DATATYPES
+from autotune.hipblaslt.formats.base import DeploymentFile, Entry, Unfit
+from autotune.hipblaslt.gemm import Gemm
+from autotune.hipblaslt.library import Library
+from autotune.hipblaslt.output import OVERRIDE_COLUMNS, parse_rows
+from autotune.hipblaslt.results import Race, Solution
+
+VARIABLE = "HIPBLASLT_TUNING_OVERRIDE_FILE"
+FIRST_LINE = "Git Version: "
+
+_PIECES = re.compile(r"(?m)^ *transA,.*\n.*|^.+")
+
+
+class OverrideFile(DeploymentFile):
+    def __init__(self, path: Path, text: str, library: Library | None = None) -> None:
+        if library is not None and not library.reads_overrides:
+            raise InputError(f"{library} reads no override file: that came with ROCm 6.4")
+        if library is not None and not text.strip():
+            text = FIRST_LINE + library.git
+        if not (version := re.match(rf"\s*{FIRST_LINE}(\S+)", text)):
+            raise InputError(f"{path} is no override file: it does not begin {FIRST_LINE!r}")
+        self.path, self.git = path, version[1]
+        self._is_rocm_7 = library.is_rocm_7 if library else "transA," in text
+        self._archs = set(re.findall(r",(gfx[0-9a-f]+)", text))
+        self.entries = [self._entry(piece) for piece in _PIECES.findall(text.lstrip())]
+
+    def _entry(self, text: str) -> Entry:
+        try:
+            (row,) = parse_rows(text)
+            return Entry(text, self.key(row.gemm), row.gemm, row.index)
+        except (ValueError, Unfit):  # The library skips such lines too.
+            return Entry(text)
+
+    def key(self, gemm: Gemm) -> Hashable:
+        if not self._is_rocm_7 and gemm.compute_type not in DATATYPES:
+            raise Unfit(f"ROCm 6.4 cannot read the compute type {gemm.compute_type} from it")
+        types = [gemm.a_type, gemm.c_type, *[gemm.b_type] * self._is_rocm_7]
+        sizes = (gemm.batch_count, gemm.m, gemm.n, gemm.k, gemm.transA != "N", gemm.transB != "N")
+        return (*sizes, gemm.compute_type, *(name.replace("_fnuz", "") for name in types))
+
+    def row(self, race: Race, winner: Solution) -> str:
+        gemm, library, us = race.gemm, race.library, winner.us or 1
+        cells: dict[str, object] = {"bias_type": gemm.d_type, **library.options_for(gemm)}
+        cells |= {"bias_vector": int(gemm.bias_vector), "us": f"{us:.6g}"}
+        cells |= {"hipblaslt-Gflops": f"{gemm.work.flops / us / 1e3:.6g}"}
+        cells |= {"hipblaslt-GB/s": f"{gemm.work.bytes / 2**30 / us * 1e6:.6g}"}
+        cells |= {"solution_index": winner.index, "gcnArchName": library.arch}
+        cells |= {"CUs": library.cu_count or 0}
+        values = ",".join(str(cells.get(column, 0)) for column in OVERRIDE_COLUMNS.split(","))
+        # ROCm 7 reads only the row that follows a header.
+        return f"    {OVERRIDE_COLUMNS}\n    {values}" if self._is_rocm_7 else f"    {values}"
+
+    def misfit(self, library: Library) -> str | None:
+        if self.git != library.git:  # The library compares them letter for letter.
+            return f"{self.path} is for build {self.git}"
+        if others := self._archs - {library.gfx}:
+            return f"{self.path} is for {min(others)}"
+        return None

@@ -1,0 +1,238 @@
+"""A GEMM as hipBLASLt sees it. Fields are named as `hipblaslt-bench`'s options are.
+
+The library is column-major, so torch swaps the operands: its A is torch's second, m is torch's N
+and n is torch's M.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+from autotune.errors import InputError, unknown
+from autotune.fingerprint import digest
+from autotune.hipblaslt.datatypes import COMPUTE_TYPES, DATATYPES, library_name
+from autotune.targets import Work
+
+LAYOUTS = ("NT", "NN", "TN", "TT")
+"""How torch's `a @ b` is stored: N by rows, T by columns. NT is `x @ w.T`, a linear layer."""
+
+MX_SCALE = 3
+"""Scale modes are 0 for none, 1 for a tensor, 2 for a row, and from here on for blocks."""
+
+_SCALE_MODES = {"s": 1, "v": 2, "true": 1, "false": 0}
+OPERAND_TYPES = ("a_type", "b_type", "c_type", "d_type")
+
+
+@dataclass(frozen=True)
+class Gemm:
+    m: int
+    n: int
+    k: int
+    lda: int
+    ldb: int
+    ldc: int
+    ldd: int
+    transA: str = "N"
+    transB: str = "N"
+    batch_count: int = 1
+    stride_a: int = 0
+    stride_b: int = 0
+    stride_c: int = 0
+    stride_d: int = 0
+    alpha: float = 1.0
+    beta: float = 0.0
+    a_type: str = "f16_r"
+    b_type: str = "f16_r"
+    c_type: str = "f16_r"
+    d_type: str = "f16_r"
+    compute_type: str = "f32_r"
+    scale_type: str = ""
+    scaleA: int = 0
+    scaleB: int = 0
+    scaleC: int = 0
+    scaleD: int = 0
+    bias_vector: bool = False
+    bias_source: str = "d"
+    bias_type: str = ""
+    activation_type: str = "none"
+    aux_type: str = ""
+    api_method: str = "c"
+    any_stride: bool = False
+    more: dict[str, str] = field(default_factory=dict, hash=False)
+    """Rare options that are set, such as `swizzleA`. A switch has the value `true`."""
+
+    @cached_property
+    def id(self) -> str:
+        """The same for one GEMM, whichever kind of log or list it came from."""
+        idle = {"api_method", "any_stride", "scale_type"}
+        idle |= set() if self.bias_vector else {"bias_type", "bias_source"}
+        idle |= set() if "use_e" in self.more else {"aux_type"}
+        return digest({name: value for name, value in asdict(self).items() if name not in idle})
+
+    @property
+    def torch_sizes(self) -> dict[str, int]:
+        return {"M": self.n, "N": self.m, "K": self.k}
+
+    @property
+    def torch_layout(self) -> str:
+        return self.transB + self.transA
+
+    @property
+    def is_mx(self) -> bool:
+        return max(self.scaleA, self.scaleB) >= MX_SCALE
+
+    @property
+    def is_grouped(self) -> bool:
+        return "grouped_gemm" in self.more
+
+    @property
+    def work(self) -> Work:
+        a, b, d = (DATATYPES[name].bits for name in (self.a_type, self.b_type, self.d_type))
+        # An operand with no batch stride is shared by the whole batch.
+        copies_a, copies_b = (self.batch_count if s else 1 for s in (self.stride_a, self.stride_b))
+        outputs = self.m * self.n * self.batch_count
+        bits = self.k * (self.m * a * copies_a + self.n * b * copies_b) + outputs * d
+        return Work(2 * outputs * self.k, bits / 8, min(a, b))
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether no operand is a slice of a wider one."""
+        return all(getattr(self, name) == size for name, size in self.least_leading.items())
+
+    @property
+    def least_leading(self) -> dict[str, int]:
+        return _least_leading(self.m, self.n, self.k, self.transA, self.transB)
+
+    @property
+    def features(self) -> list[str]:
+        """What it does beyond one plain product."""
+        present = {
+            f"batch {self.batch_count}": self.batch_count > 1,
+            f"alpha {self.alpha:g}": self.alpha != 1,
+            f"beta {self.beta:g}": self.beta != 0,
+            "bias": self.bias_vector,
+            self.activation_type: self.activation_type != "none",
+            "MX" if self.is_mx else "scales": any(getattr(self, f"scale{x}") for x in "ABCD"),
+            f"compute {self.compute_type}": self.compute_type != _usual_compute(self.a_type),
+        }
+        rare = ["grouped"] if self.is_grouped else list(self.more)
+        return [feature for feature, is_set in present.items() if is_set] + rare
+
+    @property
+    def types(self) -> str:
+        inputs = dict.fromkeys([self.a_type, self.b_type])
+        output = "" if list(inputs) == [self.d_type] else f"->{self.d_type}"
+        return f"{'*'.join(inputs)}{output}".replace("_r", "")
+
+    @property
+    def details(self) -> str:
+        slices = [] if self.is_packed else [f"ld {self.lda},{self.ldb},{self.ldd}"]
+        return " ".join([self.types, *self.features, *slices])
+
+    def __str__(self) -> str:
+        return f"m={self.m} n={self.n} k={self.k} {self.transA}{self.transB} {self.details}"
+
+    def options(self) -> dict[str, str]:
+        """The inverse of `gemm_from`. Options at their default are left out where that is safe."""
+        optional = {f"scale{x}" for x in "ABCD"} | {"bias_vector", "any_stride"}
+        optional |= {"scale_type", "bias_type", "aux_type"}
+        values = {
+            name: _text(value)
+            for name, value in asdict(self).items()
+            if name != "more" and (value or name not in optional)
+        }
+        return values | self.more
+
+
+_KINDS = {each.name: each.type for each in fields(Gemm) if each.name != "more"}
+
+
+def gemm_from(options: Mapping[str, Any]) -> Gemm:
+    """A GEMM from the bench's options. What they leave out is filled in as the bench would."""
+    texts = {name: _text(value) for name, value in options.items()}
+    precision = texts.pop("precision", "f16_r")
+    texts = dict.fromkeys(OPERAND_TYPES, precision) | texts
+    if missing := [size for size in "mnk" if size not in texts]:
+        raise InputError(f"it has no size {missing[0]}")
+    given: dict[str, Any] = {"transA": "N", "transB": "N", "batch_count": 1}
+    given |= {name: _value(name, text) for name, text in texts.items() if name in _KINDS}
+    given.setdefault("compute_type", _usual_compute(given["a_type"]))
+    m, n, k, trans_a, trans_b = (given[name] for name in ("m", "n", "k", "transA", "transB"))
+    for name, least in _least_leading(m, n, k, trans_a, trans_b).items():
+        given.setdefault(name, least)
+    if given["batch_count"] > 1:
+        columns = {"a": m if trans_a != "N" else k, "b": k if trans_b != "N" else n, "c": n, "d": n}
+        for operand, count in columns.items():
+            given.setdefault(f"stride_{operand}", given[f"ld{operand}"] * count)
+    if given.get("bias_vector"):
+        given.setdefault("bias_type", given["d_type"])
+    more = {name: text for name, text in texts.items() if name not in _KINDS and _is_set(text)}
+    return Gemm(**given, more=more)
+
+
+def torch_gemm(
+    M: int, N: int, K: int, dtype: str = "bf16", layout: str = "NT", **options: Any
+) -> Gemm:
+    """What the library is asked for when torch multiplies `a[M, K] @ b[K, N]`."""
+    if layout.upper() not in LAYOUTS:
+        raise InputError(unknown("layout", layout, LAYOUTS))
+    trans_b, trans_a = list(layout.upper())
+    sizes = {"m": N, "n": M, "k": K, "transA": trans_a, "transB": trans_b}
+    return gemm_from(sizes | {"precision": dtype} | options)
+
+
+def _least_leading(m: int, n: int, k: int, trans_a: str, trans_b: str) -> dict[str, int]:
+    lda, ldb = m if trans_a == "N" else k, k if trans_b == "N" else n
+    return {"lda": lda, "ldb": ldb, "ldc": m, "ldd": m}
+
+
+def _usual_compute(input_type: str) -> str:
+    return {"f64_r": "f64_r", "i8_r": "i32_r"}.get(input_type, "f32_r")
+
+
+def _text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
+
+
+def _is_set(text: str) -> bool:
+    return text.lower() != "false" and bool(text.strip("0."))
+
+
+def _value(name: str, text: str) -> Any:
+    kind = _KINDS[name]
+    if kind is bool:
+        return _is_set(text)
+    if kind is not str:
+        return _number(name, text)
+    if name in OPERAND_TYPES:
+        if (datatype := library_name(text)) is None:
+            raise InputError(unknown("datatype", text, DATATYPES))
+        return datatype
+    if name == "compute_type":
+        compute = text.removeprefix("c_").replace("_fast", "")  # As masks 64 and 128 spell it.
+        if compute not in COMPUTE_TYPES:
+            raise InputError(unknown("compute type", text, COMPUTE_TYPES))
+        return compute
+    if name in ("transA", "transB"):
+        if text.upper() not in ("N", "T", "C"):
+            raise InputError(f"{name} must be N or T, not {text!r}")
+        return text.upper()
+    # The library prints words such as "non-supported type" for a type that is not set.
+    is_optional_type = name in ("bias_type", "aux_type", "scale_type")
+    return (library_name(text) or "") if is_optional_type else text
+
+
+def _number(name: str, text: str) -> float:
+    if name.startswith("scale") and text in _SCALE_MODES:
+        return _SCALE_MODES[text]
+    is_real = _KINDS[name] is float
+    least = -math.inf if is_real else int(name in ("m", "n", "batch_count"))
+    try:
+        number = float(text) if is_real else int(text)
+        if least <= number and abs(number) < 2**63:
+            return number
+    except ValueError:
+        pass
+    raise InputError(f"{name} cannot be {text[:40]!r}")

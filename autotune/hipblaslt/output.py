@@ -1,0 +1,153 @@
+"""What `hipblaslt-bench` prints. Columns differ between releases, so they are read by name."""
+
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from autotune.errors import InputError
+from autotune.hipblaslt.commands import demand_from
+from autotune.hipblaslt.datatypes import DATATYPES
+from autotune.hipblaslt.gemm import Gemm
+from autotune.hipblaslt.library import Library
+
+OVERRIDE_COLUMNS = (
+    "transA,transB,grouped_gemm,batch_count,m,n,k,alpha,lda,stride_a,beta,ldb,stride_b,ldc,"
+    "stride_c,ldd,stride_d,a_type,b_type,c_type,d_type,compute_type,scaleA,scaleB,scaleC,scaleD,"
+    "amaxD,activation_type,bias_vector,bias_type,rotating_buffer,hipblaslt-Gflops,hipblaslt-GB/s,"
+    "us,solution_index,gcnArchName,CUs"
+)
+"""ROCm 6.4's override files have no header, and exactly these columns."""
+
+_HEADER = re.compile(r"(?:\[\d+\]:?\s*)?(transA,.*)")
+_VALUES = re.compile(r"(?:\[\d+\]:?\s*)?([NTC],\s*[NTC],.*)")
+_DETAIL = re.compile(r"--(Solution index|Solution name|kernel name):\s*(\S+)")
+_FAILURES = re.compile(
+    r"(?i)no solution found.*|no paths matched.*|MX data types do not support.*"
+    r"|Initialization of microscaling.*|Option \S+ is not defined.*"
+    r"|(?:Invalid|Missing required) value for.*|Invalid Device ID.*|hipBLASLt status error.*"
+)
+_GEMM_COLUMNS = re.compile(
+    r"trans[AB]|[mnkMNK]|batch_count|grouped_gemm|alpha|beta|ld.|stride_.|\w+_type|scale[A-D]"
+    r"|amaxD|swizzle_.|bias_vector"
+)
+
+
+@dataclass
+class Row:
+    """One solution's line. The number in brackets before it is only a position, and is dropped."""
+
+    cells: dict[str, str]
+
+    @property
+    def us(self) -> float | None:
+        us = _number(self.cells.get("us"))
+        return us if us is not None and 0 < us < math.inf else None
+
+    @property
+    def index(self) -> int | None:
+        names = ("Solution index", "solution_index", "soulution_index")  # So spelt in ROCm 6.4.
+        text = next((self.cells[name] for name in names if name in self.cells), "")
+        return int(text) if re.fullmatch(r"-?\d{1,18}", text) else None
+
+    @property
+    def name(self) -> str:
+        return self.cells.get("Solution name", "")
+
+    @property
+    def gemm(self) -> Gemm:
+        options = {name: cell for name, cell in self.cells.items() if _GEMM_COLUMNS.fullmatch(name)}
+        if options.get("batch_count") == "1":  # The bench makes up strides that no log shows.
+            options = {name: cell for name, cell in options.items() if "stride" not in name}
+        # Up to ROCm 6.2 only the output's type is shown.
+        return demand_from({"precision": options.get("d_type", "f16_r")} | options).gemm
+
+    @property
+    def error(self) -> float | None:
+        """Against the CPU, in the Frobenius norm. None if it was not verified."""
+        return _number(self.cells.get("norm_error", self.cells.get("norm_error_1")))
+
+    def fault(self, gemm: Gemm) -> str | None:
+        """Why a verified row is wrong. The bench itself names a winner, and exits 0, regardless."""
+        output = DATATYPES[gemm.d_type]
+        is_coarse = gemm.compute_type not in ("f32_r", "f64_r", "i32_r")
+        tolerance = max(output.tolerance, DATATYPES["bf16_r"].tolerance * is_coarse)
+        if self.error is not None and not abs(self.error) <= tolerance:
+            return f"its error against the CPU is {self.error:.3g}"
+        # The bench's loosest step, 10%, is less than the spacing of 8-bit floats.
+        if "failed" in (self.cells.get("atol"), self.cells.get("rtol")) and output.bits > 8:
+            return "some elements are off by more than 10%"
+        return None
+
+
+@dataclass(frozen=True)
+class Output:
+    library: Library | None = None
+    memory: float | None = None
+    """The device's, in bytes."""
+    offered: int | None = None
+    rotated_copies: int | None = None
+    rows: list[Row] = field(default_factory=list)
+    failure: str | None = None
+    """Several failures end with exit status 0, and one even prints a row."""
+
+
+def parse_output(text: str, device: int | None = None) -> Output:
+    def found(pattern: str) -> str | None:
+        return match[1] if (match := re.search(pattern, text)) else None
+
+    number = r"\d+" if device is None else device
+    gpu = re.search(rf"Device ID {number} :(.*?)(gfx\S+)\s+(?:with ([\d.]+) GB)?", text)
+    version, git = found(r"hipBLASLt version: (\d+)"), found(r"hipBLASLt git version: (\S+)")
+    offered, copies = found(r"Is supported (\d+)"), found(r"Needed block count: (\d+)")
+    failure = _FAILURES.search(text)
+    return Output(
+        Library(int(version), git, gpu[2], gpu[1].strip()) if version and git and gpu else None,
+        float(gpu[3]) * 1e9 if gpu and gpu[3] else None,
+        int(offered) if offered else None,
+        int(copies) if copies else None,
+        parse_rows(text),
+        failure[0].strip()[:300] if failure else None,
+    )
+
+
+def parse_rows(text: str) -> list[Row]:
+    """Every whole row, less the copy of one that follows `Winner:`."""
+    rows: list[Row] = []
+    header = _cells(OVERRIDE_COLUMNS)
+    current, is_copy = None, False
+    for line in map(str.strip, text.splitlines()):
+        if line.startswith("Winner:"):
+            current, is_copy = None, bool(rows)
+        elif match := _HEADER.match(line):
+            current, header = None, _cells(match[1])
+        elif match := _VALUES.match(line):
+            cells = _cells(match[1])
+            is_whole = len(cells) == len(header)
+            current = Row(dict(zip(header, cells, strict=True))) if is_whole else None
+            if current and not is_copy:
+                rows.append(current)
+            is_copy = False
+        elif current and (match := _DETAIL.match(line)):
+            current.cells[match[1]] = match[2]
+    return rows
+
+
+def sound_rows(output: Output) -> list[Row]:
+    """The rows of a saved output, unless it records a failure."""
+    faults = (row.fault(row.gemm) for row in output.rows)
+    if cause := output.failure or next(filter(None, faults), None):
+        raise InputError(f"it records a failed run: {cause}")
+    if not output.rows:
+        raise InputError("it is the bench's output, but ends before any result")
+    return output.rows
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split(",")]
+
+
+def _number(text: str | None) -> float | None:
+    with suppress(ValueError):
+        return None if text is None else float(text)
+    return None

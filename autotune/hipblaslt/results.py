@@ -1,0 +1,87 @@
+"""Finished races on disk: `hipblaslt/<arch>-<build>/<sizes>-<id>.json` in the store's folder."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from autotune import settings
+from autotune.files import write_atomically
+from autotune.fingerprint import digest
+from autotune.hipblaslt.gemm import Gemm
+from autotune.hipblaslt.library import Library
+from autotune.store.documents import file_name, locate, read_document
+from autotune.store.records import Comparison, dumps
+
+RACES = "hipblaslt"
+"""Their folder, and the name that `cache` knows them by."""
+
+Decision = Literal[
+    "adopt", "keep the default", "no correct solution", "nothing to deploy", "failed"
+]
+
+
+@dataclass(frozen=True)
+class Solution:
+    index: int
+    name: str = ""
+    raced_us: float | None = None
+    """From the race, which runs hot and picks the luckiest of many. It decides nothing."""
+    us: float | None = None
+    """The median of its replays."""
+    spread: float | None = None
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Race:
+    gemm: Gemm
+    library: Library
+    workspace: int
+    date: str
+    decision: Decision
+    timed: int = 0
+    """How many solutions the race timed."""
+    default: Solution | None = None
+    challenger: Solution | None = None
+    """The fastest correct solution other than the default."""
+    gain: Comparison | None = None
+    """The challenger against the default, from replays that did not choose it."""
+    others: list[Solution] = field(default_factory=list)
+    """The other finalists, and the fast solutions that failed their check."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def winner(self) -> Solution | None:
+        """What should run."""
+        return {"adopt": self.challenger, "keep the default": self.default}.get(self.decision)
+
+    @property
+    def adopted(self) -> Solution | None:
+        return self.challenger if self.decision == "adopt" else None
+
+
+def folder() -> Path:
+    return settings.cache_dir() / RACES
+
+
+def load_race(gemm: Gemm, library: Library) -> Race | None:
+    return _locate(gemm, library)[1]
+
+
+def save_race(race: Race) -> None:
+    path = _locate(race.gemm, race.library)[0]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, dumps(vars(race)))
+
+
+def stored_races() -> dict[Path, Race]:
+    """Links are never followed: whatever they lead to is not the store's to list or delete."""
+    paths = sorted(folder().glob("*/*.json"))
+    own = (p for p in paths if not any(part.is_symlink() for part in (p, *p.parents[:2])))
+    return {path: race for path in own if (race := read_document(path, Race))}
+
+
+def _locate(gemm: Gemm, library: Library) -> tuple[Path, Race | None]:
+    build = file_name(f"{library.gfx}-{library.git}-{digest(asdict(library))[:8]}")
+    stem = folder() / build / f"{gemm.m}x{gemm.n}x{gemm.k}-{gemm.id}"
+    return locate(stem, Race, lambda race: (race.gemm.id, race.library) == (gemm.id, library))

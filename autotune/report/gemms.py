@@ -1,0 +1,135 @@
+"""A workload's GEMMs, their races and their deployment."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from autotune.hipblaslt.demand import Demand
+from autotune.hipblaslt.deploy import Engagement, Placement
+from autotune.hipblaslt.gemm import Gemm
+from autotune.hipblaslt.results import Race, Solution
+from autotune.report.terminal import duration, print_table, say
+
+
+def gemm_json(gemm: Gemm) -> dict[str, Any]:
+    return {**asdict(gemm), **gemm.torch_sizes, "layout": gemm.torch_layout}
+
+
+def demand_json(demand: Demand) -> dict[str, Any]:
+    calls = {"count": demand.count, "solution_index": demand.index, "workspace": demand.workspace}
+    return {"name": demand.name, **gemm_json(demand.gemm), **calls}
+
+
+def torch_shape(gemm: Gemm) -> str:
+    return f"{gemm.n}x{gemm.m}x{gemm.k} {gemm.torch_layout}"
+
+
+def _library_shape(gemm: Gemm) -> str:
+    return f"{gemm.m}x{gemm.n}x{gemm.k} {gemm.transA}{gemm.transB}"
+
+
+_GEMM_COLUMNS = ["library m x n x k", "torch M x N x K", "details"]
+
+
+def _gemm_cells(gemm: Gemm, name: str = "") -> list[str]:
+    return [_library_shape(gemm), torch_shape(gemm), f"{name} {gemm.details}".strip()]
+
+
+def print_demands(demands: Sequence[Demand]) -> None:
+    print_table(
+        [">calls", *_GEMM_COLUMNS, "solution"],
+        (
+            (f"{d.count:,}", *_gemm_cells(d.gemm, d.name), ", ".join(map(str, d.ran)) or None)
+            for d in demands
+        ),
+    )
+
+
+def race_json(race: Race) -> dict[str, Any]:
+    return {
+        **gemm_json(race.gemm),
+        "default_index": race.default and race.default.index,
+        "winner_index": race.winner and race.winner.index,
+        "verdict": race.gain.verdict if race.gain else race.decision,
+        **{name: value for name, value in asdict(race).items() if name != "gemm"},
+    }
+
+
+def _time(solution: Solution | None) -> str | None:
+    if solution is None or solution.us is None:
+        return "wrong" if solution and solution.fault else None
+    return f"{duration(solution.us)} ({solution.spread or 0:.1%})"
+
+
+def _claim(race: Race) -> str | None:
+    raced_us = race.challenger and race.challenger.raced_us
+    return f"{race.gain.baseline_us / raced_us:.2f}x" if race.gain and raced_us else None
+
+
+def print_races(races: Sequence[Race]) -> None:
+    for library in dict.fromkeys(race.library for race in races):
+        own = [race for race in races if race.library == library]
+        say(str(library))
+        print_table(
+            [
+                *_GEMM_COLUMNS,
+                *(">default", ">time (spread)", ">challenger", ">time (spread)"),
+                *("replayed", ">in the race (inflated)", "decision"),
+            ],
+            (
+                (
+                    *_gemm_cells(race.gemm),
+                    *(race.default and race.default.index, _time(race.default)),
+                    *(race.challenger and race.challenger.index, _time(race.challenger)),
+                    *(race.gain, _claim(race), race.decision),
+                )
+                for race in own
+            ),
+        )
+        for race in own:
+            for remark in _remarks(race):
+                say(f"{_library_shape(race.gemm)}: {remark}")
+
+
+def _remarks(race: Race) -> list[str]:
+    remarks = list(race.notes)
+    if wrong := [solution for solution in race.others if solution.fault]:
+        remarks.append(f"{len(wrong)} fast solution(s) failed; {wrong[0].index}: {wrong[0].fault}")
+    return remarks
+
+
+def placement_json(placement: Placement) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(placement).items() if name != "gemm"}
+    return gemm_json(placement.gemm) | fields
+
+
+def print_placements(placements: Sequence[Placement]) -> None:
+    print_table(
+        [*_GEMM_COLUMNS, ">solution", "outcome", "note"],
+        ((*_gemm_cells(p.gemm), p.index, p.outcome, p.reason) for p in placements),
+    )
+
+
+def engagement_json(engagement: Engagement) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(engagement).items() if name != "gemm"}
+    return gemm_json(engagement.gemm) | fields | {"hit": engagement.status == "engaged"}
+
+
+def print_engagements(engagements: Sequence[Engagement]) -> None:
+    called = [each for each in engagements if each.status != "not called"]
+    if called:
+        print_table(
+            [*_GEMM_COLUMNS, ">exported", "ran (calls)", "status"],
+            (
+                (
+                    *_gemm_cells(each.gemm),
+                    each.exported,
+                    ", ".join(f"{index} ({calls})" for index, calls in each.ran.items()) or None,
+                    each.status.upper() if each.status == "ignored" else each.status,
+                )
+                for each in called
+            ),
+        )
+    for file, count in Counter(e.file for e in engagements if e.status == "not called").items():
+        say(f"{file}: {count} row(s) were never called for")

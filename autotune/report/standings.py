@@ -1,0 +1,94 @@
+"""A comparison of Triton with the vendor library: as a table, as CSV and as JSON."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from autotune.campaign.standing import Standing
+from autotune.files import csv_line, write_atomically
+from autotune.report.gemms import demand_json, torch_shape
+from autotune.report.terminal import duration, print_table, say
+from autotune.search.verdict import spread
+from autotune.space.values import show
+from autotune.targets import INTERPRETER, Target
+
+_ARMS = ("triton", "library", "raced")
+_CSV_PROBLEM = ("name", "M", "N", "K", "layout", "batch_count", "a_type", "bias_vector", "count")
+
+
+def standing_json(standing: Standing, target: Target) -> dict[str, Any]:
+    return demand_json(standing.demand) | _figures(standing, target)
+
+
+def _figures(standing: Standing, target: Target) -> dict[str, Any]:
+    figures: dict[str, Any] = {"status": standing.status, "winner": standing.winner}
+    for name in _ARMS:
+        arm, gain = standing.arm(name), standing.gain(name)
+        figures |= {f"{name}_us": arm and arm.us, f"{name}_spread": arm and spread(arm.samples)}
+        if name != "library":
+            figures[f"{name}_speedup"] = gain and gain.speedup
+            figures[f"{name}_verdict"] = gain and gain.verdict
+    return figures | {
+        "saved_us": standing.saved_us,
+        "configs": standing.configs,
+        "raced_index": standing.solution and standing.solution.index,
+        "notes": standing.notes,
+        "source": "interpreted" if target is INTERPRETER else "device",
+        "device": target.name,
+    }
+
+
+def write_csv(path: Path, standings: Sequence[Standing], target: Target) -> None:
+    rows = [
+        {name: demand_json(standing.demand)[name] for name in _CSV_PROBLEM}
+        | _figures(standing, target)
+        | {"configs": "; ".join(map(show, standing.configs)), "notes": "; ".join(standing.notes)}
+        for standing in standings
+    ]
+    lines = [csv_line(rows[0]), *(csv_line(map(_cell, row.values())) for row in rows)]
+    write_atomically(path, "".join(lines))
+
+
+def _cell(value: object) -> object:
+    """Text that a spreadsheet would run as a formula is marked as text."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return round(value, 4) if isinstance(value, float) else value
+
+
+def print_standings(standings: Sequence[Standing], target: Target, library: str) -> None:
+    def label(standing: Standing) -> str:
+        gemm = standing.demand.gemm
+        return f"{standing.demand.name} {torch_shape(gemm)} {gemm.details}".strip()
+
+    def time(standing: Standing, name: str) -> str | None:
+        arm = standing.arm(name)
+        return f"{duration(arm.us)} ({spread(arm.samples):.1%})" if arm else None
+
+    def outcome(standing: Standing) -> str:
+        names = [library if arm.name == "library" else arm.name for arm in standing.leaders]
+        return "tie: " * (len(names) > 1) + ", ".join(names) or standing.status
+
+    if target is INTERPRETER:
+        say("INTERPRETED on the CPU; the times say nothing of a GPU")
+    else:
+        say(f"{target.name} ({target.arch}, {target.cu_count} CUs)")
+    arms = _ARMS if any(standing.arm("raced") for standing in standings) else _ARMS[:2]
+    times = [f">{library if name == 'library' else name} (spread)" for name in arms]
+    print_table(
+        ["torch M x N x K", ">calls", *times, "triton vs default", "winner", ">saved"],
+        (
+            (
+                *(label(each), f"{each.demand.count:,}", *(time(each, name) for name in arms)),
+                *(each.gain("triton"), outcome(each), duration(each.saved_us or None)),
+            )
+            for each in standings
+        ),
+    )
+    if total := sum(each.default_us for each in standings):
+        saved = sum(each.saved_us for each in standings)
+        say(f"The winners save {duration(saved)} of {duration(total)} ({saved / total:.1%}).")
+    say()
+    for each in standings:
+        for line in [*(f"triton {show(config)}" for config in each.configs), *each.notes]:
+            say(f"{label(each)}: {line}")

@@ -1,0 +1,41 @@
+"""Finding and reading the store's files. One that cannot be read is never overwritten."""
+
+import itertools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from autotune.errors import InputError, StoreError, warn
+from autotune.files import read_text
+from autotune.store.records import loads
+
+Document = TypeVar("Document")
+
+
+def read_document(path: Path, kind: type[Document]) -> Document | None:
+    try:
+        document: Document = loads(read_text(path), kind)
+    except (StoreError, InputError) as error:
+        warn(f"{path} is kept but not used: {error}")
+        return None
+    return document
+
+
+def locate(
+    stem: Path, kind: type[Document], is_wanted: Callable[[Document], bool]
+) -> tuple[Path, Document | None]:
+    """The wanted document among `stem.json`, `stem.1.json` and so on, or else the free name."""
+    for attempt in itertools.count():
+        path = Path(f"{stem}.{attempt}.json" if attempt else f"{stem}.json")
+        try:
+            path.stat()
+        except OSError:
+            return path, None
+        if (document := read_document(path, kind)) and is_wanted(document):
+            return path, document
+    raise AssertionError("unreachable")
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_=.,-]+", "_", text.replace(" ", ","))[:100]

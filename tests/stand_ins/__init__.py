@@ -1,0 +1,27 @@
+"""Imitations of what needs an AMD GPU. Their output is synthetic, in the real formats."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+
+class StandIn:
+    """One of this folder's programs, on the PATH. It acts as `behave` last told it to."""
+
+    def __init__(self, module, path, monkeypatch):
+        self.path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        program = Path(__file__).with_name(f"{module}.py")
+        path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{program}" "$0" "$@"\n')
+        path.chmod(0o755)
+        monkeypatch.setenv("PATH", str(path.parent), prepend=os.pathsep)
+        self.behave()
+
+    def behave(self, **scenario):
+        Path(f"{self.path}.scenario").write_text(json.dumps(scenario))
+        Path(f"{self.path}.calls").write_text("")
+
+    @property
+    def calls(self):
+        return [json.loads(line) for line in Path(f"{self.path}.calls").read_text().splitlines()]
