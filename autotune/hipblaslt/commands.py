@@ -67,7 +67,7 @@ def parse_logged(arguments: str) -> Demand:
     names = list(options)
     if "activation_type" in options:  # A cut in the timing options that follow loses nothing.
         tail = names[names.index("activation_type") + 1 :]
-        options = {n: v for n, v in options.items() if n not in tail or n in _KNOWN}
+        options = {n: v for n, v in options.items() if n not in tail or _is_known(n)}
     elif names and options[names[-1]] == "true" and names[-1] not in _SWITCHES:
         raise InputError("it is cut short")
     # The library always logs its strides before its types, and ends after the compute type.
@@ -77,6 +77,10 @@ def parse_logged(arguments: str) -> Demand:
     if not (is_typed or ("activation_type" if goes_on else "compute_type") in options):
         raise InputError("it is cut short")
     return demand_from(options)
+
+
+def _is_known(option: str) -> bool:
+    return option in _KNOWN or option.startswith("group_")
 
 
 def _last_word(text: str, known: tuple[str, ...]) -> str:
