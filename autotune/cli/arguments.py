@@ -51,6 +51,25 @@ Device = Annotated[int, typer.Option(min=0, help="The GPU's number.")]
 Configs = Annotated[int | None, typer.Option(help="Configs to try for each shape.")]
 Seconds = Annotated[float | None, typer.Option(help="Seconds to search each shape.")]
 Retune = Annotated[bool, typer.Option("--retune", help="Race again, whatever is stored.")]
+BenchPath = Annotated[Path | None, typer.Option("--bench", help="Where hipblaslt-bench is.")]
+Workspace = Annotated[
+    int | None,
+    typer.Option(min=0, help="MiB that the workload lends. By default the log's, or 76."),
+]
+OneGemm = Annotated[
+    str | None, typer.Argument(metavar="[GEMM]", help="A log, a list, or torch's MxNxK in bf16.")
+]
+BenchCommand = Annotated[str | None, typer.Option(help="Or the GEMM as a hipblaslt-bench command.")]
+Rank = Annotated[
+    int, typer.Option(min=1, help="Which of a file's GEMMs, as `problems` ranks them.")
+]
+Lean = Annotated[bool, typer.Option("--lean", help="Keep only the epilogue that the GEMM needs.")]
+Arch = Annotated[str | None, typer.Option(help="The GPU, such as gfx942 or MI300A.")]
+Partition = Annotated[str | None, typer.Option(help="SPX, DPX, TPX, QPX or CPX.")]
+CuCount = Annotated[int | None, typer.Option(min=1, help="The GPU's or partition's CUs.")]
+Logic = Annotated[Path | None, typer.Option(help="hipBLASLt's logic files, to complete names.")]
+TensileTree = Annotated[Path | None, typer.Option(help="Your tensilelite folder.")]
+TreePython = Annotated[str, typer.Option(help="The Python that can run that tree.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -76,6 +95,15 @@ def demands_from(arguments: list[str], dtype: str = "bf16", layout: str = "NT") 
             sizes = {name: str(size) for name, size in parse_shape(argument).sizes.items()}
             demands.append(typed_demand(sizes | {"dtype": dtype, "layout": layout}))
     return ranked(demands)
+
+
+def one_demand(source: str | None, command: str | None, rank: int) -> Demand:
+    if (source is None) == (command is None):
+        raise InputError("give one GEMM: a log, a list or MxNxK, or else --bench-command")
+    demands = [parse_command(command or "")] if source is None else demands_from([source])
+    if rank > len(demands):
+        raise InputError(f"there is no problem {rank}: there are {len(demands)}")
+    return demands[rank - 1]
 
 
 def _is_file(argument: str) -> bool:

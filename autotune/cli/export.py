@@ -79,7 +79,7 @@ def tunableop_(
 def aiter_(
     out: Output,
     only: Only = None,
-    cu_count: Annotated[int | None, typer.Option(min=1, help="If the race could not tell.")] = None,
+    cu_count: arguments.CuCount = None,
     build: Build = None,
     replace: Replace = False,
     json: arguments.Json = False,

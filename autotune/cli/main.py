@@ -18,6 +18,7 @@ from autotune.cli import (
     race,
     record,
     replay,
+    tensile,
     tune,
     verify,
 )
@@ -38,6 +39,7 @@ for command in (
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 app.add_typer(export.app, name="export")
+app.add_typer(tensile.app, name="tensile")
 
 
 def main() -> NoReturn:

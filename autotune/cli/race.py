@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,14 +14,11 @@ from autotune.targets import MIB
 
 def race(
     sources: arguments.Gemms,
-    bench: Annotated[Path | None, typer.Option(help="Where hipblaslt-bench is.")] = None,
+    bench: arguments.BenchPath = None,
     dtype: arguments.ListDtype = "bf16",
     layout: arguments.ListLayout = "NT",
     top: arguments.Top = None,
-    workspace: Annotated[
-        int | None,
-        typer.Option(min=0, help="MiB that the workload lends. By default the log's, or 76."),
-    ] = None,
+    workspace: arguments.Workspace = None,
     seconds: Annotated[float, typer.Option(min=0.1, help="The limit of one run.")] = SECONDS,
     device: arguments.Device = 0,
     retune: arguments.Retune = False,

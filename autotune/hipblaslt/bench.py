@@ -17,7 +17,6 @@ from autotune.hipblaslt.output import Output, parse_output
 from autotune.programs import environment_without, run_tool
 from autotune.targets import MIB, family_of
 
-TORCH_WORKSPACE = 76 * MIB
 SECONDS = 1800.0
 
 HOW_TO_GET = (

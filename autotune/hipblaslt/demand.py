@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from autotune.hipblaslt.gemm import Gemm
+from autotune.targets import MIB
+
+TORCH_WORKSPACE = 76 * MIB
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class Demand:
     def index(self) -> int | None:
         """The solution that served it most."""
         return max(self.ran, key=self.ran.__getitem__, default=None)
+
+    def lent(self, chosen: int | None = None) -> int:
+        """The workspace to time it with: the one chosen, else the caller's, else torch's."""
+        return next(size for size in (chosen, self.workspace, TORCH_WORKSPACE) if size is not None)
 
     def __add__(self, other: "Demand") -> "Demand":
         return replace(

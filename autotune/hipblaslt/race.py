@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.errors import warn
-from autotune.hipblaslt.bench import TORCH_WORKSPACE, Bench, Run
+from autotune.hipblaslt.bench import Bench, Run
 from autotune.hipblaslt.demand import Demand
 from autotune.hipblaslt.output import Row
 from autotune.hipblaslt.results import Decision, Race, Solution, load_race, save_race
@@ -31,7 +31,7 @@ def race_gemm(
     report: Callable[[str], None] = lambda step: None,
 ) -> tuple[Race, bool]:
     """A GEMM's race on this build, and whether it was run now rather than found in the store."""
-    workspace = next(w for w in (workspace, demand.workspace, TORCH_WORKSPACE) if w is not None)
+    workspace = demand.lent(workspace)
     stored = load_race(demand.gemm, bench.library)
     if stored and stored.decision != "failed" and stored.workspace == workspace and not retune:
         return stored, False

@@ -10,6 +10,7 @@ from autotune.hipblaslt.deploy import Engagement, Placement
 from autotune.hipblaslt.gemm import Gemm
 from autotune.hipblaslt.results import Race, Solution
 from autotune.report.terminal import duration, print_table, say
+from autotune.tensilelite.names import tile_of
 
 
 def gemm_json(gemm: Gemm) -> dict[str, Any]:
@@ -51,6 +52,7 @@ def race_json(race: Race) -> dict[str, Any]:
         **gemm_json(race.gemm),
         "default_index": race.default and race.default.index,
         "winner_index": race.winner and race.winner.index,
+        "winner_tile": race.winner and tile_of(race.winner.name),
         "verdict": race.gain.verdict if race.gain else race.decision,
         **{name: value for name, value in asdict(race).items() if name != "gemm"},
     }
@@ -93,7 +95,9 @@ def print_races(races: Sequence[Race]) -> None:
 
 
 def _remarks(race: Race) -> list[str]:
-    remarks = list(race.notes)
+    named = (("default", race.default), ("challenger", race.challenger))
+    tiles = [f"{role}: {tile}" for role, s in named if s and (tile := tile_of(s.name))]
+    remarks = ["; ".join(tiles)] * bool(tiles) + race.notes
     if wrong := [solution for solution in race.others if solution.fault]:
         remarks.append(f"{len(wrong)} fast solution(s) failed; {wrong[0].index}: {wrong[0].fault}")
     return remarks

@@ -11,6 +11,7 @@ from autotune.report.terminal import duration, print_table, say
 from autotune.search.verdict import spread
 from autotune.space.values import show
 from autotune.targets import INTERPRETER, Target
+from autotune.tensilelite.names import tile_of
 
 _ARMS = ("triton", "library", "raced")
 _CSV_PROBLEM = ("name", "M", "N", "K", "layout", "batch_count", "a_type", "bias_vector", "count")
@@ -32,6 +33,7 @@ def _figures(standing: Standing, target: Target) -> dict[str, Any]:
         "saved_us": standing.saved_us,
         "configs": standing.configs,
         "raced_index": standing.solution and standing.solution.index,
+        "raced_tile": standing.solution and tile_of(standing.solution.name),
         "notes": standing.notes,
         "source": "interpreted" if target is INTERPRETER else "device",
         "device": target.name,
@@ -90,5 +92,8 @@ def print_standings(standings: Sequence[Standing], target: Target, library: str)
         say(f"The winners save {duration(saved)} of {duration(total)} ({saved / total:.1%}).")
     say()
     for each in standings:
-        for line in [*(f"triton {show(config)}" for config in each.configs), *each.notes]:
+        winners = [f"triton {show(config)}" for config in each.configs]
+        if each.solution:
+            winners.append(f"raced {each.solution.index} {tile_of(each.solution.name) or ''}")
+        for line in [*winners, *each.notes]:
             say(f"{label(each)}: {line}")

@@ -46,7 +46,8 @@ class Bench(Protocol):
         """Time points well enough to rank them.
 
         Points that are not ready by the `time.monotonic` deadline may be left out, except the
-        first, which is the incumbent.
+        first, which is the incumbent. A bench that settles what a point leaves open may answer
+        with the settled points instead.
         """
 
     def confirm(self, points: Sequence[Point]) -> dict[Point, Outcome]:

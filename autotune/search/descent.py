@@ -6,16 +6,28 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from autotune.errors import InputError, TuningError
 from autotune.search.bench import Bench, Outcome
 from autotune.search.verdict import Verdict, judge
-from autotune.space.domain import Domain
 from autotune.space.keys import is_number
 from autotune.space.values import Point
 
 DEFAULT_CONFIGS = 120
 FINALISTS = 3
+
+
+class Terrain(Protocol):
+    """What the descent needs of a space. `Domain` says what each part means."""
+
+    @property
+    def start(self) -> Point: ...
+    @property
+    def rounds(self) -> Mapping[str, tuple[str, ...]]: ...
+    def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterable[Point]: ...
+    def allowed(self, points: Iterable[Point]) -> Iterable[Point]: ...
+    def misgivings(self, point: Point) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -56,17 +68,21 @@ class Descent:
 
 
 def descend(
-    domain: Domain,
+    domain: Terrain,
     bench: Bench,
     budget: Budget,
     *,
     start: Point | None = None,
     warm: Iterable[Point] = (),
+    once: bool = False,
     is_old: Callable[[Point], bool] = lambda point: False,
     on_sweep: Callable[[Mapping[Point, Outcome]], None] = lambda outcomes: None,
     on_round: Callable[[Round], None] = lambda step: None,
 ) -> Descent:
-    """Search `domain` from `start`, trying the `warm` points first and no point that `is_old`."""
+    """Search `domain` from `start`, trying the `warm` points first and no point that `is_old`.
+
+    The rounds repeat while they have candidates, unless they are to run only `once`.
+    """
     search = _Search(bench, budget, domain.start if start is None else start, on_sweep, on_round)
     search.race("warm start", search.untried(warm))
 
@@ -84,7 +100,7 @@ def descend(
             for position, (name, axes) in enumerate(domain.rounds.items())
         ]
         # When the rounds have nothing left, axes of different rounds may still gain together.
-        if not (
+        if once or not (
             any(raced) or search.race("all", promising(None)) or search.race("all", fresh(None))
         ):
             break

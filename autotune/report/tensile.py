@@ -1,0 +1,110 @@
+"""Decoded names, and the trajectory of a TensileLite search."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from autotune.report.terminal import duration, print_table, progress, say
+from autotune.space.values import encode, show
+from autotune.tensilelite.names import Decoded, describe
+from autotune.tensilelite.parts import Part
+from autotune.tensilelite.tune import Step, Trajectory
+
+_LOGIC = "library/src/amd_detail/rocblaslt/src/Tensile/Logic/asm_full"
+
+
+def decoded_json(decoded: Decoded) -> dict[str, Any]:
+    return {
+        "name": decoded.name,
+        "arch": decoded.arch,
+        "problem_type": decoded.problem_type,
+        "parameters": decoded.parameters,
+        "partial": decoded.is_partial,
+        "missing": [name for names in decoded.missing.values() for name in names],
+        "unknown_tokens": decoded.unknown,
+        "caveats": decoded.caveats,
+    }
+
+
+def print_decoded(decoded: Decoded) -> None:
+    say(decoded.name)
+    say(describe(decoded.parameters))
+    fields = decoded.problem_type | dict(sorted(decoded.parameters.items()))
+    print_table(["parameter", "value"], ((name, show(value)) for name, value in fields.items()))
+    for caveat in decoded.caveats:
+        say(f"PARTIAL: {caveat}")
+    say()
+
+
+def differences(names: Sequence[Decoded]) -> dict[str, list[Any]]:
+    """Each field on which they differ, with None where a name does not give it."""
+    fields = [d.problem_type | d.parameters | dict.fromkeys(d.unknown, "unknown") for d in names]
+    rows = {name: [each.get(name) for each in fields] for own in fields for name in own}
+    return {name: row for name, row in rows.items() if any(value != row[0] for value in row)}
+
+
+def print_differences(names: Sequence[Decoded]) -> None:
+    if not (rows := differences(names)):
+        say("They differ in nothing that their names give.")
+        return
+    print_table(
+        ["parameter", *(f"name {number}" for number in range(1, len(names) + 1))],
+        (
+            (name, *(None if value is None else show(encode(value)) for value in row))
+            for name, row in rows.items()
+        ),
+    )
+
+
+def show_step(step: Step) -> None:
+    outcome = f"adopted {step.kernel}" if step.adopted else "kept"
+    progress(f"{step.round}: {step.timed} timed, {duration(step.us)}, {outcome}")
+    for note in step.notes:
+        progress(f"{step.round}: {note}")
+
+
+def advice(trajectory: Trajectory, part: Part) -> list[str]:
+    if trajectory.objection or trajectory.logic is None:
+        return [f"Do not deploy this kernel: {trajectory.objection}."]
+    folder = shlex.quote(str(trajectory.logic.parent.absolute()))
+    return [
+        "To deploy it, in your hipBLASLt checkout:",
+        f"1. Name {trajectory.logic.name} as the file for its problem type is named in",
+        f"   {_LOGIC}/{part.logic_folder}, if there is one.",
+        f"2. Merge: python tensilelite/Tensile/Utilities/merge.py THAT_FOLDER {folder} merged",
+        "   (TensileMergeLibrary.py in later trees), and copy the result over that folder.",
+        "3. Rebuild hipBLASLt. Indices change, so earlier exports no longer hold.",
+        "4. Capture and race again, to see that the new kernel is now the default.",
+    ]
+
+
+def trajectory_json(trajectory: Trajectory, part: Part) -> dict[str, Any]:
+    paths = {"config": str(trajectory.config), "logic": trajectory.logic and str(trajectory.logic)}
+    verdict = {"deploy": trajectory.objection is None, "advice": advice(trajectory, part)}
+    return asdict(trajectory) | asdict(part) | paths | verdict
+
+
+def print_trajectory(trajectory: Trajectory, part: Part) -> None:
+    say(str(part))
+    print_table(
+        ["round", ">candidates", ">timed", ">best", "", "kernel"],
+        (
+            (s.round, s.candidates, s.timed, duration(s.us), "adopted" * s.adopted, s.kernel)
+            for s in trajectory.steps
+        ),
+    )
+    say()
+    for each in (trajectory.gain, *trajectory.against_library):
+        noise = f"noise {each.noise:.1%}"
+        say(f"against the {each.baseline} ({duration(each.baseline_us)}): {each}, {noise}")
+    for note in [
+        *(f"{s.round}: {n}" for s in trajectory.steps for n in s.notes),
+        *trajectory.notes,
+    ]:
+        say(note)
+    say(f"winner: {trajectory.winner}")
+    say(f"config: {trajectory.config}")
+    say(f"logic: {trajectory.logic or 'none'}")
+    for line in ["", *advice(trajectory, part)]:
+        say(line)

@@ -1,0 +1,105 @@
+"""TensileLite as the descent's bench.
+
+TensileLite derives whatever a candidate leaves free, and reports solutions by name alone. So a
+sweep answers with each name pinned again, and a confirmation shows that the pin gives it back.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InputError, warn
+from autotune.search.bench import Outcome
+from autotune.search.verdict import LEAST_SAMPLES
+from autotune.space.values import Point
+from autotune.targets import family_of
+from autotune.tensilelite.config import Study, pinned
+from autotune.tensilelite.names import decode
+from autotune.tensilelite.rounds import MOST_CANDIDATES
+from autotune.tensilelite.runner import Run, Runner
+
+PASSES = 9
+
+
+class TensileBench:
+    batch_size = MOST_CANDIDATES
+
+    def __init__(self, study: Study, runner: Runner) -> None:
+        self.names: dict[Point, str] = {}
+        self.notes: list[str] = []
+        self._study = study
+        self._runner = runner
+        self._latest: dict[Point, Outcome] = {}
+        self._least_us = family_of(study.part.arch).fastest_possible_us(study.gemm.work)
+
+    def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
+        outcomes = self.measure("sweep", points, 1)
+        return outcomes | {points[0]: self._incumbent(points[0], outcomes)}
+
+    def confirm(self, points: Sequence[Point]) -> dict[Point, Outcome]:
+        def is_enough(outcomes: dict[Point, Outcome]) -> bool:
+            return len(outcomes.get(points[0], Outcome()).samples) >= LEAST_SAMPLES
+
+        outcomes = self.measure("confirm", points, PASSES)
+        if not is_enough(outcomes):
+            outcomes = self.measure("confirm", points, PASSES)
+        incumbent = self._incumbent(points[0], outcomes if is_enough(outcomes) else {})
+        # Nothing may replace an incumbent that it was not timed beside.
+        timed = outcomes if is_enough(outcomes) else {}
+        absent = Outcome("pruned", "pinned by itself, it was not timed")
+        return {point: timed.get(point, absent) for point in points} | {points[0]: incumbent}
+
+    def measure(self, label: str, points: Sequence[Point], passes: int) -> dict[Point, Outcome]:
+        """The solutions that these points became, each with as many samples as the others."""
+        run, folder = self._runner.run(label, self._study, self._study.config(points, passes))
+        self._note_trouble(run, folder)
+        fewest = min(map(len, run.timings.us.values()), default=0)
+        outcomes = {}
+        for name, times in run.timings.us.items():
+            if min(times) < self._least_us:
+                self.notes.append(f"{min(times):.1f} us is beyond the hardware's peak: {name}")
+            elif point := self._resolve(name, points):
+                self.names[point] = name
+                outcomes[point] = Outcome(samples=tuple(times[:fewest]))
+        if passes == 1 or fewest >= LEAST_SAMPLES:
+            self._latest |= outcomes
+        return outcomes
+
+    def _incumbent(self, point: Point, outcomes: dict[Point, Outcome]) -> Outcome:
+        """Its earlier time stands if a run loses it, or else anything at all would replace it."""
+        if point not in outcomes:
+            self.notes.append("THE INCUMBENT WAS NOT TIMED, so this run could not improve on it")
+            warn(f"TensileLite rejected or lost the incumbent, {self.names.get(point, point)}")
+        return outcomes.get(point) or self._latest[point]
+
+    def _note_trouble(self, run: Run, folder: Path) -> None:
+        wrong = sum(fault == "FAILED" for fault in run.timings.faults.values())
+        if wrong:
+            self.notes.append(f"{wrong} kernel(s) gave wrong results and were dropped")
+        elif run.failure:
+            kept = f"; {len(run.timings.us)} timed kernel(s) were kept" * bool(run.timings.us)
+            self.notes.append(f"{run.failure}{kept}; see {folder / 'tensile.log'}")
+
+    def _resolve(self, name: str, points: Sequence[Point]) -> Point | None:
+        """A name pinned again. What names hide, such as K, comes from the likest point."""
+        try:
+            named = pinned(decode(name), self._study.part.arch)
+        except InputError as error:
+            self.notes.append(f"cannot read {name}: {error}")
+            return None
+
+        def differences(point: Point) -> tuple[bool, int]:
+            is_other_tile = _without_depth(point) != _without_depth(named)
+            return is_other_tile, sum(point.get(n, value) != value for n, value in named.items())
+
+        source = min(points, key=differences)
+        if "MatrixInstruction" in source and not differences(source)[0]:
+            named["MatrixInstruction"] = source["MatrixInstruction"]
+        if "UseCustomMainLoopSchedule" in source:
+            named.setdefault("UseCustomMainLoopSchedule", 0)
+        return Point({**source, **named})
+
+
+def _without_depth(kernel: Mapping[str, Any]) -> list[int]:
+    instruction = list(kernel.get("MatrixInstruction", []))
+    return instruction[:2] + instruction[3:]

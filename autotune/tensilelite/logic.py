@@ -1,0 +1,102 @@
+"""Completing a name from the library's logic files, which hold every parameter of a solution."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autotune.errors import InputError, warn
+from autotune.files import read_text
+from autotune.tensilelite import parameters as known
+from autotune.tensilelite.names import DEPTH, Decoded
+from autotune.tensilelite.parameters import Parameters
+from autotune.tensilelite.problem_type import read_prefix, spelt_for
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SIZE_TABLE = re.compile(r"\n- \[2, 3, 0, 1\]\n")
+
+
+def complete(decoded: Decoded, logic: Path) -> Decoded:
+    """Fill in what all the solutions that fit the name agree on."""
+    if not logic.exists():
+        raise InputError(f"there are no logic files at {logic}")
+    found = list(_fitting(decoded, logic))
+    named = [(arch, s) for arch, s in found if decoded.name in _names_of(s)]
+    if not (found := named or found):
+        warn(f"no solution in {logic} fits {decoded.name[:80]}...")
+        return decoded
+    if all(solution.get("CustomKernelName") for _, solution in found):
+        raise InputError("the logic files show it to be a custom kernel: hand-written assembly")
+    first, *others = (_parameters_of(solution) for _, solution in found)
+    agreed = {n: value for n, value in first.items() if all(o.get(n) == value for o in others)}
+    # What the logic does not list is what that release did not have.
+    doubts = [name for name in first if name not in agreed and name not in decoded.parameters]
+    if "MatrixInstruction" in first.keys() - agreed.keys():
+        doubts.append(DEPTH)
+    archs = {arch for arch, _ in found}
+    return replace(
+        decoded,
+        arch=decoded.arch or (archs.pop() if len(archs) == 1 else None),
+        parameters=decoded.parameters | agreed,
+        missing={f"{len(found)} solutions fit the name, and differ in": doubts} if doubts else {},
+    )
+
+
+def _fitting(decoded: Decoded, logic: Path) -> Iterator[tuple[str, Parameters]]:
+    """A library's names need not be those in its logic files, so parameters are compared."""
+    wanted = {n: v for n, v in decoded.parameters.items() if n != "MatrixInstruction"}
+    anchor = "_MT{MacroTile0}x{MacroTile1}x{DepthU}_".format(**wanted)
+    for path in sorted(logic.rglob("*.yaml")) if logic.is_dir() else [logic]:
+        if not _may_hold(path, decoded) or anchor not in (text := read_text(path)):
+            continue
+        arch = re.search(r"\bgfx[0-9a-f]+\b", text)
+        if arch is None or decoded.arch not in (None, arch[0]):
+            continue
+        for solution in _solutions(path):
+            is_named = decoded.name in _names_of(solution)  # Even if the name has gone stale.
+            shape = (
+                solution.get("MIBlock", [])[:2]
+                == decoded.parameters.get("MatrixInstruction", [])[:2]
+            )
+            if is_named or (shape and all(solution.get(n, v) == v for n, v in wanted.items())):
+                yield arch[0], solution
+
+
+def _may_hold(path: Path, decoded: Decoded) -> bool:
+    """Logic files are named for their problem type, and are too many to read them all."""
+    try:
+        theirs, _ = read_prefix(path.stem[path.stem.index("Cijk_") :])
+    except ValueError:
+        return True
+    ours, theirs = (spelt_for("gfx942", each) for each in (decoded.problem_type, theirs))
+    return all(ours[name] == theirs[name] for name in ("TransposeA", "TransposeB", "DataType"))
+
+
+@lru_cache(maxsize=64)
+def _solutions(path: Path) -> list[Parameters]:
+    """From a list, or from the newer map, whose solutions omit their defaults."""
+    try:
+        data = yaml.load(_SIZE_TABLE.split(read_text(path))[0], _LOADER)
+        if isinstance(data, dict):
+            return [data.get("DefaultSolution", {}) | solution for solution in data["Solutions"]]
+        return [dict(solution) for solution in data[5]]
+    except (yaml.YAMLError, LookupError, TypeError, ValueError):
+        warn(f"{path} is skipped: it is not a logic file")
+        return []
+
+
+def _names_of(solution: Parameters) -> list[Any]:
+    return [solution.get("SolutionNameMin"), solution.get("KernelNameMin")]
+
+
+def _parameters_of(solution: Parameters) -> Parameters:
+    parameters = {name: solution[name] for name in known.KNOWN if name in solution}
+    parameters.pop("MatrixInstruction", None)
+    if solution.get("MIBlock") and "MIWaveGroup" in solution:
+        tiling = [*solution["MIWaveTile"], *solution["MIWaveGroup"]]
+        parameters["MatrixInstruction"] = [*solution["MIBlock"][:5], *tiling]
+    return parameters

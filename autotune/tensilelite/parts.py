@@ -1,0 +1,100 @@
+"""The GPU that a kernel is generated for: a whole part, or one partition of it."""
+
+from dataclasses import dataclass, replace
+
+from autotune import rocm
+from autotune.errors import InputError, unknown
+from autotune.targets import family_of, target_named
+
+# Architecture, compute units and chiplets.
+_PARTS = {
+    "MI210": ("gfx90a", 104, 1),
+    "MI250": ("gfx90a", 104, 1),
+    "MI250X": ("gfx90a", 110, 1),
+    "MI300A": ("gfx942", 228, 6),
+    "MI300X": ("gfx942", 304, 8),
+    "MI308X": ("gfx942", 80, 4),
+    "MI325X": ("gfx942", 304, 8),
+    "MI350X": ("gfx950", 256, 8),
+    "MI355X": ("gfx950", 256, 8),
+}
+_PARTITIONS = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4, "CPX": None}
+
+# As the shipped logic files have them. A file that differs would not merge with those.
+_SCHEDULES = {
+    "gfx90a": ("aldebaran", ("0050", "0051", "0052", "0054", "0062", "7400", "740c")),
+    "gfx942": ("aquavanjaram", ("0049", "0050")),
+    "gfx950": ("gfx950", ("75a0",)),
+    "gfx1100": ("navi31", ("73f0",)),
+    "gfx1101": ("navi32", ("73f0",)),
+    "gfx1102": ("navi33", ("73f0",)),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    arch: str
+    cu_count: int
+
+    @property
+    def schedule(self) -> str:
+        return _SCHEDULES.get(self.arch, (self.arch,))[0]
+
+    @property
+    def devices(self) -> list[str]:
+        return [f"Device {number}" for number in _SCHEDULES.get(self.arch, ("", ["73f0"]))[1]]
+
+    @property
+    def isa(self) -> list[int]:
+        return [int(self.arch[3:-2]), int(self.arch[-2]), int(self.arch[-1], 16)]
+
+    @property
+    def chiplets(self) -> int:
+        known = (count for arch, cus, count in _PARTS.values() if Part(arch, cus) == self)
+        return next(known, replace(family_of(self.arch), cu_count=self.cu_count).chiplets)
+
+    @property
+    def is_flagship(self) -> bool:
+        return self.cu_count == family_of(self.arch).cu_count
+
+    @property
+    def logic_folder(self) -> str:
+        """Where its tuned sizes go, below `Logic/asm_full`."""
+        folders = {"gfx90a": f"{self.cu_count}CU/", "gfx950": "gfx950/"}
+        folders["gfx942"] = "gfx942/" if self.is_flagship else f"gfx942_{self.cu_count}cu/"
+        return f"{self.schedule}/{folders.get(self.arch, '')}Equality"
+
+    def __str__(self) -> str:
+        return f"{self.arch} with {self.cu_count} CUs"
+
+
+def arch_named(name: str) -> str:
+    """The architecture of `gfx942` or of `MI300X`."""
+    text = name.strip().lower().partition(":")[0]
+    if text.upper() in _PARTS:
+        return _PARTS[text.upper()][0]
+    if text in ("gfx908", "gfx940", "gfx941"):
+        return text
+    if not text.startswith("gfx"):
+        raise InputError(unknown("GPU", name, [*_SCHEDULES, *_PARTS]))
+    return target_named(text).arch
+
+
+def find_part(
+    name: str | None, partition: str | None = None, cu_count: int | None = None, device: int = 0
+) -> Part:
+    """What is not given comes from this machine's GPU, or else from the flagship part."""
+    here = rocm.gpu_at(device)
+    if not (name := name or (here.arch if here else None)):
+        raise InputError("the GPU is not known here; name it with --arch, as gfx942 or MI300X")
+    arch = arch_named(name)
+    if here and here.arch == arch and name.upper() not in _PARTS and not partition:
+        return Part(arch, cu_count or here.cu_count)
+    family = family_of(arch)
+    _, whole, chiplets = _PARTS.get(name.upper(), (arch, family.cu_count, family.chiplets))
+    mode = (partition or "SPX").upper()
+    if mode not in _PARTITIONS:
+        raise InputError(unknown("partition", partition, _PARTITIONS))
+    if chiplets % (shares := _PARTITIONS[mode] or chiplets):
+        raise InputError(f"{name} has no {mode} mode: its {chiplets} chiplet(s) do not divide so")
+    return Part(arch, cu_count or whole // shares)

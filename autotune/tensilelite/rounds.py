@@ -1,0 +1,204 @@
+"""The six rounds. Each opens one mechanism around the incumbent, and frees what depends on it."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+from autotune.errors import InputError, unknown
+from autotune.space.keys import next_pow2
+from autotune.space.values import Point
+from autotune.targets import family_of
+from autotune.tensilelite.config import Study
+from autotune.tensilelite.instructions import Instruction, bytes_of, depths, is_rdna
+from autotune.tensilelite.parameters import AUTO, Parameters
+from autotune.tensilelite.problem_type import stored_types
+
+MOST_CANDIDATES = 400
+"""Of one round, the nearest to the incumbent first."""
+
+_WIDEST_LOAD = 16
+_MOST_ACCUMULATORS = 256
+_LONGEST_SIDE = 512
+# Waves down, across and along K.
+_WAVES = [waves for waves in itertools.product((1, 2, 4), repeat=3) if math.prod(waves) <= 4]
+_POWERS = (1, 2, 4, 8, 16)
+
+_READS = ("GlobalReadVectorWidthA", "GlobalReadVectorWidthB", "LocalReadVectorWidth")
+_STORES = ("VectorWidthA", "VectorWidthB", "StoreVectorWidth")
+_PADS = ("LdsPadA", "LdsPadB")
+_PAD_BLOCKS = ("LdsBlockSizePerPadA", "LdsBlockSizePerPadB")
+# Wide local reads need this. TensileLite turns it off again where a loop is too short for it.
+_WIDE_LOCAL_READS = {"ClusterLocalRead": 1}
+
+Changes = Iterator[Parameters]
+
+
+def _tiles(study: Study, best: Point) -> Changes:
+    if "MatrixInstruction" not in best:
+        return
+    own, wave_size = Instruction(*best["MatrixInstruction"]), best["WavefrontSize"]
+    most_staged = family_of(study.part.arch).lds_bytes / bytes_of(study.problem_type["DataType"])
+    limits = [min(_LONGEST_SIDE, max(16, next_pow2(s))) for s in (study.gemm.m, study.gemm.n)]
+    freed = _freed(best, *_READS, *_STORES, *_PADS, *_PAD_BLOCKS, "1LDSBuffer", "StaggerUStride")
+    freed |= {"NumLoadsCoalescedA": 1, "NumLoadsCoalescedB": 1, "StoreRemapVectorWidth": 0}
+    freed |= {"MIArchVgpr": False, "WaveSeparateGlobalReadA": 0, "WaveSeparateGlobalReadB": 0}
+    freed |= _WIDE_LOCAL_READS
+    tiles = []
+    for (side, k), (*waves, local_split), tile_m, tile_n, depth in itertools.product(
+        _instructions(study, own).items(),
+        _WAVES,
+        sorted({*_POWERS, own.tile_m}),
+        sorted({*_POWERS, own.tile_n}),
+        sorted({32, 64, 128, 256, 512, best["DepthU"]}),
+    ):
+        mi = Instruction(side, side, k, 1, 1, tile_m, tile_n, *waves)
+        rows, columns = mi.macro_tile
+        if (
+            rows <= limits[0]
+            and columns <= limits[1]
+            and side * side * tile_m * tile_n <= _MOST_ACCUMULATORS * wave_size
+            and depth % (k * local_split) == 0
+            and depth <= max(32, k, next_pow2(study.gemm.k))
+            and (rows + columns) * depth <= most_staged
+        ):
+            sizes = zip((rows, columns, depth), (*own.macro_tile, best["DepthU"]), strict=True)
+            distance = sum(abs(math.log2(ours / theirs)) for ours, theirs in sizes)
+            distance += math.log2(4 / (math.prod(waves) * local_split))  # A CU has four SIMDs.
+            tile = {"MatrixInstruction": list(mi), "DepthU": depth}
+            tiles.append((distance, tile | {"WorkGroup": mi.work_group(wave_size, local_split)}))
+    yield from (freed | tile for _, tile in sorted(tiles, key=lambda each: each[0]))
+
+
+def _instructions(study: Study, own: Instruction) -> dict[int, int]:
+    """Each side's K. TensileLite lets through one that the GPU lacks, to fail in the assembler."""
+    options = {side: depths(study.part.arch, study.problem_type, side) for side in (16, 32)}
+    chosen = {side: ks[0] for side, ks in options.items() if ks}
+    return chosen | ({own.m: own.k} if own.blocks == 1 else {})
+
+
+def _splits(study: Study, best: Point) -> Changes:
+    gemm = study.gemm
+    partial_sum = (
+        gemm.m * gemm.n * gemm.batch_count * bytes_of(study.problem_type["ComputeDataType"])
+    )
+    # Stream-K would reset the split to 0, and leave this round nothing to try.
+    yield {"StreamK": 0, "GlobalSplitU": 1, "GlobalSplitUAlgorithm": "MultipleBuffer"}
+    for split in (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64):
+        if split * max(32, best["DepthU"]) <= gemm.k and split * partial_sum <= study.workspace:
+            for algorithm in ("MultipleBuffer", "MultipleBufferSingleKernel"):
+                yield {"StreamK": 0, "GlobalSplitU": split, "GlobalSplitUAlgorithm": algorithm}
+
+
+def _mappings(study: Study, best: Point) -> Changes:
+    # One that does not divide the CUs is built, and refused only at run time.
+    remaps = [x for x in (*_POWERS, 32) if study.part.cu_count % x == 0]
+    for change in _grid(
+        best,
+        WorkGroupMapping=(*_POWERS, 6, 32),
+        WorkGroupMappingXCC=remaps if family_of(study.part.arch).cus_per_chiplet else [1],
+        StaggerU=(0, 4, 8, 16, 32),
+    ):
+        if best.get("WorkGroupMappingXCCGroup", 0) % change["WorkGroupMappingXCC"]:
+            change["WorkGroupMappingXCCGroup"] = AUTO
+        yield change
+
+
+def _reads(study: Study, best: Point) -> Changes:
+    def widths(datatype: str) -> list[int]:
+        # A wider one can crash TensileLite instead of being rejected.
+        return [width for width in _POWERS if width * bytes_of(datatype) <= _WIDEST_LOAD]
+
+    a, b, _ = map(widths, stored_types(study.problem_type))
+    local = widths(study.problem_type["DataType"])
+    if "MatrixInstruction" in best:
+        mi = Instruction(*best["MatrixInstruction"])
+        local = [w for w in local if w >= mi.m * mi.k * mi.blocks / best["WavefrontSize"]]
+    freed = _freed(best, *_PADS, *_PAD_BLOCKS) | _WIDE_LOCAL_READS
+    return (
+        freed | change for change in _grid(best, **dict(zip(_READS, (a, b, local), strict=True)))
+    )
+
+
+def _stores(study: Study, best: Point) -> Changes:
+    if "MatrixInstruction" not in best:
+        return
+    mi = Instruction(*best["MatrixInstruction"])
+    a, b = (
+        [width for width in _POWERS[:4] if tile % width == 0] for tile in (mi.tile_m, mi.tile_n)
+    )
+    pads = [{name: best.get(name, AUTO) for name in (*_PADS, *_PAD_BLOCKS)}]
+    pads += [_freed(best, *_PAD_BLOCKS) | dict.fromkeys(_PADS, pad) for pad in (AUTO, 0, 4, 8, 16)]
+    for change in _grid(best, **dict(zip(_STORES, (a, b, _POWERS[:4]), strict=True))):
+        if not best.get("SourceSwap") or change["StoreVectorWidth"] <= change["VectorWidthA"]:
+            yield from (change | pad for pad in pads)
+
+
+def _streams(study: Study, best: Point) -> Changes:
+    if is_rdna(study.part.arch) or "MatrixInstruction" not in best:
+        return
+    whole = {"GlobalSplitU": 0, "GlobalSplitUAlgorithm": "MultipleBuffer"}
+    remaps = sorted({0, study.part.chiplets} - {1})
+    for mode, remap in itertools.product((1, 2, 3), remaps):
+        yield whole | {"StreamK": mode, "StreamKXCCMapping": remap}
+
+
+def _grid(best: Point, **axes: Sequence[int]) -> Changes:
+    """Every combination of some values and the incumbent's own, those that change least first."""
+    values = [sorted({*axes[name], best.get(name, AUTO)} - {AUTO}) or [AUTO] for name in axes]
+    changes = [dict(zip(axes, each, strict=True)) for each in itertools.product(*values)]
+    return iter(sorted(changes, key=lambda c: sum(best.get(n) != v for n, v in c.items())))
+
+
+def _freed(best: Point, *names: str) -> Parameters:
+    """With these pinned too, TensileLite would reject most of a round."""
+    schedule = ["UseCustomMainLoopSchedule"] * ("UseCustomMainLoopSchedule" in best)
+    return dict.fromkeys([*names, *schedule], AUTO)
+
+
+ROUNDS: dict[str, Callable[[Study, Point], Changes]] = {
+    "tile": _tiles,
+    "split-k": _splits,
+    "mapping": _mappings,
+    "reads": _reads,
+    "stores": _stores,
+    "stream-k": _streams,
+}
+
+
+def rounds_without(skipped: Collection[str]) -> list[str]:
+    names = [name.strip().lower() for each in skipped for name in each.split(",")]
+    if strangers := [name for name in names if name not in ROUNDS]:
+        raise InputError(unknown("round", strangers[0], ROUNDS))
+    return [name for name in ROUNDS if name not in names]
+
+
+class Rounds:
+    """The space as the descent sees it. Each round is one axis, whose values are whole changes."""
+
+    def __init__(
+        self,
+        study: Study,
+        start: Point,
+        names: Iterable[str] = ROUNDS,
+        screen: Callable[[list[Point]], list[Point]] = list,
+    ) -> None:
+        self.start = start
+        self.rounds: Mapping[str, tuple[str, ...]] = {name: (name,) for name in names}
+        self.enumerated: dict[str, int] = {}
+        self._study = study
+        self._screen = screen
+
+    def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterator[Point]:
+        for name in self.rounds if axes is None else axes:
+            changes = ROUNDS[name](self._study, centre)
+            points = dict.fromkeys(Point({**centre, **change}) for change in changes)
+            candidates = [point for point in points if point != centre][:MOST_CANDIDATES]
+            self.enumerated[name] = len(candidates)
+            # The incumbent goes first, so that a candidate which turns into it is dropped.
+            yield from (point for point in self._screen([centre, *candidates]) if point != centre)
+
+    def allowed(self, points: Iterable[Point]) -> Iterator[Point]:
+        return iter(points)
+
+    def misgivings(self, point: Point) -> int:
+        return 0

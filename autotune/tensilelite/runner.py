@@ -1,0 +1,124 @@
+"""Running TensileLite: each time in a fresh folder, under a limit, and never twice for nothing."""
+
+import itertools
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune import rocm
+from autotune.errors import InputError
+from autotune.files import write_atomically
+from autotune.fingerprint import digest
+from autotune.programs import environment_without, run_tool
+from autotune.store.documents import read_document
+from autotune.store.records import dumps
+from autotune.tensilelite.config import Study
+from autotune.tensilelite.results import Timings, read_timings
+from autotune.tensilelite.tree import Tree
+
+SECONDS = 3600.0
+
+
+@dataclass(frozen=True)
+class Run:
+    timings: Timings
+    failure: str | None
+    stopped_at: float | None
+    """The limit, if that ended it."""
+
+
+def find_command(text: str | None, tree: Tree | None) -> list[str]:
+    if text is None and tree is not None:
+        return tree.command
+    try:
+        program, *arguments = (
+            [text] if text and os.path.lexists(text) else shlex.split(text or "Tensile")
+        )
+    except ValueError:
+        raise InputError(f"cannot read the command {text!r}") from None
+    if found := shutil.which(program):
+        return [str(Path(found).absolute()), *arguments]
+    raise InputError(
+        f"{program} was not found. TensileLite is projects/hipblaslt/tensilelite in "
+        "ROCm/rocm-libraries; name that folder with --tree, or its launcher with --tensile"
+    )
+
+
+class Runner:
+    def __init__(
+        self,
+        command: Sequence[str],
+        folder: Path,
+        seconds: float = SECONDS,
+        client: Path | None = None,
+        retune: bool = False,
+        report: Callable[[str], None] = lambda step: None,
+    ) -> None:
+        if client is not None and not (client.is_file() and os.access(client, os.X_OK)):
+            raise InputError(f"there is no client to run at {client}")
+        self._command = list(command)
+        self._runs = folder.absolute() / "runs"
+        self._seconds = seconds
+        self._client = client
+        self._retune = retune
+        self._report = report
+        self._numbers = itertools.count(1)
+
+    def run(self, label: str, study: Study, config: str) -> tuple[Run, Path]:
+        """A run and its folder. The search is repeatable, so a killed one meets its runs again."""
+        gpu = rocm.gpu_at(study.device)
+        chosen = [os.environ.get(f"{api}_VISIBLE_DEVICES") for api in ("ROCR", "HIP", "CUDA")]
+        identity = digest([config, self._command, gpu and gpu.name, chosen, os.uname().nodename])
+        stem = f"{next(self._numbers):02}-{label}-{identity[:8]}"
+        attempts = (self._runs / (stem + f".{n}" * (n > 0)) for n in itertools.count())
+        earlier = list(itertools.takewhile(Path.exists, attempts))
+        if earlier and not self._retune and (finished := self._finished(earlier[-1])):
+            self._report(f"{stem}: done before")
+            return finished, earlier[-1]
+        folder = self._runs / (stem + f".{len(earlier)}" * bool(earlier))
+        self._report(f"{stem}: running")
+        return self._launch(study, config, folder), folder
+
+    def _finished(self, folder: Path) -> Run | None:
+        """What failed outright is tried again, since its cause may have been mended."""
+        path = folder / "run.json"
+        run = read_document(path, Run) if path.exists() else None
+        if run is not None and run.stopped_at is not None:
+            return run if run.stopped_at >= self._seconds else None
+        return run if run and run.timings.us else None
+
+    def _launch(self, study: Study, config: str, folder: Path) -> Run:
+        folder.mkdir(parents=True)
+        write_atomically(folder / "config.yaml", config)
+        # Without a client, TensileLite builds one into each output folder.
+        client = self._client or next(self._runs.glob("*/out/0_Build/client/tensile*client"), None)
+        arguments = [folder / "config.yaml", folder / "out"]
+        options = ["--prebuilt-client", str(client.absolute())] if client else []
+        done = run_tool(
+            [*self._command, *arguments, *options],
+            self._seconds,
+            _environment(study),
+            folder / "tensile.log",
+        )
+        tables = sorted((folder / "out").glob("1_BenchmarkProblems/*/Data/*Final.csv"))
+        timings = read_timings(tables[0].read_text(errors="replace") if tables else "", done.output)
+        failure = done.failure
+        if not timings.us and (rejection := re.search(r"(?m)^reject: (.+)", done.output)):
+            failure = f"{failure or 'nothing was timed'}; the first rejection: {rejection[1]}"
+        run = Run(timings, failure, self._seconds if done.status is None else None)
+        write_atomically(folder / "run.json", dumps(vars(run)))
+        return run
+
+
+def _environment(study: Study) -> dict[str, str]:
+    environment = environment_without("HIPBLASLT_") | {"PYTHONUNBUFFERED": "1"}
+    environment.pop("CU", None)
+    # TensileLite asks rocminfo about the first GPU, and takes CU as text: 304 would not be 304.
+    first = rocm.gpu_at(0)
+    if first is None or first.cu_count != study.part.cu_count:
+        environment["CU"] = str(study.part.cu_count)
+    return environment

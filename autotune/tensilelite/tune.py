@@ -1,0 +1,184 @@
+"""One GEMM's trajectory: from the best start, through the rounds, to a kernel worth deploying."""
+
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from autotune.errors import TuningError, warn
+from autotune.files import write_atomically
+from autotune.hipblaslt.results import Race, Solution
+from autotune.search.bench import Outcome
+from autotune.search.descent import Budget, Round, descend
+from autotune.search.verdict import LEAST_SAMPLES
+from autotune.space.values import Point
+from autotune.store.records import Comparison, comparison
+from autotune.tensilelite.bench import PASSES, TensileBench
+from autotune.tensilelite.config import Study
+from autotune.tensilelite.names import describe
+from autotune.tensilelite.rounds import Rounds
+from autotune.tensilelite.runner import Runner
+from autotune.tensilelite.starts import Start
+from autotune.tensilelite.tree import Tree
+
+TOOL_GAP = 0.15
+"""TensileLite's client has been seen to time a kernel 12% faster than `hipblaslt-bench` does."""
+SUSPICIOUS = 1.5
+"""Two tools that differ by this factor are not measuring the same thing."""
+
+
+@dataclass(frozen=True)
+class Step:
+    round: str
+    candidates: int
+    timed: int
+    us: float | None
+    adopted: bool
+    kernel: str
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    start: str
+    winner: str
+    us: float
+    steps: list[Step]
+    gain: Comparison
+    """Against the start."""
+    against_library: list[Comparison]
+    """Against the default and, if that lost its race, the winner. Empty if there was no race."""
+    is_shipped: bool
+    config: Path
+    logic: Path | None
+    notes: list[str]
+
+    @property
+    def objection(self) -> str | None:
+        """Why it should not be deployed."""
+        if self.is_shipped:
+            return "the library already ships this kernel"
+        if not self.against_library:
+            return "it was not compared with the library's default, for want of a race"
+        for each in self.against_library:
+            if each.verdict != "faster":
+                return f"it does not beat the library's {each.baseline} ({each})"
+        return None if self.logic else "TensileLite wrote no logic file"
+
+
+class Tuning:
+    def __init__(
+        self, study: Study, runner: Runner, tree: Tree | None, race: Race | None, folder: Path
+    ) -> None:
+        self._study, self._runner, self._tree = study, runner, tree
+        self._race, self._folder = race, folder
+        self._bench = TensileBench(study, runner)
+        self._steps: list[Step] = []
+
+    def run(
+        self, starts: Sequence[Start], names: Sequence[str], report: Callable[[Step], None]
+    ) -> Trajectory:
+        bench = self._bench
+        begun = bench.measure("starts", [start.kernel for start in starts], PASSES)
+        begun = {point: each for point, each in begun.items() if len(each.samples) >= LEAST_SAMPLES}
+        if not begun:
+            raise TuningError(f"no start can be built and run: {'; '.join(bench.notes)}")
+        start = min(begun, key=lambda point: begun[point].time)
+        screen = partial(self._tree.distinct, self._study) if self._tree else list
+        rounds = Rounds(self._study, start, names, screen)
+
+        def on_round(done: Round) -> None:
+            count = len(starts) if done.name == "start" else rounds.enumerated.get(done.name, 0)
+            kernel, notes = describe(dict(done.best or start)), list(dict.fromkeys(bench.notes))
+            bench.notes.clear()
+            self._steps.append(
+                Step(done.name, count, done.tried, done.time, done.adopted, kernel, notes)
+            )
+            report(self._steps[-1])
+
+        on_round(Round("start", len(begun), start, begun[start].time, False))
+        doubts = self._doubts(start, begun)
+        descent = descend(rounds, bench, Budget(), once=True, on_round=on_round)
+        on_round(descent.rounds[-1])
+        best, final = descent.best, descent.outcomes
+        rivals = self._rivals()
+        against_library = [
+            self._against(label, rival, best, final[best]) for label, rival in rivals
+        ]
+        config, logic = self._leave(best)
+        return Trajectory(
+            bench.names[start],
+            bench.names[best],
+            final[best].time,
+            self._steps,
+            comparison("start", final[best].samples, final[start].samples),
+            against_library,
+            bench.names[best] in (rival.name for _, rival in rivals),
+            config,
+            logic,
+            doubts + bench.notes,
+        )
+
+    def _rivals(self) -> list[tuple[str, Solution]]:
+        race = self._race
+        named = [("default", race.default), ("raced winner", race.adopted)] if race else []
+        return [(label, rival) for label, rival in named if rival and rival.us]
+
+    def _doubts(self, start: Point, begun: dict[Point, Outcome]) -> list[str]:
+        """An inflated baseline would make any kernel look like a gain, so it is timed twice."""
+        here = {self._bench.names[point]: outcome.time for point, outcome in begun.items()}
+        rivals = [rival for _, rival in self._rivals()]
+        if not rivals:
+            return ["the start was timed by TensileLite alone; a race would check that figure"]
+        # A start that was rebuilt under another name should still be near the library's best.
+        pairs = [(here[rival.name], rival.us) for rival in rivals if rival.name in here]
+        doubts = []
+        for ours, theirs in pairs or [(begun[start].time, rivals[-1].us)]:
+            if theirs and abs(math.log(ours / theirs)) > math.log(SUSPICIOUS):
+                doubts.append(
+                    f"THE BASELINE IS IN DOUBT: {ours:.1f} us in TensileLite and {theirs:.1f} us "
+                    "in hipblaslt-bench; the GPU may be shared, or the pin another kernel"
+                )
+                warn(doubts[-1])
+        return doubts
+
+    def _against(self, label: str, rival: Solution, best: Point, ours: Outcome) -> Comparison:
+        """In turns if TensileLite rebuilt that very kernel, or else across the two tools."""
+        twin = next((p for p, name in self._bench.names.items() if name == rival.name), None)
+        if twin is not None:
+            timed = self._bench.measure("library", [*dict.fromkeys([twin, best])], PASSES)
+            if {twin, best} <= timed.keys() and len(timed[twin].samples) >= LEAST_SAMPLES:
+                return comparison(label, timed[best].samples, timed[twin].samples)
+        assert rival.us is not None
+        speedup = rival.us / ours.time
+        is_clear = abs(math.log(speedup)) > math.log1p(TOOL_GAP)
+        verdict = ("faster" if speedup > 1 else "slower") if is_clear else "tie"
+        return Comparison(f"{label} in hipblaslt-bench", rival.us, speedup, TOOL_GAP, verdict)
+
+    def _leave(self, best: Point) -> tuple[Path, Path | None]:
+        config = self._study.config([best], logic=True)
+        write_atomically(self._folder / "winner.yaml", config)
+        run, folder = self._runner.run("logic", self._study, config)
+        made = next(folder.glob("out/3_LibraryLogic/*.yaml"), None)
+        if made is None or not run.timings.us:
+            self._bench.notes.append(f"no logic file ({run.failure}); see {folder / 'tensile.log'}")
+            return self._folder / "winner.yaml", None
+        # A folder of its own, as the merge takes a whole one and may rewrite what is in it.
+        kept = self._folder / f"logic-{folder.name.rpartition('-')[2]}"
+        kept.mkdir(exist_ok=True)
+        return self._folder / "winner.yaml", Path(shutil.copy(made, kept))
+
+
+def write_rounds(
+    study: Study, start: Point, names: Sequence[str], tree: Tree | None, folder: Path
+) -> list[tuple[str, int, int, Path]]:
+    """Each round's config as if the start were still the best: its candidates, and those kept."""
+    rounds = Rounds(study, start, names, partial(tree.distinct, study) if tree else list)
+    written = []
+    for name in names:
+        kernels, path = list(rounds.around(start, [name])), folder / f"{name}.yaml"
+        write_atomically(path, study.config([start, *kernels]))
+        written.append((name, rounds.enumerated[name], len(kernels), path))
+    return written

@@ -1,0 +1,24 @@
+"""Real solutions with their true parameters. They are another project's, so they lie outside."""
+
+import json
+
+from autotune.files import read_text
+from autotune.hipblaslt.datatypes import DATATYPES
+from autotune.hipblaslt.gemm import gemm_from
+from autotune.tensilelite.names import decode
+from autotune.tensilelite.problem_type import spelt_for, stored_types
+from tests.support import outside_data
+
+
+def records(name):
+    return [json.loads(line) for line in read_text(outside_data(f"tensilelite/{name}")).splitlines()]
+
+
+def gemm_for(name, arch="gfx942", m=1024, n=512, k=8192):
+    """A GEMM that the named kernel can serve."""
+    problem = spelt_for(arch, decode(name, arch).problem_type)
+    by_code = {datatype.tensile: datatype.name for datatype in DATATYPES.values()}
+    a, b, d = (by_code[code] for code in stored_types(problem))
+    options = {"m": m, "n": n, "k": k, "a_type": a, "b_type": b, "c_type": d, "d_type": d}
+    options |= {f"trans{side}": "NT"[problem[f"Transpose{side}"]] for side in "AB"}
+    return gemm_from(options | ({"compute_type": "xf32_r"} if "F32XdlMathOp" in problem else {}))
