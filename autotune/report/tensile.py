@@ -98,10 +98,8 @@ def print_trajectory(trajectory: Trajectory, part: Part) -> None:
     for each in (trajectory.gain, *trajectory.against_library):
         noise = f"noise {each.noise:.1%}"
         say(f"against the {each.baseline} ({duration(each.baseline_us)}): {each}, {noise}")
-    for note in [
-        *(f"{s.round}: {n}" for s in trajectory.steps for n in s.notes),
-        *trajectory.notes,
-    ]:
+    in_rounds = [f"{step.round}: {note}" for step in trajectory.steps for note in step.notes]
+    for note in [*trajectory.doubts, *in_rounds, *trajectory.notes]:
         say(note)
     say(f"winner: {trajectory.winner}")
     say(f"config: {trajectory.config}")

@@ -1,4 +1,4 @@
-"""Completing a name from the library's logic files, which hold every parameter of a solution."""
+"""The library's logic files. They hold every parameter of a solution, so they complete a name."""
 
 import re
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from autotune.files import read_text
 from autotune.tensilelite import parameters as known
 from autotune.tensilelite.names import DEPTH, Decoded
 from autotune.tensilelite.parameters import Parameters
+from autotune.tensilelite.parts import Part
 from autotune.tensilelite.problem_type import read_prefix, spelt_for
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -56,7 +57,7 @@ def _fitting(decoded: Decoded, logic: Path) -> Iterator[tuple[str, Parameters]]:
         arch = re.search(r"\bgfx[0-9a-f]+\b", text)
         if arch is None or decoded.arch not in (None, arch[0]):
             continue
-        for solution in _solutions(path):
+        for solution in _solutions(path, path.stat().st_mtime_ns):
             is_named = decoded.name in _names_of(solution)  # Even if the name has gone stale.
             shape = (
                 solution.get("MIBlock", [])[:2]
@@ -77,7 +78,7 @@ def _may_hold(path: Path, decoded: Decoded) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _solutions(path: Path) -> list[Parameters]:
+def _solutions(path: Path, modified: int) -> list[Parameters]:
     """From a list, or from the newer map, whose solutions omit their defaults."""
     try:
         data = yaml.load(_SIZE_TABLE.split(read_text(path))[0], _LOADER)
@@ -100,3 +101,10 @@ def _parameters_of(solution: Parameters) -> Parameters:
         tiling = [*solution["MIWaveTile"], *solution["MIWaveGroup"]]
         parameters["MatrixInstruction"] = [*solution["MIBlock"][:5], *tiling]
     return parameters
+
+
+def with_true_cu_count(logic: str, part: Part) -> str:
+    """TensileLite copies `CU` as text. Shipped files have a number, or none for the flagship."""
+    counted = f"{{Architecture: {part.arch}, CUCount: {part.cu_count}}}"
+    line = f"- {part.arch if part.is_flagship else counted}"
+    return re.sub(r"(?m)^- \{Architecture: \w+, CUCount: '\d+'\}$", line, logic, count=1)

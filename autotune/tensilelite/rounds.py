@@ -29,6 +29,8 @@ _PADS = ("LdsPadA", "LdsPadB")
 _PAD_BLOCKS = ("LdsBlockSizePerPadA", "LdsBlockSizePerPadB")
 # Wide local reads need this. TensileLite turns it off again where a loop is too short for it.
 _WIDE_LOCAL_READS = {"ClusterLocalRead": 1}
+# Left to choose, it overflows them on a third of the tiles of a Stream-K kernel.
+_FEW_SCALAR_REGISTERS = {"UseSgprForGRO": 0}
 
 Changes = Iterator[Parameters]
 
@@ -42,7 +44,7 @@ def _tiles(study: Study, best: Point) -> Changes:
     freed = _freed(best, *_READS, *_STORES, *_PADS, *_PAD_BLOCKS, "1LDSBuffer", "StaggerUStride")
     freed |= {"NumLoadsCoalescedA": 1, "NumLoadsCoalescedB": 1, "StoreRemapVectorWidth": 0}
     freed |= {"MIArchVgpr": False, "WaveSeparateGlobalReadA": 0, "WaveSeparateGlobalReadB": 0}
-    freed |= _WIDE_LOCAL_READS
+    freed |= _WIDE_LOCAL_READS | _FEW_SCALAR_REGISTERS
     tiles = []
     for (side, k), (*waves, local_split), tile_m, tile_n, depth in itertools.product(
         _instructions(study, own).items(),
@@ -137,6 +139,7 @@ def _streams(study: Study, best: Point) -> Changes:
     if is_rdna(study.part.arch) or "MatrixInstruction" not in best:
         return
     whole = {"GlobalSplitU": 0, "GlobalSplitUAlgorithm": "MultipleBuffer"}
+    whole |= _FEW_SCALAR_REGISTERS
     remaps = sorted({0, study.part.chiplets} - {1})
     for mode, remap in itertools.product((1, 2, 3), remaps):
         yield whole | {"StreamK": mode, "StreamKXCCMapping": remap}

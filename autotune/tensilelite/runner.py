@@ -13,7 +13,7 @@ from autotune import rocm
 from autotune.errors import InputError
 from autotune.files import write_atomically
 from autotune.fingerprint import digest
-from autotune.programs import environment_without, run_tool
+from autotune.programs import run_tool
 from autotune.store.documents import read_document
 from autotune.store.records import dumps
 from autotune.tensilelite.config import Study
@@ -101,7 +101,8 @@ class Runner:
         done = run_tool(
             [*self._command, *arguments, *options],
             self._seconds,
-            _environment(study),
+            # Without CU it asks rocminfo, on no PATH, about a GPU that need not be this one.
+            os.environ | {"CU": str(study.part.cu_count), "PYTHONUNBUFFERED": "1"},
             folder / "tensile.log",
         )
         tables = sorted((folder / "out").glob("1_BenchmarkProblems/*/Data/*Final.csv"))
@@ -112,13 +113,3 @@ class Runner:
         run = Run(timings, failure, self._seconds if done.status is None else None)
         write_atomically(folder / "run.json", dumps(vars(run)))
         return run
-
-
-def _environment(study: Study) -> dict[str, str]:
-    environment = environment_without("HIPBLASLT_") | {"PYTHONUNBUFFERED": "1"}
-    environment.pop("CU", None)
-    # TensileLite asks rocminfo about the first GPU, and takes CU as text: 304 would not be 304.
-    first = rocm.gpu_at(0)
-    if first is None or first.cu_count != study.part.cu_count:
-        environment["CU"] = str(study.part.cu_count)
-    return environment

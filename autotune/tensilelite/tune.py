@@ -1,7 +1,6 @@
 """One GEMM's trajectory: from the best start, through the rounds, to a kernel worth deploying."""
 
 import math
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from autotune.space.values import Point
 from autotune.store.records import Comparison, comparison
 from autotune.tensilelite.bench import PASSES, TensileBench
 from autotune.tensilelite.config import Study
+from autotune.tensilelite.logic import with_true_cu_count
 from autotune.tensilelite.names import describe
 from autotune.tensilelite.rounds import Rounds
 from autotune.tensilelite.runner import Runner
@@ -50,6 +50,8 @@ class Trajectory:
     """Against the start."""
     against_library: list[Comparison]
     """Against the default and, if that lost its race, the winner. Empty if there was no race."""
+    doubts: list[str]
+    """Where the two tools disagree on a start."""
     is_shipped: bool
     config: Path
     logic: Path | None
@@ -61,7 +63,9 @@ class Trajectory:
         if self.is_shipped:
             return "the library already ships this kernel"
         if not self.against_library:
-            return "it was not compared with the library's default, for want of a race"
+            return "it was not compared with the library's default, which takes a race"
+        if self.doubts:
+            return "its baseline is in doubt"
         for each in self.against_library:
             if each.verdict != "faster":
                 return f"it does not beat the library's {each.baseline} ({each})"
@@ -115,10 +119,11 @@ class Tuning:
             self._steps,
             comparison("start", final[best].samples, final[start].samples),
             against_library,
+            doubts,
             bench.names[best] in (rival.name for _, rival in rivals),
             config,
             logic,
-            doubts + bench.notes,
+            bench.notes,
         )
 
     def _rivals(self) -> list[tuple[str, Solution]]:
@@ -131,7 +136,7 @@ class Tuning:
         here = {self._bench.names[point]: outcome.time for point, outcome in begun.items()}
         rivals = [rival for _, rival in self._rivals()]
         if not rivals:
-            return ["the start was timed by TensileLite alone; a race would check that figure"]
+            return []
         # A start that was rebuilt under another name should still be near the library's best.
         pairs = [(here[rival.name], rival.us) for rival in rivals if rival.name in here]
         doubts = []
@@ -168,7 +173,8 @@ class Tuning:
         # A folder of its own, as the merge takes a whole one and may rewrite what is in it.
         kept = self._folder / f"logic-{folder.name.rpartition('-')[2]}"
         kept.mkdir(exist_ok=True)
-        return self._folder / "winner.yaml", Path(shutil.copy(made, kept))
+        write_atomically(kept / made.name, with_true_cu_count(made.read_text(), self._study.part))
+        return self._folder / "winner.yaml", kept / made.name
 
 
 def write_rounds(

@@ -47,6 +47,7 @@ def test_only_replays_decide(cli, bench, tmp_path):
         raced = race["gain"]["baseline_us"] / race["challenger"]["raced_us"]
         assert raced == pytest.approx(claim, abs=0.02)
     table = cli("race", log).out
+    assert "challenger: tile 128x128x64, 16x16 instruction, 2x2 waves" in table
     assert "inflated" in table and table.count("adopt") == 3 and "keep the default" in table
 
 

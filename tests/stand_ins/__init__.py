@@ -12,8 +12,8 @@ class StandIn:
     def __init__(self, module, path, monkeypatch):
         self.path = path
         path.parent.mkdir(parents=True, exist_ok=True)
-        program = Path(__file__).with_name(f"{module}.py")
-        path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{program}" "$0" "$@"\n')
+        python = f'PYTHONPATH="{Path(__file__).parents[2]}:$PYTHONPATH" exec "{sys.executable}"'
+        path.write_text(f'#!/bin/sh\n{python} -m {__name__}.{module} "$0" "$@"\n')
         path.chmod(0o755)
         monkeypatch.setenv("PATH", str(path.parent), prepend=os.pathsep)
         self.behave()

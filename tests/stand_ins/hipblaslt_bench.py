@@ -28,7 +28,7 @@ VALUED = [
     *("solution_index", "requested_solution", "iters", "cold_iters", "rotating", "workspace"),
     "skip_slow_solution_ratio",
 ]
-NAME = "Cijk_Alik_Bljk_BBS_BH_UserArgs_MT{}x128x64_MI16x16x1_SN_GSU1_K1_MIWT4_4_WG32_8_1_WGM8"
+NAME = "Cijk_Alik_Bljk_BBS_BH_UserArgs_MT128x128x64_MI16x16x1_SN_GSU1_K1_MIWT4_4_WG32_8_1_WGM8"
 DEFAULT = 300100
 
 
@@ -56,7 +56,8 @@ def print_row(position, index, tflops, options, problem):
         cells |= {"CPU-us": 5e6, "norm_error": error, "atol": 1e-5, "rtol": 1e-5}
     print(f"[{position}]:{','.join(cells)}\n    {','.join(map(str, cells.values()))}")
     if index > 0:
-        print(f"    --Solution index: {index}\n    --Solution name:  {NAME.format(128)}")
+        name = problem.get("names", {}).get(str(index), NAME)
+        print(f"    --Solution index: {index}\n    --Solution name:  {name}")
 
 
 def main():

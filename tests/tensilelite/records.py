@@ -6,12 +6,16 @@ from autotune.files import read_text
 from autotune.hipblaslt.datatypes import DATATYPES
 from autotune.hipblaslt.gemm import gemm_from
 from autotune.tensilelite.names import decode
+from autotune.tensilelite.parameters import ALWAYS_NAMED, LAUNCH
 from autotune.tensilelite.problem_type import spelt_for, stored_types
+from tests.stand_ins.naming import name_of
 from tests.support import outside_data
 
 
 def records(name):
-    return [json.loads(line) for line in read_text(outside_data(f"tensilelite/{name}")).splitlines()]
+    return [
+        json.loads(line) for line in read_text(outside_data(f"tensilelite/{name}")).splitlines()
+    ]
 
 
 def gemm_for(name, arch="gfx942", m=1024, n=512, k=8192):
@@ -22,3 +26,14 @@ def gemm_for(name, arch="gfx942", m=1024, n=512, k=8192):
     options = {"m": m, "n": n, "k": k, "a_type": a, "b_type": b, "c_type": d, "d_type": d}
     options |= {f"trans{side}": "NT"[problem[f"Transpose{side}"]] for side in "AB"}
     return gemm_from(options | ({"compute_type": "xf32_r"} if "F32XdlMathOp" in problem else {}))
+
+
+def a_name(**changes):
+    """A made-up ROCm 7 name for `x @ w.T` in bf16, on gfx950 unless it is changed."""
+    kernel = dict.fromkeys([*ALWAYS_NAMED, *LAUNCH, "LDSTrInst"], 0)
+    kernel |= {name: 1 for name in kernel if "Width" in name or "Multiple" in name}
+    kernel |= {"MatrixInstruction": [16, 16, 32, 1, 1, 2, 2, 2, 2], "WorkGroup": [32, 8, 1]}
+    kernel |= {"ISA": [9, 5, 0], "DepthU": 64, "WavefrontSize": 64, "LocalReadVectorWidth": 8}
+    kernel |= {"GlobalSplitU": 1, "GlobalSplitUAlgorithm": "MultipleBuffer", "LdsPadA": 8}
+    kernel |= {"WorkGroupMapping": 8, "WorkGroupMappingXCC": 1, "WorkGroupMappingXCCGroup": -1}
+    return name_of(kernel | changes)
