@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from autotune.tensilelite.parts import Part
 from autotune.tensilelite.problem_type import read_prefix, spelt_for
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_SIZE_TABLE = re.compile(r"\n- \[2, 3, 0, 1\]\n")
+_SOLUTION = re.compile(r"\n[- ] - (?=\w+: )")
 
 
 def complete(decoded: Decoded, logic: Path) -> Decoded:
@@ -49,7 +49,8 @@ def complete(decoded: Decoded, logic: Path) -> Decoded:
 
 def _fitting(decoded: Decoded, logic: Path) -> Iterator[tuple[str, Parameters]]:
     """A library's names need not be those in its logic files, so parameters are compared."""
-    wanted = {n: v for n, v in decoded.parameters.items() if n != "MatrixInstruction"}
+    wanted = dict(decoded.parameters)
+    instruction = wanted.pop("MatrixInstruction", [])
     anchor = "_MT{MacroTile0}x{MacroTile1}x{DepthU}_".format(**wanted)
     for path in sorted(logic.rglob("*.yaml")) if logic.is_dir() else [logic]:
         if not _may_hold(path, decoded) or anchor not in (text := read_text(path)):
@@ -57,13 +58,10 @@ def _fitting(decoded: Decoded, logic: Path) -> Iterator[tuple[str, Parameters]]:
         arch = re.search(r"\bgfx[0-9a-f]+\b", text)
         if arch is None or decoded.arch not in (None, arch[0]):
             continue
-        for solution in _solutions(path, path.stat().st_mtime_ns):
+        for solution in _solutions(path, text, anchor):
             is_named = decoded.name in _names_of(solution)  # Even if the name has gone stale.
-            shape = (
-                solution.get("MIBlock", [])[:2]
-                == decoded.parameters.get("MatrixInstruction", [])[:2]
-            )
-            if is_named or (shape and all(solution.get(n, v) == v for n, v in wanted.items())):
+            agrees = all(solution.get(name, value) == value for name, value in wanted.items())
+            if is_named or (agrees and solution.get("MIBlock", [])[:2] == instruction[:2]):
                 yield arch[0], solution
 
 
@@ -77,11 +75,15 @@ def _may_hold(path: Path, decoded: Decoded) -> bool:
     return all(ours[name] == theirs[name] for name in ("TransposeA", "TransposeB", "DataType"))
 
 
-@lru_cache(maxsize=64)
-def _solutions(path: Path, modified: int) -> list[Parameters]:
+def _solutions(path: Path, text: str, anchor: str) -> list[Parameters]:
     """From a list, or from the newer map, whose solutions omit their defaults."""
+    # A file can take a minute to parse, so the few solutions with this tile are cut out first.
+    blocks = [block.partition("\n- ")[0] for block in _SOLUTION.split(text)[1:] if anchor in block]
+    with suppress(yaml.YAMLError):  # One may refer to another's values.
+        if blocks and text.lstrip().startswith("-"):
+            return [yaml.load("    " + block, _LOADER) for block in blocks]
     try:
-        data = yaml.load(_SIZE_TABLE.split(read_text(path))[0], _LOADER)
+        data = yaml.load(text, _LOADER)
         if isinstance(data, dict):
             return [data.get("DefaultSolution", {}) | solution for solution in data["Solutions"]]
         return [dict(solution) for solution in data[5]]

@@ -141,7 +141,8 @@ def _streams(study: Study, best: Point) -> Changes:
     whole = {"GlobalSplitU": 0, "GlobalSplitUAlgorithm": "MultipleBuffer"}
     whole |= _FEW_SCALAR_REGISTERS
     remaps = sorted({0, study.part.chiplets} - {1})
-    for mode, remap in itertools.product((1, 2, 3), remaps):
+    # Mode 1 has no grid to remap. Asking for that passes every check, and fails in the assembler.
+    for mode, remap in [(1, 0), *itertools.product((2, 3), remaps)]:
         yield whole | {"StreamK": mode, "StreamKXCCMapping": remap}
 
 

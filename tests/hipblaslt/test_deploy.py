@@ -131,6 +131,13 @@ def test_tunableop_gets_a_file_for_each_device_in_its_own_dialect(cli, version, 
     assert lines("out0.csv") == lines("out1.csv") == wanted
 
 
+def test_a_results_file_that_a_spreadsheet_saved_becomes_one_that_torch_reads(cli):
+    a_race(LINEAR)
+    saved = write(Path("out0.csv"), VALIDATORS.replace(",", '";"').replace("\n", "\r\n"))
+    cli("export", "tunableop", "out.csv", "--validators", saved, "--devices", 1)
+    assert lines(saved)[:-1] == VALIDATORS.splitlines()
+
+
 def test_the_validator_that_differs_is_named(cli):
     a_race(LINEAR)
     write(Path("out0.csv"), VALIDATORS.replace("2.9.1", "2.8.0"))

@@ -153,6 +153,11 @@ def test_a_stream_k_start_gets_a_real_split_round_within_the_workspace():
     assert (min(values(splits, "GlobalSplitU")), max(values(splits, "GlobalSplitU"))) == (1, 32)
 
 
+def test_only_the_stream_k_modes_with_a_grid_are_remapped():
+    modes = {(point["StreamK"], point["StreamKXCCMapping"]) for point in candidates("stream-k")}
+    assert modes == {(1, 0), (2, 0), (2, 8), (3, 0), (3, 8)}
+
+
 def test_no_read_is_wider_than_16_bytes():
     reads = candidates("reads")
     assert max(values(reads, "LocalReadVectorWidth") | values(reads, "GlobalReadVectorWidthA")) == 8

@@ -29,7 +29,9 @@ class AiterFile(DeploymentFile):
         # Its columns have changed several times, so the file's own are followed.
         self._columns = [name.strip().lower() for name in next(csv.reader([header]))]
         if missing := sorted({"m", "n", "k", "libtype", "solidx"} - {*self._columns}):
-            raise InputError(f"{path} is no table of aiter's: it has no column {missing[0]}")
+            raise InputError(
+                f"aiter could not read {path}: its first line, split at commas, lacks {missing[0]}"
+            )
         self.entries = [Entry(header), *map(self._entry, rows)]
 
     def _entry(self, line: str) -> Entry:

@@ -29,7 +29,8 @@ class OverrideFile(DeploymentFile):
         self.path, self.git = path, version[1]
         self._is_rocm_7 = library.is_rocm_7 if library else "transA," in text
         self._archs = set(re.findall(r",(gfx[0-9a-f]+)", text))
-        self.entries = [self._entry(piece) for piece in _PIECES.findall(text.lstrip())]
+        lines = "\n".join(filter(str.strip, text.lstrip().splitlines()))
+        self.entries = [self._entry(piece) for piece in _PIECES.findall(lines)]
 
     def _entry(self, text: str) -> Entry:
         try:

@@ -46,7 +46,7 @@ class TunableOpFile(DeploymentFile):
             )
         version = re.findall(r"\d+", self.validators.get("PT_VERSION", "2.7"))
         self._torch = tuple(map(int, version[:2]))
-        self.entries = [_entry(line) for line in text.splitlines() if line.strip()]
+        self.entries = [_entry(_plain(line)) for line in text.splitlines() if line.strip()]
 
     @property
     def workspace(self) -> int:
@@ -107,7 +107,7 @@ def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> st
 
 
 def _entry(line: str) -> Entry:
-    if not (match := _SIGNATURE.search(re.sub(r"[;\t]", ",", re.sub(r'[" ]', "", line)))):
+    if not (match := _SIGNATURE.search(line)):
         return Entry(line)
     index = re.search(r"Gemm_Hipblaslt_(?:[NT]{2}_)?(\d+)", line)
     try:
@@ -138,7 +138,13 @@ def _gemm(match: re.Match[str]) -> Gemm:
 
 
 def validators_in(text: str) -> dict[str, str]:
-    return dict(re.findall(r"(?m)^Validator,(\w+),(.*?)[ ,]*$", text))
+    rows = (_plain(line).split(",") for line in text.splitlines())
+    return {row[1]: row[2] for row in rows if row[0] == "Validator" and len(row) > 2}
+
+
+def _plain(line: str) -> str:
+    """A row as torch wrote it, before any spreadsheet."""
+    return ",".join(cell.strip(' "') for cell in re.split("[,;\t]", line))
 
 
 def read_validators(path: Path) -> Validators:
