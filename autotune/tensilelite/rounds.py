@@ -39,7 +39,7 @@ def _tiles(study: Study, best: Point) -> Changes:
     if "MatrixInstruction" not in best:
         return
     own, wave_size = Instruction(*best["MatrixInstruction"]), best["WavefrontSize"]
-    most_staged = family_of(study.part.arch).lds_bytes / bytes_of(study.problem_type["DataType"])
+    element = bytes_of(study.problem_type["DataType"])
     limits = [min(_LONGEST_SIDE, max(16, next_pow2(s))) for s in (study.gemm.m, study.gemm.n)]
     freed = _freed(best, *_READS, *_STORES, *_PADS, *_PAD_BLOCKS, "1LDSBuffer", "StaggerUStride")
     freed |= {"NumLoadsCoalescedA": 1, "NumLoadsCoalescedB": 1, "StoreRemapVectorWidth": 0}
@@ -61,12 +61,15 @@ def _tiles(study: Study, best: Point) -> Changes:
             and side * side * tile_m * tile_n <= _MOST_ACCUMULATORS * wave_size
             and depth % (k * local_split) == 0
             and depth <= max(32, k, next_pow2(study.gemm.k))
-            and (rows + columns) * depth <= most_staged
+            and (rows + columns) * depth * element <= family_of(study.part.arch).lds_bytes
         ):
             sizes = zip((rows, columns, depth), (*own.macro_tile, best["DepthU"]), strict=True)
             distance = sum(abs(math.log2(ours / theirs)) for ours, theirs in sizes)
             distance += math.log2(4 / (math.prod(waves) * local_split))  # A CU has four SIMDs.
             tile = {"MatrixInstruction": list(mi), "DepthU": depth}
+            widths = _readable(mi, depth // local_split, wave_size)
+            if widths[-1] * element < _WIDEST_LOAD:
+                tile["LocalReadVectorWidth"] = widths[0]
             tiles.append((distance, tile | {"WorkGroup": mi.work_group(wave_size, local_split)}))
     yield from (freed | tile for _, tile in sorted(tiles, key=lambda each: each[0]))
 
@@ -76,6 +79,15 @@ def _instructions(study: Study, own: Instruction) -> dict[int, int]:
     options = {side: depths(study.part.arch, study.problem_type, side) for side in (16, 32)}
     chosen = {side: ks[0] for side, ks in options.items() if ks}
     return chosen | ({own.m: own.k} if own.blocks == 1 else {})
+
+
+def _readable(mi: Instruction, depth: int, wave_size: int) -> range:
+    """The widths of a local read: from a thread's share of one instruction to that of one loop.
+
+    TensileLite accepts a wider one, and even derives it, but then divides by zero.
+    """
+    share = max(1, mi.m * mi.k * mi.blocks // wave_size)
+    return range(share, share * max(1, depth // mi.k) + 1)
 
 
 def _splits(study: Study, best: Point) -> Changes:
@@ -114,7 +126,8 @@ def _reads(study: Study, best: Point) -> Changes:
     local = widths(study.problem_type["DataType"])
     if "MatrixInstruction" in best:
         mi = Instruction(*best["MatrixInstruction"])
-        local = [w for w in local if w >= mi.m * mi.k * mi.blocks / best["WavefrontSize"]]
+        depth = best["DepthU"] // best.get("WorkGroup", [1])[-1]
+        local = [w for w in local if w in _readable(mi, depth, best["WavefrontSize"])]
     freed = _freed(best, *_PADS, *_PAD_BLOCKS) | _WIDE_LOCAL_READS
     return (
         freed | change for change in _grid(best, **dict(zip(_READS, (a, b, local), strict=True)))

@@ -158,6 +158,14 @@ def test_only_the_stream_k_modes_with_a_grid_are_remapped():
     assert modes == {(1, 0), (2, 0), (2, 8), (3, 0), (3, 8)}
 
 
+def test_no_local_read_is_wider_than_a_threads_share_of_one_loop():
+    shallow = a_name(ISA=[9, 4, 2], DepthU=32, WorkGroup=[32, 8, 2], LocalReadVectorWidth=4)
+    assert values(candidates("reads", shallow), "LocalReadVectorWidth") == {4}
+    tiles = candidates("tile", shallow)
+    short = [t for t in tiles if t["DepthU"] == t["WorkGroup"][2] * t["MatrixInstruction"][2]]
+    assert values(short, "LocalReadVectorWidth") == {4}
+
+
 def test_no_read_is_wider_than_16_bytes():
     reads = candidates("reads")
     assert max(values(reads, "LocalReadVectorWidth") | values(reads, "GlobalReadVectorWidthA")) == 8
