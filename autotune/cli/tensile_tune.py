@@ -21,7 +21,7 @@ from autotune.tensilelite.names import arch_of
 from autotune.tensilelite.parts import arch_named, find_part
 from autotune.tensilelite.rounds import ROUNDS, rounds_without
 from autotune.tensilelite.runner import SECONDS, Runner, find_command
-from autotune.tensilelite.starts import pin_starts, raced_names
+from autotune.tensilelite.starts import pin_starts
 from autotune.tensilelite.tree import Tree
 from autotune.tensilelite.tune import Tuning, write_rounds
 
@@ -74,7 +74,7 @@ def tune(
             command, folder, seconds, client, retune, lambda text: progress(f"  {text}")
         )
     race = _stored_race(demand, arch) if dry_run else _race(demand, bench, device, limit)
-    if not (names := start or (race and raced_names(race))):
+    if not (names := start or (race and [each.name for each in race.replayed if each.name])):
         raise InputError(f"name a solution with --start, or let {PROGRAM} race for one (--bench)")
     if race is not None and not (arch or partition):
         arch, cu_count = race.library.gfx, cu_count or race.library.cu_count

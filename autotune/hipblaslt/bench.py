@@ -89,11 +89,16 @@ class Bench:
     def race(self, gemm: Gemm, workspace: int, us: float) -> Run:
         """Time every solution briefly, in one process. `us` is about what one call takes.
 
-        Unlike `--algo_method all`, this keeps to the workspace limit in ROCm 6.4 and accepts MX.
+        Unlike `--algo_method all`, the heuristic keeps to the workspace limit in ROCm 6.4, and
+        accepts MX. So `all` is only for a build whose heuristic will not list the rest.
         """
-        everything = {"algo_method": "heuristic", "requested_solution": -1}
         timing = self._timing(gemm, workspace, math.ceil(2_000 / us))
-        return self._solve(gemm, workspace, **everything, **timing, skip_slow_solution_ratio=0.5)
+        timing["skip_slow_solution_ratio"] = 0.5
+        run = self._solve(gemm, workspace, algo_method="heuristic", requested_solution=-1, **timing)
+        if max(len(run.rows), run.offered or 0) > 1 or gemm.is_mx or run.timed_out:
+            return run
+        wider = self._solve(gemm, workspace, algo_method="all", **timing)
+        return wider if len(wider.rows) > len(run.rows) else run
 
     def replay(self, gemm: Gemm, workspace: int, index: int, us: float) -> Run:
         timing = self._timing(gemm, workspace, math.ceil(100_000 / us))

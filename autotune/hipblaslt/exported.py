@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune import rocm
-from autotune.errors import InputError
+from autotune.errors import InputError, warn
 from autotune.files import read_text, write_atomically
 from autotune.hipblaslt.formats import aiter, override, tunableop
 from autotune.hipblaslt.formats.base import DeploymentFile
@@ -39,7 +39,9 @@ def exported_files(named: Sequence[Path], command: Sequence[str]) -> list[Deploy
         paths.append(Path(name))
     if name := environment.get(tunableop.VARIABLE):
         paths.append(tunableop.device_path(Path(name), 0))
-    return [_open(path) for path in named or paths or _last_export()]
+    for absent in (path for path in paths if not (named or path.exists())):
+        warn(f"the environment names {absent}, which does not exist")
+    return [_open(path) for path in named or [*filter(Path.exists, paths)] or _last_export()]
 
 
 def _last_export() -> list[Path]:

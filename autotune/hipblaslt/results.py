@@ -56,6 +56,12 @@ class Race:
         return {"adopt": self.challenger, "keep the default": self.default}.get(self.decision)
 
     @property
+    def replayed(self) -> list[Solution]:
+        """The correct solutions that have a time to trust, the fastest first."""
+        solutions = filter(None, [self.challenger, self.default, *self.others])
+        return sorted((s for s in solutions if s.us and not s.fault), key=lambda s: s.us or 0)
+
+    @property
     def adopted(self) -> Solution | None:
         return self.challenger if self.decision == "adopt" else None
 

@@ -91,7 +91,7 @@ def print_races(races: Sequence[Race]) -> None:
         )
         for race in own:
             for remark in _remarks(race):
-                say(f"{_library_shape(race.gemm)}: {remark}")
+                say(f"{_library_shape(race.gemm)} {race.gemm.details}: {remark}")
 
 
 def _remarks(race: Race) -> list[str]:

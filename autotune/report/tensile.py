@@ -95,7 +95,7 @@ def print_trajectory(trajectory: Trajectory, part: Part) -> None:
         ),
     )
     say()
-    for each in (trajectory.gain, *trajectory.against_library):
+    for each in filter(None, [trajectory.gain, *trajectory.against_library]):
         noise = f"noise {each.noise:.1%}"
         say(f"against the {each.baseline} ({duration(each.baseline_us)}): {each}, {noise}")
     in_rounds = [f"{step.round}: {note}" for step in trajectory.steps for note in step.notes]

@@ -19,6 +19,7 @@ from autotune.tensilelite.rounds import MOST_CANDIDATES
 from autotune.tensilelite.runner import Run, Runner
 
 PASSES = 9
+ATTEMPTS = 2
 
 
 class TensileBench:
@@ -30,6 +31,7 @@ class TensileBench:
         self._study = study
         self._runner = runner
         self._latest: dict[Point, Outcome] = {}
+        self._wrong: set[str] = set()
         self._least_us = family_of(study.part.arch).fastest_possible_us(study.gemm.work)
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
@@ -37,46 +39,54 @@ class TensileBench:
         return outcomes | {points[0]: self._incumbent(points[0], outcomes)}
 
     def confirm(self, points: Sequence[Point]) -> dict[Point, Outcome]:
-        def is_enough(outcomes: dict[Point, Outcome]) -> bool:
-            return len(outcomes.get(points[0], Outcome()).samples) >= LEAST_SAMPLES
-
-        outcomes = self.measure("confirm", points, PASSES)
-        if not is_enough(outcomes):
-            outcomes = self.measure("confirm", points, PASSES)
-        incumbent = self._incumbent(points[0], outcomes if is_enough(outcomes) else {})
-        # Nothing may replace an incumbent that it was not timed beside.
-        timed = outcomes if is_enough(outcomes) else {}
+        for _ in range(ATTEMPTS):
+            timed = self.measure("confirm", points, PASSES)
+            if points[0] in timed or self._is_wrong(points[0]):
+                break
+        else:  # Nothing may replace an incumbent that it was not timed beside.
+            timed = {}
         absent = Outcome("pruned", "pinned by itself, it was not timed")
-        return {point: timed.get(point, absent) for point in points} | {points[0]: incumbent}
+        outcomes = {point: timed.get(point, absent) for point in points}
+        return outcomes | {points[0]: self._incumbent(points[0], timed)}
 
     def measure(self, label: str, points: Sequence[Point], passes: int) -> dict[Point, Outcome]:
         """The solutions that these points became, each with as many samples as the others."""
         run, folder = self._runner.run(label, self._study, self._study.config(points, passes))
         self._note_trouble(run, folder)
         fewest = min(map(len, run.timings.us.values()), default=0)
+        if fewest < min(passes, LEAST_SAMPLES):
+            return {}
         outcomes = {}
         for name, times in run.timings.us.items():
             if min(times) < self._least_us:
                 self.notes.append(f"{min(times):.1f} us is beyond the hardware's peak: {name}")
-            elif point := self._resolve(name, points):
+                self._wrong.add(name)
+            if name not in self._wrong and (point := self._resolve(name, points)):
                 self.names[point] = name
                 outcomes[point] = Outcome(samples=tuple(times[:fewest]))
-        if passes == 1 or fewest >= LEAST_SAMPLES:
-            self._latest |= outcomes
+        self._latest |= outcomes
         return outcomes
+
+    def _is_wrong(self, point: Point) -> bool:
+        """Wrong once is wrong for good: a kernel with a data race passes most of the time."""
+        return self.names.get(point) in self._wrong
 
     def _incumbent(self, point: Point, outcomes: dict[Point, Outcome]) -> Outcome:
         """Its earlier time stands if a run loses it, or else anything at all would replace it."""
+        if self._is_wrong(point):
+            self.notes.append("THE INCUMBENT GAVE A WRONG RESULT")
+            return Outcome("wrong", "it differs from the CPU's result")
         if point not in outcomes:
-            self.notes.append("THE INCUMBENT WAS NOT TIMED, so this run could not improve on it")
-            warn(f"TensileLite rejected or lost the incumbent, {self.names.get(point, point)}")
-        return outcomes.get(point) or self._latest[point]
+            self.notes.append("THE INCUMBENT WAS NOT TIMED in one of the runs")
+            warn(f"TensileLite rejected or lost the incumbent, {self.names[point]}")
+        return self._latest[point]
 
     def _note_trouble(self, run: Run, folder: Path) -> None:
-        wrong = sum(fault == "FAILED" for fault in run.timings.faults.values())
+        wrong = {name for name, fault in run.timings.faults.items() if fault == "FAILED"}
+        self._wrong |= wrong
         if wrong:
-            self.notes.append(f"{wrong} kernel(s) gave wrong results and were dropped")
-        elif run.failure:
+            self.notes.append(f"{len(wrong)} kernel(s) gave wrong results and were dropped")
+        if run.failure and not (wrong and run.failure == "exit status 1"):
             kept = f"; {len(run.timings.us)} timed kernel(s) were kept" * bool(run.timings.us)
             self.notes.append(f"{run.failure}{kept}; see {folder / 'tensile.log'}")
 

@@ -19,8 +19,9 @@ MOST_CANDIDATES = 400
 _WIDEST_LOAD = 16
 _MOST_ACCUMULATORS = 256
 _LONGEST_SIDE = 512
+_SIMDS = 4
 # Waves down, across and along K.
-_WAVES = [waves for waves in itertools.product((1, 2, 4), repeat=3) if math.prod(waves) <= 4]
+_WAVES = [waves for waves in itertools.product((1, 2, 4), repeat=3) if math.prod(waves) <= _SIMDS]
 _POWERS = (1, 2, 4, 8, 16)
 
 _READS = ("GlobalReadVectorWidthA", "GlobalReadVectorWidthB", "LocalReadVectorWidth")
@@ -33,19 +34,37 @@ _WIDE_LOCAL_READS = {"ClusterLocalRead": 1}
 _FEW_SCALAR_REGISTERS = {"UseSgprForGRO": 0}
 
 Changes = Iterator[Parameters]
+_Tile = tuple[Instruction, int, int]
+"""An instruction, `DepthU` and `LocalSplitU`."""
 
 
 def _tiles(study: Study, best: Point) -> Changes:
     if "MatrixInstruction" not in best:
         return
     own, wave_size = Instruction(*best["MatrixInstruction"]), best["WavefrontSize"]
-    element = bytes_of(study.problem_type["DataType"])
-    limits = [min(_LONGEST_SIDE, max(16, next_pow2(s))) for s in (study.gemm.m, study.gemm.n)]
     freed = _freed(best, *_READS, *_STORES, *_PADS, *_PAD_BLOCKS, "1LDSBuffer", "StaggerUStride")
     freed |= {"NumLoadsCoalescedA": 1, "NumLoadsCoalescedB": 1, "StoreRemapVectorWidth": 0}
     freed |= {"MIArchVgpr": False, "WaveSeparateGlobalReadA": 0, "WaveSeparateGlobalReadB": 0}
     freed |= _WIDE_LOCAL_READS | _FEW_SCALAR_REGISTERS
-    tiles = []
+
+    def distance(tile: _Tile) -> float:
+        mi, depth, local_split = tile
+        sizes = zip((*mi.macro_tile, depth), (*own.macro_tile, best["DepthU"]), strict=True)
+        idle_simds = math.log2(_SIMDS / (mi.waves_m * mi.waves_n * local_split))
+        return sum(abs(math.log2(ours / theirs)) for ours, theirs in sizes) + idle_simds
+
+    for mi, depth, local_split in sorted(_tiles_that_fit(study, best), key=distance):
+        tile: Parameters = {"MatrixInstruction": list(mi), "DepthU": depth}
+        widths = _readable(mi, depth // local_split, wave_size)
+        if widths[-1] * bytes_of(study.problem_type["DataType"]) < _WIDEST_LOAD:
+            tile["LocalReadVectorWidth"] = widths[0]
+        yield freed | tile | {"WorkGroup": mi.work_group(wave_size, local_split)}
+
+
+def _tiles_that_fit(study: Study, best: Point) -> Iterator[_Tile]:
+    """Powers of two and the incumbent's own sizes, within the GEMM, the registers and the LDS."""
+    gemm, own = study.gemm, Instruction(*best["MatrixInstruction"])
+    most_staged = family_of(study.part.arch).lds_bytes / bytes_of(study.problem_type["DataType"])
     for (side, k), (*waves, local_split), tile_m, tile_n, depth in itertools.product(
         _instructions(study, own).items(),
         _WAVES,
@@ -56,22 +75,14 @@ def _tiles(study: Study, best: Point) -> Changes:
         mi = Instruction(side, side, k, 1, 1, tile_m, tile_n, *waves)
         rows, columns = mi.macro_tile
         if (
-            rows <= limits[0]
-            and columns <= limits[1]
-            and side * side * tile_m * tile_n <= _MOST_ACCUMULATORS * wave_size
+            rows <= min(_LONGEST_SIDE, max(16, next_pow2(gemm.m)))
+            and columns <= min(_LONGEST_SIDE, max(16, next_pow2(gemm.n)))
+            and depth <= max(32, k, next_pow2(gemm.k))
             and depth % (k * local_split) == 0
-            and depth <= max(32, k, next_pow2(study.gemm.k))
-            and (rows + columns) * depth * element <= family_of(study.part.arch).lds_bytes
+            and side * side * tile_m * tile_n <= _MOST_ACCUMULATORS * best["WavefrontSize"]
+            and (rows + columns) * depth <= most_staged
         ):
-            sizes = zip((rows, columns, depth), (*own.macro_tile, best["DepthU"]), strict=True)
-            distance = sum(abs(math.log2(ours / theirs)) for ours, theirs in sizes)
-            distance += math.log2(4 / (math.prod(waves) * local_split))  # A CU has four SIMDs.
-            tile = {"MatrixInstruction": list(mi), "DepthU": depth}
-            widths = _readable(mi, depth // local_split, wave_size)
-            if widths[-1] * element < _WIDEST_LOAD:
-                tile["LocalReadVectorWidth"] = widths[0]
-            tiles.append((distance, tile | {"WorkGroup": mi.work_group(wave_size, local_split)}))
-    yield from (freed | tile for _, tile in sorted(tiles, key=lambda each: each[0]))
+            yield mi, depth, local_split
 
 
 def _instructions(study: Study, own: Instruction) -> dict[int, int]:
@@ -92,9 +103,8 @@ def _readable(mi: Instruction, depth: int, wave_size: int) -> range:
 
 def _splits(study: Study, best: Point) -> Changes:
     gemm = study.gemm
-    partial_sum = (
-        gemm.m * gemm.n * gemm.batch_count * bytes_of(study.problem_type["ComputeDataType"])
-    )
+    outputs = gemm.m * gemm.n * gemm.batch_count
+    partial_sum = outputs * bytes_of(study.problem_type["ComputeDataType"])
     # Stream-K would reset the split to 0, and leave this round nothing to try.
     yield {"StreamK": 0, "GlobalSplitU": 1, "GlobalSplitUAlgorithm": "MultipleBuffer"}
     for split in (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64):
@@ -129,21 +139,19 @@ def _reads(study: Study, best: Point) -> Changes:
         depth = best["DepthU"] // best.get("WorkGroup", [1])[-1]
         local = [w for w in local if w in _readable(mi, depth, best["WavefrontSize"])]
     freed = _freed(best, *_PADS, *_PAD_BLOCKS) | _WIDE_LOCAL_READS
-    return (
-        freed | change for change in _grid(best, **dict(zip(_READS, (a, b, local), strict=True)))
-    )
+    axes = dict(zip(_READS, (a, b, local), strict=True))
+    return (freed | change for change in _grid(best, **axes))
 
 
 def _stores(study: Study, best: Point) -> Changes:
     if "MatrixInstruction" not in best:
         return
     mi = Instruction(*best["MatrixInstruction"])
-    a, b = (
-        [width for width in _POWERS[:4] if tile % width == 0] for tile in (mi.tile_m, mi.tile_n)
-    )
+    widths = (1, 2, 4, 8)
+    a, b = ([width for width in widths if tile % width == 0] for tile in (mi.tile_m, mi.tile_n))
     pads = [{name: best.get(name, AUTO) for name in (*_PADS, *_PAD_BLOCKS)}]
     pads += [_freed(best, *_PAD_BLOCKS) | dict.fromkeys(_PADS, pad) for pad in (AUTO, 0, 4, 8, 16)]
-    for change in _grid(best, **dict(zip(_STORES, (a, b, _POWERS[:4]), strict=True))):
+    for change in _grid(best, **dict(zip(_STORES, (a, b, widths), strict=True))):
         if not best.get("SourceSwap") or change["StoreVectorWidth"] <= change["VectorWidthA"]:
             yield from (change | pad for pad in pads)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from autotune.errors import InputError, warn
 from autotune.hipblaslt.gemm import Gemm
-from autotune.hipblaslt.results import Race
 from autotune.space.values import Point
 from autotune.tensilelite.config import Study, pinned
 from autotune.tensilelite.logic import complete
@@ -20,13 +19,6 @@ from autotune.tensilelite.tree import Tree
 class Start:
     decoded: Decoded
     kernel: Point
-
-
-def raced_names(race: Race) -> list[str]:
-    """The correct solutions that were replayed, the fastest first."""
-    solutions = [s for s in (race.challenger, race.default, *race.others) if s and s.us]
-    ranked = sorted(solutions, key=lambda solution: solution.us or 0)
-    return list(dict.fromkeys(s.name for s in ranked if s.name and not s.fault))
 
 
 def read_name(name: str, arch: str | None, logic: Path | None) -> Decoded:
@@ -62,6 +54,8 @@ def pin_starts(
                 refusals.append(f"this TensileLite rejects {name[:60]}...: {screened.reason}")
                 continue
             kernel = screened.kernel
+            if screened.name and (changed := _changes(decoded, decode(screened.name))):
+                warn(f"this TensileLite derives another kernel from the pin: {changed}")
         study = own
         starts.append(Start(decoded, kernel))
     if study is None:
@@ -76,3 +70,13 @@ def pin_starts(
         if decoded.is_partial:
             warn(f"the pin may not be the very kernel ({'; '.join(decoded.caveats)}); try --logic")
     return study, starts
+
+
+def _changes(asked: Decoded, built: Decoded) -> str:
+    names = {"UseCustomMainLoopSchedule", *(asked.parameters.keys() & built.parameters.keys())}
+    # A name's K is only a guess, and its tile shows in other parameters too.
+    names -= {"MatrixInstruction", "ISA"}
+    pairs = {name: (asked.parameters.get(name, 0), built.parameters.get(name, 0)) for name in names}
+    return ", ".join(
+        f"{n} {new} for {old}" for n, (old, new) in sorted(pairs.items()) if old != new
+    )

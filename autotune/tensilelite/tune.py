@@ -11,7 +11,6 @@ from autotune.files import write_atomically
 from autotune.hipblaslt.results import Race, Solution
 from autotune.search.bench import Outcome
 from autotune.search.descent import Budget, Round, descend
-from autotune.search.verdict import LEAST_SAMPLES
 from autotune.space.values import Point
 from autotune.store.records import Comparison, comparison
 from autotune.tensilelite.bench import PASSES, TensileBench
@@ -46,8 +45,8 @@ class Trajectory:
     winner: str
     us: float
     steps: list[Step]
-    gain: Comparison
-    """Against the start."""
+    gain: Comparison | None
+    """Against the start, unless that turned out wrong."""
     against_library: list[Comparison]
     """Against the default and, if that lost its race, the winner. Empty if there was no race."""
     doubts: list[str]
@@ -86,23 +85,28 @@ class Tuning:
     ) -> Trajectory:
         bench = self._bench
         begun = bench.measure("starts", [start.kernel for start in starts], PASSES)
-        begun = {point: each for point, each in begun.items() if len(each.samples) >= LEAST_SAMPLES}
         if not begun:
             raise TuningError(f"no start can be built and run: {'; '.join(bench.notes)}")
         start = min(begun, key=lambda point: begun[point].time)
         screen = partial(self._tree.distinct, self._study) if self._tree else list
         rounds = Rounds(self._study, start, names, screen)
 
-        def on_round(done: Round) -> None:
-            count = len(starts) if done.name == "start" else rounds.enumerated.get(done.name, 0)
+        def record(done: Round, candidates: int) -> None:
             kernel, notes = describe(dict(done.best or start)), list(dict.fromkeys(bench.notes))
             bench.notes.clear()
-            self._steps.append(
-                Step(done.name, count, done.tried, done.time, done.adopted, kernel, notes)
-            )
-            report(self._steps[-1])
+            step = Step(done.name, candidates, done.tried, done.time, done.adopted, kernel, notes)
+            self._steps.append(step)
+            report(step)
 
-        on_round(Round("start", len(begun), start, begun[start].time, False))
+        def on_round(done: Round) -> None:
+            candidates = rounds.enumerated.pop(done.name, 0)
+            for name, count in rounds.enumerated.items():  # These had nothing left to run.
+                last = self._steps[-1]
+                self._steps.append(Step(name, count, 0, last.us, False, last.kernel, []))
+            rounds.enumerated.clear()
+            record(done, candidates)
+
+        record(Round("start", len(begun), start, begun[start].time, False), len(starts))
         doubts = self._doubts(start, begun)
         descent = descend(rounds, bench, Budget(), once=True, on_round=on_round)
         on_round(descent.rounds[-1])
@@ -111,13 +115,15 @@ class Tuning:
         against_library = [
             self._against(label, rival, best, final[best]) for label, rival in rivals
         ]
+        floor = final[start]
+        gain = comparison("start", final[best].samples, floor.samples) if floor.ok else None
         config, logic = self._leave(best)
         return Trajectory(
             bench.names[start],
             bench.names[best],
             final[best].time,
             self._steps,
-            comparison("start", final[best].samples, final[start].samples),
+            gain,
             against_library,
             doubts,
             bench.names[best] in (rival.name for _, rival in rivals),
@@ -134,13 +140,13 @@ class Tuning:
     def _doubts(self, start: Point, begun: dict[Point, Outcome]) -> list[str]:
         """An inflated baseline would make any kernel look like a gain, so it is timed twice."""
         here = {self._bench.names[point]: outcome.time for point, outcome in begun.items()}
-        rivals = [rival for _, rival in self._rivals()]
+        rivals = self._race.replayed if self._race else []
         if not rivals:
             return []
         # A start that was rebuilt under another name should still be near the library's best.
         pairs = [(here[rival.name], rival.us) for rival in rivals if rival.name in here]
         doubts = []
-        for ours, theirs in pairs or [(begun[start].time, rivals[-1].us)]:
+        for ours, theirs in pairs or [(begun[start].time, rivals[0].us)]:
             if theirs and abs(math.log(ours / theirs)) > math.log(SUSPICIOUS):
                 doubts.append(
                     f"THE BASELINE IS IN DOUBT: {ours:.1f} us in TensileLite and {theirs:.1f} us "
@@ -154,7 +160,7 @@ class Tuning:
         twin = next((p for p, name in self._bench.names.items() if name == rival.name), None)
         if twin is not None:
             timed = self._bench.measure("library", [*dict.fromkeys([twin, best])], PASSES)
-            if {twin, best} <= timed.keys() and len(timed[twin].samples) >= LEAST_SAMPLES:
+            if {twin, best} <= timed.keys():
                 return comparison(label, timed[best].samples, timed[twin].samples)
         assert rival.us is not None
         speedup = rival.us / ours.time

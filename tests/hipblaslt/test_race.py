@@ -71,6 +71,7 @@ def test_commands_are_rebuilt_and_run_in_a_clean_environment(cli, bench, tmp_pat
     ("scenario", "decision", "winner"),
     [
         ({"tflops": {DEFAULT: 100, BEST: 100.5}}, "keep the default", DEFAULT),
+        ({"tflops": {DEFAULT: 100, BEST: 120}, "short_heuristic": True}, "adopt", BEST),
         ({"tflops": {DEFAULT: 100}}, "keep the default", DEFAULT),
         ({"tflops": {DEFAULT: 100, BEST: 200, RIVAL: 110}, "wrong": [BEST]}, "adopt", RIVAL),
         ({"tflops": {DEFAULT: 100, BEST: 9000}}, "keep the default", DEFAULT),

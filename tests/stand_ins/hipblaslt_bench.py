@@ -80,7 +80,8 @@ def main():
         rates = {-index: rate for index, rate in rates.items()}
     first, *others = rates
     chance.shuffle(others)
-    is_race = options["algo_method"] == "all" or options.get("requested_solution") == "-1"
+    lists_all = options.get("requested_solution") == "-1" and not problem.get("short_heuristic")
+    is_race = options["algo_method"] == "all" or lists_all
     chosen = [first, *others] if is_race else [int(options.get("solution_index", first))]
     if chosen[0] not in rates or problem.get("unsupported"):
         print("error: NO solution found! at testing_matmul.hpp:2741", file=sys.stderr)

@@ -113,6 +113,7 @@ def main(launcher, config_path, out, *options):
             if number == len(solutions) // 2 and trap == "hangs":
                 time.sleep(120)
             is_wrong = any(word in name for word in scenario.get("wrong", ()))
+            is_wrong |= number == 0 and trap == "the incumbent is wrong"
             us = true_us(kernel) * chance.gauss(1, 0.003) * (0.5 if is_wrong else 1)
             gflops, status = f"{flops / us / 1e3:.6g}", "FAILED" if is_wrong else "PASSED"
             problem = f'Contraction,"({",".join(map(str, sizes))})",None,0,None'

@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -195,6 +196,9 @@ def test_a_tree_whose_inner_steps_differ_still_screens_values(tmp_path):
 def test_real_tensilelite_gives_each_name_back_and_takes_every_round():
     tree = Tree(Path(REAL_TREE), os.environ.get("TENSILELITE_PYTHON", sys.executable))
     names = [r["name"] for r in records("solutions-regenerated.jsonl.gz") if r["arch"] == "gfx942"]
+    staggered = re.sub(r"_SU\d+_SUM\d_SUS\d+", "_SU0_SUM3_SUS2048", names[0])
+    with pytest.warns(AutotuneWarning, match="another kernel.*StaggerUMapping 0 for 3"):
+        pin_starts([staggered], gemm_for(staggered), MI300X, workspace=2**26, tree=tree)
     for name in names[::100]:
         study, (start,) = pin_starts([name], gemm_for(name), MI300X, workspace=2**26)
         rounds = Rounds(study, start.kernel, ROUNDS)

@@ -120,6 +120,24 @@ def test_a_round_that_goes_wrong_loses_nothing(cli, tensile, scenario, note, us)
     assert note in " ".join(note for step in result["steps"] for note in step["notes"])
 
 
+@pytest.mark.parametrize("run", ["02", "04"])
+def test_a_kernel_that_was_wrong_once_never_wins(cli, tensile, run):
+    tensile.behave(traps={run: "the incumbent is wrong"}, rejected=["_SK1", "_SK2", "_SK3"])
+    result = cli.json("tensile", "tune", SHAPE, "--start", START, *SHORT)
+    split = decode(result["winner"]).parameters["GlobalSplitU"]
+    if run == "02":
+        assert result["gain"] is None and split == 4
+    else:  # That algorithm's kernel was wrong, and the other's is as fast.
+        wrong = first_kernel(configs(tensile)[3])["GlobalSplitUAlgorithm"]
+        assert split == 4 and decode(result["winner"]).parameters["GlobalSplitUAlgorithm"] != wrong
+
+
+def test_a_round_with_nothing_to_try_still_has_its_row(cli, tensile):
+    skipped = ["--skip", "tile,mapping,reads,stores,stream-k"]
+    steps = cli.json("tensile", "tune", "512x1024x64", "--start", START, *skipped)["steps"]
+    assert [(step["round"], step["timed"]) for step in steps[1:]] == [("split-k", 0), ("final", 0)]
+
+
 def test_a_killed_search_resumes(cli, tensile):
     arguments = ["tensile", "tune", SHAPE, "--start", START, *SHORT]
     tensile.behave(traps={"04": "kills the search"})
