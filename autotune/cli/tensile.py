@@ -27,7 +27,7 @@ def decode(
     diff: Annotated[bool, typer.Option("--diff", help="Show only how the names differ.")] = False,
     json: arguments.Json = False,
 ) -> None:
-    """Read solution names. Fails only if none can be read."""
+    """Read solution names to their problem types and parameters."""
     texts = [text for name in names for text in (_lines() if name == "-" else [name])]
     gpu = arch and arch_named(arch)
     if logic is not None and not logic.exists():

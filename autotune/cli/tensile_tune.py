@@ -23,7 +23,7 @@ from autotune.tensilelite.rounds import ROUNDS, rounds_without
 from autotune.tensilelite.runner import SECONDS, Runner, find_command
 from autotune.tensilelite.starts import pin_starts
 from autotune.tensilelite.tree import Tree
-from autotune.tensilelite.tune import Tuning, write_rounds
+from autotune.tensilelite.tune import RoundConfig, Tuning, write_rounds
 
 
 def tune(
@@ -59,29 +59,24 @@ def tune(
     json: arguments.Json = False,
 ) -> None:
     """Generate a faster kernel for one GEMM, in six rounds. Run it again to resume."""
-    demand, rounds = (
-        arguments.one_demand(source, bench_command, problem),
-        rounds_without(skip or []),
-    )
+    demand = arguments.one_demand(source, bench_command, problem)
+    rounds = rounds_without(skip or [])
     gemm, limit = demand.gemm, demand.lent(None if workspace is None else workspace * MIB)
     folder = output or Path("tensile-{M}x{N}x{K}".format(**gemm.torch_sizes))
     own_tree = Tree(tree, python) if tree else None
-    retune = retune or settings.retune()
-    runner = None
-    if not dry_run:
-        command = find_command(tensile, own_tree)
-        runner = Runner(
-            command, folder, seconds, client, retune, lambda text: progress(f"  {text}")
-        )
-    race = _stored_race(demand, arch) if dry_run else _race(demand, bench, device, limit)
+    if dry_run:
+        runner, race = None, _stored_race(demand, arch)
+    else:
+        command, afresh = find_command(tensile, own_tree), retune or settings.retune()
+        runner = Runner(command, folder, seconds, client, afresh, progress)
+        race = _race(demand, bench, device, limit)
     if not (names := start or (race and [each.name for each in race.replayed if each.name])):
         raise InputError(f"name a solution with --start, or let {PROGRAM} race for one (--bench)")
     if race is not None and not (arch or partition):
         arch, cu_count = race.library.gfx, cu_count or race.library.cu_count
     here = None if dry_run else rocm.gpu_at(device)
-    part = find_part(
-        arch or (here.arch if here else arch_of(names[0])), partition, cu_count, device
-    )
+    arch = arch or (here.arch if here else arch_of(names[0]))
+    part = find_part(arch, partition, cu_count, device)
     study, starts = pin_starts(
         names, gemm, part, workspace=limit, device=device, lean=lean, logic=logic, tree=own_tree
     )
@@ -89,11 +84,10 @@ def tune(
     if runner is None:
         _show_configs(write_rounds(study, starts[0].kernel, rounds, own_tree, folder), json)
         return
+    tuning = Tuning(study, runner, own_tree, race, folder)
     try:
         with FileLock(folder / ".lock", timeout=0):
-            trajectory = Tuning(study, runner, own_tree, race, folder).run(
-                starts, rounds, show_step
-            )
+            trajectory = tuning.run(starts, rounds, show_step)
     except Timeout:
         raise InputError(f"another search is running in {folder}") from None
     write_atomically(folder / "advice.txt", "\n".join([*advice(trajectory, part), ""]))
@@ -115,12 +109,9 @@ def _stored_race(demand: Demand, arch: str | None) -> Race | None:
     return max(fitting, key=lambda race: race.date, default=None)
 
 
-def _show_configs(written: list[tuple[str, int, int, Path]], json: bool) -> None:
-    rows = [(name, candidates, kept, str(path)) for name, candidates, kept, path in written]
+def _show_configs(written: list[RoundConfig], json: bool) -> None:
     if json:
-        print_json(
-            [dict(zip(("round", "candidates", "kept", "config"), r, strict=True)) for r in rows]
-        )
+        print_json([each._asdict() for each in written])
     else:
         say("DRY RUN: nothing was built or timed")
-        print_table(["round", ">candidates", ">kept", "config"], rows)
+        print_table(["round", ">candidates", ">kept", "config"], written)

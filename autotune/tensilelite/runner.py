@@ -34,10 +34,9 @@ class Run:
 def find_command(text: str | None, tree: Tree | None) -> list[str]:
     if text is None and tree is not None:
         return tree.command
+    text = text or "Tensile"
     try:
-        program, *arguments = (
-            [text] if text and os.path.lexists(text) else shlex.split(text or "Tensile")
-        )
+        program, *arguments = [text] if os.path.lexists(text) else shlex.split(text)
     except ValueError:
         raise InputError(f"cannot read the command {text!r}") from None
     if found := shutil.which(program):
@@ -77,10 +76,10 @@ class Runner:
         attempts = (self._runs / (stem + f".{n}" * (n > 0)) for n in itertools.count())
         earlier = list(itertools.takewhile(Path.exists, attempts))
         if earlier and not self._retune and (finished := self._finished(earlier[-1])):
-            self._report(f"{stem}: done before")
+            self._report(f"  {stem}: done before")
             return finished, earlier[-1]
         folder = self._runs / (stem + f".{len(earlier)}" * bool(earlier))
-        self._report(f"{stem}: running")
+        self._report(f"  {stem}: running")
         return self._launch(study, config, folder), folder
 
     def _finished(self, folder: Path) -> Run | None:

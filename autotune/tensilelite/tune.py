@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from autotune.errors import TuningError, warn
 from autotune.files import write_atomically
@@ -183,14 +184,22 @@ class Tuning:
         return self._folder / "winner.yaml", kept / made.name
 
 
+class RoundConfig(NamedTuple):
+    round: str
+    candidates: int
+    kept: int
+    """By the tree's screening."""
+    config: str
+
+
 def write_rounds(
     study: Study, start: Point, names: Sequence[str], tree: Tree | None, folder: Path
-) -> list[tuple[str, int, int, Path]]:
-    """Each round's config as if the start were still the best: its candidates, and those kept."""
+) -> list[RoundConfig]:
+    """Each round's config as if the start were still the best."""
     rounds = Rounds(study, start, names, partial(tree.distinct, study) if tree else list)
     written = []
     for name in names:
         kernels, path = list(rounds.around(start, [name])), folder / f"{name}.yaml"
         write_atomically(path, study.config([start, *kernels]))
-        written.append((name, rounds.enumerated[name], len(kernels), path))
+        written.append(RoundConfig(name, rounds.enumerated[name], len(kernels), str(path)))
     return written
