@@ -15,7 +15,6 @@ class Gpu:
     name: str
     cu_count: int
     """Of one partition, if the part is divided."""
-    pci_id: str | None = None
 
 
 def find_program(name: str) -> str | None:
@@ -31,9 +30,8 @@ def visible_gpus() -> list[Gpu]:
     for agent in agents:
         facts = dict(reversed(re.findall(r"(?m)^ *([A-Za-z ]+): +(.*?) *$", agent)))
         if facts.get("Name", "").startswith("gfx") and facts.get("Compute Unit", "").isdigit():
-            chip = re.search(r"0x(\w+)", facts.get("Chip ID", ""))
             name, cu_count = facts.get("Marketing Name", ""), int(facts["Compute Unit"])
-            gpus.append(Gpu(facts["Name"], name, cu_count, chip[1] if chip else None))
+            gpus.append(Gpu(facts["Name"], name, cu_count))
     # rocminfo honours ROCR_VISIBLE_DEVICES, and HIP then chooses among what is left.
     chosen = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES") or ""
     if re.fullmatch(r"\d+(,\d+)*", chosen):

@@ -35,7 +35,8 @@ def test_imports_run_one_way():
     [("autotune.cli.main", ["torch", "triton"]), ("autotune.runtime.compiler.server", ["torch"])],
 )
 def test_light_modules_stay_light(module, absent):
-    code = f"import sys, {module}; from autotune import Space, Budget; print(*sys.modules)"
+    load = "autotune.cli.main.build_app('--help')" if "cli" in module else "pass"
+    code = f"import sys, {module}; {load}; from autotune import Space, Budget; print(*sys.modules)"
     assert set(run_python("-c", code).stdout.split()).isdisjoint(absent)
 
 

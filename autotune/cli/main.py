@@ -4,42 +4,37 @@ import io
 import os
 import sys
 import warnings
+from importlib import import_module
 from typing import NoReturn
 
 import typer
 
-from autotune.cli import (
-    cache,
-    capture,
-    compare,
-    export,
-    probe,
-    problems,
-    race,
-    record,
-    replay,
-    tensile,
-    tune,
-    verify,
-)
 from autotune.errors import AutotuneError, TuningError
 from autotune.report.terminal import progress
 
-app = typer.Typer(
-    help="Find the fastest correct config of a Triton or Gluon kernel.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+COMMANDS = (
+    *("tune", "probe", "record", "replay", "cache"),
+    *("capture", "problems", "race", "compare", "export", "verify", "tensile"),
 )
-for command in (
-    *(tune.tune, probe.probe, record.record, replay.replay),
-    *(capture.capture, problems.problems, race.race, compare.compare, verify.verify),
-):
-    app.command()(command)
-app.add_typer(cache.app, name="cache")
-app.add_typer(export.app, name="export")
-app.add_typer(tensile.app, name="tensile")
+
+
+def build_app(wanted: str) -> typer.Typer:
+    """With only the wanted command, if it is one: loading them all would slow each down."""
+    app = typer.Typer(
+        help="Find the fastest correct config of a Triton or Gluon kernel.",
+        callback=lambda: None,  # Or a lone command would not need its name.
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in [wanted] if wanted in COMMANDS else COMMANDS:
+        module = import_module(f"autotune.cli.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command()(getattr(module, name))
+    return app
 
 
 def main() -> NoReturn:
@@ -47,7 +42,8 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be plain ASCII.
     try:
-        status = app(sys.argv[1:] or ["--help"], "autotune", standalone_mode=False)
+        arguments = sys.argv[1:] or ["--help"]
+        status = build_app(arguments[0])(arguments, "autotune", standalone_mode=False)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

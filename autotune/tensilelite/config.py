@@ -70,9 +70,11 @@ class Study:
             "ForkParameters": _fork(kernels),
             "BenchmarkFinalParameters": self.final_parameters,
         }
+        # Even at 0, this would bring a list of bias types, and a logic file that cannot be merged.
+        problem = {n: v for n, v in self.problem_type.items() if (n, v) != ("UseBias", 0)}
         config: dict[str, Any] = {
             "GlobalParameters": self._global_parameters() | {"NumBenchmarks": passes},
-            "BenchmarkProblems": [[self.problem_type, group]],
+            "BenchmarkProblems": [[problem, group]],
         }
         if logic:
             names = {"ScheduleName": part.schedule, "ArchitectureName": part.arch}

@@ -48,7 +48,7 @@ def test_a_pin_is_one_kernel_in_values_that_tensilelite_takes(pin):
     assert fork["StaggerUStride"] == fork["LdsBlockSizePerPadA"] == [-1]
     assert not fork.keys() & {"ISA", "Kernel", "MIWaveTile", "LocalSplitU", "DirectToLdsA"}
     assert (problem["TransposeA"], problem["TransposeB"], problem["Batched"]) == (True, False, True)
-    assert final == [{"ProblemSizes": [{"Exact": [96, 12, 1, 5120]}]}]
+    assert final == [{"ProblemSizes": [{"Exact": [96, 12, 1, 5120]}]}] and "UseBias" not in problem
 
 
 def test_the_exact_kernel_or_the_leanest(pin):
