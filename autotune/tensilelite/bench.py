@@ -20,6 +20,7 @@ from autotune.tensilelite.runner import Run, Runner
 
 PASSES = 9
 ATTEMPTS = 2
+HALVINGS = 3
 
 
 class TensileBench:
@@ -35,8 +36,17 @@ class TensileBench:
         self._least_us = family_of(study.part.arch).fastest_possible_us(study.gemm.work)
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
-        outcomes = self.measure("sweep", points, 1)
+        outcomes = self._sweep(points[0], points[1:], HALVINGS)
         return outcomes | {points[0]: self._incumbent(points[0], outcomes)}
+
+    def _sweep(self, best: Point, rivals: Sequence[Point], halvings: int) -> dict[Point, Outcome]:
+        """One kernel can crash the code generator, which no screening foresees. Save the rest."""
+        run = self._run("sweep", [best, *rivals], 1)
+        if not (run.aborted and halvings and len(rivals) > 1):
+            return self._outcomes(run, [best, *rivals], 1)
+        half = len(rivals) // 2
+        first = self._sweep(best, rivals[:half], halvings - 1)
+        return first | self._sweep(best, rivals[half:], halvings - 1)
 
     def confirm(self, points: Sequence[Point]) -> dict[Point, Outcome]:
         for _ in range(ATTEMPTS):
@@ -51,8 +61,14 @@ class TensileBench:
 
     def measure(self, label: str, points: Sequence[Point], passes: int) -> dict[Point, Outcome]:
         """The solutions that these points became, each with as many samples as the others."""
+        return self._outcomes(self._run(label, points, passes), points, passes)
+
+    def _run(self, label: str, points: Sequence[Point], passes: int) -> Run:
         run, folder = self._runner.run(label, self._study, self._study.config(points, passes))
         self._note_trouble(run, folder)
+        return run
+
+    def _outcomes(self, run: Run, points: Sequence[Point], passes: int) -> dict[Point, Outcome]:
         fewest = min(map(len, run.timings.us.values()), default=0)
         if fewest < min(passes, LEAST_SAMPLES):
             return {}

@@ -29,6 +29,8 @@ class Run:
     failure: str | None
     stopped_at: float | None
     """The limit, if that ended it."""
+    aborted: bool
+    """Whether TensileLite's own Python raised before anything was timed."""
 
 
 def find_command(text: str | None, tree: Tree | None) -> list[str]:
@@ -109,6 +111,7 @@ class Runner:
         failure = done.failure
         if not timings.us and (rejection := re.search(r"(?m)^reject: (.+)", done.output)):
             failure = f"{failure or 'nothing was timed'}; the first rejection: {rejection[1]}"
-        run = Run(timings, failure, self._seconds if done.status is None else None)
+        aborted = not timings.us and "Traceback (most recent call last)" in done.output
+        run = Run(timings, failure, self._seconds if done.status is None else None, aborted)
         write_atomically(folder / "run.json", dumps(vars(run)))
         return run

@@ -89,6 +89,8 @@ def main(launcher, config_path, out, *options):
     config = yaml.load(Path(config_path).read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     trap = scenario.get("traps", {}).get(Path(out).parent.name[:2])
     solutions = solutions_of(config, scenario)
+    if any(word in name for name in solutions for word in scenario.get("ungenerable", ())):
+        raise ZeroDivisionError("integer modulo by zero")
     if trap == "loses the incumbent":
         del solutions[next(iter(solutions))]
     if not solutions or trap == "none valid":

@@ -108,6 +108,7 @@ def test_a_whole_trajectory(cli, tensile, bench):
         ({"traps": {"02": "hangs"}}, "stopped at the limit", 95),
         ({"traps": {"06": "crashes"}}, "Memory access fault", 95),
         ({"traps": dict.fromkeys(["05", "06"], "loses the incumbent")}, "INCUMBENT WAS NOT", 100),
+        ({"ungenerable": ["_SK1"]}, "ZeroDivisionError", 95),
         ({"wrong": ["_SK3"]}, "wrong results", 100),
     ],
 )
