@@ -92,6 +92,11 @@ def test_a_log_reads_the_same_however_it_was_saved(read, saved):
     assert read(saved(text)) == read(text)
 
 
+def test_a_utf_16_table_with_a_damaged_character_is_still_utf_16(read):
+    half_an_emoji = "M,N,K,name\n1,2,3,up\ud83d\n".encode("utf-16", "surrogatepass")
+    assert counts(read(half_an_emoji)) == [(2, 1)]
+
+
 def test_a_pipe_is_read_once(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=["M,N,K\n1,2,3\n"], daemon=True).start()
