@@ -134,6 +134,14 @@ def parse_size(text: str, where: str) -> int:
     raise InputError(f"{where}: {text!r} is not a positive whole number")
 
 
+def number_in(cell: str) -> float | None:
+    """A cell of a tool's output, where `nan` is a number and other words are not."""
+    try:
+        return float(cell)
+    except ValueError:
+        return None
+
+
 def csv_line(cells: Iterable[object]) -> str:
     line = io.StringIO()
     csv.writer(line, lineterminator="\r\n").writerow(cells)  # So that both are quoted in a cell.

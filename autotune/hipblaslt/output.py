@@ -2,10 +2,10 @@
 
 import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from autotune.errors import InputError
+from autotune.files import number_in
 from autotune.hipblaslt.commands import demand_from
 from autotune.hipblaslt.datatypes import DATATYPES
 from autotune.hipblaslt.gemm import Gemm
@@ -41,7 +41,7 @@ class Row:
 
     @property
     def us(self) -> float | None:
-        us = _number(self.cells.get("us"))
+        us = number_in(self.cells.get("us", ""))
         return us if us is not None and 0 < us < math.inf else None
 
     @property
@@ -65,7 +65,7 @@ class Row:
     @property
     def error(self) -> float | None:
         """Against the CPU, in the Frobenius norm. None if it was not verified."""
-        return _number(self.cells.get("norm_error", self.cells.get("norm_error_1")))
+        return number_in(self.cells.get("norm_error", self.cells.get("norm_error_1", "")))
 
     def fault(self, gemm: Gemm) -> str | None:
         """Why a verified row is wrong. The bench itself names a winner, and exits 0, regardless."""
@@ -145,9 +145,3 @@ def sound_rows(output: Output) -> list[Row]:
 
 def _cells(line: str) -> list[str]:
     return [cell.strip() for cell in line.split(",")]
-
-
-def _number(text: str | None) -> float | None:
-    with suppress(ValueError):
-        return None if text is None else float(text)
-    return None

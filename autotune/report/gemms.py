@@ -17,6 +17,10 @@ def gemm_json(gemm: Gemm) -> dict[str, Any]:
     return {**asdict(gemm), **gemm.torch_sizes, "layout": gemm.torch_layout}
 
 
+def _other_fields(result: Race | Placement | Engagement) -> dict[str, Any]:
+    return {name: value for name, value in asdict(result).items() if name != "gemm"}
+
+
 def demand_json(demand: Demand) -> dict[str, Any]:
     calls = {"count": demand.count, "solution_index": demand.index, "workspace": demand.workspace}
     return {"name": demand.name, **gemm_json(demand.gemm), **calls}
@@ -54,7 +58,7 @@ def race_json(race: Race) -> dict[str, Any]:
         "winner_index": race.winner and race.winner.index,
         "winner_tile": race.winner and tile_of(race.winner.name),
         "verdict": race.gain.verdict if race.gain else race.decision,
-        **{name: value for name, value in asdict(race).items() if name != "gemm"},
+        **_other_fields(race),
     }
 
 
@@ -104,8 +108,7 @@ def _remarks(race: Race) -> list[str]:
 
 
 def placement_json(placement: Placement) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(placement).items() if name != "gemm"}
-    return gemm_json(placement.gemm) | fields
+    return gemm_json(placement.gemm) | _other_fields(placement)
 
 
 def print_placements(placements: Sequence[Placement]) -> None:
@@ -116,8 +119,8 @@ def print_placements(placements: Sequence[Placement]) -> None:
 
 
 def engagement_json(engagement: Engagement) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(engagement).items() if name != "gemm"}
-    return gemm_json(engagement.gemm) | fields | {"hit": engagement.status == "engaged"}
+    hit = {"hit": engagement.status == "engaged"}
+    return gemm_json(engagement.gemm) | _other_fields(engagement) | hit
 
 
 def print_engagements(engagements: Sequence[Engagement]) -> None:

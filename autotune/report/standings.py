@@ -41,12 +41,13 @@ def _figures(standing: Standing, target: Target) -> dict[str, Any]:
 
 
 def write_csv(path: Path, standings: Sequence[Standing], target: Target) -> None:
-    rows = [
-        {name: demand_json(standing.demand)[name] for name in _CSV_PROBLEM}
-        | _figures(standing, target)
-        | {"configs": "; ".join(map(show, standing.configs)), "notes": "; ".join(standing.notes)}
-        for standing in standings
-    ]
+    def row_of(standing: Standing) -> dict[str, Any]:
+        problem = demand_json(standing.demand)
+        configs, notes = "; ".join(map(show, standing.configs)), "; ".join(standing.notes)
+        row = {name: problem[name] for name in _CSV_PROBLEM} | _figures(standing, target)
+        return row | {"configs": configs, "notes": notes}
+
+    rows = [row_of(standing) for standing in standings]
     lines = [csv_line(rows[0]), *(csv_line(map(_cell, row.values())) for row in rows)]
     write_atomically(path, "".join(lines))
 

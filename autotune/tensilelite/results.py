@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from autotune.files import number_in
+
 _SOUND = ("PASSED", "NO_CHECK")
 _Sample = tuple[str, float | None]
 
@@ -25,7 +27,7 @@ def read_timings(table: str, log: str) -> Timings:
     faults = {
         row["solution"]: row["validation"] for row in logged if row["validation"] not in _SOUND
     }
-    from_log = [(row["solution"], _number(row["time-us"])) for row in logged]
+    from_log = [(row["solution"], number_in(row["time-us"])) for row in logged]
     us = defaultdict(list)
     for name, time in max(list(_table_samples(table)), from_log, key=len):
         if time is None or not 0 <= time < math.inf:
@@ -37,9 +39,9 @@ def read_timings(table: str, log: str) -> Timings:
 
 def _table_samples(table: str) -> Iterator[_Sample]:
     for row in _whole_rows(table.splitlines(keepends=True)):
-        flops = _number(row.get("TotalFlops", "")) or math.nan
+        flops = number_in(row.get("TotalFlops", "")) or math.nan
         for name in filter(lambda column: column.startswith("Cijk_"), row):
-            gflops = _number(row[name])
+            gflops = number_in(row[name])
             yield name, flops / gflops / 1e3 if gflops else gflops
 
 
@@ -57,10 +59,3 @@ def _whole_rows(lines: Iterable[str]) -> Iterator[dict[str, str]]:
         for row in rows
         if len(row) == len(header) and row != header
     )
-
-
-def _number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None
