@@ -10,6 +10,7 @@ from autotune.runtime.bench import KernelBench
 from autotune.runtime.device import current_target, tensor_device
 from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tuner import Tuner
+from autotune.search.bench import Outcome
 from autotune.search.landscape import as_recorded, read_landscape, write_landscape
 from autotune.space.domain import Lattice
 from autotune.space.space import list_points
@@ -52,16 +53,15 @@ class Recorder:
         )
         timings = self.landscape.setdefault(problem, {})
         todo = [point for point in points if as_recorded(point) not in timings]
-        times: dict[Point, tuple[float, ...]] = {}
+        outcomes: dict[Point, Outcome] = {}
         with KernelBench(offer, tuner.options).open() as bench:
             for done in range(0, len(todo), BATCH):
-                outcomes = bench.measure(todo[done : done + BATCH], self._samples)
-                times |= {point: outcome.samples for point, outcome in outcomes.items()}
-                for point in times:
-                    timed_as = bench.same_as(point) or point
-                    timings[as_recorded(point)] = () if bench.failure(timed_as) else times[timed_as]
+                outcomes |= bench.measure(todo[done : done + BATCH], self._samples)
+                for point, outcome in outcomes.items():
+                    timed = outcome.same_as or point
+                    timings[as_recorded(point)] = (bench.failure(timed) or outcomes[timed]).samples
                 write_landscape(self._path, self.landscape)
-                self._on_batch(problem, len(times), len(todo))
+                self._on_batch(problem, len(outcomes), len(todo))
         return offer.candidate(
             min(points, key=lambda p: min(timings[as_recorded(p)], default=float("inf")))
         )

@@ -1,5 +1,6 @@
 """The bench that times a Triton kernel on a device."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from triton.runtime.errors import OutOfResources
 
+from autotune import settings
 from autotune.errors import AutotuneError, DeviceLost, one_line
 from autotune.runtime.builder import Build, Builder
 from autotune.runtime.compiler.binary import Failure
@@ -17,8 +19,7 @@ from autotune.runtime.offer import Offer
 from autotune.runtime.options import Options, call_by_name
 from autotune.runtime.timer import Timed, Timer, make_timer
 from autotune.runtime.trials import Trials
-from autotune.search.bench import Outcome
-from autotune.space.domain import Listing
+from autotune.search.bench import ROUND_SIZE, Outcome
 from autotune.space.values import Point
 from autotune.targets import INTERPRETER
 
@@ -27,6 +28,8 @@ HOPELESS = 1.5
 CONFIRMATION_US = 1e6
 """Slow kernels get fewer samples, to keep a confirmation near this long."""
 FEWEST_CONFIRMATIONS = 11
+LIST_BATCH = 128
+"""Where all will be tried, there is nothing to learn from pausing often."""
 
 
 class KernelBench:
@@ -38,8 +41,7 @@ class KernelBench:
         watch: Callable[[Point], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`watch` is entered around each point's first launch."""
-        # A list is raced whole, so there is nothing to learn from pausing between its parts.
-        self.batch_size = 128 if isinstance(offer.domain, Listing) else 32
+        self._is_raced_whole = options.space is None and options.budget is None
         self._watch = watch
         if offer.target is not INTERPRETER:
             POOL.start()
@@ -66,6 +68,19 @@ class KernelBench:
                     self.trials.finish()
                 raise
             self.trials.finish()
+
+    def take(
+        self, incumbent: Point, candidates: Iterator[Point], most: int, deadline: float
+    ) -> list[Point]:
+        """The first candidates to be compiled. The next few go on compiling during the round."""
+        if self._is_raced_whole:
+            return list(itertools.islice(candidates, LIST_BATCH))
+        count = min(most, ROUND_SIZE)
+        window = [incumbent, *itertools.islice(candidates, min(most, count + settings.workers()))]
+        ready = self.builder.compile_ahead(
+            [point for point in window if point not in self._failed], count + 1, deadline
+        )
+        return [point for point in window[1:] if point in ready or point in self._failed][:count]
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
         points = self._admit(points, deadline)
@@ -107,7 +122,8 @@ class KernelBench:
             if point != points[0] and time.monotonic() > deadline:
                 break
             if build.failure is not None:
-                self._failed[point] = Outcome(build.failure.status, build.failure.reason)
+                status, reason = build.failure.status, build.failure.reason
+                self._failed[point] = Outcome(status, reason, same_as=build.same_as)
                 continue
             with self._watch(point):
                 failure = self._first_launch(point, build)
@@ -140,10 +156,6 @@ class KernelBench:
     def hear(self, witnesses: Sequence[Point]) -> None:
         """Let points vote on the right answer without timing them."""
         self._admit(witnesses, float("inf"))
-
-    def same_as(self, point: Point) -> Point | None:
-        build = self.builder.builds.get(point)
-        return build.same_as if build else None
 
     def failure(self, point: Point) -> Outcome | None:
         """Why a point that was tried is out. Later votes can still turn against it."""

@@ -1,5 +1,7 @@
 """From points to launchable code: trace, compile, and drop what is too large or seen before."""
 
+import itertools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from autotune.errors import one_line
 from autotune.fingerprint import digest
 from autotune.runtime.compiler.binary import Binary, Failure, too_large
-from autotune.runtime.compiler.pool import POOL, Key, key_of
+from autotune.runtime.compiler.pool import POOL, key_of
 from autotune.runtime.offer import Offer
 from autotune.runtime.subject import Candidate
 from autotune.runtime.trace import Trace, trace
@@ -45,23 +47,35 @@ class Builder:
         self._launch = launch or offer.launch
         self._recompile = recompile
         self._originals: dict[str, Point] = {}
+        self._traced: dict[Point, Build] = {}
         self.builds: dict[Point, Build] = {}
 
     def build(self, points: Sequence[Point], deadline: float = float("inf")) -> dict[Point, Build]:
         """Build points in parallel. Past the deadline, only the first is waited for."""
-        traced = {point: self.trace(point) for point in points if point not in self.builds}
-        first = traced.get(points[0]) if points else None
-        compiled = POOL.compile(
-            (source for build in traced.values() for source in build.trace.sources),
-            self._offer.target.lds_bytes,
-            deadline=deadline,
-            required=[key_of(source) for source in first.trace.sources] if first else (),
-            recompile=self._recompile,
-        )
-        for point, build in traced.items():
-            if all(key_of(source) in compiled for source in build.trace.sources):
-                self.builds[point] = self._judge(point, build, compiled)
+        for point in self.compile_ahead(points, len(points), deadline):
+            if point not in self.builds:
+                self.builds[point] = self._judge(point, self._traced[point])
         return {point: self.builds[point] for point in points if point in self.builds}
+
+    def compile_ahead(self, points: Sequence[Point], count: int, deadline: float) -> list[Point]:
+        """Wait until the first point and `count` in all are compiled, and return all that are."""
+        self._traced |= {point: self.trace(point) for point in points if point not in self._traced}
+        sources = {point: self._traced[point].trace.sources for point in points}
+        keys = {point: {*map(key_of, each)} for point, each in sources.items()}
+
+        def ready() -> list[Point]:
+            return [point for point in keys if keys[point] <= POOL.compiled.keys()]
+
+        def is_enough() -> bool:
+            found = ready()
+            is_time = len(found) >= count or time.monotonic() >= deadline
+            return is_time and found[:1] == [*points[:1]]
+
+        wanted = itertools.chain.from_iterable(sources.values())
+        POOL.compile(wanted, self._offer.target.lds_bytes, is_enough, self._recompile)
+        if time.monotonic() >= deadline:
+            POOL.abandon()
+        return ready()
 
     def trace(self, point: Point) -> Build:
         """A build as far as it gets without compiling."""
@@ -72,10 +86,11 @@ class Builder:
             return Build(candidate, failure=Failure("compile_error", one_line(error)))
         return Build(candidate, found)
 
-    def _judge(self, point: Point, build: Build, compiled: dict[Key, Binary | Failure]) -> Build:
+    def _judge(self, point: Point, build: Build) -> Build:
         binaries = []
         for launch in build.trace.launches:
-            made = launch.code if isinstance(launch.code, Binary) else compiled[key_of(launch.code)]
+            code = launch.code
+            made = code if isinstance(code, Binary) else POOL.compiled[key_of(code)]
             if isinstance(made, Failure):
                 return replace(build, failure=made)
             if made.lds_bytes > (limit := self._offer.target.lds_bytes):

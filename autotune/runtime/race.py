@@ -13,6 +13,7 @@ from autotune.runtime.offer import Offer
 from autotune.runtime.options import Options
 from autotune.search.bench import Outcome
 from autotune.search.descent import DEFAULT_CONFIGS, Budget, Descent, Round, descend
+from autotune.search.ranking import Ranker
 from autotune.search.verdict import spread
 from autotune.space.keys import WARM_STARTS
 from autotune.space.values import Point, show
@@ -85,6 +86,7 @@ class Race:
                     self._budget(),
                     start=history.incumbent,
                     warm=self._warm_starts()[:WARM_STARTS],
+                    ranker=None if self._budget() == Budget() else Ranker(self._domain),
                     is_old=history.is_old,
                     on_sweep=on_sweep,
                     on_round=self._effort.on_round,
@@ -112,9 +114,9 @@ class Race:
 
     def _note(self, bench: KernelBench, outcomes: Mapping[Point, Outcome]) -> None:
         def measurement(point: Point) -> Measurement:
-            outcome, twin = bench.failure(point) or outcomes[point], bench.same_as(point)
+            outcome = bench.failure(point) or outcomes[point]
             times = [float(f"{sample:.6g}") for sample in outcome.samples]
-            same_as = twin.data if twin else None
+            same_as = outcome.same_as.data if outcome.same_as else None
             return Measurement(point.data, outcome.status, outcome.reason, times, same_as)
 
         self._record.add(map(measurement, outcomes))

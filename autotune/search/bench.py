@@ -1,11 +1,14 @@
 """What the descent asks of anything that can time points."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from autotune.space.values import Point
+
+ROUND_SIZE = 8
+"""Few candidates a round let each round learn from the last."""
 
 Status = Literal[
     "ok",
@@ -27,6 +30,8 @@ class Outcome:
     status: Status = "ok"
     reason: str = ""
     samples: tuple[float, ...] = ()
+    same_as: Point | None = None
+    """The point that a duplicate repeats."""
 
     @property
     def ok(self) -> bool:
@@ -38,9 +43,13 @@ class Outcome:
 
 
 class Bench(Protocol):
-    @property
-    def batch_size(self) -> int:
-        """How many candidates a round should bring, given what a batch costs this bench."""
+    def take(
+        self, incumbent: Point, candidates: Iterator[Point], most: int, deadline: float
+    ) -> list[Point]:
+        """A round's batch, from candidates that come best first.
+
+        The bench knows what a batch costs it, and which points are cheap to time just now.
+        """
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
         """Time points well enough to rank them.

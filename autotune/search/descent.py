@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from autotune.errors import InputError, TuningError
 from autotune.search.bench import Bench, Outcome
@@ -14,7 +15,10 @@ from autotune.search.verdict import Verdict, judge
 from autotune.space.keys import is_number
 from autotune.space.values import Point
 
-DEFAULT_CONFIGS = 120
+if TYPE_CHECKING:
+    from autotune.search.ranking import Ranker
+
+DEFAULT_CONFIGS = 100
 FINALISTS = 3
 
 
@@ -26,7 +30,7 @@ class Terrain(Protocol):
     @property
     def rounds(self) -> Mapping[str, tuple[str, ...]]: ...
     def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterable[Point]: ...
-    def allowed(self, points: Iterable[Point]) -> Iterable[Point]: ...
+    def rejection(self, point: Point) -> str | None: ...
     def misgivings(self, point: Point) -> int: ...
 
 
@@ -74,6 +78,7 @@ def descend(
     *,
     start: Point | None = None,
     warm: Iterable[Point] = (),
+    ranker: "Ranker | None" = None,
     once: bool = False,
     is_old: Callable[[Point], bool] = lambda point: False,
     on_sweep: Callable[[Mapping[Point, Outcome]], None] = lambda outcomes: None,
@@ -81,29 +86,30 @@ def descend(
 ) -> Descent:
     """Search `domain` from `start`, trying the `warm` points first and no point that `is_old`.
 
-    The rounds repeat while they have candidates, unless they are to run only `once`.
+    Each of the domain's rounds runs, and then, unless that is to happen only `once`, rounds in
+    which all axes may move. Candidates come in the `ranker`'s order, and then nearest first.
     """
-    search = _Search(bench, budget, domain.start if start is None else start, on_sweep, on_round)
-    search.race("warm start", search.untried(warm))
+    start = domain.start if start is None else start
+    search = _Search(bench, budget, start, ranker, on_sweep, on_round)
 
-    def fresh(axes: Sequence[str] | None) -> Iterable[Point]:
-        near = search.untried(domain.around(search.centre, axes))
-        return domain.allowed(point for point in near if not is_old(point))
+    def candidates(axes: Sequence[str] | None, is_picky: bool = True) -> Iterator[Point]:
+        bar = domain.misgivings(search.centre) if is_picky else math.inf
 
-    def promising(axes: Sequence[str] | None) -> Iterable[Point]:
-        bar = domain.misgivings(search.centre)
-        return (point for point in fresh(axes) if domain.misgivings(point) <= bar)
+        def admits(point: Point) -> bool:
+            is_new = search.is_untried(point) and not is_old(point)
+            return is_new and domain.rejection(point) is None and domain.misgivings(point) <= bar
 
-    while search.room:
-        raced = [
-            search.race(name, promising(axes), rounds_left=len(domain.rounds) - position)
-            for position, (name, axes) in enumerate(domain.rounds.items())
-        ]
-        # When the rounds have nothing left, axes of different rounds may still gain together.
-        if once or not (
-            any(raced) or search.race("all", promising(None)) or search.race("all", fresh(None))
-        ):
-            break
+        if ranker is not None:
+            yield from ranker.rank(search.centre, axes, admits)
+        yield from filter(admits, domain.around(search.centre, axes))
+
+    search.race("warm start", filter(search.is_untried, warm))
+    for position, (name, axes) in enumerate(domain.rounds.items()):
+        search.race(name, candidates(axes), rounds_left=len(domain.rounds) - position)
+    while not once and (
+        search.race("all", candidates(None)) or search.race("all", candidates(None, is_picky=False))
+    ):
+        pass
     return search.conclude()
 
 
@@ -113,6 +119,7 @@ class _Search:
         bench: Bench,
         budget: Budget,
         start: Point,
+        ranker: "Ranker | None",
         on_sweep: Callable[[Mapping[Point, Outcome]], None],
         on_round: Callable[[Round], None],
     ) -> None:
@@ -120,27 +127,29 @@ class _Search:
         self.start = start
         self.centre = start
         """The incumbent. It is a point that failed only while nothing is known to run."""
-        self.configs = budget.configs or math.inf
+        self.configs = budget.configs or sys.maxsize
         self.deadline = time.monotonic() + (budget.seconds or math.inf)
         self.outcomes: dict[Point, Outcome] = {}
         self.rounds: list[Round] = []
+        self.ranker = ranker
         self.on_sweep = on_sweep
         self.on_round = on_round
 
     @property
-    def room(self) -> float:
+    def room(self) -> int:
         """How many more candidates the budget allows."""
         if self.outcomes and time.monotonic() >= self.deadline:
             return 0
         return self.configs - len(self.outcomes.keys() | {self.start})
 
-    def untried(self, points: Iterable[Point]) -> Iterable[Point]:
-        return (point for point in points if point not in self.outcomes and point != self.centre)
+    def is_untried(self, point: Point) -> bool:
+        return point not in self.outcomes and point != self.centre
 
     def race(self, name: str, candidates: Iterable[Point], rounds_left: int = 1) -> bool:
-        """Run one round on the first few candidates, and say whether there were any."""
-        share = math.ceil(min(self.bench.batch_size, self.room / rounds_left))
-        batch = list(dict.fromkeys(itertools.islice(candidates, share)))
+        """Run one round on a batch of the candidates, and say whether there were any."""
+        if (share := -(-self.room // rounds_left)) <= 0:
+            return False
+        batch = self.bench.take(self.centre, _distinct(candidates), share, self.deadline)
         if batch:
             self._round(name, batch)
         return bool(batch)
@@ -148,7 +157,7 @@ class _Search:
     def _round(self, name: str, batch: list[Point]) -> None:
         incumbent = self.centre
         swept = self.bench.sweep([incumbent, *batch], self.deadline)
-        self.outcomes |= swept
+        self._note(swept)
         self.on_sweep(self.outcomes)
         # Without an incumbent, the best of all that has run takes its place.
         ranked = _ranked(swept if swept[incumbent].ok else self.outcomes)
@@ -167,8 +176,13 @@ class _Search:
 
     def _confirm(self, points: list[Point]) -> dict[Point, Outcome]:
         confirmed = self.bench.confirm(list(dict.fromkeys(points)))
-        self.outcomes |= confirmed
+        self._note(confirmed)
         return confirmed
+
+    def _note(self, outcomes: dict[Point, Outcome]) -> None:
+        self.outcomes |= outcomes
+        if self.ranker is not None:
+            self.ranker.learn(outcomes)
 
     def conclude(self) -> Descent:
         """Time the winner beside the start once more, and keep the start unless the win holds."""
@@ -185,6 +199,14 @@ class _Search:
             verdict = judge(final[best].samples, floor.samples)
         self.rounds.append(Round("final", 0, best, final[best].time, best != self.centre))
         return Descent(best, final[best].samples, self.start, verdict, self.rounds, self.outcomes)
+
+
+def _distinct(points: Iterable[Point]) -> Iterator[Point]:
+    seen = set()
+    for point in points:
+        if point not in seen:
+            seen.add(point)
+            yield point
 
 
 def _ranked(outcomes: Mapping[Point, Outcome]) -> list[Point]:

@@ -1,18 +1,20 @@
 """The search, run on a recorded landscape in place of a GPU."""
 
+import itertools
 import random
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import InputError, TuningError
-from autotune.search.bench import Outcome
+from autotune.search.bench import ROUND_SIZE, Outcome
 from autotune.search.descent import Budget, Descent, descend
 from autotune.search.landscape import Landscape, Timings, sizes_of
-from autotune.space.domain import Lattice
-from autotune.space.keys import WARM_STARTS, distance, is_number
-from autotune.space.values import Point, distinct
+from autotune.search.ranking import Ranker
+from autotune.space.domain import Lattice, axes_of, sample_of
+from autotune.space.keys import WARM_STARTS, distance
+from autotune.space.values import Point
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,18 @@ class Replay:
     """The same for the best point of the whole landscape."""
 
 
-def replay(landscape: Landscape, budget: Budget, seed: int) -> Iterator[Replay]:
+def replay(
+    landscape: Landscape, budget: Budget, seed: int, use_model: bool = True
+) -> Iterator[Replay]:
     """Search each problem in turn. As on a GPU, earlier winners warm-start later problems."""
     winners: dict[str, Point] = {}
     for problem, timings in landscape.items():
         domain = _RecordedSpace(problem, timings)
         nearest = sorted(winners, key=lambda other: distance(sizes_of(other), sizes_of(problem)))
         warm = domain.find_all(winners[other].data for other in nearest)[:WARM_STARTS]
+        bench, ranker = RecordedBench(timings, seed), Ranker(domain, seed) if use_model else None
         try:
-            descent = descend(domain, RecordedBench(timings, seed), budget, warm=warm)
+            descent = descend(domain, bench, budget, warm=warm, ranker=ranker)
         except TuningError as error:
             raise TuningError(f"{problem}: {error}") from None
         winners[problem] = descent.best
@@ -45,11 +50,14 @@ def replay(landscape: Landscape, budget: Budget, seed: int) -> Iterator[Replay]:
 class RecordedBench:
     """Answers each request with a seeded draw from a point's recorded timings."""
 
-    batch_size = 32
-
     def __init__(self, timings: Timings, seed: int) -> None:
         self._timings = timings
         self._random = random.Random(seed)
+
+    def take(
+        self, incumbent: Point, candidates: Iterator[Point], most: int, deadline: float
+    ) -> list[Point]:
+        return list(itertools.islice(candidates, min(most, ROUND_SIZE)))
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
         return {point: self._draw(point, 3) for point in points}
@@ -70,8 +78,11 @@ class _RecordedSpace(Lattice):
         first = next(iter(timings))
         if any(point.keys() != first.keys() for point in timings):
             raise InputError(f"{problem}: some rows leave an axis empty that others fill")
-        super().__init__({axis: _values_of(axis, timings) for axis in first})
+        super().__init__(axes_of(timings))
         self._timings = timings
+
+    def sample(self, count: int, seed: int) -> Iterable[Point]:
+        return sample_of(self._timings, count, seed)
 
     def rejection(self, point: Any) -> str | None:
         return None if point in self._timings else "not recorded"
@@ -80,8 +91,3 @@ class _RecordedSpace(Lattice):
     def start(self) -> Point:
         recorded = self.allowed(self.around(self.wished_start))
         return next(recorded, next(iter(self._timings)))
-
-
-def _values_of(axis: str, timings: Timings) -> list[Any]:
-    values = distinct(point[axis] for point in timings)
-    return sorted(values, key=None if all(map(is_number, values)) else str)

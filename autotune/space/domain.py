@@ -6,7 +6,7 @@ import math
 import random
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from autotune.fingerprint import digest
 from autotune.space.keys import is_number
 from autotune.space.rounds import complete_rounds
 from autotune.space.rules import Rule
-from autotune.space.values import Point, canonical, encode, text_of
+from autotune.space.values import Point, canonical, distinct, encode, text_of
 
 SCAN_LIMIT = 4096
 """The most points that one look around a centre visits, so that no space is built in full."""
@@ -41,6 +41,11 @@ class Domain(ABC):
 
     @property
     @abstractmethod
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        """Each axis's values, in order."""
+
+    @property
+    @abstractmethod
     def size(self) -> int:
         """The number of points, before any rule."""
 
@@ -52,9 +57,12 @@ class Domain(ABC):
     def rounds(self) -> Mapping[str, tuple[str, ...]]:
         return {}
 
-    @abstractmethod
     def choices(self) -> dict[str, int]:
-        """How many values each axis has."""
+        return {axis: len(values) for axis, values in self.axes.items()}
+
+    @abstractmethod
+    def sample(self, count: int, seed: int) -> Iterable[Point]:
+        """Up to `count` points from anywhere, allowed or not."""
 
     @abstractmethod
     def points(self) -> Iterator[Point]:
@@ -110,7 +118,7 @@ class Lattice(Domain):
         start: Mapping[str, Any] | None = None,
         regime: str | None = None,
     ) -> None:
-        self.axes = axes
+        self._axes = axes
         self.regime = regime
         self.constraints = constraints
         self.preferences = preferences
@@ -128,6 +136,10 @@ class Lattice(Domain):
         return self._positions[axis][canonical(point.data[axis])]
 
     @property
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        return self._axes
+
+    @property
     def size(self) -> int:
         return math.prod(map(len, self.axes.values()))
 
@@ -135,8 +147,7 @@ class Lattice(Domain):
     def start(self) -> Point:
         """The start config if this call allows it, else the nearest point that it does allow."""
         near = self.around(self.wished_start)
-        anywhere = map(Point, self._sample(list(self.axes)))
-        for point in self.allowed(itertools.chain(near, anywhere)):
+        for point in self.allowed(itertools.chain(near, self.sample(CENSUS_LIMIT, 0))):
             return point
         removed = self.census().removed
         culprit = max(removed, key=removed.__getitem__)
@@ -146,8 +157,8 @@ class Lattice(Domain):
     def rounds(self) -> Mapping[str, tuple[str, ...]]:
         return complete_rounds(self.given_rounds, [a for a, v in self.axes.items() if len(v) > 1])
 
-    def choices(self) -> dict[str, int]:
-        return {axis: len(values) for axis, values in self.axes.items()}
+    def sample(self, count: int, seed: int) -> Iterable[Point]:
+        return map(Point, self._draws(list(self.axes), count, seed))
 
     def points(self) -> Iterator[Point]:
         return map(Point, self._product(list(self.axes)))
@@ -207,7 +218,7 @@ class Lattice(Domain):
         # Axes that no constraint reads multiply every count alike, so they are left out.
         read = [axis for axis in self.axes if any(axis in r.reads for r in self.constraints)]
         exact = math.prod(len(self.axes[axis]) for axis in read) <= CENSUS_LIMIT
-        reasons = Counter(map(self.rejection, self._product(read) if exact else self._sample(read)))
+        reasons = Counter(map(self.rejection, self._product(read) if exact else self._draws(read)))
         names = [rule.name for rule in self.constraints]
         return Census(self.size, {name: reasons[name] / reasons.total() for name in names}, exact)
 
@@ -215,9 +226,11 @@ class Lattice(Domain):
         combinations = itertools.product(*(self.axes[axis] for axis in axes))
         return (dict(zip(axes, values, strict=True)) for values in combinations)
 
-    def _sample(self, axes: list[str]) -> Iterator[dict[str, Any]]:
-        draw = random.Random(0).choice
-        return ({axis: draw(self.axes[axis]) for axis in axes} for _ in range(CENSUS_LIMIT))
+    def _draws(
+        self, axes: list[str], count: int = CENSUS_LIMIT, seed: int = 0
+    ) -> Iterator[dict[str, Any]]:
+        draw = random.Random(seed).choice
+        return ({axis: draw(self.axes[axis]) for axis in axes} for _ in range(count))
 
     def outline(self) -> dict[str, Any]:
         return {
@@ -243,8 +256,19 @@ def _middle(values: Sequence[Any]) -> Any:
     return values[(len(values) - 1) // 2] if all(map(is_number, values)) else values[0]
 
 
+def axes_of(points: Collection[Point]) -> dict[str, list[Any]]:
+    """The values that points have. A point that lacks an axis counts as having None."""
+    names = dict.fromkeys(axis for point in points for axis in point)
+    axes = {axis: distinct(point.get(axis) for point in points) for axis in names}
+    return {a: sorted(v, key=None if all(map(is_number, v)) else str) for a, v in axes.items()}
+
+
+def sample_of(points: Collection[Point], count: int, seed: int) -> list[Point]:
+    return random.Random(seed).sample(list(points), min(count, len(points)))
+
+
 class Listing(Domain):
-    """A fixed list of points, tried in its order and never left."""
+    """A fixed list of points, which a search never leaves."""
 
     def __init__(
         self,
@@ -269,9 +293,12 @@ class Listing(Domain):
             return point
         raise InputError(f"no config is left for this call: {next(iter(self._reasons.values()))}")
 
-    def choices(self) -> dict[str, int]:
-        axes = dict.fromkeys(axis for point in self._reasons for axis in point)
-        return {a: len({canonical(point.data.get(a)) for point in self._reasons}) for a in axes}
+    @cached_property
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        return axes_of(self._reasons)
+
+    def sample(self, count: int, seed: int) -> Iterable[Point]:
+        return sample_of(self._by_text.values(), count, seed)
 
     def points(self) -> Iterator[Point]:
         return iter(self._reasons)
@@ -280,7 +307,7 @@ class Listing(Domain):
         return self.points()
 
     def rejection(self, point: Point) -> str | None:
-        return self._reasons[point]
+        return self._reasons.get(point, "not in the list")
 
     def find(self, data: Mapping[str, Any]) -> Point | None:
         return self._by_text.get(canonical(data))

@@ -4,7 +4,8 @@ TensileLite derives whatever a candidate leaves free, and reports solutions by n
 sweep answers with each name pinned again, and a confirmation shows that the pin gives it back.
 """
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from autotune.space.values import Point
 from autotune.targets import family_of
 from autotune.tensilelite.config import Study, pinned
 from autotune.tensilelite.names import decode
-from autotune.tensilelite.rounds import MOST_CANDIDATES
 from autotune.tensilelite.runner import Run, Runner
 
 PASSES = 9
@@ -24,8 +24,6 @@ HALVINGS = 3
 
 
 class TensileBench:
-    batch_size = MOST_CANDIDATES
-
     def __init__(self, study: Study, runner: Runner) -> None:
         self.names: dict[Point, str] = {}
         self.notes: list[str] = []
@@ -34,6 +32,12 @@ class TensileBench:
         self._latest: dict[Point, Outcome] = {}
         self._wrong: set[str] = set()
         self._least_us = family_of(study.part.arch).fastest_possible_us(study.gemm.work)
+
+    def take(
+        self, incumbent: Point, candidates: Iterator[Point], most: int, deadline: float
+    ) -> list[Point]:
+        """All of them, since starting TensileLite costs more than any one kernel."""
+        return list(itertools.islice(candidates, most))
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
         outcomes = self._sweep(points[0], points[1:], HALVINGS)

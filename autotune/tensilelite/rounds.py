@@ -222,8 +222,8 @@ class Rounds:
             # The incumbent goes first, so that a candidate which turns into it is dropped.
             yield from (point for point in self._screen([centre, *candidates]) if point != centre)
 
-    def allowed(self, points: Iterable[Point]) -> Iterator[Point]:
-        return iter(points)
+    def rejection(self, point: Point) -> None:
+        return None
 
     def misgivings(self, point: Point) -> int:
         return 0

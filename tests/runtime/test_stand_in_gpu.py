@@ -40,7 +40,8 @@ def test_the_winners_knobs_reach_the_launch_and_dropped_configs_are_not_timed(gp
     assert (gpu.launched[-1].num_stages, gpu.launched[-1].kpack) == (2, 2)
     statuses = sorted(measurement.status for measurement in stored()[0].measurements)
     assert statuses == ["duplicate"] * 2 + ["ok"] * 2 + ["too_large"] * 4
-    assert (clock.values("num_stages"), clock.values("matrix_instr_nonkdim")) == ({2}, {0})
+    timed = {tuple(arguments[axis] for axis in axes) for arguments in clock.timed}
+    assert sorted(each[:2] for each in timed) == [(2, 1), (2, 2)]
 
 
 def test_a_buckets_winner_gives_way_where_its_code_no_longer_fits(gpu):

@@ -57,6 +57,17 @@ def test_a_compile_that_aborts_or_eats_memory_costs_that_config_only(monkeypatch
     assert (eaten.status, fine.status) == ("aborted", "ok") and "0.7 GB" in eaten.reason
 
 
+def test_a_round_does_not_wait_for_a_slow_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOTUNE_WORKERS", "2")
+    hows = ["first", str(tmp_path / "hangs"), "third"]
+    tuner = autotune(space=Space({"HOW": hows}))(risky).tuner
+    with triton_api.offline(target_named("gfx942")):
+        offer = tuner.offer(tuner.subject.call((torch.empty(1),), {}, (1,)))
+        ready = Builder(offer).compile_ahead([*offer.domain.points()], 2, float("inf"))
+    POOL.abandon()
+    assert [point["HOW"] for point in ready] == ["first", "third"]
+
+
 def test_a_compile_that_hangs_is_tried_once_more_and_then_remembered(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOTUNE_COMPILE_SECONDS", "1.5")
     (record,) = probe(risky, HOW=[str(tmp_path / "attempts")])
@@ -165,7 +176,7 @@ def test_a_kernel_that_cannot_be_sent_is_compiled_here_with_a_warning():
 
 def test_recompile_bypasses_tritons_cache():
     def written_at(recompile):
-        POOL._done.clear()
+        POOL.compiled.clear()
         tuner = autotune(space=Space({"HOW": ["recompiled"]}))(risky).tuner
         with triton_api.offline(target_named("gfx942")):
             offer = tuner.offer(tuner.subject.call((torch.empty(1),), {}, (1,)))

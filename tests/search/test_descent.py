@@ -1,3 +1,4 @@
+import itertools
 import random
 import time
 
@@ -9,16 +10,18 @@ from autotune import Budget, Space
 from autotune.errors import TuningError
 from autotune.search.bench import Outcome
 from autotune.search.descent import descend
+from autotune.search.ranking import Ranker
 from autotune.space.values import Point
 from autotune.targets import target_named
 
 
 class SyntheticBench:
-    batch_size = 16
-
     def __init__(self, true_time, noise=0.0, seed=0):
         self.true_time, self.noise, self.random = true_time, noise, random.Random(seed)
         self.sweeps, self.confirmations = [], []
+
+    def take(self, incumbent, candidates, most, deadline):
+        return list(itertools.islice(candidates, min(most, 16)))
 
     def sweep(self, points, deadline):
         self.sweeps.append(list(points))
@@ -51,8 +54,11 @@ def bowl(point):
     noise=st.sampled_from([0, 0.02, 0.1, 0.5]),
     failing=st.sampled_from([0, 0.3, 0.9]),
     budget=st.integers(1, 60),
+    is_ranked=st.booleans(),
 )
-def test_the_descent_never_ends_above_its_start(seed, lengths, ruggedness, noise, failing, budget):
+def test_the_descent_never_ends_above_its_start(
+    seed, lengths, ruggedness, noise, failing, budget, is_ranked
+):
     axes = {f"A{i}": range(n) for i, n in enumerate(lengths)}
     domain, draw = lattice(axes, rounds=[[axis] for axis in axes]), random.Random(seed)
     times = {
@@ -61,7 +67,8 @@ def test_the_descent_never_ends_above_its_start(seed, lengths, ruggedness, noise
     }
     times[domain.start] = 1
     warm = draw.sample(list(times), min(3, len(times)))
-    descent = descend(domain, SyntheticBench(times.get, noise, seed), Budget(budget), warm=warm)
+    bench, ranker = SyntheticBench(times.get, noise, seed), Ranker(domain) if is_ranked else None
+    descent = descend(domain, bench, Budget(budget), warm=warm, ranker=ranker)
     assert times[descent.best] <= 1
     assert len(descent.outcomes) <= budget
     assert descent.verdict.word == ("tie" if descent.best == domain.start else "faster")

@@ -4,8 +4,10 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Pipe
 from multiprocessing.reduction import send_handle
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
@@ -18,7 +20,8 @@ from autotune.runtime.compiler import triton_api
 from autotune.runtime.compiler.binary import Failure
 from autotune.runtime.compiler.shipping import ship
 from autotune.runtime.processes import Helper
-from autotune.runtime.sandbox.worker import Request, Storage
+from autotune.runtime.sandbox.staging import CHUNK_BYTES, Staging
+from autotune.runtime.sandbox.worker import REST, REST_SECONDS, WAKE, Request, Storage
 from autotune.runtime.tensors import tensors_in
 from autotune.runtime.trace import bind_launch, rehearsal
 
@@ -37,14 +40,34 @@ class _Unavailable(Exception):
 
 class _Worker:
     def __init__(self) -> None:
+        self.setting = _setting()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.pipe, theirs = Pipe()
         self.holds: set[int] = set()
-        with theirs:
+        self.idle_since = 0.0
+        with theirs, tempfile.TemporaryFile(buffering=0) as shared:
+            shared.write(bytes(CHUNK_BYTES))
+            self.staging = Staging(shared.fileno(), self.pipe)
             control = _FORK_SERVER.connection()
-            control.send((torch.cuda.current_device(), dict(os.environ)))
-            for handle in (theirs.fileno(), self.log.fileno()):
-                send_handle(control, handle, 0)
+            control.send(self.setting[1:])
+            for each in (theirs, self.log, shared):
+                send_handle(control, each.fileno(), 0)
+
+    def rest(self) -> None:
+        """Have it drop its copies, and wait a little for another race."""
+        self.holds.clear()
+        self.idle_since = time.monotonic()
+        with suppress(OSError):
+            self.pipe.send(REST)
+
+    def wake(self) -> bool:
+        """Whether it is still there, and is what a new worker would be."""
+        if self.setting == _setting() and time.monotonic() - self.idle_since < REST_SECONDS / 2:
+            with suppress(OSError):
+                self.pipe.send(WAKE)
+                return True
+        self.close()
+        return False
 
     def last_words(self) -> str | None:
         self.log.seek(0)
@@ -55,11 +78,33 @@ class _Worker:
         self.log.close()
 
 
+def _setting() -> tuple[int, int, dict[str, str]]:
+    return os.getpid(), torch.cuda.current_device(), dict(os.environ)
+
+
+_resting: SimpleQueue[_Worker] = SimpleQueue()
+"""Races often come in a row, and a new GPU context takes seconds."""
+
+
+def _hire() -> _Worker:
+    with suppress(Empty):
+        while not (worker := _resting.get_nowait()).wake():
+            pass
+        return worker
+    return _Worker()
+
+
 class Sandbox:
     def __init__(self) -> None:
-        self._worker: _Worker | None = _Worker()  # It starts up while the first batch compiles.
+        self._worker: _Worker | None = _hire()  # It starts up while the first batch compiles.
 
     def close(self) -> None:
+        if self._worker is not None:
+            self._worker.rest()
+            _resting.put(self._worker)
+            self._worker = None
+
+    def _dismiss(self) -> None:
         if self._worker is not None:
             self._worker.close()
             self._worker = None
@@ -75,8 +120,11 @@ class Sandbox:
                 if self._worker and (failure := self._try(kernel, grid, args, kwargs, unchanging)):
                     raise _Stopped(failure)
             except _Unavailable as error:
-                self.close()
+                self._dismiss()
                 warn(f"{kernel.__name__} is tuned without isolation: {error}")
+            except (Exception, KeyboardInterrupt):
+                self._dismiss()  # An exchange may have been cut short.
+                raise
             return triton_api.launch(kernel, grid, args, kwargs)
 
         try:
@@ -106,7 +154,7 @@ class Sandbox:
         for _ in range(2):  # A time-out or a kill from outside may be bad luck.
             failure, may_be_bad_luck = self._attempt(launch, tensors, read, unchanging)
             if failure is not None:  # Its context, or its copies, are spoilt.
-                self.close()
+                self._dismiss()
                 self._worker = _Worker()
             if not may_be_bad_luck:
                 break
@@ -125,7 +173,7 @@ class Sandbox:
             worker.pipe.send(Request(launch, storages, seconds))
             for storage in storages:
                 if storage.has_contents:
-                    worker.pipe.send_bytes(memories[storage.address].cpu().numpy().data)
+                    worker.staging.send(memories[storage.address])
             worker.holds |= kept
             worker.pipe.recv()
         except (EOFError, OSError):

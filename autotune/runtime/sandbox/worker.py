@@ -17,13 +17,20 @@ import triton
 from autotune.errors import one_line
 from autotune.runtime.compiler import triton_api
 from autotune.runtime.compiler.binary import Failure
+from autotune.runtime.compiler.pool import Key, key_of
 from autotune.runtime.processes import die_with_parent
+from autotune.runtime.sandbox.staging import Staging
 
 STARTED = "started"
 """Sent just before a launch. A worker that dies sooner says nothing about the config."""
+REST, WAKE = "rest", "wake"
+REST_SECONDS = 10
+"""How long a worker keeps its GPU context between races."""
 
 _GUARD_BYTES = 2**20
 _GUARD_FILL = 0xA5
+
+_loaded: dict[Key, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -54,17 +61,17 @@ def main() -> None:
             if not control.poll(0.5):
                 continue
             device, environment = control.recv()
-            client, log = recv_handle(control), recv_handle(control)
+            handles = client, log, shared = [recv_handle(control) for _ in range(3)]
             if os.fork() == 0:
                 try:
                     _become_worker(log, environment)
-                    _serve(Connection(client), device)
+                    _serve(Connection(client), shared, device)
                 except Exception as error:
                     print(one_line(error), flush=True)
                 finally:
                     os._exit(0)
-            os.close(client)
-            os.close(log)
+            for handle in handles:
+                os.close(handle)
 
 
 def _become_worker(log: int, environment: dict[str, str]) -> None:
@@ -76,23 +83,29 @@ def _become_worker(log: int, environment: dict[str, str]) -> None:
     os.environ.update(environment)
 
 
-def _serve(client: Connection, device: int) -> None:
+def _serve(client: Connection, shared: int, device: int) -> None:
     torch.cuda.set_device(device)
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device="cuda"))
     # All of this is slow the first time, and the caller is still compiling.
     triton_api.prepare_to_compile(triton.runtime.driver.active.get_current_target())
     _is_intact(_guarded(0))
-    kept: dict[int, torch.Tensor] = {}
+    staging = Staging(shared, client)
     while True:
-        request: Request = client.recv()
+        _serve_race(client, staging)
+        torch.cuda.empty_cache()
+        if not client.poll(REST_SECONDS) or client.recv() != WAKE:
+            return
+
+
+def _serve_race(client: Connection, staging: Staging) -> None:
+    kept: dict[int, torch.Tensor] = {}
+    while (request := client.recv()) != REST:
         copies = {}
         for storage in request.storages:
             known = kept.get(storage.address)
             memory = copies[storage.address] = _guarded(storage.size) if known is None else known
             if storage.has_contents:
-                contents = torch.empty(storage.size, dtype=torch.uint8)
-                client.recv_bytes_into(contents.numpy())
-                memory[_GUARD_BYTES : _GUARD_BYTES + storage.size].copy_(contents)
+                staging.receive(memory[_GUARD_BYTES : _GUARD_BYTES + storage.size])
             if storage.is_kept:
                 kept[storage.address] = memory
         client.send(_launch(client, request, copies))
@@ -102,7 +115,9 @@ def _launch(
     client: Connection, request: Request, copies: dict[int, torch.Tensor]
 ) -> Failure | None:
     source, grid, arguments = _Unpickler(request.launch, copies).load()
-    run = source.compile()[grid]
+    if (key := key_of(source)) not in _loaded:
+        _loaded[key] = source.compile()
+    run = _loaded[key][grid]
     client.send(STARTED)
     # The alarm ends this process even while it waits inside the driver.
     signal.setitimer(signal.ITIMER_REAL, request.seconds)

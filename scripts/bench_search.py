@@ -1,0 +1,71 @@
+"""The search on recorded landscapes, beside random sampling and a descent with no model.
+
+Run as `python -m scripts.bench_search BUDGET [LANDSCAPE...]`. It needs no GPU.
+"""
+
+import random
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from autotune.search.descent import Budget, descend
+from autotune.search.landscape import Landscape, Timings, read_landscape
+from autotune.search.ranking import Ranker
+from autotune.search.replay import RecordedBench, replay
+from autotune.space.space import Space
+from autotune.space.values import Point
+from autotune.spaces import FOLDER
+from autotune.targets import target_named
+
+SEEDS = range(5)
+
+
+def searched(landscapes: list[Landscape], budget: int, use_model: bool) -> list[float]:
+    return [
+        each.time / each.best_time
+        for landscape in landscapes
+        for seed in SEEDS
+        for each in replay(landscape, Budget(budget), seed, use_model)
+    ]
+
+
+def sampled(timings: Timings, budget: int, seed: int) -> float:
+    """Random sampling, which is even granted each point's true time."""
+    times = [statistics.median(each) if each else float("inf") for each in timings.values()]
+    return min(random.Random(seed).sample(times, min(budget, len(times)))) / min(times)
+
+
+class Bowl(dict[Point, tuple[float, ...]]):
+    def __missing__(self, point: Point) -> tuple[float, ...]:
+        return (1 + sum((value - 7) ** 2 for value in point.values()),)
+
+
+def seconds_in_a_million_points(budget: int) -> float:
+    space = Space({axis: range(10) for axis in "ABCDEF"}, constraints=["A * B + C < 70"])
+    began = time.process_time()
+    domain = space.bind(target_named("gfx942"), {})
+    descend(domain, RecordedBench(Bowl(), 0), Budget(budget), ranker=Ranker(domain))
+    return time.process_time() - began
+
+
+def summary(ratios: list[float]) -> str:
+    mean = statistics.geometric_mean(ratios)
+    return f"{mean:.3f}x the best point's time (geomean), {max(ratios):.3f}x at worst"
+
+
+def main(budget: int, paths: list[Path]) -> None:
+    landscapes = [read_landscape(path) for path in paths or [FOLDER / "gemm_H100.csv.gz"]]
+    problems = [timings for landscape in landscapes for timings in landscape.values()]
+    print(f"{len(problems)} problems, {len(SEEDS)} seeds, {budget} configs each")
+    began = time.process_time()
+    ratios = searched(landscapes, budget, use_model=True)
+    seconds = (time.process_time() - began) / len(ratios)
+    print(f"The search: {summary(ratios)}; {seconds:.2f} s of CPU a problem")
+    print(f"With no model: {summary(searched(landscapes, budget, use_model=False))}")
+    print(f"At random: {summary([sampled(p, budget, seed) for p in problems for seed in SEEDS])}")
+    print(f"In a million points: {seconds_in_a_million_points(budget):.2f} s of CPU")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), [*map(Path, sys.argv[2:])])

@@ -1,0 +1,63 @@
+import itertools
+import math
+
+import pytest
+
+from autotune import Budget
+from autotune.search.bench import Outcome
+from autotune.search.descent import descend
+from autotune.search.ranking import Ranker
+from autotune.space.domain import Listing
+from autotune.space.values import Point
+from tests.search.test_descent import SyntheticBench, lattice
+
+
+def search(domain, true_time, budget, seed=0):
+    bench = SyntheticBench(true_time, noise=0.005, seed=seed)
+    return descend(domain, bench, Budget(budget), ranker=Ranker(domain, seed))
+
+
+def valley(point):
+    """It runs across the axes, so that moving any one of them climbs its side."""
+    a, b, *others = point.values()
+    return 1 + 0.15 * abs(a - b) + 0.1 * (9 - a) + 0.01 * sum(others)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_coupled_axes_move_together_in_a_million_points(seed):
+    domain = lattice({axis: range(10) for axis in "ABCDEF"}, rounds=[[axis] for axis in "ABCDEF"])
+    nearest_first = descend(domain, SyntheticBench(valley), Budget(100))
+    assert valley(search(domain, valley, 100, seed).best) < min(1.1, valley(nearest_first.best))
+
+
+def test_a_region_that_fails_is_soon_left_alone():
+    domain = lattice({axis: range(10) for axis in "ABC"})
+    descent = search(domain, lambda point: None if point["C"] > 4 else 1 + point["A"], 100)
+    assert sum(not outcome.ok for outcome in descent.outcomes.values()) < 25
+
+
+def test_no_rule_is_broken_and_a_small_space_is_tried_whole():
+    domain = lattice({"A": range(6), "B": ["x", None, 0.5, (1, 2)]}, constraints=["A != 3"])
+    descent = search(domain, lambda point: 1 + point["A"], 100)
+    assert descent.outcomes.keys() == set(domain.allowed(domain.points()))
+
+
+def test_a_list_is_never_left_though_its_configs_have_different_keys():
+    listed = [Point({"A": a, "B": b}) for a, b in itertools.product(range(1, 9), repeat=2) if a < b]
+    listed += [Point({"A": 9}), Point({"C": "x"})]
+    domain = Listing(listed, dict.fromkeys(listed), "")
+    descent = search(domain, lambda point: 1 / point.get("A", 0.5), 100)
+    assert descent.outcomes.keys() == set(listed) and descent.best == {"A": 9}
+
+
+def test_a_gpu_that_slows_down_does_not_mislead_the_ranking():
+    domain = lattice({"A": range(30)})
+
+    def first_choice(slowdown):
+        ranker = Ranker(domain)
+        for values, factor in (([14, 2, 6], 1), ([14, 22, 26], slowdown)):
+            times = {Point({"A": a}): factor * math.exp(-a / 30) for a in values}
+            ranker.learn({point: Outcome(samples=(time,)) for point, time in times.items()})
+        return next(ranker.rank(Point({"A": 14}), None, lambda point: True))["A"]
+
+    assert first_choice(3) == first_choice(1) > 22
