@@ -51,6 +51,11 @@ class Target:
         return max(1, self.cu_count // (self.cus_per_chiplet or self.cu_count))
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel may start before the last has ended: programmatic dependent launch."""
+        return self.vendor == "nvidia" and int(self.arch.removeprefix("sm_")) >= 90
+
+    @property
     def default_stages(self) -> int:
         return 2 if self.vendor == "amd" else 3
 

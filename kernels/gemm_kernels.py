@@ -1,10 +1,11 @@
-"""The device code of the bundled GEMM, which `gemm.py` chooses between and launches.
+"""The device code of the bundled GEMMs, which `gemm_launch.py` chooses between and launches.
 
 Sizes and strides are annotated `tl.tensor`: with `int`, Triton would not specialise a stride of 1.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # Triton's interpreter multiplies bf16 operands as raw integers.
 _WIDEN_OPERANDS = tl.constexpr(triton.knobs.runtime.interpret)
@@ -33,15 +34,26 @@ def _tile_position(
 
 
 @triton.jit
-def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+def _multiply_add(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, EXACT_EVERY: tl.constexpr
+) -> tl.tensor:
     if _WIDEN_OPERANDS:
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total)
+    return tl.dot(a, b, total, max_num_imprecise_acc=EXACT_EVERY)
 
 
 @triton.jit
-def _load_bias(bias: tl.tensor, columns: tl.tensor, N: tl.tensor) -> tl.tensor:
-    return tl.load(bias + columns, columns < N, other=0.0).to(tl.float32)
+def _load_along(vector: tl.tensor, positions: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.load(vector + positions, positions < size, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _scaled(
+    total: tl.tensor, scale: tl.tensor, positions: tl.tensor, size: tl.tensor, EACH: tl.constexpr
+) -> tl.tensor:
+    if scale is not None:
+        total *= _load_along(scale, positions, size) if EACH else tl.load(scale)
+    return total
 
 
 # The tile order and the split are run-time values, so that trying another needs no compile.
@@ -50,7 +62,6 @@ def pointer_gemm(
     a: tl.tensor,
     b: tl.tensor,
     c: tl.tensor,
-    bias: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -64,20 +75,29 @@ def pointer_gemm(
     stride_cb: tl.tensor,
     stride_cm: tl.tensor,
     stride_cn: tl.tensor,
-    group_m: tl.tensor,
     steps_per_split: tl.tensor,
+    bias: tl.tensor,
+    a_scale: tl.tensor,
+    b_scale: tl.tensor,
+    group_m: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
+    EXACT_EVERY: tl.constexpr,
     EVEN_K: tl.constexpr,
     INDEX: tl.constexpr,
     CHIPLETS: tl.constexpr,
     B_CACHE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One tile of `a @ b` over one split of K, for any strides. Split `s` is written to `c[s]`.
 
     With no batch its strides are None, and like a bias of None they leave no trace in the code.
     """
+    if OVERLAP:  # The sum starts up meanwhile. Unlike a single launch, that needs no counters.
+        gdc_launch_dependents()
     tile, split = tl.program_id(0), tl.program_id(1)
     if CHIPLETS > 1:
         tile = _spread_over_chiplets(tile, tl.num_programs(0), CHIPLETS)
@@ -106,12 +126,14 @@ def pointer_gemm(
             b_mask &= depths[:, None] < K - step * BLOCK_K
         a_tile = tl.load(a, a_mask, other=0.0)
         b_tile = tl.load(b, b_mask, other=0.0, cache_modifier=B_CACHE)
-        total = _multiply_add(a_tile, b_tile, total)
+        total = _multiply_add(a_tile, b_tile, total, EXACT_EVERY)
         a += tl.cast(stride_ak, INDEX) * BLOCK_K
         b += tl.cast(stride_bk, INDEX) * BLOCK_K
 
+    total = _scaled(total, a_scale, rows, M, SCALE_ROWS)
+    total = _scaled(total, b_scale, columns, N, SCALE_COLUMNS)
     if bias is not None:
-        total += tl.where(split == 0, _load_bias(bias, columns, N), 0.0)
+        total += tl.where(split == 0, _load_along(bias, columns, N), 0.0)
     c += split.to(INDEX) * stride_split + rows * stride_cm + columns * stride_cn
     tl.store(c, total.to(c.dtype.element_ty), (rows < M) & (columns < N))
 
@@ -130,6 +152,7 @@ def sum_splits(
     MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Add up split-K's partial sums in a fixed order, so that results repeat bit for bit."""
     blocks = tl.cdiv(N, BLOCK)
@@ -138,6 +161,8 @@ def sum_splits(
     split = tl.arange(0, MAX_SPLITS).to(INDEX)[:, None]
     mask = (split < splits) & (columns[None, :] < N)
     offsets = (split * all_rows + row) * N
+    if OVERLAP:
+        gdc_wait()
     total = tl.sum(tl.load(partials + offsets + columns[None, :], mask, other=0.0), 0)
     if stride_cb is not None:
         c += row // M * stride_cb
@@ -150,14 +175,19 @@ def descriptor_gemm(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     c: tl.tensor_descriptor,
-    bias: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    bias: tl.tensor,
+    a_scale: tl.tensor,
+    b_scale: tl.tensor,
     group_m: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
+    EXACT_EVERY: tl.constexpr,
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
     STORE_HALVES: tl.constexpr,
@@ -173,9 +203,12 @@ def descriptor_gemm(
             depth = step * BLOCK_K
             a_tile = a.load([depth, row]).T if A_TRANSPOSED else a.load([row, depth])
             b_tile = b.load([column, depth]).T if B_TRANSPOSED else b.load([depth, column])
-            total = _multiply_add(a_tile, b_tile, total)
+            total = _multiply_add(a_tile, b_tile, total, EXACT_EVERY)
+        columns = column + tl.arange(0, BLOCK_N)[None, :]
+        total = _scaled(total, a_scale, row + tl.arange(0, BLOCK_M)[:, None], M, SCALE_ROWS)
+        total = _scaled(total, b_scale, columns, N, SCALE_COLUMNS)
         if bias is not None:
-            total += _load_bias(bias, column + tl.arange(0, BLOCK_N)[None, :], N)
+            total += _load_along(bias, columns, N)
         result = total.to(c.dtype)
         if STORE_HALVES:  # Half the store's buffer leaves room for another stage of loads.
             left, right = result.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()

@@ -1,6 +1,7 @@
 """The bundled kernels as the command line runs them. A user's `FILE.py:FUNCTION` looks the same."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -8,6 +9,7 @@ from autotune.errors import InputError, unknown
 from autotune.hipblaslt.gemm import LAYOUTS
 from autotune.kernels.gemm import matmul
 from autotune.kernels.gluon_gemm import linear
+from autotune.kernels.scaled_gemm import fp8_dtypes, scaled_matmul
 
 
 def gemm(
@@ -32,6 +34,25 @@ def gemm(
     return lambda: torch.mm(a, b, out=c)
 
 
+def scaled_gemm(
+    M: int,
+    N: int,
+    K: int,
+    device: str,
+    dtype: torch.dtype = torch.bfloat16,
+    fast_accum: bool = False,
+) -> Callable[[], object] | None:
+    """fp8 `x @ w.T` with one scale for each, giving `dtype`."""
+    x, w = (torch.randn(rows, K, device=device).to(fp8_dtypes()[0]) for rows in (M, N))
+    x_scale, w_scale = (torch.full((), value, device=device) for value in (0.5, 0.25))
+    y = scaled_matmul(x, w.T, x_scale, w_scale, out_dtype=dtype, fast_accum=fast_accum)
+    if N % 16 or K % 16:  # torch refuses these.
+        return None
+    return lambda: torch._scaled_mm(
+        x, w.T, x_scale, w_scale, out_dtype=dtype, use_fast_accum=fast_accum, out=y
+    )
+
+
 def gluon_gemm(
     M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
 ) -> Callable[[], object]:
@@ -40,4 +61,9 @@ def gluon_gemm(
     return lambda: torch.mm(x, w.T, out=y)
 
 
-WORKLOADS: dict[str, Callable[..., object]] = {"gemm": gemm, "gluon_gemm": gluon_gemm}
+WORKLOADS: dict[str, Callable[..., object]] = {
+    "gemm": gemm,
+    "scaled_gemm": scaled_gemm,
+    "scaled_gemm_fast": partial(scaled_gemm, fast_accum=True),
+    "gluon_gemm": gluon_gemm,
+}

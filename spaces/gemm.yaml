@@ -25,7 +25,7 @@ constraints:
 prefer:
   - 2 * (BLOCK_M + BLOCK_N) * BLOCK_K * max(1, num_stages - (vendor == 'amd')) <= lds_bytes
   - BLOCK_M * BLOCK_N <= 128 * num_warps * wave_size
-  - BLOCK_M <= max(16, next_pow2(M))
+  - BLOCK_M <= max(16, next_pow2(M)) and BLOCK_N <= max(16, next_pow2(N))
   - GROUP_M == 1 or GROUP_M < 2 * cdiv(M, BLOCK_M)
 
 rounds:
@@ -68,15 +68,16 @@ regimes:
       BLOCK_N: [16, 32, 64, 128]
       BLOCK_K: [64, 128, 256, 512]
       num_warps: [2, 4, 8]
-      num_stages: [2, 3, 4, 5, 6]
+      num_stages: [2, 3, 4, 5, 6, 8]
       GROUP_M: [1]
       SPLIT_K: [1, 2, 3, 4, 8, 16, 32]
-    start: {BLOCK_M: 16, BLOCK_N: 64, BLOCK_K: 128, num_stages: 4, GROUP_M: 1}
+    start: {BLOCK_M: 16, BLOCK_N: 64, BLOCK_K: 128, num_stages: 6, GROUP_M: 1}
 
   tma-prefill:
     when: describable and arch in ('sm_90', 'sm_100')
     axes:
       TMA: [halves, whole, none]  # How the persistent kernel stores a tile, or pointer loads.
+      PER_CU: [1, 2]  # Its programs on each SM. With two, one stores while the other multiplies.
       BLOCK_M: [64, 128, 256]
       BLOCK_N: [32, 64, 128, 256]
       BLOCK_K: [64, 128]
@@ -84,10 +85,13 @@ regimes:
       num_stages: [2, 3, 4, 5, 6]
       SPLIT_K: [1, 2, 3, 4, 8]
     constraints:
-      the persistent kernel does not split K: TMA == 'none' or SPLIT_K == 1
+      only the pointer kernel splits K, and only the other persists: >
+        PER_CU == 1 if TMA == 'none' else SPLIT_K == 1
+    prefer:
+      - 2 * PER_CU * (BLOCK_M + BLOCK_N) * BLOCK_K * num_stages <= lds_bytes
     rounds:
       split: [SPLIT_K, TMA]
-      pipeline: [num_stages, BLOCK_K, num_warps, TMA]
+      pipeline: [num_stages, BLOCK_K, num_warps, TMA, PER_CU]
     start: {TMA: halves, BLOCK_M: 128, BLOCK_N: 256, BLOCK_K: 64, num_warps: 8, num_stages: 4}
 
   prefill:

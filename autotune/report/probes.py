@@ -10,7 +10,7 @@ from autotune.space.values import encode, show
 if TYPE_CHECKING:
     from autotune.runtime.probe import Probe
 
-_FIGURES = ("lds_bytes", "registers", "spills", "matrix_instruction")
+_FIGURES = ("lds_bytes", "registers", "spills", "load_bytes", "matrix_instruction")
 
 
 def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
@@ -51,7 +51,16 @@ def print_probe(shape: Shape, probe: "Probe") -> None:
     say()
     say(f"The first row is {show(first)}. The others show how they differ.")
     print_table(
-        ["config", "status", ">LDS", ">registers", ">spills", "matrix instruction", "reason"],
+        [
+            "config",
+            "status",
+            ">LDS",
+            ">registers",
+            ">spills",
+            ">load",
+            "matrix instruction",
+            "reason",
+        ],
         (
             (
                 show({a: v for a, v in r.point.data.items() if first.get(a, ...) != v}) or "first",

@@ -25,7 +25,7 @@ from autotune.targets import INTERPRETER
 
 HOPELESS = 1.5
 """A config this many times slower than the best after one sample gets no more."""
-CONFIRMATION_US = 1e6
+CONFIRMATION_US = 2e5
 """Slow kernels get fewer samples, to keep a confirmation near this long."""
 FEWEST_CONFIRMATIONS = 11
 LIST_BATCH = 128

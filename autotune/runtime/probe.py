@@ -34,6 +34,7 @@ class ProbeRecord:
     registers: int | None = None
     spills: int | None = None
     matrix_instruction: str | None = None
+    load_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -146,4 +147,5 @@ def _record(point: Point, build: Build) -> ProbeRecord:
         largest("registers"),
         largest("spills"),
         next(filter(None, instructions), None),
+        largest("load_bytes"),
     )

@@ -50,17 +50,17 @@ class DeviceTimer(Timer):
 
     name = "events, cold cache"
     sweep_samples = 5
-    confirm_samples = 31
+    confirm_samples = 61
 
     _WARM_UP_SECONDS = 0.02
-    _MAX_HEAD_START = 32
+    _LEAST_HEAD_START, _MOST_HEAD_START = 5e4, 5e6
 
     def __init__(self, target: Target) -> None:
         size = max(2 * target.cache_bytes, 128 * MIB)
         self._flushed = torch.zeros(size // 4, dtype=torch.float32, device="cuda")
         self._sum = self._flushed.new_empty(())
-        self._head_start = 1.0
-        """How many flushes the GPU is kept busy with while the host launches."""
+        self._head_start = self._LEAST_HEAD_START
+        """How many cycles the GPU spins for while the host launches."""
 
     def _flush(self) -> None:
         # Reading leaves clean lines. Dirty ones would be written back on the kernel's time.
@@ -75,19 +75,20 @@ class DeviceTimer(Timer):
         while True:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             timed.prepare()
-            for _ in range(round(self._head_start)):
-                self._flush()
+            torch.cuda._sleep(int(self._head_start))
+            self._flush()
             start.record()
             timed.run()
             end.record()
             # If the GPU is already at the start, it may have idled in the span, waiting for the
             # host. No head start is enough for a function that itself waits for the GPU.
             if not start.query():
-                self._head_start = max(1, self._head_start * 0.98)  # Hiccups must not add up.
+                # Hiccups must not add up.
+                self._head_start = max(self._LEAST_HEAD_START, self._head_start * 0.98)
                 break
-            if self._head_start >= self._MAX_HEAD_START:
+            if self._head_start >= self._MOST_HEAD_START:
                 break
-            self._head_start *= 1.5
+            self._head_start *= 2
 
         def read() -> float:
             end.synchronize()

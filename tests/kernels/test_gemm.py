@@ -7,7 +7,7 @@ import triton
 
 from autotune import autotune
 from autotune.errors import InputError
-from autotune.kernels import gemm as module
+from autotune.kernels import gemm_launch as module
 from autotune.kernels.gemm import SPACE, gemm, matmul
 from autotune.runtime.device import current_target
 from autotune.targets import target_named
@@ -170,6 +170,15 @@ def test_every_start_config_fits_uses_matrix_cores_and_does_not_spill(arch, M):
     a, w, c = meta(M, 4096), meta(8192, 4096), meta(M, 8192)
     start = gemm.probe(a, w.T, c, None, 1, M, 8192, 4096, True, target=arch, limit=1)[0]
     assert (start.status, start.spills) == ("ok", 0) and start.matrix_instruction
+    assert start.load_bytes == (16 if arch.startswith("gfx") else None)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
+def test_a_probe_shows_that_an_odd_K_narrows_the_loads(arch):
+    a, w, c = meta(16, 1001), meta(512, 1001), meta(16, 512)
+    start = gemm.probe(a, w.T, c, None, 1, 16, 512, 1001, False, target=arch, limit=1)[0]
+    assert start.load_bytes == 2
 
 
 @pytest.mark.compiles

@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import triton
 
@@ -17,6 +17,9 @@ from autotune.search.bench import Status
 _MATRIX = re.compile(
     r"\b(v_(?:mfma|wmma|smfmac)_\w+|(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*)"
 )
+_LOAD = re.compile(r"\b(?:global|buffer|flat)_load_(\w+)")
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Binary:
     registers: int | None
     spills: int | None
     matrix_instruction: str | None
+    load_bytes: int | None
+    """On AMD, what a thread fetches with the commonest global load. The most is 16."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,6 @@ def summarise(compiled: Any) -> Binary:
     stack_bytes = _figure(r"STACK:(\d+)", usage)
     spills = _figure(r"\.vgpr_spill_count:\s*(\d+)", usage)
     launch = [getattr(metadata, name, None) for name in _LAUNCH_SETTINGS]
-    instructions = Counter(_MATRIX.findall(assembly))
     return Binary(
         digest=hashlib.sha256(
             _loaded_sections(compiled.kernel) + repr(launch).encode()
@@ -56,11 +60,25 @@ def summarise(compiled: Any) -> Binary:
         lds_bytes=metadata.shared,
         registers=_figure(r"(?:\.vgpr_count|REG):\s*(\d+)", usage),
         spills=spills if stack_bytes is None else stack_bytes // 4,
-        matrix_instruction=max(instructions, key=instructions.__getitem__, default=None),
+        matrix_instruction=_commonest(_MATRIX.findall(assembly)),
+        load_bytes=_commonest([*map(_load_width, _LOAD.findall(assembly))]),
     )
 
 
 _LAUNCH_SETTINGS = ("shared", "num_warps", "num_ctas", "launch_cooperative_grid", "launch_pdl")
+
+
+def _commonest(items: list[Item]) -> Item | None:
+    return next((item for item, _ in Counter(items).most_common(1)), None)
+
+
+def _load_width(kind: str) -> int:
+    """From the end of a load's name: `dwordx4` or `ushort` on CDNA, `b128` or `u16` on RDNA."""
+    if words := re.search(r"dword(?:x(\d))?", kind):
+        return 4 * int(words[1] or 1)
+    if bits := re.search(r"[biu](\d+)", kind):
+        return int(bits[1]) // 8
+    return 1 if "byte" in kind else 2
 
 
 def _figure(pattern: str, text: str) -> int | None:

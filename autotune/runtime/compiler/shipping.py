@@ -5,6 +5,7 @@ That serves notebooks and closures, and it keeps workers from running a user's s
 
 import ast
 import builtins
+import functools
 import io
 import sys
 from collections.abc import Callable
@@ -55,11 +56,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return object.__new__, (type(value),), state, None, None, _rebuild
 
 
+@functools.lru_cache(maxsize=1024)
+def _paths_in(source: str) -> tuple[tuple[str, ...], ...]:
+    return tuple(dict.fromkeys(dotted_names(ast.parse(source))))
+
+
 def _names_used(kernel: Any) -> dict[str, Any]:
     scope = scope_of(kernel.fn)
     local = {*kernel.fn.__code__.co_varnames}
     used: dict[str, Any] = {"__name__": kernel.fn.__module__}
-    for path in dotted_names(ast.parse(kernel.src)):
+    for path in _paths_in(kernel.src):
         source, copy = scope, used
         for name in path:
             if name not in source:

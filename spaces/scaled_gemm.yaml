@@ -1,0 +1,98 @@
+# The space of the bundled fp8 GEMM. Its operands take half the room, so its tiles are twice as
+# deep as gemm.yaml's. Rules read the axes, M, N, K, describable and the target.
+
+axes:
+  GROUP_M: [1, 4, 8, 16]
+  SPLIT_K: [1, 2, 3, 4, 8, 16]
+  waves_per_eu: [0, 1, 2, 4]
+  matrix_instr_nonkdim: [16, 32]
+  kpack: [1, 2]
+
+constraints:
+  the tile is no larger than the problem needs: >
+    BLOCK_M <= max(64, next_pow2(M)) and BLOCK_N <= max(64, next_pow2(N))
+    and BLOCK_K <= max(256, next_pow2(K))
+  a thread holds at most 256 sums: BLOCK_M * BLOCK_N <= 256 * num_warps * wave_size
+  every split has work: SPLIT_K <= cdiv(K, BLOCK_K)
+  K is split only to fill the GPU: >
+    SPLIT_K == 1 or cdiv(M, BLOCK_M) * cdiv(N, BLOCK_N) * SPLIT_K <= 4 * cu_count
+  the matrix instruction fits the tile: matrix_instr_nonkdim <= min(BLOCK_M, BLOCK_N)
+
+prefer:
+  - (BLOCK_M + BLOCK_N) * BLOCK_K * max(1, num_stages - (vendor == 'amd')) <= lds_bytes
+  - BLOCK_M * BLOCK_N <= 128 * num_warps * wave_size
+  - BLOCK_M <= max(16, next_pow2(M)) and BLOCK_N <= max(16, next_pow2(N))
+  - GROUP_M == 1 or GROUP_M < 2 * cdiv(M, BLOCK_M)
+
+rounds:
+  tile: [BLOCK_M, BLOCK_N, BLOCK_K, num_warps]
+  split: [SPLIT_K, BLOCK_N]
+  pipeline: [num_stages, BLOCK_K, num_warps]
+  matrix: [matrix_instr_nonkdim, kpack, waves_per_eu]
+
+start: {SPLIT_K: 1, GROUP_M: 8, matrix_instr_nonkdim: 16}
+
+regimes:
+  amd-decode:
+    when: vendor == 'amd' and M <= 64
+    axes:
+      BLOCK_M: [16, 32, 64]
+      BLOCK_N: [16, 32, 64, 128]
+      BLOCK_K: [128, 256, 512, 1024]
+      num_warps: [1, 2, 4, 8]
+      num_stages: [1, 2, 3]
+      GROUP_M: [1]
+      cache_modifier: ["", .cg]
+    start: {BLOCK_M: 16, BLOCK_N: 32, BLOCK_K: 512, num_warps: 4, GROUP_M: 1, cache_modifier: .cg}
+
+  amd-prefill:
+    when: vendor == 'amd'
+    axes:
+      BLOCK_M: [32, 64, 128, 256]
+      BLOCK_N: [16, 32, 64, 128, 256]
+      BLOCK_K: [64, 128, 256, 512]
+      num_warps: [4, 8]
+      num_stages: [1, 2, 3]
+    start: {BLOCK_M: 128, BLOCK_N: 128, BLOCK_K: 128, num_warps: 8, GROUP_M: 4}
+
+  decode:
+    when: M <= 64 or N <= 64
+    axes:
+      BLOCK_M: [16, 32, 64]
+      BLOCK_N: [16, 32, 64, 128]
+      BLOCK_K: [128, 256, 512]
+      num_warps: [2, 4, 8]
+      num_stages: [3, 4, 5, 6, 8]
+      GROUP_M: [1]
+      SPLIT_K: [1, 2, 4, 8, 16, 32]
+    start: {BLOCK_M: 16, BLOCK_N: 64, BLOCK_K: 256, num_stages: 6, GROUP_M: 1}
+
+  tma-prefill:
+    when: describable and arch in ('sm_90', 'sm_100')
+    axes:
+      TMA: [halves, whole, none]
+      PER_CU: [1, 2]
+      BLOCK_M: [64, 128, 256]
+      BLOCK_N: [32, 64, 128, 256]
+      BLOCK_K: [128, 256]
+      num_warps: [4, 8]
+      num_stages: [3, 4, 5, 6]
+      SPLIT_K: [1, 2, 4, 8]
+    constraints:
+      only the pointer kernel splits K, and only the other persists: >
+        PER_CU == 1 if TMA == 'none' else SPLIT_K == 1
+    prefer:
+      - PER_CU * (BLOCK_M + BLOCK_N) * BLOCK_K * num_stages <= lds_bytes
+    rounds:
+      split: [SPLIT_K, TMA]
+      pipeline: [num_stages, BLOCK_K, num_warps, TMA, PER_CU]
+    start: {TMA: halves, PER_CU: 2, BLOCK_M: 128, BLOCK_N: 128, BLOCK_K: 128, num_stages: 3}
+
+  prefill:
+    axes:
+      BLOCK_M: [32, 64, 128, 256]
+      BLOCK_N: [32, 64, 128, 256]
+      BLOCK_K: [64, 128, 256]
+      num_warps: [4, 8]
+      num_stages: [2, 3, 4, 5]
+    start: {BLOCK_M: 128, BLOCK_N: 128, BLOCK_K: 128, num_warps: 8, num_stages: 3}
