@@ -21,7 +21,9 @@ MAX_BYTES = 256 * 2**20
 
 _CODE_FENCE = re.compile(r"(?m)^```\w* *$")
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_TOTALS = ("total", "totals", "grand total", "sum")
+_NO_ROW = re.compile(r"(?is)|# .*|(grand )?totals?|sum|:?[-=\u2500]{2,}:?")
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+_YES, _NO = ("true", "yes", "y", "1"), ("false", "no", "n", "0", "")
 
 Row = tuple[int, list[str]]
 """A table row's line number and cells."""
@@ -60,7 +62,13 @@ def decode_text(data: bytes) -> str:
     text = (
         _decode(data).replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
     )
+    text = uncoloured(text)
     return _CODE_FENCE.sub("", text) if text.lstrip().startswith("```") else text
+
+
+def uncoloured(text: str) -> str:
+    """Without the codes that text keeps when it is saved from a terminal."""
+    return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
 def _decode(data: bytes) -> str:
@@ -75,18 +83,26 @@ def _decode(data: bytes) -> str:
 def read_rows(
     path: Path, is_header: Callable[[list[str]], bool], wanted: str
 ) -> tuple[list[str], list[Row]]:
+    return split_rows(path, read_text(path), is_header, wanted)
+
+
+def split_rows(
+    path: Path, text: str, is_header: Callable[[list[str]], bool], wanted: str
+) -> tuple[list[str], list[Row]]:
     """A delimited file's header and rows, without titles, comments, totals or blanks.
 
     The header is the last line above the first number that satisfies `is_header`, and its
     commonest delimiter is the file's.
     """
-    lines = read_text(path).split("\n")
+    lines = text.split("\n")
     found = None
     try:
         for number, line in enumerate(lines[:50], 1):
             if line.lstrip().startswith("#"):
                 continue
             delimiter = max(",;\t|", key=line.count)
+            if delimiter not in line and " " in line.strip():  # Columns copied from a terminal.
+                delimiter = " "
             cells = _split([line], delimiter)[0][1]
             if any(cells) and is_header([cell for cell in cells if cell]):
                 found = cells, delimiter, number
@@ -113,7 +129,7 @@ def _aligned(path: Path, header: list[str], rows: list[Row]) -> tuple[list[str],
     kept = []
     for line, cells in rows:
         first = next(filter(None, cells), "")
-        if not first or first.startswith("# ") or first.lower() in _TOTALS or cells == header:
+        if _NO_ROW.fullmatch(first) or cells == header:
             continue
         if any(cells[len(header) :]):
             raise InputError(f"{path}, line {line}: more cells than the header has columns")
@@ -132,6 +148,12 @@ def parse_size(text: str, where: str) -> int:
     if (match := grouped or plain) and (size := int(re.sub(r"\D", "", match[1]))):
         return size
     raise InputError(f"{where}: {text!r} is not a positive whole number")
+
+
+def parse_switch(text: str, where: str) -> bool:
+    if text.lower() not in _YES + _NO:
+        raise InputError(f"{where}: {text!r} is neither True nor False")
+    return text.lower() in _YES
 
 
 def number_in(cell: str) -> float | None:

@@ -19,6 +19,8 @@ def gemm(
     device: str,
     dtype: torch.dtype = torch.bfloat16,
     layout: str = "NT",
+    batch: int = 1,
+    bias: bool = False,
 ) -> Callable[[], object]:
     """Call the tuned GEMM, and return the vendor library's way to do the same."""
     if layout.upper() not in LAYOUTS:
@@ -26,12 +28,15 @@ def gemm(
 
     def operand(rows: int, columns: int, storage: str) -> torch.Tensor:
         if storage == "T":
-            return operand(columns, rows, "N").T
-        return torch.randn(rows, columns, dtype=dtype, device=device)
+            return operand(columns, rows, "N").mT
+        return torch.randn(batch, rows, columns, dtype=dtype, device=device).squeeze(0)
 
     a, b = operand(M, K, layout[0].upper()), operand(K, N, layout[1].upper())
-    c = matmul(a, b)
-    return lambda: torch.mm(a, b, out=c)
+    added = torch.randn(N, dtype=dtype, device=device) if bias else None
+    c = matmul(a, b, bias=added)
+    if added is None:
+        return partial(torch.bmm if batch > 1 else torch.mm, a, b, out=c)
+    return partial(torch.baddbmm if batch > 1 else torch.addmm, added, a, b, out=c)
 
 
 def scaled_gemm(

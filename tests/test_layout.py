@@ -12,10 +12,10 @@ LAYERS = [
     {"runtime"},
     {"tensilelite"},
     {"hipblaslt"},
-    {"search", "store"},
+    {"search", "shapes", "store"},
     {"space", "targets", "spaces"},
     {"rocm"},
-    {"errors", "files", "fingerprint", "programs", "settings"},
+    {"errors", "files", "fingerprint", "nested", "programs", "settings"},
 ]
 
 

@@ -2,18 +2,20 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from autotune.campaign.operands import Operands, why_inexpressible
-from autotune.campaign.shapes import Shape
-from autotune.campaign.standing import Arm, Standing
+from autotune.campaign.standing import Arm, Standing, Venue, save_standing
+from autotune.campaign.triton_task import TritonTask
 from autotune.campaign.tune import tuned_choice
-from autotune.campaign.vendor import Vendor, use_deployed
-from autotune.campaign.workload import Workload, load_workload
+from autotune.campaign.vendor import Vendor, forget_deployments, use_deployed
+from autotune.campaign.workload import Workload
 from autotune.errors import DeviceLost, InputError, TuningError, one_line
 from autotune.hipblaslt.demand import Demand
 from autotune.kernels.gemm import DTYPES, matmul, reference
@@ -24,12 +26,32 @@ from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.timer import Timed, make_timer
 from autotune.runtime.tuned import calls_intercepted
 from autotune.runtime.tuner import Choice, Tuner
+from autotune.shapes.shape import Shape
+
+
+class CompareTask(TritonTask[Demand, Standing]):
+    def prepare(self) -> None:
+        forget_deployments()
+        self._comparer = Comparer(self.workload, self.effort)
+
+    def run(self, item: Demand) -> Standing:
+        return self._comparer.compare(item)
+
+    def receive(self, outcome: Standing) -> None:
+        with suppress(OSError):  # The race has warned of an unwritable store.
+            save_standing(outcome)
+
+    def cost(self, item: Demand) -> float:
+        return item.gemm.work.flops
+
+    def label(self, item: Demand) -> str:
+        return str(item)
 
 
 class Comparer:
-    def __init__(self, kernel: str | None, effort: Effort, **overrides: Any) -> None:
-        """`kernel` is `FILE.py:FUNCTION`, a function like the bundled `matmul`."""
-        self._workload = load_workload(kernel or "gemm", **overrides)
+    def __init__(self, workload: Workload, effort: Effort) -> None:
+        """The workload is the bundled GEMM, or a function like the bundled `matmul`."""
+        self._workload = workload
         is_bundled = self._workload.name == "gemm"
         self._function: Callable[..., Any] = matmul if is_bundled else self._workload.function
         self._dtypes = DTYPES if is_bundled else (*DTYPES, torch.float32)
@@ -38,33 +60,35 @@ class Comparer:
             self._signature.bind("a", "b", **dict.fromkeys(self._takes("out", "bias")))
         except TypeError:
             raise InputError(
-                f"{kernel} must take two operands, and may take out and bias"
+                f"{workload.name} must take two operands, and may take out and bias"
             ) from None
         self._effort = effort
-        self.target = current_target()
-        self.vendor = Vendor(self.target)
-        self._timer = make_timer(self.target)
+        target = current_target()
+        self._vendor, self._timer = Vendor(target), make_timer(target)
+        kernel = Path(workload.name).name
+        self._venue = Venue(kernel, self._vendor.name, target.name, target.arch, target.cu_count)
 
     def _takes(self, *names: str) -> list[str]:
         return [name for name in names if name in self._signature.parameters]
 
     def compare(self, demand: Demand) -> Standing:
+        failed = Standing(demand.gemm, demand.name, demand.count, self._venue, "failed")
         obstacle = why_inexpressible(demand.gemm, self._dtypes)
         if demand.gemm.bias_vector and not self._takes("bias"):
             obstacle = obstacle or "the kernel takes no bias"
         if obstacle:
-            return Standing(demand, "inexpressible", notes=[obstacle])
+            return replace(failed, status="inexpressible", notes=[obstacle])
         try:
-            return self._measure(demand, Operands.of(demand.gemm, tensor_device()))
+            return self._measure(failed, Operands.of(demand.gemm, tensor_device()))
         except DeviceLost:
             raise
         except (InputError, TuningError, torch.OutOfMemoryError) as error:
             cause = one_line(error) if isinstance(error, torch.OutOfMemoryError) else str(error)
-            return Standing(demand, "failed", notes=[cause])
+            return replace(failed, notes=[cause])
 
-    def _measure(self, demand: Demand, operands: Operands) -> Standing:
+    def _measure(self, blank: Standing, operands: Operands) -> Standing:
         by_triton, choices = self._tune(operands)
-        with self.vendor.deployed(demand.gemm) as (race, remark):
+        with self._vendor.deployed(blank.gemm) as (race, remark):
             timed = {"triton": Timed(by_triton), "library": Timed(operands.by_library)}
             if race is not None:
                 timed["raced"] = timed["library"]
@@ -77,13 +101,14 @@ class Comparer:
             for each in sound.values():
                 self._timer.warm_up(each)
             samples = self._timer.measure(sound, self._timer.confirm_samples)
-        return Standing(
-            demand,
-            "compared" if "library" in sound and len(sound) > 1 else "failed",
-            [Arm(name, times) for name, times in samples.items()],
-            [choice.point.data for choice in choices],
-            race.adopted if race else None,
-            [*filter(None, [remark]), *(f"{arm} is wrong: {why}" for arm, why in faults.items())],
+        wrong = [f"{arm} is wrong: {why}" for arm, why in faults.items()]
+        return replace(
+            blank,
+            status="compared" if "library" in sound and len(sound) > 1 else "failed",
+            arms=[Arm(name, list(times)) for name, times in samples.items()],
+            configs=[choice.point.data for choice in choices],
+            solution=race.adopted if race else None,
+            notes=[*filter(None, [remark]), *wrong],
         )
 
     def _tune(self, operands: Operands) -> tuple[Callable[[], object], list[Choice]]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from autotune.campaign.shapes import Shape
 from autotune.campaign.workload import Workload
 from autotune.errors import InputError
 from autotune.runtime.bench import KernelBench
@@ -12,6 +11,7 @@ from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tuner import Tuner
 from autotune.search.bench import Outcome
 from autotune.search.landscape import as_recorded, read_landscape, write_landscape
+from autotune.shapes.shape import Shape
 from autotune.space.domain import Lattice
 from autotune.space.space import list_points
 from autotune.space.values import Point

@@ -1,11 +1,12 @@
 """Tuning a workload for one shape, and timing its winners beside the vendor library."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune.campaign.shapes import Shape
+from autotune.campaign.triton_task import TritonTask
 from autotune.campaign.workload import Workload
 from autotune.errors import InputError, TuningError
 from autotune.runtime.bench import KernelBench
@@ -15,6 +16,7 @@ from autotune.runtime.race import Effort
 from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tuner import Choice, Tuner
 from autotune.search.verdict import spread
+from autotune.shapes.shape import Shape
 from autotune.space.values import Point, show
 from autotune.store.records import Problem, Result, comparison
 from autotune.store.store import Store
@@ -28,6 +30,24 @@ class TunedShape:
     result: Result
     work: Work
     raced: bool
+
+
+class TuneTask(TritonTask[Shape, list[TunedShape]]):
+    def check(self, items: Sequence[Shape]) -> None:
+        for shape in items:
+            self.workload.arguments(shape, "cuda")
+
+    def prepare(self) -> None:
+        _ = self.workload, current_target()
+
+    def run(self, item: Shape) -> list[TunedShape]:
+        return tune_shape(self.workload, item, self.effort)
+
+    def cost(self, item: Shape) -> float:
+        return math.prod(item.sizes.values())
+
+    def label(self, item: Shape) -> str:
+        return item.label
 
 
 def tune_shape(workload: Workload, shape: Shape, effort: Effort) -> list[TunedShape]:
@@ -63,8 +83,9 @@ def _report(
     is_this_call = result.sizes == call.sizes(tuner.options.key) and result.config == winner.data
     if not is_this_call or (library is not None and result.library is None):
         result = _measured(tuner, call, winner, result, library)
-        if is_this_call:
-            _update(problem, result)
+    result = replace(result, name=shape.name or result.name)
+    if is_this_call and result != choice.result:
+        _update(problem, result)
     if tuner.options.work is None:
         work = Work(bytes=sum(tensor.nbytes for tensor in call.tensors.values()))
     else:

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from autotune.campaign.shapes import Shape
-from autotune.errors import AutotuneError, InputError, one_line, unknown
+from autotune.errors import AutotuneError, InputError, one_line, unknown, warn
 from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tuned import Interceptor, calls_intercepted
 from autotune.runtime.tuner import Tuner
+from autotune.shapes.shape import Shape
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -34,7 +34,7 @@ class Workload:
     name: str
     function: Callable[..., object]
     settings: dict[str, Any]
-    """Arguments that are the same for every shape, such as `dtype`."""
+    """Arguments that serve the shapes which give none of their own, such as `dtype`."""
     overrides: dict[str, Any]
     """Decorator arguments to replace in the kernels that it calls, such as `space`."""
     _tuners: dict[Tuner, Tuner] = field(default_factory=dict)
@@ -44,8 +44,15 @@ class Workload:
         parameters = inspect.signature(self.function).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         by_lowercase = {name.lower(): name for name in parameters}
+        listed = {
+            name: _dtype(str(value)) if name == "dtype" else value
+            for name, value in shape.settings.items()
+            if takes_any or name in by_lowercase
+        }
+        for name in shape.settings.keys() - listed.keys():
+            warn(f"{self.name} takes no {name}, so the shapes' {name} is ignored")
         arguments: dict[str, Any] = {"device": device} if "device" in parameters else {}
-        for given, value in (shape.sizes | self.settings).items():
+        for given, value in (shape.sizes | self.settings | listed).items():
             name = given if given in parameters else by_lowercase.get(given.lower(), given)
             if name not in parameters and not takes_any:
                 raise InputError(f"{self.name}: {unknown('argument', given, parameters)}")
@@ -88,10 +95,14 @@ def load_workload(
     name: str, dtype: str | None = None, layout: str | None = None, **overrides: Any
 ) -> Workload:
     """A bundled kernel by name, or `FILE.py:FUNCTION`."""
-    if dtype is not None and dtype.lower() not in DTYPES:
-        raise InputError(unknown("dtype", dtype, DTYPES))
-    settings = {"dtype": dtype and DTYPES[dtype.lower()], "layout": layout}
+    settings = {"dtype": None if dtype is None else _dtype(dtype), "layout": layout}
     return Workload(name, _find(name), _given(settings), _given(overrides))
+
+
+def _dtype(name: str) -> torch.dtype:
+    if (plain := name.lower().removeprefix("torch.")) not in DTYPES:
+        raise InputError(unknown("dtype", name, DTYPES))
+    return DTYPES[plain]
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,21 +1,14 @@
 """Arguments that several commands take."""
 
-import os
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from autotune.campaign.shapes import Shape, parse_shape, read_shapes
 from autotune.errors import InputError
-from autotune.hipblaslt.commands import parse_command
-from autotune.hipblaslt.demand import Demand, ranked
-from autotune.hipblaslt.gemm import torch_gemm
-from autotune.hipblaslt.shape_lists import typed_demand
-from autotune.hipblaslt.sources import read_demands
 from autotune.search.descent import Budget
 from autotune.space.space import Space
+from autotune.targets import MIB
 
 Kernel = Annotated[
     str,
@@ -27,7 +20,10 @@ Kernel = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Argument(metavar="SHAPE...", help="MxNxK, NAME=SIZE,NAME=SIZE, or a CSV file of shapes."),
+    typer.Argument(
+        metavar="SHAPE...",
+        help="MxNxK, NAME=SIZE,NAME=SIZE, a list of shapes, or a model's config.json.",
+    ),
 ]
 SpaceFile = Annotated[
     Path | None, typer.Option("--space", help="A YAML space to use in place of the kernel's own.")
@@ -40,14 +36,24 @@ Gemms = Annotated[
     list[str],
     typer.Argument(
         metavar="GEMMS...",
-        help="hipBLASLt logs, TunableOp or aiter files, tables of shapes, or torch's MxNxK.",
+        help="hipBLASLt logs, TunableOp or aiter files, or shapes as `tune` takes them.",
     ),
 ]
-ListDtype = Annotated[str, typer.Option(help="For shapes that name none.")]
+ListDtype = Annotated[
+    str | None, typer.Option(help="For shapes that name none. By default a model's own, or bf16.")
+]
+Tp = Annotated[int | None, typer.Option(min=1, help="For a model: its tensor-parallel size.")]
+Batch = Annotated[
+    list[str] | None,
+    typer.Option(metavar="N,N...", help="For a model: tokens a step. By default 1,16,256,2048."),
+]
 ListLayout = Annotated[str, typer.Option(help="Likewise: NT (x @ w.T), NN, TN or TT.")]
 Top = Annotated[int | None, typer.Option(min=1, help="Only this many, the most called.")]
 Key = Annotated[str | None, typer.Option("--shape", help="Only this shape: MxNxK or NAME=SIZE.")]
-Device = Annotated[int, typer.Option(min=0, help="The GPU's number.")]
+Device = Annotated[int | None, typer.Option(min=0, help="Only this one of the visible GPUs.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster: auto, or HOST:PORT.")
+]
 Configs = Annotated[int | None, typer.Option(help="Configs to try for each shape.")]
 Seconds = Annotated[float | None, typer.Option(help="Seconds to search each shape.")]
 Retune = Annotated[bool, typer.Option("--retune", help="Race again, whatever is stored.")]
@@ -73,45 +79,18 @@ TreePython = Annotated[str, typer.Option(help="The Python that can run that tree
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def shapes_from(arguments: list[str] | None) -> list[Shape]:
-    if not arguments:
-        raise InputError("name at least one shape, such as 16x8192x4096, or a CSV file of them")
-    shapes = []
-    for argument in arguments:
-        shapes += read_shapes(Path(argument)) if _is_file(argument) else [parse_shape(argument)]
-    return shapes
-
-
-def demands_from(arguments: list[str], dtype: str = "bf16", layout: str = "NT") -> list[Demand]:
-    """The GEMMs of all the files, shapes and bench commands, the most called first."""
-    torch_gemm(1, 1, 1, dtype, layout)  # A bad option is no fault of a file's first row.
-    demands = []
-    for argument in arguments:
-        if re.search(r"(^|\s)-[mnk] ", argument):
-            demands.append(parse_command(argument))
-        elif _is_file(argument):
-            demands += read_demands(Path(argument), dtype, layout)
-        else:
-            sizes = {name: str(size) for name, size in parse_shape(argument).sizes.items()}
-            demands.append(typed_demand(sizes | {"dtype": dtype, "layout": layout}))
-    return ranked(demands)
-
-
-def one_demand(source: str | None, command: str | None, rank: int) -> Demand:
-    if (source is None) == (command is None):
-        raise InputError("give one GEMM: a log, a list or MxNxK, or else --bench-command")
-    demands = [parse_command(command or "")] if source is None else demands_from([source])
-    if rank > len(demands):
-        raise InputError(f"there is no problem {rank}: there are {len(demands)}")
-    return demands[rank - 1]
-
-
-def _is_file(argument: str) -> bool:
-    return "/" in argument or Path(argument).suffix[1:].isalpha() or os.path.lexists(argument)
-
-
 def budget_from(configs: int | None, seconds: float | None) -> Budget | None:
     return None if configs is None and seconds is None else Budget(configs, seconds)
+
+
+def workspace_from(mebibytes: int | None) -> int | None:
+    return None if mebibytes is None else mebibytes * MIB
+
+
+def device_from(device: int | None, ray: str | None) -> int | None:
+    if device is not None and ray is not None:
+        raise InputError("--device names a GPU of this machine, and --ray lets the cluster choose")
+    return device
 
 
 def space_from(path: Path | None) -> Space | None:

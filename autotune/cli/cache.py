@@ -3,13 +3,14 @@ from typing import Annotated
 
 import typer
 
-from autotune.campaign.shapes import parse_shape
+from autotune.campaign.standing import Standing, stored_standings
 from autotune.cli import arguments
 from autotune.errors import InputError, unknown
 from autotune.hipblaslt.results import RACES, Race, stored_races
 from autotune.report.gemms import print_races, race_json
 from autotune.report.results import print_record, print_records, record_json, summary_json
 from autotune.report.terminal import print_json, say
+from autotune.shapes.shape import parse_shape
 from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.store.tables import read_table, write_table
@@ -31,10 +32,19 @@ def select_records(kernel: str | None, shape: str | None) -> dict[Path, Record]:
     return records
 
 
-def _select_races(kernel: str | None, shape: str | None) -> dict[Path, Race]:
+def select_races(kernel: str | None, shape: str | None) -> dict[Path, Race]:
     sizes = parse_shape(shape).sizes if shape is not None else {}
     races = stored_races() if kernel in (None, RACES) else {}
     return {path: r for path, r in races.items() if sizes.items() <= r.gemm.torch_sizes.items()}
+
+
+def select_standings(kernel: str | None, shape: str | None) -> dict[Path, Standing]:
+    sizes = parse_shape(shape).sizes if shape is not None else {}
+    return {
+        path: each
+        for path, each in stored_standings().items()
+        if kernel in (None, each.venue.kernel) and sizes.items() <= each.gemm.torch_sizes.items()
+    }
 
 
 @app.command("list")
@@ -43,7 +53,7 @@ def list_(
 ) -> None:
     """List the stored winners."""
     records = list(select_records(kernel, shape).values())
-    races = list(_select_races(kernel, shape).values())
+    races = list(select_races(kernel, shape).values())
     if json:
         print_json([*map(summary_json, records), *map(_race_json, races)])
         return
@@ -63,7 +73,7 @@ def show(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """Show the rounds of each search, and every config's time or the reason it has none."""
-    records, races = select_records(kernel, shape), _select_races(kernel, shape)
+    records, races = select_records(kernel, shape), select_races(kernel, shape)
     if json:
         print_json([*map(record_json, records.values()), *map(_race_json, races.values())])
         return
@@ -81,9 +91,9 @@ def clear(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """Delete stored results, so that they are raced again."""
-    records, races = select_records(kernel, shape), _select_races(kernel, shape)
+    records, races = select_records(kernel, shape), select_races(kernel, shape)
     Store().delete(records)
-    for path in races:
+    for path in (*races, *select_standings(kernel, shape)):
         path.unlink(missing_ok=True)
     _count("cleared", len(records) + len(races), json)
 

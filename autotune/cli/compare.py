@@ -3,22 +3,25 @@ from typing import Annotated
 
 import typer
 
+from autotune.campaign.fleet.conduct import conduct
 from autotune.campaign.standing import Standing
 from autotune.cli import arguments
+from autotune.cli.sources import demands_from
 from autotune.errors import TuningError
 from autotune.files import require_writable
-from autotune.report.results import show_round
 from autotune.report.standings import print_standings, standing_json, write_csv
-from autotune.report.terminal import print_json, progress
+from autotune.report.terminal import print_json
 
 
 def compare(
     sources: arguments.Gemms,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
     kernel: Annotated[
         str | None,
         typer.Option(help="FILE.py:FUNCTION, your own f(a, b), in place of the bundled GEMM."),
     ] = None,
-    dtype: arguments.ListDtype = "bf16",
+    dtype: arguments.ListDtype = None,
     layout: arguments.ListLayout = "NT",
     top: arguments.Top = None,
     space: arguments.SpaceFile = None,
@@ -27,32 +30,28 @@ def compare(
     retune: arguments.Retune = False,
     isolate: arguments.Isolate = True,
     csv: Annotated[Path | None, typer.Option(help="Also write the table here.")] = None,
+    ray: arguments.Ray = None,
     json: arguments.Json = False,
 ) -> None:
     """Time tuned Triton beside the vendor library, and beside a raced winner if one is stored."""
-    demands = arguments.demands_from(sources, dtype, layout)[:top]
-    overrides = {"space": arguments.space_from(space), "isolate": isolate}
+    demands = demands_from(sources, tp, batch, dtype, layout)[:top]
     limits = arguments.budget_from(budget, seconds)
+    options = {"space": arguments.space_from(space), "budget": limits, "isolate": isolate}
     if csv is not None:
         require_writable(csv)
 
-    from autotune.campaign.compare import Comparer
-    from autotune.campaign.vendor import forget_deployments
-    from autotune.runtime.race import Effort
+    from autotune.campaign.compare import CompareTask
+    from autotune.campaign.triton_task import locate_kernel
 
-    forget_deployments()
-    comparer = Comparer(kernel, Effort(retune, on_round=show_round), budget=limits, **overrides)
-    standings: list[Standing] = []
-    try:
-        for number, demand in enumerate(demands, 1):
-            progress(f"[{number}/{len(demands)}] {demand.name or demand.gemm}")
-            standings.append(comparer.compare(demand))
-            if csv is not None:
-                write_csv(csv, standings, comparer.target)
-    finally:  # What was measured is shown, whatever ends the run.
-        if standings and json:
-            print_json([standing_json(each, comparer.target) for each in standings])
-        elif standings:
-            print_standings(standings, comparer.target, comparer.vendor.name)
+    def show(standings: list[Standing]) -> None:
+        if csv is not None:
+            write_csv(csv, standings)
+        if json:
+            print_json([standing_json(each) for each in standings])
+        else:
+            print_standings(standings)
+
+    task = CompareTask(*locate_kernel(kernel or "gemm"), options, retune)
+    standings = conduct(task, demands, ray, show)
     if failed := sum(standing.status == "failed" for standing in standings):
         raise TuningError(f"{failed} of {len(standings)} comparisons failed")

@@ -10,6 +10,7 @@ import typer
 from autotune import rocm
 from autotune.cli import arguments
 from autotune.cli.cache import select_records
+from autotune.cli.sources import demands_from
 from autotune.errors import InputError, warn
 from autotune.files import read_text
 from autotune.hipblaslt.deploy import Placement, Selection, select_races
@@ -93,7 +94,7 @@ def aiter_(
 
 
 def _select(only: list[str] | None, build: str | None) -> Selection:
-    return select_races([d.gemm for d in arguments.demands_from(only)] if only else None, build)
+    return select_races([d.gemm for d in demands_from(only, None, None)] if only else None, build)
 
 
 def _present(path: Path) -> str:

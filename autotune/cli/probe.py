@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from autotune.cli import arguments
+from autotune.cli.sources import shapes_from
 from autotune.errors import InputError
 from autotune.report.probes import print_probe, probe_json
 from autotune.report.terminal import print_json, progress
@@ -15,6 +16,8 @@ from autotune.targets import target_named
 def probe(
     kernel: arguments.Kernel,
     shapes: arguments.Shapes = None,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
     target: Annotated[str, typer.Option(help="gfx942, gfx950, gfx1201, sm_90...")] = "gfx942",
     space: arguments.SpaceFile = None,
     dtype: arguments.Dtype = None,
@@ -29,7 +32,7 @@ def probe(
     json: arguments.Json = False,
 ) -> None:
     """Compile a kernel's space for a target, with no GPU, and show what is dropped and why."""
-    todo, gpu = arguments.shapes_from(shapes), target_named(target)
+    todo, gpu = shapes_from(shapes, tp, batch, dtype), target_named(target)
     chosen_space = arguments.space_from(space)
 
     from autotune.campaign.probing import probe_shape

@@ -1,20 +1,36 @@
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from autotune.cli import arguments
+from autotune.cli.sources import demands_from, shapes_from
+from autotune.errors import InputError
 from autotune.hipblaslt.demand import Demand
+from autotune.hipblaslt.sources import NoGemms
 from autotune.report.gemms import demand_json, print_demands
-from autotune.report.terminal import print_json
+from autotune.report.terminal import print_json, print_table
 
 
 def problems(
     sources: arguments.Gemms,
-    dtype: arguments.ListDtype = "bf16",
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
+    dtype: arguments.ListDtype = None,
     layout: arguments.ListLayout = "NT",
     top: arguments.Top = None,
     json: arguments.Json = False,
 ) -> None:
-    """Show the GEMMs in logs or lists of shapes, the most called first."""
-    show_demands(arguments.demands_from(sources, dtype, layout)[:top], json)
+    """Show the GEMMs in logs, lists of shapes or models, the most called first."""
+    try:
+        show_demands(demands_from(sources, tp, batch, dtype, layout)[:top], json)
+    except NoGemms as no_gemms:
+        try:  # A kernel that is no GEMM has sizes of its own.
+            shapes = shapes_from(sources, tp, batch, dtype)[:top]
+        except InputError:
+            raise no_gemms from None
+        if json:
+            print_json([asdict(shape) for shape in shapes])
+        else:
+            print_table(["name", "shape"], ((shape.name or None, shape) for shape in shapes))
 
 
 def show_demands(demands: Sequence[Demand], json: bool) -> None:

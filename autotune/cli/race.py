@@ -1,44 +1,43 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from autotune import settings
+from autotune.campaign.fleet.conduct import conduct
+from autotune.campaign.race import Raced, RaceTask
 from autotune.cli import arguments
+from autotune.cli.sources import demands_from
 from autotune.errors import TuningError
-from autotune.hipblaslt.bench import SECONDS, Bench
-from autotune.hipblaslt.race import race_gemm
+from autotune.hipblaslt.bench import SECONDS
 from autotune.report.gemms import print_races, race_json
-from autotune.report.terminal import print_json, progress
-from autotune.targets import MIB
+from autotune.report.terminal import print_json
 
 
 def race(
     sources: arguments.Gemms,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
     bench: arguments.BenchPath = None,
-    dtype: arguments.ListDtype = "bf16",
+    dtype: arguments.ListDtype = None,
     layout: arguments.ListLayout = "NT",
     top: arguments.Top = None,
     workspace: arguments.Workspace = None,
     seconds: Annotated[float, typer.Option(min=0.1, help="The limit of one run.")] = SECONDS,
-    device: arguments.Device = 0,
+    device: arguments.Device = None,
     retune: arguments.Retune = False,
+    ray: arguments.Ray = None,
     json: arguments.Json = False,
 ) -> None:
     """Race hipBLASLt's solutions for each GEMM, then check and replay the best."""
-    demands = arguments.demands_from(sources, dtype, layout)[:top]
-    tool = Bench(bench, device, seconds)
-    limit = None if workspace is None else workspace * MIB
-    results = []
-    for number, demand in enumerate(demands, 1):
-        progress(f"[{number}/{len(demands)}] {demand.gemm}")
-        result, is_fresh = race_gemm(
-            demand, tool, limit, retune or settings.retune(), lambda step: progress(f"  {step}")
-        )
-        progress(f"  {result.decision}" + " (stored)" * (not is_fresh))
-        results.append((demand, result, is_fresh))
-    if json:
-        print_json([race_json(r) | {"count": d.count, "raced": fresh} for d, r, fresh in results])
-    else:
-        print_races([result for _, result, _ in results])
-    if all(result.decision == "failed" for _, result, _ in results):
-        raise TuningError(f"no race could be decided: {results[0][1].notes[-1]}")
+    demands = demands_from(sources, tp, batch, dtype, layout)[:top]
+    device, limit = arguments.device_from(device, ray), arguments.workspace_from(workspace)
+
+    def show(results: list[Raced]) -> None:
+        if json:
+            print_json([race_json(r) | {"count": d.count, "raced": new} for d, r, new in results])
+        else:
+            print_races([each.race for each in results])
+
+    results = conduct(RaceTask(Path(), bench, device, seconds, limit, retune), demands, ray, show)
+    if all(each.race.decision == "failed" for each in results):
+        raise TuningError(f"no race could be decided: {results[0].race.notes[-1]}")

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from autotune.cli import arguments
+from autotune.cli.sources import shapes_from
 from autotune.report.terminal import print_json, print_table, progress
 
 
@@ -11,6 +12,8 @@ def record(
     kernel: arguments.Kernel,
     output: Annotated[Path, typer.Option("--output", "-o", help="A .csv or .csv.gz to add to.")],
     shapes: arguments.Shapes = None,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
     space: arguments.SpaceFile = None,
     dtype: arguments.Dtype = None,
     layout: arguments.Layout = None,
@@ -19,7 +22,7 @@ def record(
     json: arguments.Json = False,
 ) -> None:
     """Time every config of a space, as a landscape for `replay`. A stopped run resumes."""
-    todo, chosen_space = arguments.shapes_from(shapes), arguments.space_from(space)
+    todo, chosen_space = shapes_from(shapes, tp, batch, dtype), arguments.space_from(space)
 
     from autotune.campaign.record import Recorder
     from autotune.campaign.workload import load_workload

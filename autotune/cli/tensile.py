@@ -6,6 +6,7 @@ import typer
 import yaml
 
 from autotune.cli import arguments
+from autotune.cli.sources import demands_from_rank
 from autotune.cli.tensile_tune import tune
 from autotune.errors import InputError
 from autotune.files import decode_text, write_atomically
@@ -67,6 +68,8 @@ def pin(
     source: arguments.OneGemm = None,
     bench_command: arguments.BenchCommand = None,
     problem: arguments.Rank = 1,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
     lean: arguments.Lean = False,
     arch: arguments.Arch = None,
     partition: arguments.Partition = None,
@@ -78,7 +81,7 @@ def pin(
     json: arguments.Json = False,
 ) -> None:
     """Print the TensileLite config whose space is this one kernel."""
-    demand = arguments.one_demand(source, bench_command, problem)
+    demand = demands_from_rank(source, bench_command, problem, tp, batch)[0]
     part = find_part(arch or arch_of(name), partition, cu_count)
     study, (start,) = pin_starts(
         [name],

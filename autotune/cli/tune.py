@@ -2,14 +2,18 @@ from typing import Annotated
 
 import typer
 
+from autotune.campaign.fleet.conduct import conduct
 from autotune.cli import arguments
-from autotune.report.results import print_tuned, show_round, tuned_json
-from autotune.report.terminal import print_json, progress
+from autotune.cli.sources import shapes_from
+from autotune.report.results import print_tuned, tuned_json
+from autotune.report.terminal import print_json
 
 
 def tune(
     kernel: arguments.Kernel,
     shapes: arguments.Shapes = None,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
     space: arguments.SpaceFile = None,
     dtype: arguments.Dtype = None,
     layout: arguments.Layout = None,
@@ -20,28 +24,25 @@ def tune(
         bool, typer.Option("--recompile", help="Race again, and bypass Triton's binary cache.")
     ] = False,
     isolate: arguments.Isolate = True,
+    ray: arguments.Ray = None,
     json: arguments.Json = False,
 ) -> None:
     """Tune a kernel over shapes, and store the winners."""
-    todo = arguments.shapes_from(shapes)
-    limits = arguments.budget_from(budget, seconds)
-    chosen_space = arguments.space_from(space)
+    todo = shapes_from(shapes, tp, batch, dtype)
+    options = {"dtype": dtype, "layout": layout, "isolate": isolate}
+    limits = {
+        "space": arguments.space_from(space),
+        "budget": arguments.budget_from(budget, seconds),
+    }
 
-    from autotune.campaign.tune import tune_shape
-    from autotune.campaign.workload import load_workload
-    from autotune.runtime.race import Effort
+    from autotune.campaign.triton_task import locate_kernel
+    from autotune.campaign.tune import TunedShape, TuneTask
 
-    workload = load_workload(
-        kernel, dtype, layout, space=chosen_space, budget=limits, isolate=isolate
-    )
-    effort = Effort(retune, recompile, show_round)
-    for shape in todo:
-        workload.arguments(shape, "cuda")  # A bad last shape should not wait for the others.
-    tuned = []
-    for number, shape in enumerate(todo, 1):
-        progress(f"[{number}/{len(todo)}] {kernel} {shape}")
-        tuned += tune_shape(workload, shape, effort)
-    if json:
-        print_json([tuned_json(each) for each in tuned])
-    else:
-        print_tuned(tuned)
+    def show(outcomes: list[list[TunedShape]]) -> None:
+        tuned = [each for outcome in outcomes for each in outcome]
+        if json:
+            print_json([tuned_json(each) for each in tuned])
+        else:
+            print_tuned(tuned)
+
+    conduct(TuneTask(*locate_kernel(kernel), options | limits, retune, recompile), todo, ray, show)

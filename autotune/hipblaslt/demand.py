@@ -33,6 +33,9 @@ class Demand:
         """The workspace to time it with: the one chosen, else the caller's, else torch's."""
         return next(size for size in (chosen, self.workspace, TORCH_WORKSPACE) if size is not None)
 
+    def __str__(self) -> str:
+        return f"{self.name} {self.gemm}".strip()
+
     def __add__(self, other: "Demand") -> "Demand":
         return replace(
             self,

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from autotune.errors import InputError, warn
-from autotune.files import open_text, write_atomically
+from autotune.files import open_text, uncoloured, write_atomically
 from autotune.hipblaslt.commands import PROGRAM, demand_from, parse_logged
 from autotune.hipblaslt.demand import Demand, ranked
 
@@ -70,7 +70,7 @@ def _chunks(path: Path) -> Iterator[str]:
     with open_text(path) as file:
         rest = ""
         while piece := file.read(_CHUNK):
-            text = (rest + piece).replace("\\\n", " ")
+            text = uncoloured(rest + piece).replace("\\\n", " ")
             # Whatever began last may go on in the next piece. Anything earlier has ended.
             floor = max(0, len(text) - _LONGEST_ENTRY)
             end = max(floor, text.rfind(PROGRAM), text.rfind(_PROFILE))

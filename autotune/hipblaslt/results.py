@@ -9,7 +9,7 @@ from autotune.files import write_atomically
 from autotune.fingerprint import digest
 from autotune.hipblaslt.gemm import Gemm
 from autotune.hipblaslt.library import Library
-from autotune.store.documents import file_name, locate, read_document
+from autotune.store.documents import file_name, locate, own_files, read_document
 from autotune.store.records import Comparison, dumps
 
 RACES = "hipblaslt"
@@ -80,11 +80,12 @@ def save_race(race: Race) -> None:
     write_atomically(path, dumps(vars(race)))
 
 
+def race_paths() -> list[Path]:
+    return own_files(folder(), "*/*.json")
+
+
 def stored_races() -> dict[Path, Race]:
-    """Links are never followed: whatever they lead to is not the store's to list or delete."""
-    paths = sorted(folder().glob("*/*.json"))
-    own = (p for p in paths if not any(part.is_symlink() for part in (p, *p.parents[:2])))
-    return {path: race for path in own if (race := read_document(path, Race))}
+    return {path: race for path in race_paths() if (race := read_document(path, Race))}
 
 
 def _locate(gemm: Gemm, library: Library) -> tuple[Path, Race | None]:

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from autotune.campaign.shapes import Shape
 from autotune.report.terminal import print_table, say
+from autotune.shapes.shape import Shape
 from autotune.space.values import encode, show
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ def source_of(problem: Problem) -> str:
     return "interpreted" if problem.device == INTERPRETER.name else "device"
 
 
-def _provenance(problem: Problem) -> str:
+def provenance(problem: Problem) -> str:
     if source_of(problem) == "interpreted":
         return f"INTERPRETED by Triton {problem.triton} on the CPU; the times say nothing of a GPU"
     return f"{problem.device} ({problem.arch}, {problem.cu_count} CUs), Triton {problem.triton}"
@@ -52,7 +52,6 @@ def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
     result = {k: v for k, v in asdict(tuned.result).items() if k not in ("space", "specialisation")}
     return {
         "kernel": tuned.problem.kernel,
-        "name": tuned.shape.name,
         "shape": tuned.shape.sizes,
         "regime": tuned.problem.regime,
         "source": source_of(tuned.problem),
@@ -61,6 +60,7 @@ def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
         "raced": tuned.raced,
         **_rates(tuned),
         **result,
+        "name": tuned.shape.name,
     }
 
 
@@ -68,10 +68,10 @@ def print_tuned(tuned: Sequence["TunedShape"]) -> None:
     several = len({each.problem.kernel for each in tuned}) > 1
 
     def label(each: "TunedShape") -> str:
-        parts = (each.problem.kernel if several else "", each.shape.name, str(each.shape))
-        return " ".join(filter(None, parts))
+        return f"{each.problem.kernel} " * several + each.shape.label
 
-    say(_provenance(tuned[0].problem))
+    for line in dict.fromkeys(provenance(each.problem) for each in tuned):
+        say(line)
     print_table(
         ["shape", ">time", ">spread", ">rate", "vs start", ">library", "vs library", ">tuned in"],
         (
@@ -129,7 +129,7 @@ def print_records(records: Sequence[Record]) -> None:
 
 def print_record(record: Record) -> None:
     problem = record.problem
-    say(f"{problem.kernel} {show(problem.key | problem.constants)}: {_provenance(problem)}")
+    say(f"{problem.kernel} {show(problem.key | problem.constants)}: {provenance(problem)}")
     say("; ".join(f"{name}: {layout}" for name, layout in problem.operands.items()))
     for result in record.results[:1]:
         gain = result.gain or "which fails"

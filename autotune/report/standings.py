@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune.campaign.standing import Standing
+from autotune.campaign.standing import Standing, Venue
 from autotune.files import csv_line, write_atomically
-from autotune.report.gemms import demand_json, torch_shape
+from autotune.report.gemms import gemm_json, torch_shape
 from autotune.report.terminal import duration, print_table, say
 from autotune.search.verdict import spread
 from autotune.space.values import show
-from autotune.targets import INTERPRETER, Target
 from autotune.tensilelite.names import tile_of
 
 _ARMS = ("triton", "library", "raced")
 _CSV_PROBLEM = ("name", "M", "N", "K", "layout", "batch_count", "a_type", "bias_vector", "count")
 
 
-def standing_json(standing: Standing, target: Target) -> dict[str, Any]:
-    return demand_json(standing.demand) | _figures(standing, target)
+def standing_json(standing: Standing) -> dict[str, Any]:
+    problem = {"name": standing.name, **gemm_json(standing.gemm), "count": standing.count}
+    return problem | _figures(standing)
 
 
-def _figures(standing: Standing, target: Target) -> dict[str, Any]:
+def _figures(standing: Standing) -> dict[str, Any]:
     figures: dict[str, Any] = {"status": standing.status, "winner": standing.winner}
     for name in _ARMS:
         arm, gain = standing.arm(name), standing.gain(name)
@@ -35,16 +35,16 @@ def _figures(standing: Standing, target: Target) -> dict[str, Any]:
         "raced_index": standing.solution and standing.solution.index,
         "raced_tile": standing.solution and tile_of(standing.solution.name),
         "notes": standing.notes,
-        "source": "interpreted" if target is INTERPRETER else "device",
-        "device": target.name,
+        "source": "interpreted" if standing.venue.is_interpreted else "device",
+        "device": standing.venue.device,
     }
 
 
-def write_csv(path: Path, standings: Sequence[Standing], target: Target) -> None:
+def write_csv(path: Path, standings: Sequence[Standing]) -> None:
     def row_of(standing: Standing) -> dict[str, Any]:
-        problem = demand_json(standing.demand)
+        problem = standing_json(standing)
         configs, notes = "; ".join(map(show, standing.configs)), "; ".join(standing.notes)
-        row = {name: problem[name] for name in _CSV_PROBLEM} | _figures(standing, target)
+        row = {name: problem[name] for name in _CSV_PROBLEM} | _figures(standing)
         return row | {"configs": configs, "notes": notes}
 
     rows = [row_of(standing) for standing in standings]
@@ -59,38 +59,58 @@ def _cell(value: object) -> object:
     return round(value, 4) if isinstance(value, float) else value
 
 
-def print_standings(standings: Sequence[Standing], target: Target, library: str) -> None:
-    def label(standing: Standing) -> str:
-        gemm = standing.demand.gemm
-        return f"{standing.demand.name} {torch_shape(gemm)} {gemm.details}".strip()
+def label(standing: Standing) -> str:
+    return f"{standing.name} {torch_shape(standing.gemm)} {standing.gemm.details}".strip()
 
+
+def outcome(standing: Standing) -> str:
+    names = [standing.venue.library if a.name == "library" else a.name for a in standing.leaders]
+    return "tie: " * (len(names) > 1) + ", ".join(names) or standing.status
+
+
+def savings(standings: Sequence[Standing]) -> str | None:
+    if not (total := sum(each.default_us for each in standings)):
+        return None
+    saved = sum(each.saved_us for each in standings)
+    return f"The winners save {duration(saved)} of {duration(total)} ({saved / total:.1%})."
+
+
+def by_venue(standings: Sequence[Standing]) -> dict[Venue, list[Standing]]:
+    venues = dict.fromkeys(each.venue for each in standings)
+    return {venue: [each for each in standings if each.venue == venue] for venue in venues}
+
+
+def provenance(venue: Venue) -> str:
+    if venue.is_interpreted:
+        return "INTERPRETED on the CPU; the times say nothing of a GPU"
+    return f"{venue.device} ({venue.arch}, {venue.cu_count} CUs)"
+
+
+def print_standings(standings: Sequence[Standing]) -> None:
+    for venue, own in by_venue(standings).items():
+        say(provenance(venue))
+        _print_table(own, venue.library)
+
+
+def _print_table(standings: Sequence[Standing], library: str) -> None:
     def time(standing: Standing, name: str) -> str | None:
         arm = standing.arm(name)
         return f"{duration(arm.us)} ({spread(arm.samples):.1%})" if arm else None
 
-    def outcome(standing: Standing) -> str:
-        names = [library if arm.name == "library" else arm.name for arm in standing.leaders]
-        return "tie: " * (len(names) > 1) + ", ".join(names) or standing.status
-
-    if target is INTERPRETER:
-        say("INTERPRETED on the CPU; the times say nothing of a GPU")
-    else:
-        say(f"{target.name} ({target.arch}, {target.cu_count} CUs)")
     arms = _ARMS if any(standing.arm("raced") for standing in standings) else _ARMS[:2]
     times = [f">{library if name == 'library' else name} (spread)" for name in arms]
     print_table(
         ["torch M x N x K", ">calls", *times, "triton vs default", "winner", ">saved"],
         (
             (
-                *(label(each), f"{each.demand.count:,}", *(time(each, name) for name in arms)),
+                *(label(each), f"{each.count:,}", *(time(each, name) for name in arms)),
                 *(each.gain("triton"), outcome(each), duration(each.saved_us or None)),
             )
             for each in standings
         ),
     )
-    if total := sum(each.default_us for each in standings):
-        saved = sum(each.saved_us for each in standings)
-        say(f"The winners save {duration(saved)} of {duration(total)} ({saved / total:.1%}).")
+    if saved := savings(standings):
+        say(saved)
     say()
     for each in standings:
         winners = [f"triton {show(config)}" for config in each.configs]

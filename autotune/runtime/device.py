@@ -52,6 +52,11 @@ def _device_target(index: int) -> Target:
     )
 
 
+def software_versions() -> dict[str, str]:
+    versions = {"torch": torch.__version__, "HIP": torch.version.hip, "CUDA": torch.version.cuda}
+    return {name: str(version) for name, version in versions.items() if version}
+
+
 def tensor_device() -> str:
     """Where tensors must be for kernels to run on them."""
     return "cpu" if current_target() is INTERPRETER else "cuda"

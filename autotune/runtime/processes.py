@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO
@@ -25,8 +26,9 @@ class Helper:
     _connection: Connection
     _log: IO[bytes]
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, variables: dict[str, str] | None = None) -> None:
         self._module = module
+        self._variables = variables or {}
         self._owner: int | None = None
         atexit.register(self._close)
 
@@ -44,7 +46,7 @@ class Helper:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", self._module, str(theirs.fileno())],
                 cwd=Path(__file__).parents[2],
-                env=os.environ | {"PYTHONPATH": search_path},
+                env=os.environ | self._variables | {"PYTHONPATH": search_path},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -57,6 +59,14 @@ class Helper:
         if self._owner == os.getpid():
             self.stop()
             self._log.close()
+
+    def interrupt(self, seconds: float) -> None:
+        """Give the process, if there is one, a while to end as it would on Ctrl-C."""
+        if self._owner == os.getpid():
+            self._process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(seconds)
+            self.stop()
 
     def stop(self) -> str:
         """End the process, and with it its workers. Returns how it ended."""

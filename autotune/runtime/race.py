@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from autotune.errors import TuningError, warn
 from autotune.runtime.bench import KernelBench
+from autotune.runtime.device import software_versions
 from autotune.runtime.gate import QUORUM
 from autotune.runtime.history import History
 from autotune.runtime.offer import Offer
@@ -156,4 +157,5 @@ class Race:
             ],
             space=self._domain.outline(),
             specialisation=bench.builder.builds[best].trace.specialisation,
+            software=software_versions(),
         )

@@ -15,7 +15,7 @@ Floats = NDArray[np.floating[Any]]
 # Two values of an axis differ by how far apart they lie, by differing at all, and by only one
 # being a power of two. These first guesses at what each matters are corrected by the timings.
 _FIRST_WEIGHTS = np.log([1.0, 0.15, 0.3])
-_NOISE = 0.01
+_NOISE = 0.003
 _LEARNING_STEPS = 4
 _LEARNING_RATE = 0.25
 

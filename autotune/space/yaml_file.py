@@ -8,23 +8,22 @@ import yaml
 
 from autotune.errors import InputError, unknown, warn
 from autotune.files import read_text, write_atomically
+from autotune.nested import compose, construct, faults_located
 from autotune.space.domain import Lattice
 from autotune.space.rules import LAUNCH_RULES, Rule
 from autotune.space.values import decode, encode
 
 MAX_BYTES = 2**20
-MAX_NODES = 100_000
-MAX_DEPTH = 32
+MAX_VALUES = 100_000
 
 _FIELDS = ("axes", "constraints", "prefer", "rounds", "start")
 
 
 def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """The space's own fields, and each regime's by name."""
-    text = read_text(path, MAX_BYTES).expandtabs(2)  # YAML forbids the tabs that editors insert.
-    try:
-        _check_nodes(yaml.compose(text, yaml.SafeLoader))
-        fields = _section("a space", yaml.safe_load(text), (*_FIELDS, "regimes"))
+    text = read_text(path, MAX_BYTES)
+    with faults_located(path):
+        fields = _section("a space", construct(compose(text, MAX_VALUES)), (*_FIELDS, "regimes"))
         regimes = fields.pop("regimes", {})
         if not isinstance(regimes, dict):
             raise InputError("regimes must be a mapping of names to regimes")
@@ -32,13 +31,6 @@ def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
             str(name): _section(f"regime {name!r}", regime, (*_FIELDS, "when"))
             for name, regime in regimes.items()
         }
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}") from None
-    except RecursionError:
-        raise InputError(f"{path}: nested more than {MAX_DEPTH} deep") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path}: {' '.join(str(error).split())}") from None
 
 
 def write_space(path: Path, lattice: Lattice, narrowed: Mapping[str, Sequence[Any]]) -> None:
@@ -65,29 +57,6 @@ def _expressions(rules: Sequence[Rule]) -> dict[str, str]:
         if rule.text is None:
             warn(f"rule {rule.name!r} is a Python function, so it is left out of the YAML")
     return {rule.name: rule.text for rule in rules if rule.text and rule not in LAUNCH_RULES}
-
-
-def _check_nodes(root: yaml.Node | None) -> None:
-    """Refuse repeated keys, which YAML silently drops, and aliases that expand without end."""
-    pending = [(root, 0)]
-    for _ in range(MAX_NODES):
-        if not pending:
-            return
-        node, depth = pending.pop()
-        if depth > MAX_DEPTH:
-            raise RecursionError
-        if isinstance(node, yaml.SequenceNode):
-            pending += [(item, depth + 1) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                if not isinstance(key, yaml.ScalarNode):
-                    raise InputError(f"line {key.start_mark.line + 1}: a key must be a name")
-                if key.value in seen:
-                    raise InputError(f"line {key.start_mark.line + 1}: {key.value} is given twice")
-                seen.add(key.value)
-                pending.append((value, depth + 1))
-    raise InputError(f"more than {MAX_NODES:,} values")
 
 
 def _section(what: str, data: Any, known: Collection[str]) -> dict[str, Any]:

@@ -37,5 +37,12 @@ def locate(
     raise AssertionError("unreachable")
 
 
+def own_files(folder: Path, pattern: str) -> list[Path]:
+    """Links are never followed: whatever they lead to is not the store's to list or delete."""
+    levels = pattern.count("/") + 1
+    paths = sorted(folder.glob(pattern))
+    return [p for p in paths if not any(part.is_symlink() for part in (p, *p.parents[:levels]))]
+
+
 def file_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_=.,-]+", "_", text.replace(" ", ","))[:100]

@@ -14,7 +14,7 @@ from typing import Any
 
 from autotune.errors import StoreError
 from autotune.fingerprint import digest
-from autotune.search.verdict import judge
+from autotune.search.verdict import judge, spread
 from autotune.space.keys import distance
 from autotune.space.values import canonical
 
@@ -91,6 +91,7 @@ class Comparison:
     speedup: float
     noise: float
     verdict: str
+    baseline_spread: float | None = None
 
     def __str__(self) -> str:
         return f"{self.speedup:.2f}x {self.verdict}"
@@ -99,7 +100,9 @@ class Comparison:
 def comparison(name: str, ours: Sequence[float], baseline: Sequence[float]) -> Comparison:
     verdict = judge(ours, baseline)
     baseline_us = statistics.median(baseline)
-    return Comparison(name, baseline_us, verdict.speedup, verdict.noise, verdict.word)
+    return Comparison(
+        name, baseline_us, verdict.speedup, verdict.noise, verdict.word, spread(baseline)
+    )
 
 
 def now() -> str:
@@ -129,6 +132,10 @@ class Result:
     specialisation: str
     """Names the compiles that were checked and timed; other calls in a bucket may need others."""
     library: Comparison | None = None
+    name: str | None = None
+    """What a list of shapes calls it."""
+    software: dict[str, str] | None = None
+    """Versions that the problem does not depend on, such as torch's."""
 
     @property
     def remarks(self) -> list[str]:

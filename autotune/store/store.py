@@ -15,7 +15,7 @@ from autotune import settings
 from autotune.errors import DeviceLost
 from autotune.files import write_atomically
 from autotune.space.values import show
-from autotune.store.documents import file_name, locate, read_document
+from autotune.store.documents import file_name, locate, own_files, read_document
 from autotune.store.records import Data, Problem, Record, dumps
 from autotune.store.tables import read_table
 
@@ -94,17 +94,16 @@ class Store:
     def _folder(self, kernel: str) -> Path:
         return self.root / (file_name(kernel).strip(".") or "kernel")
 
-    def _paths(self, kernel: str | None) -> list[Path]:
+    def paths(self, kernel: str | None = None) -> list[Path]:
         folders = self.root.glob("*") if kernel is None else [self._folder(kernel)]
-        # Links are never followed: whatever they lead to is not the store's to list or delete.
-        paths = (p for folder in folders if not folder.is_symlink() for p in folder.glob("*.json"))
-        return sorted(p for p in paths if _RECORD_NAME.fullmatch(p.name) and not p.is_symlink())
+        paths = (path for folder in folders for path in own_files(folder, "*.json"))
+        return sorted(path for path in paths if _RECORD_NAME.fullmatch(path.name))
 
     def records(
         self, kernel: str | None = None, sizes: Mapping[str, Any] | None = None
     ) -> dict[Path, Record]:
         """The readable records, of one kernel and with the given key values if those are named."""
-        found = ((path, read_document(path, Record)) for path in self._paths(kernel))
+        found = ((path, read_document(path, Record)) for path in self.paths(kernel))
         return {
             path: record
             for path, record in found
@@ -115,7 +114,7 @@ class Store:
         """The kernel's stored winners, from any GPU or Triton, the most similar problem's first."""
         shipped = (r for r in self._table.values() if r.problem.kernel == problem.kernel)
         winners = [(r.problem, r.results[0].config) for r in shipped if r.results]
-        for path in self._paths(problem.kernel):
+        for path in self.paths(problem.kernel):
             with suppress(OSError):  # Cleared by another process meanwhile.
                 winners += _winner(path, path.stat().st_mtime_ns)
         return [config for _, config in sorted(winners, key=lambda w: problem.distance(w[0]))]

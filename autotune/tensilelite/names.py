@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.errors import InputError
+from autotune.files import uncoloured
 from autotune.tensilelite import parameters as known
 from autotune.tensilelite.instructions import Instruction, depths, instruction_for, is_rdna
 from autotune.tensilelite.parameters import Parameters, capitals
@@ -53,7 +54,8 @@ class Decoded:
 
 def decode(text: str, arch: str | None = None) -> Decoded:
     """`arch` serves a name that does not give its own."""
-    name = re.sub(r"(?i)^-*(solution|kernel)[ _]?name(min)?:", "", text.strip()).strip(" \t'\"`,")
+    text = re.sub(r"(?<=\w)\\?\n\s*(?!Cijk)(?=\w)", "", uncoloured(text).strip())  # Wrapped.
+    name = re.sub(r"(?i)^-*(solution|kernel)[ _]?name(min)?:", "", text).strip(" \t'\"`,")
     tuning = _CUSTOM_TUNING.search(name)
     match = _match(_CUSTOM_TUNING.sub("", name).removesuffix(".kd"))
     problem, unknown = read_prefix(match["prefix"])

@@ -72,8 +72,7 @@ class Runner:
     def run(self, label: str, study: Study, config: str) -> tuple[Run, Path]:
         """A run and its folder. The search is repeatable, so a killed one meets its runs again."""
         gpu = rocm.gpu_at(study.device)
-        chosen = [os.environ.get(f"{api}_VISIBLE_DEVICES") for api in ("ROCR", "HIP", "CUDA")]
-        identity = digest([config, self._command, gpu and gpu.name, chosen, os.uname().nodename])
+        identity = digest([config, self._command, gpu and gpu.name])
         stem = f"{next(self._numbers):02}-{label}-{identity[:8]}"
         attempts = (self._runs / (stem + f".{n}" * (n > 0)) for n in itertools.count())
         earlier = list(itertools.takewhile(Path.exists, attempts))

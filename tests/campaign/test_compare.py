@@ -9,7 +9,6 @@ import torch
 from autotune.campaign import compare, vendor
 from autotune.campaign.operands import Operands, why_inexpressible
 from autotune.campaign.standing import Arm, Standing
-from autotune.hipblaslt.demand import Demand
 from autotune.hipblaslt.gemm import torch_gemm
 from autotune.kernels.gemm import DTYPES
 from autotune.targets import target_named
@@ -30,7 +29,7 @@ OWN_KERNEL = """
 def standing(count=1, **times):
     wobble = [1, 1.004, 0.997, 1.002, 0.999, 1.001, 0.996]
     arms = [Arm(name, tuple(us * w for w in wobble)) for name, us in times.items()]
-    return Standing(Demand(torch_gemm(1, 1, 1), count), "compared", arms)
+    return Standing(torch_gemm(1, 1, 1), "", count, None, "compared", arms)
 
 
 @pytest.mark.parametrize(

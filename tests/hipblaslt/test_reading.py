@@ -173,11 +173,11 @@ def test_one_gemm_has_one_identity_whatever_names_it(read):
     ("text", "cause"),
     [
         ("", "holds no GEMMs"),
-        ("M,N,K\n", "holds no GEMMs"),
+        ("M,N,K\n", "lists no shapes"),
         ("M,N,K\n1,2,x\n", "line 2: K: 'x' is not a positive whole number"),
         ("M,N,K,bias\n1,2,3,maybe\n", "neither True nor False"),
         ("M,N,K,dtype\n1,2,3,bf61\n", "unknown datatype"),
-        ("M,N,K,count,calls\n1,2,3,4,5\n", "two columns for count"),
+        ("M,N,K,count,calls\n1,2,3,4,5\n", "count is given twice"),
     ],
 )
 def test_a_bad_file_is_refused(read, text, cause):

@@ -1,0 +1,3 @@
+from autotune.campaign.fleet.local import main
+
+main()

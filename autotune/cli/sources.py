@@ -1,0 +1,89 @@
+"""From a command's arguments to the shapes or GEMMs that they name."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.files import parse_size
+from autotune.hipblaslt.commands import parse_command
+from autotune.hipblaslt.demand import Demand, ranked
+from autotune.hipblaslt.gemm import torch_gemm
+from autotune.hipblaslt.shape_lists import typed_demand
+from autotune.hipblaslt.sources import read_demands
+from autotune.shapes.entry import typed_entry
+from autotune.shapes.lists import read_entries
+from autotune.shapes.models import DEFAULT_BATCHES, Serving
+from autotune.shapes.shape import Shape, parse_shape, shapes_of
+
+
+def shapes_from(
+    arguments: list[str] | None, tp: int | None, batch: list[str] | None, dtype: str | None
+) -> list[Shape]:
+    if not arguments:
+        raise InputError("name at least one shape, such as 16x8192x4096, or a file of them")
+    shapes = []
+    with _serving(tp, batch, dtype) as serving:
+        for argument in arguments:
+            if path := _file(argument):
+                shapes += shapes_of(read_entries(path, serving), path)
+            else:
+                shapes.append(parse_shape(argument))
+    return shapes
+
+
+def demands_from(
+    arguments: list[str],
+    tp: int | None,
+    batch: list[str] | None,
+    dtype: str | None = None,
+    layout: str = "NT",
+) -> list[Demand]:
+    """The GEMMs of all the files, shapes and bench commands, the most called first."""
+    defaults = {"dtype": dtype or "bf16", "layout": layout}
+    torch_gemm(1, 1, 1, **defaults)  # A bad option is no fault of a file's first row.
+    demands = []
+    with _serving(tp, batch, dtype) as serving:
+        for argument in arguments:
+            if re.search(r"(^|\s)-[mnk] ", argument):
+                demands.append(parse_command(argument))
+            elif path := _file(argument):
+                demands += read_demands(path, defaults, serving)
+            else:
+                demands.append(typed_demand(typed_entry(argument), defaults))
+    return ranked(demands)
+
+
+def demands_from_rank(
+    source: str | None, command: str | None, rank: int, tp: int | None, batch: list[str] | None
+) -> list[Demand]:
+    """The GEMM of that rank, and those called less."""
+    if (source is None) == (command is None):
+        raise InputError("give one GEMM: a log, a list or MxNxK, or else --bench-command")
+    demands = (
+        [parse_command(command or "")] if source is None else demands_from([source], tp, batch)
+    )
+    if rank > len(demands):
+        raise InputError(f"there is no problem {rank}: there are {len(demands)}")
+    return demands[rank - 1 :]
+
+
+@contextmanager
+def _serving(tp: int | None, batch: list[str] | None, dtype: str | None) -> Iterator[Serving]:
+    texts = re.findall(r"[^,;\s]+", ",".join(batch or []))
+    if padded := [text for text in texts if re.fullmatch(r"0\d+", text)]:
+        raise InputError(f"--batch: a comma cuts off {padded[0]}; write plain digits")
+    batches = tuple(dict.fromkeys(parse_size(text, "--batch") for text in texts))
+    yield (serving := Serving(tp or 1, batches or DEFAULT_BATCHES, dtype))
+    if (tp or batch) and not serving.models:
+        raise InputError("--tp and --batch are for a model's config.json, and none is named")
+
+
+def _file(argument: str) -> Path | None:
+    """A model's folder stands for its config."""
+    path = Path(argument)
+    if os.path.isfile(path / "config.json"):  # noqa: PTH113 (Path's fails on a very long shape.)
+        return path / "config.json"
+    return path if "/" in argument or path.suffix[1:].isalpha() or os.path.lexists(path) else None

@@ -1,0 +1,80 @@
+"""Reading YAML, and JSON through it, within limits and with the line of every fault."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from autotune.errors import InputError
+
+MAX_VALUES = 500_000
+MAX_DEPTH = 32
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@contextmanager
+def faults_located(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong with a file into one line that names it."""
+    try:
+        yield
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if "nesting depth" in str(error.problem):  # The scanner reads ahead, and has its own limit.
+            raise InputError(f"{path}{line}: nested more than {MAX_DEPTH} deep") from None
+        if (begun := error.context_mark) and f", line {begun.line + 1}" != line:
+            raise InputError(
+                f"{path}{line}: {error.problem}, since line {begun.line + 1}"
+            ) from None
+        raise InputError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path}{',' if cause.startswith('line ') else ':'} {cause}") from None
+
+
+def line_of(node: yaml.Node) -> int:
+    return int(node.start_mark.line) + 1
+
+
+def compose(text: str, max_values: int = MAX_VALUES) -> yaml.Node | None:
+    """A document's tree, in which scalars are still the text that was typed."""
+    text = text.expandtabs(2)  # YAML forbids the tabs that editors insert.
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, _LOADER)):  # Composing recurses, in C.
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        _require_within(depth, count // 2, max_values)
+    root: yaml.Node | None = yaml.compose(text, _LOADER)
+    _check(root, max_values)
+    return root
+
+
+def construct(root: yaml.Node | None) -> object:
+    return root and yaml.constructor.SafeConstructor().construct_document(root)
+
+
+def _check(root: yaml.Node | None, max_values: int) -> None:
+    """Refuse repeated keys, which YAML silently drops, and aliases that expand without end."""
+    pending, count = [(root, 0)], 0
+    while pending:
+        (node, depth), count = pending.pop(), count + 1
+        _require_within(depth, count, max_values)
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise InputError(f"line {line_of(key)}: a key must be a name")
+                if key.value in seen:
+                    raise InputError(f"line {line_of(key)}: {key.value} is given twice")
+                seen.add(key.value)
+                pending.append((value, depth + 1))
+
+
+def _require_within(depth: int, count: int, max_values: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"nested more than {MAX_DEPTH} deep")
+    if count > max_values:
+        raise InputError(f"more than {max_values:,} values")
