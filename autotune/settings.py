@@ -56,6 +56,10 @@ def workers() -> int:
     return math.ceil(_positive("AUTOTUNE_WORKERS", min(share, 32)))
 
 
+CHECKED = (retune, frozen, printing, compile_seconds, launch_seconds, compile_gigabytes, workers)
+"""The readers that refuse a bad value."""
+
+
 def cpu_allowance(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
     """The CPUs that this process may use. A container's quota is often far below the core count."""
     cores = len(os.sched_getaffinity(0))

@@ -7,7 +7,7 @@ from tests.support import CHECKOUT, run_python
 
 LAYERS = [
     {"cli", "__main__"},
-    {"campaign", "report"},
+    {"campaign", "doctor", "report"},
     {"kernels"},
     {"runtime"},
     {"tensilelite"},

@@ -107,6 +107,7 @@ class Comparer:
             status="compared" if "library" in sound and len(sound) > 1 else "failed",
             arms=[Arm(name, list(times)) for name, times in samples.items()],
             configs=[choice.point.data for choice in choices],
+            problems=[choice.problem.id for choice in choices],
             solution=race.adopted if race else None,
             notes=[*filter(None, [remark]), *wrong],
         )

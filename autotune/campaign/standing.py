@@ -52,6 +52,8 @@ class Standing:
     arms: list[Arm] = field(default_factory=list)
     configs: list[Data] = field(default_factory=list)
     """Triton's winners, one for each tuned call."""
+    problems: list[str] = field(default_factory=list)
+    """The ids of their searches."""
     solution: Solution | None = None
     """What the raced arm ran."""
     notes: list[str] = field(default_factory=list)

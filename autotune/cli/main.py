@@ -14,7 +14,7 @@ from autotune.report.terminal import progress
 
 COMMANDS = (
     *("tune", "probe", "record", "replay", "cache"),
-    *("capture", "problems", "race", "compare", "export", "verify", "tensile"),
+    *("capture", "problems", "race", "compare", "export", "verify", "tensile", "report", "doctor"),
 )
 
 

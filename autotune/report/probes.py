@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.report.terminal import print_table, say
 from autotune.shapes.shape import Shape
-from autotune.space.values import encode, show
+from autotune.space.values import changes, encode, show
 
 if TYPE_CHECKING:
     from autotune.runtime.probe import Probe
@@ -63,7 +63,7 @@ def print_probe(shape: Shape, probe: "Probe") -> None:
         ],
         (
             (
-                show({a: v for a, v in r.point.data.items() if first.get(a, ...) != v}) or "first",
+                show(changes(first, r.point.data)) or "first",
                 r.status,
                 *(getattr(r, name) for name in _FIGURES),
                 r.reason,

@@ -9,11 +9,11 @@ _UNWRAPPED = 10_000
 
 
 def say(text: str = "") -> None:
-    print(_printable(text))
+    print(printable(text))
 
 
 def progress(text: str) -> None:
-    print(_printable(text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def print_json(data: Any) -> None:
@@ -31,16 +31,18 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
         justify: Any = "right" if column.startswith(">") else "left"
-        table.add_column(Text(_printable(column.lstrip(">"))), justify=justify, overflow="fold")
+        table.add_column(Text(printable(column.lstrip(">"))), justify=justify, overflow="fold")
     for row in rows:
-        table.add_row(*(Text("-" if cell is None else _printable(str(cell))) for cell in row))
+        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

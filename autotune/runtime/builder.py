@@ -13,7 +13,7 @@ from autotune.runtime.compiler.pool import POOL, key_of
 from autotune.runtime.offer import Offer
 from autotune.runtime.subject import Candidate
 from autotune.runtime.trace import Trace, trace
-from autotune.space.values import Point, canonical, show
+from autotune.space.values import Point, canonical, changes, show
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ class Builder:
         identity = build.identity
         if identity is None or (original := self._originals.setdefault(identity, point)) == point:
             return build
-        changes = {a: v for a, v in original.data.items() if point.data.get(a, ...) != v}
-        reason = f"the same code and launch as with {show(changes or original.data)}"
+        differences = changes(point.data, original.data)
+        reason = f"the same code and launch as with {show(differences or original.data)}"
         return replace(build, failure=Failure("duplicate", reason), same_as=original)
 
     def inert_knobs(self) -> list[str]:

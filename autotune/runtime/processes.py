@@ -39,6 +39,8 @@ class Helper:
         return self._connection
 
     def _start(self) -> None:
+        if self._owner is not None:
+            self._log.close()
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)

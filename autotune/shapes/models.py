@@ -26,6 +26,7 @@ _ALL_BIASED = {"qkv_proj", "o_proj", "up_proj", "down_proj"}
 _BIASED = {
     **dict.fromkeys(["gpt2", "gpt_neox", "opt", "starcoder2"], _ALL_BIASED),
     **dict.fromkeys(["qwen2", "qwen2_moe"], frozenset({"qkv_proj"})),
+    "gpt_oss": {"router"},
     "phi": _ALL_BIASED | {"lm_head"},
 }
 _CHECKED = (
@@ -107,11 +108,13 @@ class _Model:
         return size // self._tp
 
     def has_bias(self, name: str) -> bool:
-        flags = {"qkv_proj": "attention_bias", "o_proj": "attention_bias"}
-        flags |= dict.fromkeys(["gate_up_proj", "down_proj"], "mlp_bias")
-        if self._type == "glm4_moe":
-            del flags["o_proj"]
-        return name in _BIASED.get(self._type, ()) or self.get(flags.get(name, "")) is True
+        if name in _BIASED.get(self._type, ()):
+            return True
+        if name.endswith(("up_proj", "down_proj")):
+            return self.get("mlp_bias") is True
+        is_output = name == "o_proj" and self._type != "glm4_moe"
+        is_input = name in ("qkv_proj", "qkv_a_proj", "kv_a_proj")
+        return (is_input or is_output) and self.get("attention_bias") is True
 
     def projections(self) -> Iterator[Projection]:
         yield from self._latent_attention() if self.get("kv_lora_rank") else self._attention()
@@ -166,6 +169,8 @@ class _Model:
     def _experts(self, layers: int) -> Iterator[Projection]:
         warn(f"{self._path}: its routed experts are left out, as they run as one grouped GEMM")
         yield Projection("router", self._size("num_experts"), self._hidden, layers)
+        if self._size("shared_expert_intermediate_size", 0):
+            yield Projection("shared_gate", 1, self._hidden, layers)
         shared = self._size("n_shared_experts", 0) * self._size("moe_intermediate_size", 0)
         yield from self._mlp(
             "shared_", self._size("shared_expert_intermediate_size", shared), layers

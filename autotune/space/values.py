@@ -91,6 +91,10 @@ def distinct(values: Iterable[Any]) -> list[Any]:
     return list({text_of(value): value for value in values}.values())
 
 
+def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    return {axis: value for axis, value in after.items() if before.get(axis, ...) != value}
+
+
 def show(data: Any) -> str:
     """Encoded data as a person reads it. A mapping of names becomes `A=1 B=2`."""
     if isinstance(data, dict):

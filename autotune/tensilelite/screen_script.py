@@ -75,9 +75,9 @@ def main(tree: str, exchange: Path) -> None:
     valid = import_module("Tensile.Common.ValidParameters").validParameters
     kernels = [{n: v for n, v in each.items() if n in valid} for each in request["kernels"]]
     try:
-        derive = deriver(request)
+        derive = deriver(request) if kernels else None
         verdicts = [verdict(kernel, valid, derive) for kernel in kernels]
-        if all(each.get("raised") for each in verdicts):
+        if kernels and all(each.get("raised") for each in verdicts):
             raise RuntimeError(verdicts[0]["reason"])
         trouble = None
     except Exception as error:  # Those steps are private, and differ between releases.

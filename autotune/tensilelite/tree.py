@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from autotune.errors import InputError, warn
 from autotune.programs import run_tool
@@ -36,19 +37,24 @@ class Tree:
     def command(self) -> list[str]:
         return [self.python, str(self.home / "Tensile" / "bin" / "Tensile")]
 
-    def screen(self, study: Study, kernels: Sequence[Point]) -> list[Screened]:
-        request = {"problem_type": study.problem_type, "final_parameters": study.final_parameters}
+    def require_loadable(self) -> None:
+        self._ask({"kernels": []})
+
+    def _ask(self, request: dict[str, Any]) -> Any:
         with TemporaryDirectory() as folder:
             exchange = Path(folder, "exchange.json")
-            data = [kernel.data for kernel in kernels]
-            exchange.write_text(json.dumps(request | {"isa": study.part.isa, "kernels": data}))
+            exchange.write_text(json.dumps(request))
             done = run_tool([self.python, _SCRIPT, self.home, exchange], _SECONDS)
-            answer = json.loads(exchange.read_text())
-        if done.failure:
-            raise InputError(
-                f"{self.python} cannot load the TensileLite in {self.home} ({done.failure}); "
-                "name a Python that has its requirements and rocisa with --python"
-            )
+            if done.failure:
+                raise InputError(
+                    f"{self.python} cannot load the TensileLite in {self.home} ({done.failure}); "
+                    "name a Python that has its requirements and rocisa with --python"
+                )
+            return json.loads(exchange.read_text())
+
+    def screen(self, study: Study, kernels: Sequence[Point]) -> list[Screened]:
+        request = {"problem_type": study.problem_type, "final_parameters": study.final_parameters}
+        answer = self._ask(request | {"isa": study.part.isa, "kernels": [k.data for k in kernels]})
         if answer["trouble"]:
             warn(f"this tree can screen values only, not whole kernels: {answer['trouble']}")
         known = set(answer["known"])

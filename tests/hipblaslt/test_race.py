@@ -145,6 +145,7 @@ def test_a_missing_bench_says_how_to_get_one(cli, monkeypatch, tmp_path):
         assert "install.sh -c" in cli("race", SHAPE, *options, status=2).err
 
 
+@pytest.mark.vendor
 @pytest.mark.skipif(not REAL_BENCH, reason="needs hipblaslt-bench and an AMD GPU")
 def test_the_real_bench(cli):
     (race,) = cli.json("race", "256x512x1024")

@@ -192,6 +192,7 @@ def test_a_tree_whose_inner_steps_differ_still_screens_values(tmp_path):
     assert "values only" in str(warned[0].message) and "lacks: Newer" in str(warned[1].message)
 
 
+@pytest.mark.vendor
 @pytest.mark.skipif(not REAL_TREE, reason="needs TENSILELITE_TREE, and perhaps TENSILELITE_PYTHON")
 def test_real_tensilelite_gives_each_name_back_and_takes_every_round():
     tree = Tree(Path(REAL_TREE), os.environ.get("TENSILELITE_PYTHON", sys.executable))

@@ -29,14 +29,15 @@ _OWN_TO_A_MACHINE = ("AUTOTUNE_CACHE_DIR", "AUTOTUNE_TABLE", "AUTOTUNE_WORKERS",
 
 @contextmanager
 def cluster_workers(address: str, task: Task[Any, Any], most: int) -> Iterator[list[Worker]]:
-    _connect(address)
-    try:
-        if not (gpus := int(ray.cluster_resources().get("GPU", 0))):
-            raise InputError(f"the Ray cluster at {address} has no GPUs")
-        ledger = Ledger()
-        yield [RayWorker(task, ledger) for _ in range(min(gpus, most))]
-    finally:
-        ray.shutdown()
+    with redirect_stdout(sys.stderr):  # Ray prints its own news there, from a thread.
+        _connect(address)
+        try:
+            if not (gpus := int(ray.cluster_resources().get("GPU", 0))):
+                raise InputError(f"the Ray cluster at {address} has no GPUs")
+            ledger = Ledger()
+            yield [RayWorker(task, ledger) for _ in range(min(gpus, most))]
+        finally:
+            ray.shutdown()
 
 
 def _connect(address: str) -> None:
@@ -46,8 +47,7 @@ def _connect(address: str) -> None:
             socket.create_connection((parts.hostname, parts.port), _PATIENCE_SECONDS).close()
         elif address not in ("auto", "local"):
             raise ValueError("give auto, HOST:PORT or ray://HOST:PORT")
-        with redirect_stdout(sys.stderr):
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot reach Ray at {address}: {cause}") from None
@@ -97,6 +97,7 @@ class _Outpost:
     def settle(self, task: Task[Any, Any], variables: dict[str, str], table: bytes | None) -> str:
         """Returns the worker's name."""
         self._home = Path(tempfile.mkdtemp(prefix="autotune-"))
+        self._callers_folder = task.folder
         self._task = replace(task, folder=self._home / "files")
         node_id = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
@@ -114,6 +115,9 @@ class _Outpost:
         parcels.unpack(task.folder, luggage)
         before = parcels.stored_files().items()
         reply = answer(task, item)
+        if reply.error:  # It should name the caller's file, and not this copy.
+            cause = str(reply.error).replace(str(task.folder), str(self._callers_folder))
+            reply = replace(reply, error=type(reply.error)(cause))
         changed = dict(parcels.stored_files().items() - before)
         written = task.luggage(item) if task.writes_files else ()
         return reply, parcels.pack(store, changed), parcels.pack_luggage(task.folder, written)

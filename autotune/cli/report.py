@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune import settings
+from autotune.cli import arguments
+from autotune.cli.cache import KernelName, select_races, select_records, select_standings
+from autotune.errors import InputError
+from autotune.files import write_atomically
+from autotune.report.page import render
+from autotune.report.terminal import print_json, say
+
+
+def report(
+    kernel: KernelName = None,
+    shape: arguments.Key = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
+    json: arguments.Json = False,
+) -> None:
+    """Write the stored searches, comparisons and races as one HTML page."""
+    records = list(select_records(kernel, shape).values())
+    standings = list(select_standings(kernel, shape).values())
+    races = list(select_races(kernel, shape).values())
+    counts = {"searches": sum(bool(record.results) for record in records)}
+    counts |= {"comparisons": len(standings), "races": len(races)}
+    if not any(counts.values()):
+        raise InputError(f"nothing to report in {settings.cache_dir()}; run tune, compare or race")
+    write_atomically(output, render(records, standings, races))
+    if json:
+        print_json({"page": str(output), **counts})
+    else:
+        say(f"Wrote {output}: " + ", ".join(f"{what} {n}" for what, n in counts.items() if n))

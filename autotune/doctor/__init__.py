@@ -1,0 +1,1 @@
+"""What this machine has and lacks, each lack with its remedy."""

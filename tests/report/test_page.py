@@ -1,0 +1,109 @@
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from autotune.campaign.standing import Arm, Standing, Venue, save_standing
+from autotune.hipblaslt.gemm import torch_gemm
+from autotune.report.findings import drops_of, knobs_of
+from autotune.store.records import Comparison, Measurement, Step
+from autotune.store.store import Store
+from tests.support import a_problem, a_race, a_record
+
+HOSTILE = '"><script>alert(1)</script>{{ 7 * 7 }}'
+
+
+class Page(HTMLParser):
+    def __init__(self, path="report.html"):
+        super().__init__()
+        self.tags, self.attributes, self._texts = set(), [], []
+        self.feed(Path(path).read_text())
+        self.text = " ".join(" ".join(self._texts).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, text):
+        self._texts.append(text)
+
+
+def a_search(text="qkv", **key):
+    record = a_record(a_problem(text, **key), A=2, B=text)
+    record.results[0] = replace(
+        record.results[0],
+        start={"A": 1, "B": text},
+        name=text,
+        notes=[text],
+        trajectory=[
+            Step("tile", 4, None, None, False),
+            Step(text, 3, {"A": 2, "B": text}, 10, True),
+        ],
+        library=Comparison("library", 12.0, 1.2, 0.01, "faster", 0.04),
+    )
+    record.add(
+        [
+            Measurement({"A": 1, "B": text}, "ok", us=[15.0]),
+            Measurement({"A": 1, "B": 0}, "ok", us=[13.0]),
+            Measurement({"A": 2, "B": 0}, "duplicate", "the same", same_as={"A": 2, "B": text}),
+            Measurement({"A": 4, "B": 0}, "too_large", f"needs 70,000 bytes {text}"),
+            Measurement({"A": 8, "B": 0}, "too_large", f"needs 140,000 bytes {text}"),
+        ]
+    )
+    Store().save(record)
+    return record
+
+
+def a_standing(name, problems=(), **times):
+    arms = [
+        Arm(arm, [us * wobble for wobble in (1, 1.01, 0.99, 1, 1)]) for arm, us in times.items()
+    ]
+    venue = Venue("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
+    gemm = torch_gemm(len(name), 8, 8)
+    save_standing(Standing(gemm, name, 32, venue, "compared", arms, problems=[*problems]))
+
+
+def test_knobs_are_ranked_by_what_their_best_value_is_worth():
+    knobs = knobs_of(a_search())
+    assert [(knob.name, knob.stake) for knob in knobs] == [("A", 1.3), ("B", 1)]
+
+
+def test_reasons_that_differ_in_their_numbers_are_one_cause():
+    drops = [(drop.count, drop.cause) for drop in drops_of(a_search())]
+    assert drops == [(2, "too large for the GPU"), (1, "the same code as another")]
+
+
+def test_the_page_shows_duels_ties_searches_and_races_and_needs_nothing_else(cli):
+    a_search(M=1)
+    a_standing("up", [a_search(M=2).problem.id], triton=10, library=10.02)
+    a_standing("down", triton=10, library=20, raced=8)
+    a_race(torch_gemm(4, 8, 16))
+    counts = cli.json("report")
+    assert (counts["searches"], counts["comparisons"], counts["races"]) == (2, 2, 1)
+    page = Page()
+    for expected in [
+        *("1 faster , 1 tied , 0 slower", "tie: triton, hipBLASLt", "2.00x raced", "#300200"),
+        *("qkv M=1 10.0 us ±0.5% 12.0 us ±2.0% 1.20x", "none runs", "A 2 1 +30%", "MI300X (gfx942"),
+    ]:
+        assert expected in page.text
+    links = {value for name, value in page.attributes if name in ("href", "src")}
+    assert links == {f"#{value}" for name, value in page.attributes if name == "id"}
+    cli("cache", "clear")
+    assert "nothing to report" in cli("report", status=2).err
+
+
+def test_users_text_stays_text(cli):
+    a_search(HOSTILE, **{HOSTILE: HOSTILE})
+    a_standing(HOSTILE, triton=1, library=2)
+    cli("report", "-o", "page.html")
+    page = Page("page.html")
+    assert "script" not in page.tags and page.text.count(HOSTILE) > 8
+
+
+@pytest.mark.launches
+def test_a_real_search_is_reported_under_its_name(cli):
+    Path("shapes.txt").write_text("o_proj 4x16x32")
+    cli("tune", "gemm", "shapes.txt", "--budget", 3, "--no-isolate")
+    cli("report")
+    assert "gemm o_proj B=1 M=4 N=16 K=32" in Page().text and "torch 2." in Page().text

@@ -1,0 +1,71 @@
+import pytest
+
+from autotune.doctor import builds
+from autotune.store.store import Store
+from tests.support import a_problem, a_record, write
+
+ROCM = {"version": "2.9", "runtime": "7.0", "is_rocm": True, "gpus": ["MI300X, 304 CUs"] * 8}
+CUDA = ROCM | {"runtime": "12.8", "is_rocm": False, "gpus": []}
+TRITON = {"version": "3.6.0", "backends": ["amd", "nvidia"]}
+
+
+def problems(findings):
+    return [f"{each.text}; {each.remedy}" for each in findings if each.status == "problem"]
+
+
+@pytest.fixture
+def amd_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(builds, "AMD_DRIVER", write(tmp_path / "kfd", ""))
+    monkeypatch.setattr(builds, "NVIDIA_DRIVER", tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"torch": CUDA}, "install torch for ROCm"),
+        ({"torch": ROCM | {"gpus": []}}, "unset HIP_VISIBLE_DEVICES"),
+        ({"torch": {"error": "SIGSEGV"}}, "does not load: SIGSEGV"),
+        ({"triton": TRITON | {"version": "3.4.0+rocm"}}, "3.6 or later"),
+        ({"triton": TRITON | {"backends": ["nvidia"]}}, "comes with your torch"),
+        ({"driver": {"error": "Python.h: No such file"}}, "Python's headers"),
+    ],
+)
+def test_each_broken_build_has_its_remedy(amd_machine, monkeypatch, change, expected):
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "9")
+    sound = {"torch": ROCM, "triton": TRITON}
+    assert problems(builds.check_builds(sound)) == []
+    (problem,) = problems(builds.check_builds(sound | change))
+    assert expected in problem
+
+
+def test_two_tritons_in_one_folder_are_found(tmp_path, monkeypatch):
+    (tmp_path / "triton").mkdir()
+    write(tmp_path / "triton" / "__init__.py", "")
+    for name in ("triton", "pytorch-triton-rocm", "tritonclient"):
+        (info := tmp_path / f"{name.replace('-', '_')}-3.6.dist-info").mkdir()
+        write(info / "METADATA", f"Name: {name}\nVersion: 3.6\n")
+        write(
+            info / "RECORD", f"{'tritonclient' if 'client' in name else 'triton'}/__init__.py,,\n"
+        )
+    monkeypatch.syspath_prepend(tmp_path)
+    (problem,) = problems(builds.check_builds({"torch": ROCM, "triton": TRITON}))
+    assert "pip uninstall pytorch-triton-rocm triton," in problem
+
+
+def test_a_sound_machine_passes(cli, bench, tmp_path):
+    (tmp_path / "Tensile" / "Common").mkdir(parents=True)
+    write(tmp_path / "Tensile" / "Common" / "ValidParameters.py", "validParameters = {}")
+    Store().save(a_record(a_problem()))
+    found = {each["topic"]: each for each in cli.json("doctor", "--tree", tmp_path)}
+    assert {each["status"] for topic, each in found.items() if topic != "GPU"} == {"ok"}
+    assert "100201" in found["hipblaslt-bench"]["text"] and "1 searches" in found["store"]["text"]
+
+
+def test_all_that_is_wrong_is_told_at_once(cli, monkeypatch, tmp_path, store_folder):
+    monkeypatch.setenv("AMD_SERIALIZE_KERNEL", "3")
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "0")
+    monkeypatch.setenv("AUTOTUNE_WORKERS", "many")
+    write(store_folder, "a file")
+    (tmp_path / "Tensile" / "Common").mkdir(parents=True)
+    done = cli("doctor", "--bench", "absent", "--tree", tmp_path, status=1)
+    assert "found 5 problems" in done.err and "unset AMD_SERIALIZE_KERNEL" in done.out
