@@ -11,6 +11,7 @@ from autotune.errors import TuningError
 from autotune.files import require_writable
 from autotune.report.standings import print_standings, standing_json, write_csv
 from autotune.report.terminal import print_json
+from autotune.runtime.processes import start_servers
 
 
 def compare(
@@ -39,6 +40,8 @@ def compare(
     options = {"space": arguments.space_from(space), "budget": limits, "isolate": isolate}
     if csv is not None:
         require_writable(csv)
+    if ray is None:
+        start_servers(isolate)
 
     from autotune.campaign.compare import CompareTask
     from autotune.campaign.triton_task import locate_kernel

@@ -7,6 +7,7 @@ from autotune.cli import arguments
 from autotune.cli.sources import shapes_from
 from autotune.report.results import print_tuned, tuned_json
 from autotune.report.terminal import print_json
+from autotune.runtime.processes import start_servers
 
 
 def tune(
@@ -34,6 +35,8 @@ def tune(
         "space": arguments.space_from(space),
         "budget": arguments.budget_from(budget, seconds),
     }
+    if ray is None:
+        start_servers(isolate)
 
     from autotune.campaign.triton_task import locate_kernel
     from autotune.campaign.tune import TunedShape, TuneTask

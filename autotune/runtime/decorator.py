@@ -50,7 +50,7 @@ def autotune(
         buckets: For names in `key`, `"pow2"`, a list of upper bounds or a function. The values in
             one bucket share a winner.
         budget: A number of configs, or a `Budget`. By default a list is raced whole, and a space
-            is given 120 configs.
+            is given 100 configs.
         reference: Takes the call's arguments by name and returns `{argument name: expected}`.
             Without it, configs are checked against each other.
         check: The outputs to compare, or False to compare none.

@@ -78,6 +78,17 @@ class Helper:
         return epitaph(code, self._log.read().decode(errors="replace"))
 
 
+COMPILE_SERVER = Helper("autotune.runtime.compiler")
+SANDBOX_SERVER = Helper("autotune.runtime.sandbox")
+
+
+def start_servers(isolate: bool) -> None:
+    """Each takes seconds to load, which a caller can spend on loading torch itself."""
+    COMPILE_SERVER.connection()
+    if isolate:
+        SANDBOX_SERVER.connection()
+
+
 def die_with_parent() -> None:
     """Also forgo core dumps, since these processes are expected to crash."""
     set_parent_death_signal = 1

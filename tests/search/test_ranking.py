@@ -17,17 +17,19 @@ def search(domain, true_time, budget, seed=0):
     return descend(domain, bench, Budget(budget), ranker=Ranker(domain, seed))
 
 
-def valley(point):
-    """It runs across the axes, so that moving any one of them climbs its side."""
-    a, b, *others = point.values()
-    return 1 + 0.15 * abs(a - b) + 0.1 * (9 - a) + 0.01 * sum(others)
+def two_basins(point):
+    """The start lies at the bottom of the shallower one."""
+    near = sum(abs(value - 4) for value in point.values())
+    far = 27 - point["A"] - point["B"] - point["C"]
+    return min(1.2 + 0.05 * near, 1 + 0.04 * far)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_coupled_axes_move_together_in_a_million_points(seed):
-    domain = lattice({axis: range(10) for axis in "ABCDEF"}, rounds=[[axis] for axis in "ABCDEF"])
-    nearest_first = descend(domain, SyntheticBench(valley), Budget(100))
-    assert valley(search(domain, valley, 100, seed).best) < min(1.1, valley(nearest_first.best))
+def test_a_deeper_basin_far_away_is_found_in_a_million_points(seed):
+    domain = lattice({axis: range(10) for axis in "ABCDEF"})
+    nearest_first = descend(domain, SyntheticBench(two_basins), Budget(100))
+    assert two_basins(search(domain, two_basins, 100, seed).best) < 1.1
+    assert nearest_first.best == domain.start
 
 
 def test_a_region_that_fails_is_soon_left_alone():

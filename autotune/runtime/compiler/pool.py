@@ -14,7 +14,7 @@ from autotune.runtime.compiler.binary import Binary, Failure
 from autotune.runtime.compiler.server import Job, compile_source
 from autotune.runtime.compiler.shipping import ship
 from autotune.runtime.compiler.triton_api import Source, prepare_to_compile
-from autotune.runtime.processes import Helper
+from autotune.runtime.processes import COMPILE_SERVER
 
 Key = tuple[str, str, str]
 
@@ -29,7 +29,7 @@ class CompilePool:
     def __init__(self) -> None:
         self.compiled: dict[Key, Binary | Failure] = {}
         """A process compiles a source once, whether that works or fails."""
-        self._server = Helper(__package__)
+        self._server = COMPILE_SERVER
         self._pipe: Connection | None = None
         self._pending: dict[int, Key] = {}
         self._unshippable: set[Key] = set()

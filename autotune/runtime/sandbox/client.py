@@ -19,15 +19,13 @@ from autotune.runtime.access import access
 from autotune.runtime.compiler import triton_api
 from autotune.runtime.compiler.binary import Failure
 from autotune.runtime.compiler.shipping import ship
-from autotune.runtime.processes import Helper
+from autotune.runtime.processes import SANDBOX_SERVER
 from autotune.runtime.sandbox.staging import CHUNK_BYTES, Staging
 from autotune.runtime.sandbox.worker import REST, REST_SECONDS, WAKE, Request, Storage
 from autotune.runtime.tensors import tensors_in
 from autotune.runtime.trace import bind_launch, rehearsal
 
 MAX_COPIED_BYTES = 8 * 2**30
-
-_FORK_SERVER = Helper(__package__)
 
 
 class _Stopped(BaseException):
@@ -48,7 +46,7 @@ class _Worker:
         with theirs, tempfile.TemporaryFile(buffering=0) as shared:
             shared.write(bytes(CHUNK_BYTES))
             self.staging = Staging(shared.fileno(), self.pipe)
-            control = _FORK_SERVER.connection()
+            control = SANDBOX_SERVER.connection()
             control.send(self.setting[1:])
             for each in (theirs, self.log, shared):
                 send_handle(control, each.fileno(), 0)
