@@ -51,7 +51,8 @@ def seconds_in_a_million_points(budget: int) -> float:
 
 def summary(ratios: list[float]) -> str:
     mean = statistics.geometric_mean(ratios)
-    return f"{mean:.3f}x the best point's time (geomean), {max(ratios):.3f}x at worst"
+    far = f"{sum(ratio > 1.06 for ratio in ratios)} of {len(ratios)} beyond 1.06x"
+    return f"{mean:.3f}x the best point's time (geomean), {max(ratios):.3f}x at worst, {far}"
 
 
 def main(budget: int, paths: list[Path]) -> None:

@@ -16,8 +16,6 @@ Floats = NDArray[np.floating[Any]]
 # being a power of two. These first guesses at what each matters are corrected by the timings.
 _FIRST_WEIGHTS = np.log([1.0, 0.15, 0.3])
 _NOISE = 0.003
-_FAIR_TRIAL = 6
-"""A value is neglected until this many points with it have been timed."""
 _LEARNING_STEPS = 4
 _LEARNING_RATE = 0.25
 
@@ -46,11 +44,7 @@ class Model:
 
     def best_first(self, pool: Positions, admits: Callable[[int], bool]) -> Iterator[int]:
         """The pool's rows by expected improvement. Each makes those like it less urgent, so
-        that a batch does not spend itself on one guess.
-
-        Every second one has a value that has hardly been tried. One poor showing, in the wrong
-        company, would otherwise condemn a value for the rest of the search.
-        """
+        that a batch does not spend itself on one guess."""
         among = self._likeness(self._timed, self._timed)
         whiten = np.linalg.inv(np.linalg.cholesky(among + _NOISE * np.eye(len(among))))
         evidence, explained = whiten @ self._costs, whiten @ self._likeness(pool, self._timed).T
@@ -58,11 +52,10 @@ class Model:
         scale = np.sqrt(np.mean(evidence**2)) or 1
         doubts = 1 - (explained**2).sum(0)
         is_open = np.ones(len(pool), bool)
-        picks, is_neglected = np.empty((0, len(pool))), self._has_neglected_value(pool)
+        picks = np.empty((0, len(pool)))
         while True:
             hopes = _log_improvement(gains, scale * np.sqrt(doubts.clip(1e-9)))
-            order = np.lexsort([-hopes, ~is_neglected][: 1 + len(picks) % 2])
-            for row in order[is_open[order]]:
+            for row in np.flatnonzero(is_open)[np.argsort(-hopes[is_open])]:
                 is_open[row] = False
                 if admits(row):
                     break
@@ -73,13 +66,6 @@ class Model:
             shared -= explained[:, row] @ explained + picks[:, row] @ picks
             picks = np.vstack([picks, shared / np.sqrt(max(doubts[row], 0) + _NOISE)])
             doubts -= picks[-1] ** 2
-
-    def _has_neglected_value(self, pool: Positions) -> NDArray[np.bool_]:
-        is_neglected = np.zeros(len(pool), bool)
-        for values, timed, offered in zip(self._is_pow2, self._timed.T, pool.T, strict=True):
-            trials = np.bincount(timed, minlength=len(values))
-            is_neglected |= trials[offered] < _FAIR_TRIAL
-        return is_neglected
 
     def _gaps(self, axis: int, these: Positions, those: Positions) -> Floats:
         apart, is_pow2 = np.abs(these[:, None] - those), self._is_pow2[axis]
