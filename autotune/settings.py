@@ -38,6 +38,10 @@ def printing() -> bool:
     return _flag("TRITON_PRINT_AUTOTUNING")
 
 
+def interpreting() -> bool:
+    return _flag("TRITON_INTERPRET")
+
+
 def compile_seconds() -> float:
     return _positive("AUTOTUNE_COMPILE_SECONDS", 60)
 

@@ -1,6 +1,6 @@
 """The search on recorded landscapes, beside random sampling and a descent with no model.
 
-Run as `python -m scripts.bench_search BUDGET [LANDSCAPE...]`. It needs no GPU.
+Run as `python -m scripts.bench_search BUDGET SEEDS [LANDSCAPE...]`. It needs no GPU.
 """
 
 import random
@@ -18,14 +18,14 @@ from autotune.space.values import Point
 from autotune.spaces import FOLDER
 from autotune.targets import target_named
 
-SEEDS = range(5)
 
-
-def searched(landscapes: list[Landscape], budget: int, use_model: bool) -> list[float]:
+def searched(
+    landscapes: list[Landscape], budget: int, seeds: range, use_model: bool
+) -> list[float]:
     return [
         each.time / each.best_time
         for landscape in landscapes
-        for seed in SEEDS
+        for seed in seeds
         for each in replay(landscape, Budget(budget), seed, use_model)
     ]
 
@@ -55,18 +55,18 @@ def summary(ratios: list[float]) -> str:
     return f"{mean:.3f}x the best point's time (geomean), {max(ratios):.3f}x at worst, {far}"
 
 
-def main(budget: int, paths: list[Path]) -> None:
+def main(budget: int, seeds: range, paths: list[Path]) -> None:
     landscapes = [read_landscape(path) for path in paths or [FOLDER / "gemm_H100.csv.gz"]]
     problems = [timings for landscape in landscapes for timings in landscape.values()]
-    print(f"{len(problems)} problems, {len(SEEDS)} seeds, {budget} configs each")
+    print(f"{len(problems)} problems, {len(seeds)} seeds, {budget} configs each")
     began = time.process_time()
-    ratios = searched(landscapes, budget, use_model=True)
+    ratios = searched(landscapes, budget, seeds, use_model=True)
     seconds = (time.process_time() - began) / len(ratios)
     print(f"The search: {summary(ratios)}; {seconds:.2f} s of CPU a problem")
-    print(f"With no model: {summary(searched(landscapes, budget, use_model=False))}")
-    print(f"At random: {summary([sampled(p, budget, seed) for p in problems for seed in SEEDS])}")
+    print(f"With no model: {summary(searched(landscapes, budget, seeds, use_model=False))}")
+    print(f"At random: {summary([sampled(p, budget, seed) for p in problems for seed in seeds])}")
     print(f"In a million points: {seconds_in_a_million_points(budget):.2f} s of CPU")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), [*map(Path, sys.argv[2:])])
+    main(int(sys.argv[1]), range(int(sys.argv[2])), [*map(Path, sys.argv[3:])])

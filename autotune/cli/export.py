@@ -37,12 +37,14 @@ Replace = Annotated[bool, typer.Option("--replace", help="Replace rows that have
 def override_(
     out: Output,
     only: Only = None,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
     build: Build = None,
     replace: Replace = False,
     json: arguments.Json = False,
 ) -> None:
     """hipBLASLt's own override file, for ROCm 6.4 and later."""
-    selection = _select(only, build)
+    selection = _select(only, tp, batch, build)
     file = override.OverrideFile(out, _present(out), selection.library)
     if kind := network_file_system(out):
         warn(f"{out} is on {kind}, and hipBLASLt may reopen it for each GEMM: use a local disk")
@@ -53,6 +55,8 @@ def override_(
 def tunableop_(
     out: Output,
     only: Only = None,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
     python: Annotated[str, typer.Option(help="The workload's, to ask its torch.")] = sys.executable,
     validators: Annotated[
         Path | None, typer.Option(help="Or a results file that the workload's torch wrote.")
@@ -65,7 +69,7 @@ def tunableop_(
     json: arguments.Json = False,
 ) -> None:
     """PyTorch TunableOp's results, a file for each device: OUT.csv becomes OUT0.csv and so on."""
-    selection, name = _select(only, build), out.absolute()
+    selection, name = _select(only, tp, batch, build), out.absolute()
     target = (
         tunableop.read_validators(validators) if validators else tunableop.ask_validators(python)
     )
@@ -80,21 +84,25 @@ def tunableop_(
 def aiter_(
     out: Output,
     only: Only = None,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
     cu_count: arguments.CuCount = None,
     build: Build = None,
     replace: Replace = False,
     json: arguments.Json = False,
 ) -> None:
     """aiter's table of tuned GEMMs. Start from a copy of yours, as OUT will replace it."""
-    selection = _select(only, build)
+    selection = _select(only, tp, batch, build)
     if not (cu_count := cu_count or selection.library.cu_count):
         raise InputError("aiter's rows need the GPU's CU count; give it with --cu-count")
     file = aiter.AiterFile(out, _present(out), selection.library.gfx, cu_count)
     _export(selection, [file], replace, json, {aiter.VARIABLE: out.absolute()})
 
 
-def _select(only: list[str] | None, build: str | None) -> Selection:
-    return select_races([d.gemm for d in demands_from(only, None, None)] if only else None, build)
+def _select(
+    only: list[str] | None, tp: int | None, batch: list[str] | None, build: str | None
+) -> Selection:
+    return select_races([each.gemm for each in demands_from(only or [], tp, batch)] or None, build)
 
 
 def _present(path: Path) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from autotune.doctor.finding import Finding
 from autotune.programs import run_tool
+from autotune.runtime.processes import own_environment
 
 OLDEST_TRITON = (3, 6)
 AMD_DRIVER, NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")
@@ -20,8 +21,7 @@ _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVI
 
 
 def ask_builds() -> dict[str, Any]:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = run_tool([sys.executable, "-m", __package__], 180, environment)
+    done = run_tool([sys.executable, "-m", __package__], 180, own_environment())
     answers = {name: {"error": done.failure} for name in ("torch", "triton")}
     for line in re.findall(r'(?m)^\{"(?:torch|triton|driver)".*', done.output):
         answers |= json.loads(line)

@@ -23,8 +23,12 @@ WIDEST_RATIO = 1.5
 
 @dataclass(frozen=True)
 class Search:
-    anchor: str
     record: Record
+    name: str
+
+    @property
+    def anchor(self) -> str:
+        return f"s{self.record.problem.id}"
 
     @property
     def result(self) -> Result:
@@ -73,7 +77,8 @@ class Table:
 
 def render(records: Sequence[Record], compared: Sequence[Standing], races: Sequence[Race]) -> str:
     finished = sorted((record for record in records if record.results), key=_natural_order)
-    searches = [Search(f"s{record.problem.id}", record) for record in finished]
+    names = {problem: standing.name for standing in compared for problem in standing.problems}
+    searches = [Search(r, names.get(r.problem.id) or r.results[0].name or "") for r in finished]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autotune.report", "."),
         autoescape=True,
@@ -150,6 +155,6 @@ def _tuned(searches: Sequence[Search], compared: Sequence[Standing]) -> list[Tab
                 "library": (gain.baseline_us, gain.baseline_spread),
             }
             winner = {"faster": "triton", "slower": "library"}.get(gain.verdict, "tie")
-            duel = Duel(result.name or "", search.sizes, search.anchor, times, gain, winner)
+            duel = Duel(search.name, search.sizes, search.anchor, times, gain, winner)
             duels[f"{problem.kernel}: {results.provenance(problem)}"].append(duel)
     return [Table(title, "library", own) for title, own in duels.items()]

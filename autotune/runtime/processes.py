@@ -13,7 +13,21 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO
 
+from autotune import settings
 from autotune.programs import epitaph
+
+
+def own_environment() -> dict[str, str]:
+    """With which another process finds the modules that this one does."""
+    search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    return os.environ | {"PYTHONPATH": search_path}
+
+
+def adopt_environment(environment: dict[str, str]) -> None:
+    """In a server's fork: catch up with what the caller has changed since the server started."""
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:] = environment["PYTHONPATH"].split(os.pathsep)
 
 
 class Helper:
@@ -43,12 +57,11 @@ class Helper:
             self._log.close()
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", self._module, str(theirs.fileno())],
                 cwd=Path(__file__).parents[2],
-                env=os.environ | self._variables | {"PYTHONPATH": search_path},
+                env=own_environment() | self._variables,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -84,9 +97,9 @@ SANDBOX_SERVER = Helper("autotune.runtime.sandbox")
 
 def start_servers(isolate: bool) -> None:
     """Each takes seconds to load, which a caller can spend on loading torch itself."""
-    COMPILE_SERVER.connection()
-    if isolate:
-        SANDBOX_SERVER.connection()
+    if not settings.interpreting():
+        for server in (COMPILE_SERVER, SANDBOX_SERVER)[: 1 + isolate]:
+            server.connection()
 
 
 def die_with_parent() -> None:

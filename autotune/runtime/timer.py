@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from autotune.search.bench import CONFIRM_SAMPLES, SWEEP_SAMPLES
 from autotune.targets import INTERPRETER, MIB, Target
 
 Name = TypeVar("Name", bound=Hashable)
@@ -49,8 +50,8 @@ class DeviceTimer(Timer):
     """Events around single launches, each queued behind a flush of the last-level cache."""
 
     name = "events, cold cache"
-    sweep_samples = 5
-    confirm_samples = 61
+    sweep_samples = SWEEP_SAMPLES
+    confirm_samples = CONFIRM_SAMPLES
 
     _WARM_UP_SECONDS = 0.02
     _LEAST_HEAD_START, _MOST_HEAD_START = 5e4, 5e6

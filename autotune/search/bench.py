@@ -9,6 +9,8 @@ from autotune.space.values import Point
 
 ROUND_SIZE = 8
 """Few candidates a round let each round learn from the last."""
+SWEEP_SAMPLES, CONFIRM_SAMPLES = 5, 61
+"""What a GPU gives a config that may win, and so what a replay does."""
 
 Status = Literal[
     "ok",

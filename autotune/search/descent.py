@@ -110,6 +110,8 @@ def descend(
         search.race("all", candidates(None)) or search.race("all", candidates(None, is_picky=False))
     ):
         pass
+    if not once:
+        search.rematch()
     return search.conclude()
 
 
@@ -160,9 +162,17 @@ class _Search:
         self._note(swept)
         self.on_sweep(self.outcomes)
         # Without an incumbent, the best of all that has run takes its place.
-        ranked = _ranked(swept if swept[incumbent].ok else self.outcomes)
-        finalists = list(itertools.takewhile(lambda point: point != incumbent, ranked))[:FINALISTS]
-        if finalists:
+        self._challenge(name, len(swept) - 1, swept if swept[incumbent].ok else self.outcomes)
+
+    def rematch(self) -> None:
+        """Give the fastest of all another chance: one noisy confirmation may have barred them."""
+        if _ranked(self.outcomes)[:1] not in ([], [self.centre]):
+            self._challenge("rematch", 0, self.outcomes)
+
+    def _challenge(self, name: str, tried: int, outcomes: Mapping[Point, Outcome]) -> None:
+        incumbent = self.centre
+        faster = itertools.takewhile(lambda point: point != incumbent, _ranked(outcomes))
+        if finalists := list(faster)[:FINALISTS]:
             confirmed = self._confirm([incumbent, *finalists])
             floor = confirmed[incumbent]
             for point in _ranked(confirmed):
@@ -171,7 +181,7 @@ class _Search:
                     break
         held = self.outcomes[self.centre]
         best, best_time = (self.centre, held.time) if held.ok else (None, None)
-        self.rounds.append(Round(name, len(swept) - 1, best, best_time, self.centre != incumbent))
+        self.rounds.append(Round(name, tried, best, best_time, self.centre != incumbent))
         self.on_round(self.rounds[-1])
 
     def _confirm(self, points: list[Point]) -> dict[Point, Outcome]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import InputError, TuningError
-from autotune.search.bench import ROUND_SIZE, Outcome
+from autotune.search.bench import CONFIRM_SAMPLES, ROUND_SIZE, SWEEP_SAMPLES, Outcome
 from autotune.search.descent import Budget, Descent, descend
 from autotune.search.landscape import Landscape, Timings, sizes_of
 from autotune.search.ranking import Ranker
@@ -60,10 +60,10 @@ class RecordedBench:
         return list(itertools.islice(candidates, min(most, ROUND_SIZE)))
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
-        return {point: self._draw(point, 3) for point in points}
+        return {point: self._draw(point, SWEEP_SAMPLES) for point in points}
 
     def confirm(self, points: Sequence[Point]) -> dict[Point, Outcome]:
-        return {point: self._draw(point, 21) for point in points}
+        return {point: self._draw(point, CONFIRM_SAMPLES) for point in points}
 
     def _draw(self, point: Point, count: int) -> Outcome:
         if not self._timings[point]:

@@ -174,6 +174,18 @@ def test_a_kernel_that_cannot_be_sent_is_compiled_here_with_a_warning():
         assert [record.status for record in probe(held, V=[lock])] == ["ok"]
 
 
+def test_workers_find_a_module_that_joined_the_path_after_they_started(tmp_path, monkeypatch):
+    POOL.start()
+    write(tmp_path / "late_sizes.py", "class Size:\n    size = 4")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @triton.jit
+    def sized(x, V: tl.constexpr):
+        tl.store(x, V.size)
+
+    assert [record.status for record in probe(sized, V=[__import__("late_sizes").Size])] == ["ok"]
+
+
 def test_recompile_bypasses_tritons_cache():
     def written_at(recompile):
         POOL.compiled.clear()

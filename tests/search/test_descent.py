@@ -97,6 +97,21 @@ def test_a_win_that_does_not_hold_on_fresh_samples_is_undone():
     assert (descent.best, descent.verdict.word) == (domain.start, "tie")
 
 
+def test_a_winner_that_one_confirmation_missed_gets_a_rematch():
+    domain = lattice({"A": [0, 1], "B": [0, 1]}, rounds=[["A"], ["B"]])
+    bench = SyntheticBench(lambda p: 0.9 if p == {"A": 1, "B": 0} else 1 + p["B"])
+    confirm = bench.confirm
+
+    def disturbed_once(points):
+        bench.noise = 0 if bench.confirmations else 0.2
+        outcomes, bench.noise = confirm(points), 0
+        return outcomes
+
+    bench.confirm = disturbed_once
+    descent = descend(domain, bench, Budget())
+    assert [step.name for step in descent.rounds if step.adopted] == ["rematch"]
+
+
 def test_axes_of_different_rounds_can_move_together():
     domain = lattice({"A": [0, 1], "B": [0, 1]}, rounds=[["A"], ["B"]])
     bench = SyntheticBench(lambda p: [2, 3, 1][p["A"] + p["B"]])

@@ -1,7 +1,6 @@
 """The caller's side of the compile server."""
 
 import itertools
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ from autotune.runtime.compiler.binary import Binary, Failure
 from autotune.runtime.compiler.server import Job, compile_source
 from autotune.runtime.compiler.shipping import ship
 from autotune.runtime.compiler.triton_api import Source, prepare_to_compile
-from autotune.runtime.processes import COMPILE_SERVER
+from autotune.runtime.processes import COMPILE_SERVER, own_environment
 
 Key = tuple[str, str, str]
 
@@ -55,7 +54,7 @@ class CompilePool:
         What is under way by then goes on in the background, for a later call to collect.
         """
         wanted = {key_of(source): source for source in sources}
-        environment = os.environ | ({"TRITON_ALWAYS_COMPILE": "1"} if recompile else {})
+        environment = own_environment() | ({"TRITON_ALWAYS_COMPILE": "1"} if recompile else {})
         with self._lock, self._watching_server():
             while todo := {key: each for key, each in wanted.items() if key not in self.compiled}:
                 self._collect(0)

@@ -20,7 +20,7 @@ from autotune.errors import one_line
 from autotune.programs import cause_in, epitaph
 from autotune.runtime.compiler import triton_api
 from autotune.runtime.compiler.binary import Binary, Failure, summarise, too_large
-from autotune.runtime.processes import die_with_parent
+from autotune.runtime.processes import adopt_environment, die_with_parent
 
 Answer = Binary | Failure | None
 """None means that the kernel could not be rebuilt here."""
@@ -66,8 +66,7 @@ class _Worker:
             os.setpgid(0, 0)  # So that ptxas and the linker end with it.
             for stream in (1, 2):
                 os.dup2(self.log.fileno(), stream)
-            os.environ.clear()
-            os.environ.update(self.job.environment)
+            adopt_environment(self.job.environment)
             os.chdir(self.job.folder)
             triton_api.become_compile_worker(self.job.target, self.job.lds_bytes)
             try:

@@ -19,7 +19,7 @@ from autotune.runtime.access import access
 from autotune.runtime.compiler import triton_api
 from autotune.runtime.compiler.binary import Failure
 from autotune.runtime.compiler.shipping import ship
-from autotune.runtime.processes import SANDBOX_SERVER
+from autotune.runtime.processes import SANDBOX_SERVER, own_environment
 from autotune.runtime.sandbox.staging import CHUNK_BYTES, Staging
 from autotune.runtime.sandbox.worker import REST, REST_SECONDS, WAKE, Request, Storage
 from autotune.runtime.tensors import tensors_in
@@ -77,7 +77,7 @@ class _Worker:
 
 
 def _setting() -> tuple[int, int, dict[str, str]]:
-    return os.getpid(), torch.cuda.current_device(), dict(os.environ)
+    return os.getpid(), torch.cuda.current_device(), own_environment()
 
 
 _resting: SimpleQueue[_Worker] = SimpleQueue()

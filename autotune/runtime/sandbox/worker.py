@@ -18,7 +18,7 @@ from autotune.errors import one_line
 from autotune.runtime.compiler import triton_api
 from autotune.runtime.compiler.binary import Failure
 from autotune.runtime.compiler.pool import Key, key_of
-from autotune.runtime.processes import die_with_parent
+from autotune.runtime.processes import adopt_environment, die_with_parent
 from autotune.runtime.sandbox.staging import Staging
 
 STARTED = "started"
@@ -79,8 +79,7 @@ def _become_worker(log: int, environment: dict[str, str]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for stream in (1, 2):
         os.dup2(log, stream)
-    os.environ.clear()
-    os.environ.update(environment)
+    adopt_environment(environment)
 
 
 def _serve(client: Connection, shared: int, device: int) -> None:
