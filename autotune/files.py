@@ -140,6 +140,8 @@ def _aligned(path: Path, header: list[str], rows: list[Row]) -> tuple[list[str],
 def parse_size(text: str, where: str) -> int:
     """A positive whole number, also as a spreadsheet writes it: `4,096` or `4096.0`."""
     text = text.strip()
+    if not text:
+        raise InputError(f"{where}: it has no value")
     # A spreadsheet rounds what it shows as 1.64E+04.
     if re.fullmatch(r"[1-9]\d{0,2}\.000|[\d.,]+[eE]\+?\d+", text):
         raise InputError(f"{where}: {text!r} is ambiguous; write the size as plain digits")

@@ -1,8 +1,11 @@
 """Reading YAML, and JSON through it, within limits and with the line of every fault."""
 
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -11,6 +14,8 @@ from autotune.errors import InputError
 MAX_VALUES = 500_000
 MAX_DEPTH = 32
 
+_SURROGATES = re.compile(r"(?i)(?<!\\)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}")
+"""How JSON escapes an emoji, which is the one thing in it that YAML refuses."""
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -40,6 +45,7 @@ def line_of(node: yaml.Node) -> int:
 def compose(text: str, max_values: int = MAX_VALUES) -> yaml.Node | None:
     """A document's tree, in which scalars are still the text that was typed."""
     text = text.expandtabs(2)  # YAML forbids the tabs that editors insert.
+    text = _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
     depth = 0
     for count, event in enumerate(yaml.parse(text, _LOADER)):  # Composing recurses, in C.
         depth += isinstance(event, yaml.CollectionStartEvent)
@@ -50,7 +56,7 @@ def compose(text: str, max_values: int = MAX_VALUES) -> yaml.Node | None:
     return root
 
 
-def construct(root: yaml.Node | None) -> object:
+def construct(root: yaml.Node | None) -> Any:
     return root and yaml.constructor.SafeConstructor().construct_document(root)
 
 

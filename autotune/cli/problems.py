@@ -25,8 +25,8 @@ def problems(
     except NoGemms as no_gemms:
         try:  # A kernel that is no GEMM has sizes of its own.
             shapes = shapes_from(sources, tp, batch, dtype)[:top]
-        except InputError:
-            raise no_gemms from None
+        except InputError as error:
+            raise InputError(f"{no_gemms}. As a list of other sizes, {error}") from None
         if json:
             print_json([asdict(shape) for shape in shapes])
         else:

@@ -1,20 +1,23 @@
 """Shapes in YAML or JSON: lists of them, groups that share fields, or a model's config."""
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import yaml
 
 from autotune.errors import InputError
-from autotune.nested import compose, faults_located, line_of
-from autotune.shapes.entry import Entry, entry_of, field_name, typed_pairs
+from autotune.nested import MAX_VALUES, compose, construct, faults_located, line_of
+from autotune.shapes.entry import TIMES, Entry, entry_of, field_name, typed_pairs
 from autotune.shapes.models import Serving, is_model, model_entries
 
 Fields = dict[str, str]
+Nodes = dict[str, yaml.Node]
 
 _NULL = "tag:yaml.org,2002:null"
-_LISTS = ("shapes", "gemms", "problems")
+_LISTS = ("shape", "shapes", "gemms", "problems")
+_TYPED = re.compile(rf"[\d,.]+ *{TIMES} *[\d,.]+ *{TIMES}|\w+ *=")
 
 
 def document_entries(path: Path, text: str, serving: Serving) -> Iterator[Entry]:
@@ -23,7 +26,9 @@ def document_entries(path: Path, text: str, serving: Serving) -> Iterator[Entry]
     with faults_located(path):
         root = compose(text)
     if isinstance(root, yaml.MappingNode) and is_model(key.value for key, _ in root.value):
-        yield from model_entries(path, text, serving)
+        with faults_located(path):
+            config = construct(root)
+        yield from model_entries(path, config, serving)
     elif root is not None:
         yield from _Walk(path).entries(root, {})
 
@@ -31,83 +36,82 @@ def document_entries(path: Path, text: str, serving: Serving) -> Iterator[Entry]
 class _Walk:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._visits = itertools.count(1)
 
     def _where(self, node: yaml.Node) -> str:
         return f"{self._path}, line {line_of(node)}"
 
     def entries(self, node: yaml.Node, shared: Fields) -> Iterator[Entry]:
+        if next(self._visits) > MAX_VALUES:  # Nested sweeps multiply.
+            raise InputError(f"{self._path} expands to more than {MAX_VALUES:,} values")
         if isinstance(node, yaml.MappingNode):
             yield from self._mapping(node, shared)
-        elif isinstance(node, yaml.ScalarNode):
-            if node.tag != _NULL:
-                yield self._entry(node, shared, typed_pairs(node.value, self._where(node)))
         elif _is_numbers(node):
-            sizes = [item.value for item in node.value]
-            if len(sizes) != 3 or any(size.startswith("0") for size in sizes):
-                raise InputError(f"{self._where(node)}: [{', '.join(sizes)[:60]}] is not [M, N, K]")
-            yield self._entry(node, shared, list(zip("MNK", sizes, strict=True)))
-        else:
+            if len(sizes := self._numbers(node)) != 3:
+                raise InputError(f"{self._where(node)}: {len(sizes)} numbers are not [M, N, K]")
+            yield self._entry(node, shared, zip("MNK", sizes, strict=True))
+        elif isinstance(node, yaml.SequenceNode):
             for item in node.value:
                 yield from self.entries(item, shared)
+        elif text := _text(node):
+            yield self._entry(node, shared, typed_pairs(text, self._where(node)))
 
     def _mapping(self, node: yaml.MappingNode, shared: Fields) -> Iterator[Entry]:
-        """A shape's own fields, or else named groups beside the fields that they share."""
+        """One shape, or else named groups of them, which share the other fields."""
         with faults_located(self._path):
             yaml.constructor.SafeConstructor().flatten_mapping(node)
         values = {key.value: value for key, value in node.value}
-        if stray := next(
-            (name for name in values if name.isdigit() and _is_blank(values[name])), 0
-        ):
-            raise InputError(f"{self._where(node)}: a comma cuts off {stray}; write plain digits")
-        has_sizes = any(
-            field_name(name) in ("M", "N", "K") or _is_size(name, value)
-            for name, value in values.items()
-        )
-        groups = {
-            name: value for name, value in values.items() if _is_group(name, value, has_sizes)
-        }
-        own = [
-            (name, _text(value))
-            for name, value in values.items()
-            if name not in groups and isinstance(value, yaml.ScalarNode)
-        ]
-        swept = {
-            name: value
-            for name, value in values.items()
-            if name not in groups and not isinstance(value, yaml.ScalarNode)
-        }
+        self._refuse_cut_numbers(node, (name for name in values if values[name].tag == _NULL))
+        groups = _groups(values)
+        for own in self._sweep(node, {n: v for n, v in values.items() if n not in groups}):
+            entry = self._entry(node, shared, own)
+            if not groups:
+                yield entry
+            for name, group in groups.items():
+                label = f"{entry.fields.get('name', '')} {'' if name.lower() in _LISTS else name}"
+                yield from self.entries(group, entry.fields | {"name": label.strip()})
+
+    def _sweep(self, node: yaml.Node, values: Nodes) -> list[list[tuple[str, str]]]:
+        """The fields once for each value of the size that is given as a list, if one is."""
+        swept = [name for name, value in values.items() if _is_numbers(value)]
         if len(swept) > 1:
             raise InputError(
                 f"{self._where(node)}: {' and '.join(swept)} are lists, which could be paired or "
                 "crossed; give a list for one size only"
             )
-        for step in [
-            [(name, item.value)] for name, each in swept.items() for item in each.value
-        ] or [[]]:
-            entry = self._entry(node, shared, own + step)
-            if not groups:
-                yield entry
-            for name, group in groups.items():
-                label = "" if field_name(name).lower() in (*_LISTS, "shape") else name
-                outer = entry.fields.get("name", "")
-                yield from self.entries(group, entry.fields | {"name": f"{outer} {label}".strip()})
+        fixed = [(name, _text(value)) for name, value in values.items() if name not in swept]
+        steps = [(name, size) for name in swept for size in self._numbers(values[name])]
+        return [[*fixed, step] for step in steps] or [fixed]
 
-    def _entry(self, node: yaml.Node, shared: Fields, pairs: list[tuple[str, str]]) -> Entry:
+    def _numbers(self, node: yaml.Node) -> list[str]:
+        texts = [item.value for item in node.value]
+        self._refuse_cut_numbers(node, (text for text in texts if text.startswith("0")))
+        return texts
+
+    def _refuse_cut_numbers(self, node: yaml.Node, suspects: Iterable[str]) -> None:
+        """Within brackets, YAML takes the comma of 4,096 to end a value."""
+        for text in (text for text in suspects if re.fullmatch(r"\d{3}", text)):
+            raise InputError(f"{self._where(node)}: a comma cuts off {text}; write plain digits")
+
+    def _entry(self, node: yaml.Node, shared: Fields, pairs: Iterable[tuple[str, str]]) -> Entry:
         entry = entry_of(self._where(node), pairs)
         return Entry(entry.where, shared | entry.fields)
 
 
-def _is_group(name: str, value: yaml.Node, has_sizes: bool) -> bool:
-    """Whether a field holds shapes, rather than one size, or the values that a size takes."""
-    if isinstance(value, yaml.ScalarNode):
-        is_typed = re.fullmatch(r"\d[\d,.]*(?: *\D *\d[\d,.]*){2}|\w+ *=.*", value.value)
-        is_typed = is_typed and re.search("[xX*=\N{MULTIPLICATION SIGN}]", value.value)
-        return bool(is_typed) and field_name(name) not in ("name", "shape")
-    return not (_is_numbers(value) and has_sizes and field_name(name) != "shape")
+def _groups(values: Nodes) -> Nodes:
+    """The fields that hold shapes, rather than a size, the values of a size, or a remark."""
+    gemm_sizes = {*map(field_name, values)} & {"M", "N", "K"}
+    numbers = {field_name(name) for name, value in values.items() if _text(value).isdigit()}
+    has_sizes = bool(gemm_sizes or numbers - {"name", "count", "bias"})
 
+    def is_group(name: str, value: yaml.Node) -> bool:
+        if isinstance(value, yaml.ScalarNode):
+            return field_name(name) not in ("name", "shape") and bool(_TYPED.match(value.value))
+        if name.lower() in _LISTS:
+            return True
+        return not has_sizes if _is_numbers(value) else bool(value.value) and len(gemm_sizes) < 3
 
-def _is_size(name: str, value: yaml.Node) -> bool:
-    return _text(value).isdigit() and field_name(name) not in ("name", "count", "bias")
+    return {name: value for name, value in values.items() if is_group(name, value)}
 
 
 def _is_numbers(node: yaml.Node) -> bool:
@@ -115,9 +119,5 @@ def _is_numbers(node: yaml.Node) -> bool:
     return bool(items) and all(re.fullmatch(r"[-\d,. _]+", _text(item)) for item in items)
 
 
-def _is_blank(node: yaml.Node) -> bool:
-    return bool(node.tag == _NULL)
-
-
 def _text(node: yaml.Node) -> str:
-    return node.value if isinstance(node, yaml.ScalarNode) and not _is_blank(node) else ""
+    return node.value if isinstance(node, yaml.ScalarNode) and node.tag != _NULL else ""

@@ -28,7 +28,7 @@ _LONGEST_LINE = 1000
 
 
 def read_entries(path: Path, serving: Serving) -> list[Entry]:
-    text = read_text(path, MAX_BYTES)
+    text = re.sub(r"(?m)^ *//", "# ", read_text(path, MAX_BYTES))  # A comment, as in JSONC.
     kind = kind_of(text)
     if kind == "document":
         found = document_entries(path, text, serving)
@@ -59,7 +59,7 @@ def kind_of(text: str) -> Kind | None:
 
 def _content(text: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(text.split("\n"), 1):
-        if (line := re.sub(r"(^|\s)#.*", "", line).rstrip()).strip(",;"):
+        if (line := re.sub(r"(^|\s)#.*|^ *//.*", "", line).rstrip()).strip(",;"):
             yield number, line
 
 

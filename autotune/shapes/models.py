@@ -1,12 +1,12 @@
 """The projection GEMMs of a Hugging Face `config.json`, fused and sharded as vLLM serves them."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.errors import InputError, warn
+from autotune.files import parse_size
 from autotune.shapes.entry import Entry
 
 DEFAULT_BATCHES = (1, 16, 256, 2048)
@@ -60,11 +60,7 @@ def is_model(keys: Iterable[str]) -> bool:
     return not {"model_type", "architectures", "num_attention_heads"}.isdisjoint(keys)
 
 
-def model_entries(path: Path, text: str, serving: Serving) -> Iterator[Entry]:
-    try:
-        config = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: {error.msg}") from None
+def model_entries(path: Path, config: dict[str, Any], serving: Serving) -> Iterator[Entry]:
     model = _Model(path, config, serving.tp)
     projections = [each for each in model.projections() if each.layers and each.N and each.K]
     serving.models += 1
@@ -98,9 +94,9 @@ class _Model:
         value = default if self.get(name) is None else self.get(name)
         if value is None:
             raise InputError(f"{self._path} does not give {name}; add it from the model's card")
-        if type(value) is not int or not (default != 0) <= value < 2**31:
-            raise InputError(f"{self._path}: {name} cannot be {str(value)[:40]!r}")
-        return value
+        if value == 0 == default:
+            return 0
+        return parse_size(str(value)[:40], f"{self._path}, {name}")
 
     def _shard(self, size: int, what: str) -> int:
         if size % self._tp:

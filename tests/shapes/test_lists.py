@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from autotune import AutotuneWarning
@@ -44,6 +46,7 @@ def test_a_shape_can_be_typed_in_several_ways(text):
         "qkv M=16 N=4096 K=512\n",
         "qkv: 16x4096x512\n",
         "qkv: [16, 4096, 512]\n",
+        "- {name: qkv, M: 16, N: 4096, K: 512, tags: [hot], seen: {}}",
         "---\nshapes:\n\t- name: qkv\n\t\tk: 512\n\t\tm: 16.0\n\t\tn: 4,096\n",
         "M: 16\nshapes:\n  qkv: {N: 4096, K: 512}\n",
         "- {<<: {M: 16, K: 1}, name: qkv, N: 4096, K: 512}\n",
@@ -73,6 +76,11 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
 def test_several_shapes_keep_their_order(tmp_path, text):
     (tmp_path / "shapes").write_text(text)
     assert read_shapes(tmp_path / "shapes") == [Shape({"M": M, "N": 8, "K": 4}) for M in (1, 2)]
+
+
+def test_a_name_may_hold_what_json_escapes(tmp_path):
+    (tmp_path / "s.json").write_text(json.dumps([{"name": "\N{FIRE} a/b", **SIZES}]))
+    assert read_shapes(tmp_path / "s.json") == [Shape(SIZES, "\N{FIRE} a/b")]
 
 
 def test_a_rows_settings_reach_every_command(cli, tmp_path):
@@ -108,7 +116,9 @@ def test_problems_shows_the_sizes_of_a_kernel_that_is_no_gemm(cli, tmp_path, tex
         ("1x2x3,10\n", "line 1"),
         ("1x4096x512,100\n", "line 1.*ambiguous"),
         ("- 1x2x3\n- {M: 1, N: 4,096, K: 3}", "line 2: a comma cuts off 096"),
-        ("- [4,096, 512]", r"line 1: \[4, 096, 512\] is not"),
+        ("- [4,096, 512]", "line 1: a comma cuts off 096"),
+        ("M: [1, 1,024]\nN: 1\nK: 1", "a comma cuts off 024"),
+        ("- [4, 512]", "2 numbers are not"),
         ("M: [1, 2]\nN: [3, 4]\nK: 5", "paired or crossed"),
         ("- M: 1\n  N: two\n  K: 3", "line 1, column N: 'two'"),
         ('[{"M": 1,\n "N" 2]', "line 2"),

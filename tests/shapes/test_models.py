@@ -93,13 +93,21 @@ def test_a_folder_stands_for_its_config_whose_dtype_and_bias_are_kept(cli):
         ({}, ["--tp", 3], "--tp 3 does not divide its 32 attention heads"),
         ({}, ["--batch", "1,024"], "a comma cuts off 024"),
         ({"hidden_size": None}, [], "does not give hidden_size"),
-        ({"num_attention_heads": 0}, [], "num_attention_heads cannot be '0'"),
+        ({"num_attention_heads": 0}, [], "num_attention_heads: '0' is not a positive"),
         ({"is_encoder_decoder": True}, [], "only decoders"),
     ],
 )
 def test_what_cannot_be_worked_out_is_refused(cli, change, options, message):
     Path("config.json").write_text(json.dumps(LLAMA_8B | change))
     assert message in cli("problems", "config.json", *options, status=2).err
+
+
+def test_a_config_that_was_edited_by_hand_reads_the_same(cli):
+    expected = gemms(cli, LLAMA_8B)
+    edited = json.dumps(LLAMA_8B | {"hidden_size": 4096.0, "vocab_size": "128256"}, indent="\t")
+    Path("config.json").write_text("// Ours\n" + edited.replace("\n}", ",\n}"))
+    rows = cli.json("problems", "config.json", "--batch", 16)
+    assert {row["name"]: (row["N"], row["K"], row["count"]) for row in rows} == expected
 
 
 def test_a_models_options_are_not_silently_ignored(cli):

@@ -194,3 +194,8 @@ def test_a_real_logic_file_settles_k():
     assert decode(name).is_partial and not whole.is_partial
     assert whole.parameters["MatrixInstruction"] == [16, 16, 32, 1, 1, 8, 8, 2, 2]
     assert whole.parameters["WorkGroupMappingXCC"] == 8
+
+
+def test_a_name_pasted_from_a_terminal_may_be_coloured_and_wrapped():
+    name = a_name()
+    assert decode(f"\x1b[1m{name[:80]}\n{name[80:160]}\\\n  {name[160:]}\x1b[0m\n") == decode(name)
