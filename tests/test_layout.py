@@ -15,7 +15,7 @@ LAYERS = [
     {"search", "shapes", "store"},
     {"space", "targets", "spaces"},
     {"rocm"},
-    {"errors", "files", "fingerprint", "nested", "programs", "settings"},
+    {"errors", "files", "fingerprint", "nested", "programs", "settings", "tables"},
 ]
 
 

@@ -12,7 +12,7 @@ from autotune.runtime.tuner import Tuner
 from autotune.search.bench import Outcome
 from autotune.search.landscape import as_recorded, read_landscape, write_landscape
 from autotune.shapes.shape import Shape
-from autotune.space.domain import Lattice
+from autotune.space.lattice import Lattice
 from autotune.space.space import list_points
 from autotune.space.values import Point
 from autotune.targets import INTERPRETER

@@ -9,8 +9,8 @@ import typer
 
 from autotune import rocm
 from autotune.cli import arguments
-from autotune.cli.cache import select_records
 from autotune.cli.sources import demands_from
+from autotune.cli.stored import select_records
 from autotune.errors import InputError, warn
 from autotune.files import read_text
 from autotune.hipblaslt.deploy import Placement, Selection, select_races

@@ -8,7 +8,7 @@ from autotune.cli.sources import shapes_from
 from autotune.errors import InputError
 from autotune.report.probes import print_probe, probe_json
 from autotune.report.terminal import print_json, progress
-from autotune.space.domain import Lattice
+from autotune.space.lattice import Lattice
 from autotune.space.yaml_file import write_space
 from autotune.targets import target_named
 

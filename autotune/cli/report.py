@@ -5,7 +5,7 @@ import typer
 
 from autotune import settings
 from autotune.cli import arguments
-from autotune.cli.cache import KernelName, select_races, select_records, select_standings
+from autotune.cli.stored import KernelName, select_races, select_records, select_standings
 from autotune.errors import InputError
 from autotune.files import write_atomically
 from autotune.report.page import render

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.files import parse_size
 from autotune.hipblaslt.commands import parse_command
 from autotune.hipblaslt.demand import Demand, ranked
 from autotune.hipblaslt.gemm import torch_gemm
@@ -17,6 +16,7 @@ from autotune.shapes.entry import typed_entry
 from autotune.shapes.lists import read_entries
 from autotune.shapes.models import DEFAULT_BATCHES, Serving
 from autotune.shapes.shape import Shape, parse_shape, shapes_of
+from autotune.tables import parse_size
 
 
 def shapes_from(

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, field
 
 from autotune.errors import InputError
-from autotune.files import number_in
 from autotune.hipblaslt.commands import demand_from
 from autotune.hipblaslt.datatypes import DATATYPES
 from autotune.hipblaslt.gemm import Gemm
 from autotune.hipblaslt.library import Library
+from autotune.tables import number_in
 
 OVERRIDE_COLUMNS = (
     "transA,transB,grouped_gemm,batch_count,m,n,k,alpha,lda,stride_a,beta,ldb,stride_b,ldc,"

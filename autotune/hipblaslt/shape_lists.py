@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from autotune.errors import InputError, closest, unknown, warn
-from autotune.files import parse_size, parse_switch
 from autotune.hipblaslt.demand import Demand
 from autotune.hipblaslt.gemm import torch_gemm
 from autotune.shapes.entry import Entry
+from autotune.tables import parse_size, parse_switch
 
 _SYNONYMS = dict.fromkeys(["b", "batch_count", "batch_size"], "batch")
 _READ = (
@@ -20,8 +20,10 @@ def listed_demands(
     entries: Sequence[Entry], source: object, defaults: Mapping[str, str]
 ) -> list[Demand]:
     """`defaults` serve the entries that name no dtype or layout."""
-    columns = {name: _column(name) for entry in entries for name in entry.fields}
-    if "libtype" not in columns.values():  # The rest of aiter's are results.
+    columns = {
+        name: _column(name) for entry in entries for name, text in entry.fields.items() if text
+    }
+    if not any("libtype" in entry.fields for entry in entries):  # The rest of aiter's are results.
         for name in (name for name, column in columns.items() if column not in _READ):
             match = closest(columns[name], _READ, 0.7)
             warn(f"{source}: column {name} is ignored" + (f"; did you mean {match}?" * bool(match)))

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from autotune.campaign.standing import Standing, Venue
-from autotune.files import csv_line, write_atomically
+from autotune.files import write_atomically
 from autotune.report.gemms import gemm_json, torch_shape
 from autotune.report.terminal import duration, print_table, say
 from autotune.search.verdict import spread
 from autotune.space.values import show
+from autotune.tables import csv_line
 from autotune.tensilelite.names import tile_of
 
 _ARMS = ("triton", "library", "raced")

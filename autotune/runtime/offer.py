@@ -10,7 +10,8 @@ from autotune.errors import InputError
 from autotune.fingerprint import fingerprint
 from autotune.runtime.options import Options
 from autotune.runtime.subject import Call, Candidate, Subject
-from autotune.space.domain import Domain, Listing
+from autotune.space.domain import Domain
+from autotune.space.listing import Listing
 from autotune.space.rules import LAUNCH_RULES
 from autotune.space.space import list_points, to_config
 from autotune.space.values import Point

@@ -13,7 +13,8 @@ from autotune.runtime.offer import Offer
 from autotune.runtime.subject import Call
 from autotune.runtime.tuner import Tuner
 from autotune.search.bench import Status
-from autotune.space.domain import SCAN_LIMIT, Domain, Lattice
+from autotune.space.domain import Domain
+from autotune.space.lattice import SCAN_LIMIT, Lattice
 from autotune.space.values import Point
 from autotune.targets import Target
 

@@ -12,8 +12,9 @@ from autotune.search.bench import CONFIRM_SAMPLES, ROUND_SIZE, SWEEP_SAMPLES, Ou
 from autotune.search.descent import Budget, Descent, descend
 from autotune.search.landscape import Landscape, Timings, sizes_of
 from autotune.search.ranking import Ranker
-from autotune.space.domain import Lattice, axes_of, sample_of
+from autotune.space.domain import axes_of, sample_of
 from autotune.space.keys import WARM_STARTS, distance
+from autotune.space.lattice import Lattice
 from autotune.space.values import Point
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from autotune.errors import InputError
-from autotune.files import read_text, split_rows
+from autotune.files import read_text
 from autotune.shapes.documents import document_entries
 from autotune.shapes.entry import TIMES, Entry, entry_of, field_name
 from autotune.shapes.models import Serving
+from autotune.tables import split_rows
 
 MAX_BYTES = 8 * 2**20
 MAX_SHAPES = 50_000

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InputError, closest, unknown
-from autotune.space.domain import Lattice
+from autotune.space.lattice import Lattice
 from autotune.space.rounds import Rounds, named_rounds
 from autotune.space.rules import LAUNCH_RULES, Condition, Conditions, Rule, rules_from
 from autotune.space.values import Point, distinct, encode, show, text_of

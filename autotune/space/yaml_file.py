@@ -9,7 +9,7 @@ import yaml
 from autotune.errors import InputError, unknown, warn
 from autotune.files import read_text, write_atomically
 from autotune.nested import compose, construct, faults_located
-from autotune.space.domain import Lattice
+from autotune.space.lattice import Lattice
 from autotune.space.rules import LAUNCH_RULES, Rule
 from autotune.space.values import decode, encode
 

@@ -7,7 +7,7 @@ from autotune import Budget
 from autotune.search.bench import Outcome
 from autotune.search.descent import descend
 from autotune.search.ranking import Ranker
-from autotune.space.domain import Listing
+from autotune.space.listing import Listing
 from autotune.space.values import Point
 from tests.search.test_descent import SyntheticBench, lattice
 

@@ -29,20 +29,21 @@ def conduct(
             for number, report in enumerate(reports, 1):
                 assert report.index is not None
                 label, error = task.label(items[report.index]), report.reply.error
-                if report.worker:
-                    progress(f"[{number}/{len(items)}] {label} on {report.worker}")
                 if error is None:
                     outcomes[report.index] = report.reply.outcome
                     task.receive(report.reply.outcome)
                 elif len(items) == 1:
                     raise error
-                else:
+                if report.worker:
+                    progress(f"[{number}/{len(items)}] {label} on {report.worker}")
+                if error is not None:
                     progress(f"  failed: {error}")
                     errors.append((label, error))
     finally:
         if ordered := [outcomes[index] for index in sorted(outcomes)]:
             show(ordered)
-    for label, error in errors[:1]:
+    if errors:
+        label, error = errors[0]
         kind = TuningError if outcomes else type(error)
         raise kind(f"{len(errors)} of {len(items)} shapes failed; the first, {label}: {error}")
     return ordered

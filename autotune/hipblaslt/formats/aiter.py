@@ -5,13 +5,13 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.files import csv_line
 from autotune.hipblaslt.datatypes import on_device
 from autotune.hipblaslt.formats.base import DeploymentFile, Entry, Unfit
 from autotune.hipblaslt.gemm import Gemm
 from autotune.hipblaslt.library import Library
 from autotune.hipblaslt.results import Race, Solution
 from autotune.hipblaslt.shape_lists import demand_of
+from autotune.tables import csv_line
 
 VARIABLE = "AITER_CONFIG_GEMM_BF16"
 HEADER = (

@@ -1,0 +1,173 @@
+"""A space as one call sees it: axes, and the rules over them."""
+
+import heapq
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from autotune.errors import InputError
+from autotune.space.domain import Census, Domain
+from autotune.space.keys import is_number
+from autotune.space.rounds import complete_rounds
+from autotune.space.rules import Rule
+from autotune.space.values import Point, canonical, encode, text_of
+
+SCAN_LIMIT = 4096
+"""The most points that one look around a centre visits, so that no space is built in full."""
+CENSUS_LIMIT = 50_000
+
+
+class Lattice(Domain):
+    """The product of axes, less what constraints forbid. Points are made only on demand."""
+
+    def __init__(
+        self,
+        axes: Mapping[str, Sequence[Any]],
+        *,
+        constraints: Sequence[Rule] = (),
+        preferences: Sequence[Rule] = (),
+        scope: Mapping[str, Any] | None = None,
+        rounds: Mapping[str, tuple[str, ...]] | None = None,
+        start: Mapping[str, Any] | None = None,
+        regime: str | None = None,
+    ) -> None:
+        self._axes = axes
+        self.regime = regime
+        self.constraints = constraints
+        self.preferences = preferences
+        self._scope = scope or {}
+        self.given_rounds = rounds or {}
+        self._verdicts: dict[tuple[Any, ...], bool] = {}
+        self._positions = {
+            axis: {text_of(value): index for index, value in enumerate(values)}
+            for axis, values in axes.items()
+        }
+        wished = Point({axis: _middle(values) for axis, values in axes.items()} | dict(start or {}))
+        self.wished_start = Point({axis: axes[axis][self._position(axis, wished)] for axis in axes})
+
+    def _position(self, axis: str, point: Point) -> int:
+        return self._positions[axis][canonical(point.data[axis])]
+
+    @property
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        return self._axes
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.axes.values()))
+
+    @cached_property
+    def start(self) -> Point:
+        """The start config if this call allows it, else the nearest point that it does allow."""
+        near = self.around(self.wished_start)
+        for point in self.allowed(itertools.chain(near, self.sample(CENSUS_LIMIT, 0))):
+            return point
+        removed = self.census().removed
+        culprit = max(removed, key=removed.__getitem__)
+        raise InputError(f"the constraints leave no config for this call; {culprit!r} removes most")
+
+    @cached_property
+    def rounds(self) -> Mapping[str, tuple[str, ...]]:
+        return complete_rounds(self.given_rounds, [a for a, v in self.axes.items() if len(v) > 1])
+
+    def sample(self, count: int, seed: int) -> Iterable[Point]:
+        return map(Point, self._draws(list(self.axes), count, seed))
+
+    def points(self) -> Iterator[Point]:
+        return map(Point, self._product(list(self.axes)))
+
+    def around(
+        self, centre: Point, axes: Sequence[str] | None = None, limit: int = SCAN_LIMIT
+    ) -> Iterator[Point]:
+        opened = list(self.axes if axes is None else axes)
+        moves = [self._moves(axis, centre) for axis in opened]
+        # Best-first over each axis's moves. Advancing only from the last advanced axis onward
+        # reaches every combination exactly once.
+        frontier = [(0.0, (0,) * len(opened), 0)]
+        for _ in range(limit):
+            if not frontier:
+                return
+            cost, steps, last = heapq.heappop(frontier)
+            moved = {axis: moves[i][steps[i]][1] for i, axis in enumerate(opened)}
+            yield Point({**centre, **moved})
+            for i in range(last, len(opened)):
+                if steps[i] + 1 < len(moves[i]):
+                    extra = moves[i][steps[i] + 1][0] - moves[i][steps[i]][0]
+                    advanced = (*steps[:i], steps[i] + 1, *steps[i + 1 :])
+                    heapq.heappush(frontier, (cost + extra, advanced, i))
+
+    def _moves(self, axis: str, centre: Point) -> list[tuple[float, Any]]:
+        """An axis's values by cost. A few long steps on one axis cost less than moving two."""
+        here = self._position(axis, centre)
+        costs = [
+            (0.0 if index == here else 0.75 + abs(index - here) / 4, value)
+            for index, value in enumerate(self.axes[axis])
+        ]
+        return sorted(costs, key=lambda move: move[0])
+
+    def rejection(self, point: Mapping[str, Any]) -> str | None:
+        return next((rule.name for rule in self.constraints if not self._holds(rule, point)), None)
+
+    def misgivings(self, point: Point) -> int:
+        return sum(not self._holds(rule, point) for rule in self.preferences)
+
+    def _holds(self, rule: Rule, point: Mapping[str, Any]) -> bool:
+        key = (rule, repr([point[name] for name in rule.reads if name in self.axes]))
+        if key not in self._verdicts:
+            self._verdicts[key] = rule.holds({**self._scope, **point})
+        return self._verdicts[key]
+
+    def find(self, data: Mapping[str, Any]) -> Point | None:
+        """Axes that the stored config lacks, being new or another GPU's, take their start value."""
+        values = dict(self.wished_start)
+        for axis in data.keys() & self.axes.keys():
+            position = self._positions[axis].get(canonical(data[axis]))
+            if position is None:
+                return None
+            values[axis] = self.axes[axis][position]
+        return next(self.allowed([Point(values)]), None)
+
+    def census(self) -> Census:
+        # Axes that no constraint reads multiply every count alike, so they are left out.
+        read = [axis for axis in self.axes if any(axis in r.reads for r in self.constraints)]
+        exact = math.prod(len(self.axes[axis]) for axis in read) <= CENSUS_LIMIT
+        reasons = Counter(map(self.rejection, self._product(read) if exact else self._draws(read)))
+        names = [rule.name for rule in self.constraints]
+        return Census(self.size, {name: reasons[name] / reasons.total() for name in names}, exact)
+
+    def _product(self, axes: list[str]) -> Iterator[dict[str, Any]]:
+        combinations = itertools.product(*(self.axes[axis] for axis in axes))
+        return (dict(zip(axes, values, strict=True)) for values in combinations)
+
+    def _draws(
+        self, axes: list[str], count: int = CENSUS_LIMIT, seed: int = 0
+    ) -> Iterator[dict[str, Any]]:
+        draw = random.Random(seed).choice
+        return ({axis: draw(self.axes[axis]) for axis in axes} for _ in range(count))
+
+    def outline(self) -> dict[str, Any]:
+        return {
+            "axes": {axis: encode(list(values)) for axis, values in self.axes.items()},
+            "rules": sorted(rule.code for rule in self.constraints),
+        }
+
+    def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
+        axes = outline.get("axes", {})
+        # A rule that is gone or edited may have kept any point out.
+        return (
+            axes.keys() == point.keys()
+            and all(value in axes[axis] for axis, value in point.data.items())
+            and set(outline.get("rules", ())) <= self._rule_codes
+        )
+
+    @cached_property
+    def _rule_codes(self) -> set[str]:
+        return {rule.code for rule in self.constraints}
+
+
+def _middle(values: Sequence[Any]) -> Any:
+    return values[(len(values) - 1) // 2] if all(map(is_number, values)) else values[0]
