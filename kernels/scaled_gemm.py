@@ -85,7 +85,7 @@ def scaled_reference(
     key=["M", "N", "K", "rowwise", "fast_accum"],
     buckets={"M": "pow2"},
     reference=scaled_reference,
-    tolerance=2**-3,  # Fast accumulation loses several percent over a long K.
+    tolerance=2**-3,  # Fast accumulation can lose several percent over a long K.
     work=work,
 )
 def scaled_gemm(

@@ -1,6 +1,6 @@
 """The search on recorded landscapes, beside random sampling and a descent with no model.
 
-Run as `python -m scripts.bench_search BUDGET SEEDS [LANDSCAPE...]`. It needs no GPU.
+Run as `python -m scripts.bench_search BUDGET SEEDS LANDSCAPE...`. It needs no GPU.
 """
 
 import random
@@ -15,7 +15,6 @@ from autotune.search.ranking import Ranker
 from autotune.search.replay import RecordedBench, replay
 from autotune.space.space import Space
 from autotune.space.values import Point
-from autotune.spaces import FOLDER
 from autotune.targets import target_named
 
 
@@ -56,7 +55,7 @@ def summary(ratios: list[float]) -> str:
 
 
 def main(budget: int, seeds: range, paths: list[Path]) -> None:
-    landscapes = [read_landscape(path) for path in paths or [FOLDER / "gemm_H100.csv.gz"]]
+    landscapes = [read_landscape(path) for path in paths]
     problems = [timings for landscape in landscapes for timings in landscape.values()]
     print(f"{len(problems)} problems, {len(seeds)} seeds, {budget} configs each")
     began = time.process_time()
