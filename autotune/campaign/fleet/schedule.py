@@ -1,12 +1,12 @@
 """Handing items to workers, the most costly first, and again if a worker is lost."""
 
 import functools
-import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import PriorityQueue, SimpleQueue
+from threading import Thread
 from typing import Any, Protocol
 
 from autotune.campaign.fleet.task import Reply, Task
@@ -72,8 +72,9 @@ class _Crew:
         self._is_dismissed = False
         for index in range(len(items)):
             self.offer(index)
-        for worker in workers:
-            threading.Thread(target=self._attend, args=(worker,), daemon=True).start()
+        self._threads = [Thread(target=self._attend, args=(w,), daemon=True) for w in workers]
+        for thread in self._threads:
+            thread.start()
 
     def offer(self, index: int) -> None:
         self._waiting.put((-self._costs[index], index))
@@ -85,6 +86,8 @@ class _Crew:
                 pool.submit(worker.stop)
         for _ in self._workers:
             self.offer(0)  # Any item wakes a thread, to see that it is dismissed.
+        for thread in self._threads:  # A call to Ray after its shutdown would start a cluster.
+            thread.join(1)
 
     def _attend(self, worker: Worker) -> None:
         error: AutotuneError = TuningError("it was lost again and again")
@@ -96,7 +99,8 @@ class _Crew:
                     raise started.error
                 self.reports.put(Report(worker.name, None, started))
                 losses = 1 if self._serve(worker) else losses + 1
-                worker.stop()
+                if not self._is_dismissed:
+                    worker.stop()
         except Exception as raised:
             error = raised if isinstance(raised, AutotuneError) else TuningError(one_line(raised))
         self.reports.put(Report(worker.name, None, Reply(error=error)))
