@@ -16,7 +16,7 @@ MAX_DEPTH = 32
 
 _SURROGATES = re.compile(r"(?i)(?<!\\)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}")
 """How JSON escapes an emoji, which is the one thing in it that YAML refuses."""
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @contextmanager
@@ -47,11 +47,11 @@ def compose(text: str, max_values: int = MAX_VALUES) -> yaml.Node | None:
     text = text.expandtabs(2)  # YAML forbids the tabs that editors insert.
     text = _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
     depth = 0
-    for count, event in enumerate(yaml.parse(text, _LOADER)):  # Composing recurses, in C.
+    for count, event in enumerate(yaml.parse(text, LOADER)):  # Composing recurses, in C.
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         _require_within(depth, count // 2, max_values)
-    root: yaml.Node | None = yaml.compose(text, _LOADER)
+    root: yaml.Node | None = yaml.compose(text, LOADER)
     _check(root, max_values)
     return root
 

@@ -44,9 +44,6 @@ class CompareTask(TritonTask[Demand, Standing]):
     def cost(self, item: Demand) -> float:
         return item.gemm.work.flops
 
-    def label(self, item: Demand) -> str:
-        return str(item)
-
 
 class Comparer:
     def __init__(self, workload: Workload, effort: Effort) -> None:

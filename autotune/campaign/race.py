@@ -52,6 +52,3 @@ class RaceTask(Task[Demand, Raced]):
 
     def cost(self, item: Demand) -> float:
         return item.gemm.work.flops
-
-    def label(self, item: Demand) -> str:
-        return str(item)

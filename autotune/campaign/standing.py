@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from autotune import settings
-from autotune.files import write_atomically
 from autotune.fingerprint import digest
 from autotune.hipblaslt.gemm import Gemm
 from autotune.hipblaslt.results import Solution
 from autotune.search.verdict import judge
-from autotune.store.documents import locate, own_files, read_document
-from autotune.store.records import Comparison, Data, comparison, dumps
+from autotune.store.documents import locate, own_files, read_document, write_document
+from autotune.store.records import Comparison, Data, comparison
 from autotune.targets import INTERPRETER
 
 
@@ -100,8 +99,7 @@ def save_standing(standing: Standing) -> None:
     sizes = "{M}x{N}x{K}".format(**standing.gemm.torch_sizes)
     stem = _folder() / f"{sizes}.{digest(standing.identity)}"
     path, _ = locate(stem, Standing, lambda other: other.identity == standing.identity)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, dumps(vars(standing)))
+    write_document(path, standing)
 
 
 def stored_standings() -> dict[Path, Standing]:

@@ -24,10 +24,11 @@ def doctor(
     findings += [*check_store(), *check_environment()]
     if json:
         print_json([asdict(finding) for finding in findings])
-    for finding in [] if json else findings:
-        status = finding.status.upper() if finding.status == "problem" else finding.status
-        say(f"{status:<8}{finding.topic}: {finding.text}")
-        if finding.remedy:
-            say(f"{'':<8}Remedy: {finding.remedy}")
+    else:
+        for finding in findings:
+            status = finding.status.upper() if finding.status == "problem" else finding.status
+            say(f"{status:<8}{finding.topic}: {finding.text}")
+            if finding.remedy:
+                say(f"{'':<8}Remedy: {finding.remedy}")
     if problems := sum(finding.status == "problem" for finding in findings):
         raise TuningError(f"found {problems} problem{'s' * (problems > 1)}")

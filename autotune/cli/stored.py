@@ -19,7 +19,7 @@ KernelName = Annotated[
 
 def select_records(kernel: str | None, shape: str | None) -> dict[Path, Record]:
     store = Store()
-    records = store.records(kernel, parse_shape(shape).sizes if shape is not None else None)
+    records = store.records(kernel, _sizes(shape))
     if not records and kernel is not None:
         kernels = sorted({record.problem.kernel for record in store.records().values()})
         if kernels and kernel not in (*kernels, RACES):
@@ -28,15 +28,19 @@ def select_records(kernel: str | None, shape: str | None) -> dict[Path, Record]:
 
 
 def select_races(kernel: str | None, shape: str | None) -> dict[Path, Race]:
-    sizes = parse_shape(shape).sizes if shape is not None else {}
+    sizes = _sizes(shape)
     races = stored_races() if kernel in (None, RACES) else {}
     return {path: r for path, r in races.items() if sizes.items() <= r.gemm.torch_sizes.items()}
 
 
 def select_standings(kernel: str | None, shape: str | None) -> dict[Path, Standing]:
-    sizes = parse_shape(shape).sizes if shape is not None else {}
+    sizes = _sizes(shape)
     return {
         path: each
         for path, each in stored_standings().items()
         if kernel in (None, each.venue.kernel) and sizes.items() <= each.gemm.torch_sizes.items()
     }
+
+
+def _sizes(shape: str | None) -> dict[str, int]:
+    return {} if shape is None else parse_shape(shape).sizes

@@ -66,9 +66,23 @@ def tune(
         folder = output or Path()
         orders = [Order(each, f"{_folder_name(each)}-{each.gemm.id[:6]}") for each in demands]
     task = TensileTask(
-        *(folder, start, rounds_without(skip or []), lean, tree, python, tensile, client, bench),
-        *(logic, arch, partition, cu_count, arguments.device_from(device, ray)),
-        *(arguments.workspace_from(workspace), seconds, retune),
+        folder,
+        starts=start,
+        rounds=rounds_without(skip or []),
+        lean=lean,
+        tree=tree,
+        python=python,
+        command=tensile,
+        client=client,
+        bench=bench,
+        logic=logic,
+        arch=arch,
+        partition=partition,
+        cu_count=cu_count,
+        device=arguments.device_from(device, ray),
+        workspace=arguments.workspace_from(workspace),
+        seconds=seconds,
+        retune=retune,
     )
 
     def show(results: list[Searched]) -> None:

@@ -30,8 +30,10 @@ def tune(
 ) -> None:
     """Tune a kernel over shapes, and store the winners."""
     todo = shapes_from(shapes, tp, batch, dtype)
-    options = {"dtype": dtype, "layout": layout, "isolate": isolate}
-    limits = {
+    options = {
+        "dtype": dtype,
+        "layout": layout,
+        "isolate": isolate,
         "space": arguments.space_from(space),
         "budget": arguments.budget_from(budget, seconds),
     }
@@ -48,4 +50,4 @@ def tune(
         else:
             print_tuned(tuned)
 
-    conduct(TuneTask(*locate_kernel(kernel), options | limits, retune, recompile), todo, ray, show)
+    conduct(TuneTask(*locate_kernel(kernel), options, retune, recompile), todo, ray, show)

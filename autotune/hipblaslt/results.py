@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Literal
 
 from autotune import settings
-from autotune.files import write_atomically
 from autotune.fingerprint import digest
 from autotune.hipblaslt.gemm import Gemm
 from autotune.hipblaslt.library import Library
-from autotune.store.documents import file_name, locate, own_files, read_document
-from autotune.store.records import Comparison, dumps
+from autotune.store.documents import file_name, locate, own_files, read_document, write_document
+from autotune.store.records import Comparison
 
 RACES = "hipblaslt"
 """Their folder, and the name that `cache` knows them by."""
@@ -75,9 +74,7 @@ def load_race(gemm: Gemm, library: Library) -> Race | None:
 
 
 def save_race(race: Race) -> None:
-    path = _locate(race.gemm, race.library)[0]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, dumps(vars(race)))
+    write_document(_locate(race.gemm, race.library)[0], race)
 
 
 def race_paths() -> list[Path]:

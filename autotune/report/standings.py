@@ -18,8 +18,11 @@ _CSV_PROBLEM = ("name", "M", "N", "K", "layout", "batch_count", "a_type", "bias_
 
 
 def standing_json(standing: Standing) -> dict[str, Any]:
-    problem = {"name": standing.name, **gemm_json(standing.gemm), "count": standing.count}
-    return problem | _figures(standing)
+    return _problem(standing) | _figures(standing)
+
+
+def _problem(standing: Standing) -> dict[str, Any]:
+    return {"name": standing.name, **gemm_json(standing.gemm), "count": standing.count}
 
 
 def _figures(standing: Standing) -> dict[str, Any]:
@@ -43,7 +46,7 @@ def _figures(standing: Standing) -> dict[str, Any]:
 
 def write_csv(path: Path, standings: Sequence[Standing]) -> None:
     def row_of(standing: Standing) -> dict[str, Any]:
-        problem = standing_json(standing)
+        problem = _problem(standing)
         configs, notes = "; ".join(map(show, standing.configs)), "; ".join(standing.notes)
         row = {name: problem[name] for name in _CSV_PROBLEM} | _figures(standing)
         return row | {"configs": configs, "notes": notes}

@@ -106,11 +106,11 @@ def descend(
     search.race("warm start", filter(search.is_untried, warm))
     for position, (name, axes) in enumerate(domain.rounds.items()):
         search.race(name, candidates(axes), rounds_left=len(domain.rounds) - position)
-    while not once and (
-        search.race("all", candidates(None)) or search.race("all", candidates(None, is_picky=False))
-    ):
-        pass
     if not once:
+        while search.race("all", candidates(None)) or search.race(
+            "all", candidates(None, is_picky=False)
+        ):
+            pass
         search.rematch()
     return search.conclude()
 

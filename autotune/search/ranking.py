@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 from autotune.search.bench import Outcome
 from autotune.search.model import Model, Positions
 from autotune.space.domain import Domain
-from autotune.space.values import Point, canonical, text_of
+from autotune.space.values import Point, canonical
 
 Place = tuple[int, ...]
 """A point, as the position of its value on each axis."""
@@ -33,10 +33,7 @@ class Ranker:
 
     def __init__(self, domain: Domain, seed: int = 0) -> None:
         self._axes = domain.axes
-        self._positions = {
-            axis: {text_of(value): index for index, value in enumerate(values)}
-            for axis, values in self._axes.items()
-        }
+        self._positions = domain.positions
         self._model = Model(self._axes)
         self._random = np.random.default_rng(seed)
         self._far = {self._place(point): point for point in domain.sample(FAR_POINTS, seed)}

@@ -32,7 +32,7 @@ _BIASED = {
 _CHECKED = (
     *_BIASED,
     *("llama", "mistral", "mixtral", "phi3", "qwen3", "qwen3_moe", "olmo2", "granite", "cohere"),
-    *("gemma", "gemma2", "gemma3_text", "deepseek_v2", "deepseek_v3", "gpt_oss", "glm4_moe"),
+    *("gemma", "gemma2", "gemma3_text", "deepseek_v2", "deepseek_v3", "glm4_moe"),
 )
 
 

@@ -27,10 +27,7 @@ class Shape:
 
 
 def parse_shape(text: str) -> Shape:
-    return typed_shape(typed_entry(text))
-
-
-def typed_shape(entry: Entry) -> Shape:
+    entry = typed_entry(text)
     return _shape(entry, [name for name in entry.fields if _may_be_size(name)])
 
 

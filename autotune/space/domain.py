@@ -4,10 +4,11 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from autotune.space.keys import is_number
-from autotune.space.values import Point, distinct
+from autotune.space.values import Point, distinct, text_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,14 @@ class Domain(ABC):
     @property
     def rounds(self) -> Mapping[str, tuple[str, ...]]:
         return {}
+
+    @cached_property
+    def positions(self) -> dict[str, dict[str, int]]:
+        """For each axis, where each value stands on it, by the value's text."""
+        return {
+            axis: {text_of(value): index for index, value in enumerate(values)}
+            for axis, values in self.axes.items()
+        }
 
     def choices(self) -> dict[str, int]:
         return {axis: len(values) for axis, values in self.axes.items()}

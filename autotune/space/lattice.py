@@ -14,7 +14,7 @@ from autotune.space.domain import Census, Domain
 from autotune.space.keys import is_number
 from autotune.space.rounds import complete_rounds
 from autotune.space.rules import Rule
-from autotune.space.values import Point, canonical, encode, text_of
+from autotune.space.values import Point, canonical, encode
 
 SCAN_LIMIT = 4096
 """The most points that one look around a centre visits, so that no space is built in full."""
@@ -42,15 +42,11 @@ class Lattice(Domain):
         self._scope = scope or {}
         self.given_rounds = rounds or {}
         self._verdicts: dict[tuple[Any, ...], bool] = {}
-        self._positions = {
-            axis: {text_of(value): index for index, value in enumerate(values)}
-            for axis, values in axes.items()
-        }
         wished = Point({axis: _middle(values) for axis, values in axes.items()} | dict(start or {}))
         self.wished_start = Point({axis: axes[axis][self._position(axis, wished)] for axis in axes})
 
     def _position(self, axis: str, point: Point) -> int:
-        return self._positions[axis][canonical(point.data[axis])]
+        return self.positions[axis][canonical(point.data[axis])]
 
     @property
     def axes(self) -> Mapping[str, Sequence[Any]]:
@@ -125,7 +121,7 @@ class Lattice(Domain):
         """Axes that the stored config lacks, being new or another GPU's, take their start value."""
         values = dict(self.wished_start)
         for axis in data.keys() & self.axes.keys():
-            position = self._positions[axis].get(canonical(data[axis]))
+            position = self.positions[axis].get(canonical(data[axis]))
             if position is None:
                 return None
             values[axis] = self.axes[axis][position]

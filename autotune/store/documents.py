@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from autotune.errors import InputError, StoreError, warn
-from autotune.files import read_text
-from autotune.store.records import loads
+from autotune.files import read_text, write_atomically
+from autotune.store.records import dumps, loads
 
 Document = TypeVar("Document")
 
@@ -20,6 +20,11 @@ def read_document(path: Path, kind: type[Document]) -> Document | None:
         warn(f"{path} is kept but not used: {error}")
         return None
     return document
+
+
+def write_document(path: Path, document: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, dumps(vars(document)))
 
 
 def locate(

@@ -13,10 +13,9 @@ from filelock import FileLock
 
 from autotune import settings
 from autotune.errors import DeviceLost
-from autotune.files import write_atomically
 from autotune.space.values import show
-from autotune.store.documents import file_name, locate, own_files, read_document
-from autotune.store.records import Data, Problem, Record, dumps
+from autotune.store.documents import file_name, locate, own_files, read_document, write_document
+from autotune.store.records import Data, Problem, Record
 from autotune.store.tables import read_table
 
 _RECORD_NAME = re.compile(r".*-[0-9a-f]{16}(\.\d+)?\.json")
@@ -83,9 +82,7 @@ class Store:
 
     def save(self, record: Record) -> None:
         """Write a record. The caller holds its lock."""
-        path = self._locate(record.problem)[0]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, dumps(vars(record)))
+        write_document(self._locate(record.problem)[0], record)
 
     def _locate(self, problem: Problem) -> tuple[Path, Record | None]:
         stem = f"{file_name(show(problem.key)) or 'any'}-{problem.id}"

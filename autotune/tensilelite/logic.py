@@ -11,13 +11,13 @@ import yaml
 
 from autotune.errors import InputError, warn
 from autotune.files import read_text
+from autotune.nested import LOADER
 from autotune.tensilelite import parameters as known
 from autotune.tensilelite.names import DEPTH, Decoded
 from autotune.tensilelite.parameters import Parameters
 from autotune.tensilelite.parts import Part
 from autotune.tensilelite.problem_type import read_prefix, spelt_for
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SOLUTION = re.compile(r"\n[- ] - (?=\w+: )")
 
 
@@ -81,9 +81,9 @@ def _solutions(path: Path, text: str, anchor: str) -> list[Parameters]:
     blocks = [block.partition("\n- ")[0] for block in _SOLUTION.split(text)[1:] if anchor in block]
     with suppress(yaml.YAMLError):  # One may refer to another's values.
         if blocks and text.lstrip().startswith("-"):
-            return [yaml.load("    " + block, _LOADER) for block in blocks]
+            return [yaml.load("    " + block, LOADER) for block in blocks]
     try:
-        data = yaml.load(text, _LOADER)
+        data = yaml.load(text, LOADER)
         if isinstance(data, dict):
             return [data.get("DefaultSolution", {}) | solution for solution in data["Solutions"]]
         return [dict(solution) for solution in data[5]]

@@ -9,8 +9,8 @@ from queue import PriorityQueue, SimpleQueue
 from threading import Thread
 from typing import Any, Protocol
 
-from autotune.campaign.fleet.task import Reply, Task
-from autotune.errors import AutotuneError, DeviceLost, TuningError, one_line, warn
+from autotune.campaign.fleet.task import Reply, Task, explained
+from autotune.errors import AutotuneError, DeviceLost, TuningError, warn
 
 ATTEMPTS = 3
 """An item that kills this many workers is given up, and a GPU that loses one more in a row."""
@@ -102,7 +102,7 @@ class _Crew:
                 if not self._is_dismissed:
                     worker.stop()
         except Exception as raised:
-            error = raised if isinstance(raised, AutotuneError) else TuningError(one_line(raised))
+            error = explained(raised)
         self.reports.put(Report(worker.name, None, Reply(error=error)))
 
     def _serve(self, worker: Worker) -> int:
@@ -115,8 +115,7 @@ class _Crew:
             try:
                 reply = worker.run(self._items[index])
             except Exception as error:
-                cause = str(error) if isinstance(error, AutotuneError) else one_line(error)
-                reply = Reply(error=DeviceLost(cause))
+                reply = Reply(error=DeviceLost(str(explained(error))))
             self.reports.put(Report(worker.name, index, reply))
             if isinstance(reply.error, DeviceLost):
                 break

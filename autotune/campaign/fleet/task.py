@@ -47,8 +47,8 @@ class Task(ABC, Generic[Item, Outcome]):
     @abstractmethod
     def cost(self, item: Item) -> float: ...
 
-    @abstractmethod
-    def label(self, item: Item) -> str: ...
+    def label(self, item: Item) -> str:
+        return str(item)
 
     def luggage(self, item: Item | None) -> Iterable[Path]:
         """The files in its folder that an item needs, or with None, that preparing needs."""
@@ -62,6 +62,11 @@ class Reply:
     warnings: tuple[str, ...] = ()
 
 
+def explained(error: Exception) -> AutotuneError:
+    """As an error that can be sent to the caller, and shown without a traceback."""
+    return error if isinstance(error, AutotuneError) else TuningError(one_line(error))
+
+
 def answer(task: Task[Any, Any], item: object | None) -> Reply:
     """In a worker: run an item, or with None, prepare."""
     step: Callable[[], object] = task.prepare if item is None else lambda: task.run(item)
@@ -69,8 +74,6 @@ def answer(task: Task[Any, Any], item: object | None) -> Reply:
     with warnings.catch_warnings(record=True) as caught:
         try:
             outcome = step()
-        except AutotuneError as raised:
-            error = raised
         except Exception as raised:
-            error = TuningError(one_line(raised))
+            error = explained(raised)
     return Reply(outcome, error, tuple(str(each.message) for each in caught))
