@@ -49,7 +49,7 @@ def _may_be_size(name: str) -> bool:
 def _shape(entry: Entry, names: list[str]) -> Shape:
     fields = entry.fields
     if fields.get("batch") == "" and "M" in fields:
-        names.remove("batch")
+        names = [name for name in names if name != "batch"]
     if not names:
         raise InputError(f"{entry.where}: there are no sizes")
     ordered = [name for name in "MNK" if name in names] + names

@@ -137,6 +137,12 @@ def test_a_bad_list_is_refused_with_its_line(tmp_path, monkeypatch, text, messag
         read_shapes(tmp_path / "shapes.csv")
 
 
+@pytest.mark.parametrize(("batch", "sizes"), [("", SIZES), ("2", SIZES | {"batch": 2})])
+def test_a_blank_batch_is_no_batch_whatever_the_other_rows_have(tmp_path, batch, sizes):
+    (tmp_path / "shapes.csv").write_text(f"M,N,K,batch\n16,4096,512,\n16,4096,512,{batch}\n")
+    assert read_shapes(tmp_path / "shapes.csv") == [Shape(SIZES), Shape(sizes)]
+
+
 def test_a_column_of_remarks_is_named_and_ignored(tmp_path):
     (tmp_path / "shapes.csv").write_text("M,N,K,remarks\n16,4096,512,checked\n")
     with pytest.warns(AutotuneWarning, match="column remarks"):
