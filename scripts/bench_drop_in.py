@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from operator import truediv
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ CONFIGS = [
     )
 ]
 LISTS = {"72": CONFIGS, "4": CONFIGS[36:40]}
+HOST_ROUNDS = 200
 TUNERS = {"triton": triton.autotune, "ours": autotune}
 
 
@@ -100,24 +102,29 @@ def compare_tuning(configs: str) -> None:
         )
 
 
-def compare_host_time() -> None:
+def compare_host_time(warps: int, stages: int) -> None:
     grid, arguments = operands(64, 64, 64)  # So small that the GPU never holds the host up.
-    kernels = {
-        name: tuner(LISTS["4"], key=["M", "N", "K"])(matmul) for name, tuner in TUNERS.items()
-    }
+    # Whichever of the two wins, all three launch with the same options.
+    configs = [triton.Config({"BM": 128, "BN": 128, "BK": k}, warps, stages) for k in (32, 64)]
+    kernels = {name: tuner(configs, key=["M", "N", "K"])(matmul) for name, tuner in TUNERS.items()}
     kernels["bare"] = matmul
     samples: dict[str, list[float]] = {name: [] for name in kernels}
-    for _, (name, kernel) in itertools.product(range(41), kernels.items()):
-        config = LISTS["4"][0].all_kwargs() if kernel is matmul else {}
+    for _, (name, kernel) in itertools.product(range(1 + HOST_ROUNDS), kernels.items()):
+        config = configs[0].all_kwargs() if kernel is matmul else {}
         began = time.perf_counter()
         for _ in range(200):
             kernel[grid](*arguments, **config)
         samples[name].append((time.perf_counter() - began) / 200 * 1e6)
         torch.cuda.synchronize()
     us = {name: statistics.median(times[1:]) for name, times in samples.items()}
+    low, ratio, high = statistics.quantiles(
+        map(truediv, samples["ours"][1:], samples["triton"][1:])
+    )
     print(
-        f"host time of a launch: {us['ours']:.1f} us against {us['triton']:.1f} us, "
-        f"{us['ours'] / us['triton']:.2f}x; the bare jit function takes {us['bare']:.1f} us"
+        f"host time with {warps} warps and {stages} stages: {us['ours']:.1f} us against "
+        f"{us['triton']:.1f} us, {ratio:.3f}x (quartiles {low:.3f} and {high:.3f}); "
+        f"the bare jit function takes {us['bare']:.1f} us",
+        flush=True,
     )
 
 
@@ -128,4 +135,5 @@ if __name__ == "__main__":
         print(f"{current_target().name}, Triton {triton.__version__}")
         for name in LISTS:
             compare_tuning(name)
-        compare_host_time()
+        compare_host_time(warps=4, stages=3)  # Triton's defaults, which a launch can leave out.
+        compare_host_time(warps=8, stages=4)

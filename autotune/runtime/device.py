@@ -31,6 +31,14 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+@functools.cache
+def has_mixed_gpus() -> bool:
+    """Whether this process sees GPUs that cannot share winners."""
+    indices = range(torch.cuda.device_count() if has_gpu() else 0)
+    gpus = map(torch.cuda.get_device_properties, indices)
+    return len({(gpu.name, gpu.multi_processor_count) for gpu in gpus}) > 1
+
+
 def is_capturing() -> bool:
     return has_gpu() and torch.cuda.is_current_stream_capturing()
 

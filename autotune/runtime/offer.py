@@ -37,8 +37,7 @@ class Offer:
 
 
 def make_offer(subject: Subject, options: Options, call: Call, target: Target) -> Offer:
-    if clashes := options.tuned_names & {*call.kwargs, *subject.parameters[: len(call.args)]}:
-        raise InputError(f"{', '.join(sorted(clashes))} is tuned, so a call cannot also pass it")
+    options.validate_call(subject, call)
     configs, regime = options.configs, None
     if options.space is not None:
         arguments = {n: v for n, v in call.named.items() if n not in options.tuned_names}

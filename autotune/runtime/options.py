@@ -12,7 +12,7 @@ import triton
 import triton.testing
 
 from autotune.errors import InputError, unknown, warn
-from autotune.runtime.subject import Subject
+from autotune.runtime.subject import Call, Subject
 from autotune.search.descent import Budget
 from autotune.space.keys import Bucket, bucket_function, is_number
 from autotune.space.space import Space
@@ -95,6 +95,14 @@ class Options:
             raise InputError(f"tolerance= takes a relative error, not {self.tolerance!r}")
         if self.reference is not None and self.check is False:
             raise InputError("reference= would be ignored with check=False")
+
+    def validate_call(self, subject: Subject, call: Call) -> None:
+        tuned = self.tuned_names
+        if subject.kernel is not None:  # A config also sets its launch options, if only by default.
+            configs = self.configs or [triton.Config({})]
+            tuned = tuned.union(*(config.all_kwargs() for config in configs))
+        if clashes := tuned & {*call.kwargs, *subject.parameters[: len(call.args)]}:
+            raise InputError(f"{', '.join(sorted(clashes))} is tuned, so a call cannot pass it")
 
 
 def _require(what: str, names: Sequence[str], known: Any) -> None:

@@ -1,10 +1,11 @@
 """What is tuned, a kernel or a Python function that launches kernels, and one call of it."""
 
 import copy
+import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -116,6 +117,8 @@ class Subject(ABC):
 class Kernel(Subject):
     """A jit function, perhaps inside `triton.heuristics`."""
 
+    tunable: Collection[str]
+
     def __init__(self, fn: Any) -> None:
         self.kernel = fn
         self.heuristics = {}
@@ -131,20 +134,38 @@ class Kernel(Subject):
 
     def candidate(self, config: triton.Config, target: Target) -> Candidate:
         candidate = super().candidate(config, target)
-        if config.num_ctas == 1 and not self.heuristics and "num_ctas" not in self.parameters:
-            del candidate.options["num_ctas"]  # The default, and each option slows every launch.
-        return candidate
+        if self.heuristics:  # They may read any option.
+            return candidate
+        # Each option slows every launch, so those that only repeat a default are left out.
+        defaults = triton_api.default_knobs(target)
+        options = {
+            name: value
+            for name, value in candidate.options.items()
+            if name in self.parameters or name not in defaults or value != defaults[name]
+        }
+        return replace(candidate, options=options)
 
     def _launcher(self, candidate: Candidate, call: Call) -> Launcher:
-        fn, options, tail = self.fn, dict(candidate.options), []
-        # Triton binds positional arguments faster than keywords.
+        """Spells the call out, by position where it can: Triton binds keywords more slowly."""
+        passed = [f"args[{index}]" for index in range(len(call.args))]
+        named = {name: f"kwargs[{name!r}]" for name in call.kwargs}
+        named |= {name: f"option_{index}" for index, name in enumerate(candidate.options)}
         for name in self.parameters[len(call.args) :]:
-            if name not in options or name not in self._positional:
+            if name not in named or name not in self._positional:
                 break
-            tail.append(options.pop(name))
-        return lambda args, kwargs, grid: fn.run(
-            *args, *tail, grid=grid, warmup=False, **kwargs, **options
-        )
+            passed.append(named.pop(name))
+        passed += ["grid=grid", "warmup=False"]
+        for name, value in named.items():  # An unknown keyword may be any text.
+            passed.append(f"{name}={value}" if name in self.tunable else f"**{{{name!r}: {value}}}")
+        make = _launcher_maker(", ".join(passed), len(candidate.options))
+        return make(self.fn, *candidate.options.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _launcher_maker(arguments: str, options: int) -> Callable[..., Launcher]:
+    closed = ", ".join(f"option_{index}" for index in range(options))
+    source = f"lambda fn, {closed}: lambda args, kwargs, grid: fn.run({arguments})"
+    return eval(compile(source, "<autotune launch>", "eval"), {})  # type: ignore[no-any-return]
 
 
 class Function(Subject):

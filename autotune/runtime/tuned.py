@@ -6,21 +6,20 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
 import triton
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from autotune.runtime.device import current_target
 from autotune.runtime.offer import prune
 from autotune.runtime.probe import Probe, probe
+from autotune.runtime.signatures import Signer, summary
 from autotune.runtime.subject import Call, Candidate, Launcher
-from autotune.runtime.tensors import tensors_in
 from autotune.runtime.trace import REHEARSING
 from autotune.runtime.tuner import Tuner
-from autotune.space.values import text_of
 from autotune.targets import Target, target_named
 
 MAX_REMEMBERED_CALLS = 2**12
@@ -31,7 +30,6 @@ BY_SERIAL: "WeakValueDictionary[str, TunedKernel]" = WeakValueDictionary()
 Interceptor = Callable[[Tuner, Call], Candidate | None]
 
 _Known = tuple[triton.Config, Launcher]
-_PLAIN = frozenset([int, float, bool, str, type(None)])
 
 _interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 _serials = itertools.count()
@@ -70,8 +68,9 @@ class Tuned:
             self._exact.update(*(rule.reads for rule in options.space.rules))
         if options.prune_configs_by:
             self._exact.update(subject.parameters)
-        # A kernel is told its sizes as numbers. Only host code looks at a tensor's shape.
-        self._shapes_matter = subject.kernel is None
+        # A kernel is told its sizes and strides as numbers. Only host code can ask a tensor.
+        has_host_code = subject.kernel is None or bool(subject.heuristics)
+        self.dispatch = self._dispatcher(Signer(subject.parameters, self._exact, has_host_code))
 
     @property
     def best_config(self) -> triton.Config | None:
@@ -96,51 +95,40 @@ class Tuned:
         call = self.tuner.subject.call(args, kwargs, grid)
         return probe(self.tuner, call, target_named(target or current_target()), limit, knobs)
 
-    def dispatch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Every launch comes through here, so a repeated call costs one lookup and little else."""
-        if is_dynamo_compiling():
-            from autotune.runtime.dynamo import traced_call
+    def _dispatcher(self, signer: Signer) -> Callable[..., Any]:
+        """Every launch comes through here, so a repeated call costs one lookup and little else.
 
-            return traced_call(self, args, kwargs, grid)
-        shapes_matter = self._shapes_matter
-        signature = (
-            *[
-                v
-                if type(v) in _PLAIN
-                else (
-                    v.dtype,
-                    v.stride(),
-                    v.data_ptr() & 15,
-                    v.get_device(),
-                    shapes_matter and v.shape,
-                )
-                if type(v) is Tensor
-                else _summary(v, exact=True)
-                for v in ((*args, *kwargs.values()) if kwargs else args)
-            ],
-            *kwargs,
-        )
-        known = self._repeated.get(signature)
-        if known is None or _interceptor.get() is not None:
-            known = self._choose(args, kwargs, grid, signature)
-            if known is None:
-                return None
-        config, launch = known
-        self._thread.latest = self._latest = config
-        return launch(args, kwargs, grid)
+        It is a closure because a method's attribute lookups show in a launch's host time.
+        """
+        recall, interceptor, thread = self._repeated.get, _interceptor.get, self._thread
+
+        def dispatch(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                from autotune.runtime.dynamo import traced_call
+
+                return traced_call(self, args, kwargs, grid)
+            signature = signer.sign(args, kwargs)
+            known = recall(signature)
+            if known is None or interceptor() is not None:
+                known = self._choose(args, kwargs, grid, signature)
+                if known is None:
+                    return None
+            config, launch = known
+            thread.latest = self._latest = config
+            return launch(args, kwargs, grid)
+
+        return dispatch
 
     def _choose(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, signature: Hashable
     ) -> _Known | None:
         subject = self.tuner.subject
         named = [*itertools.zip_longest(subject.parameters[: len(args)], args), *kwargs.items()]
-        likeness = (len(args), *[(n, _summary(value, n in self._exact)) for n, value in named])
+        likeness = (len(args), *[(n, summary(value, n in self._exact)) for n, value in named])
         interceptor = _interceptor.get()
         if interceptor is None and (known := self._alike.get(likeness)):
             return _remember(self._repeated, signature, known)
         call, lasts = subject.call(args, kwargs, grid), False
-        if not self._shapes_matter and not self._exact.isdisjoint(call.tensors):
-            self._shapes_matter = True  # The key or a rule reads a tensor.
         candidate: Candidate | None
         if REHEARSING.get():
             offer = self.tuner.offer(call)
@@ -165,25 +153,6 @@ def _remember(calls: dict[Hashable, _Known], signature: Hashable, known: _Known)
     return known
 
 
-def _summary(value: Any, exact: bool) -> Hashable:
-    """All about an argument that could change the key, a rule's answer or the compiled code."""
-    if type(value) is int:
-        return value if exact else (value.bit_length(), value & -value)  # Size and alignment.
-    if isinstance(value, Tensor):
-        return value.dtype, value.shape, value.stride(), value.data_ptr() & 15, value.get_device()
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, float):
-        return repr(value) if exact else "a float"
-    if isinstance(value, tuple | list):
-        return tuple([_summary(item, exact) for item in value])
-    if tensors := [_summary(tensor, exact) for _, tensor in tensors_in(value)]:
-        return tuple(tensors)
-    # Hashed by identity, an object that is made anew for each call would never be recognised.
-    hasher: object = type(value).__hash__
-    return text_of(value) if hasher in (None, object.__hash__) else value
-
-
 class TunedKernel(Tuned):
     def __init__(self, tuner: Tuner) -> None:
         super().__init__(tuner)
@@ -195,7 +164,9 @@ class TunedKernel(Tuned):
         self.inner_heuristics = tuner.subject.heuristics
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return functools.partial(self.dispatch, grid)
+        if is_dynamo_compiling():
+            return functools.partial(self.dispatch, grid)
+        return MethodType(self.dispatch, grid)  # The cheapest way to bind one argument.
 
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if warmup:

@@ -58,6 +58,7 @@ class Tuner:
     def serve(self, call: Call) -> tuple[Candidate, bool]:
         """The config for a program's call, and whether such calls can keep it."""
         if len(self.options.configs) == 1:
+            self.options.validate_call(self.subject, call)
             return self.subject.candidate(self.options.configs[0], current_target()), True
         offer = self.offer(call)
         domain = offer.domain

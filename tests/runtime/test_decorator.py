@@ -230,9 +230,47 @@ def test_a_key_that_keeps_retuning_is_named(monkeypatch):
 
 
 @launches
-def test_a_call_cannot_pass_a_tuned_parameter():
-    with pytest.raises(InputError, match="BLOCK is tuned"):
-        run_double(autotune(blocks(16, 32))(double), BLOCK=16)
+@pytest.mark.parametrize("passed", [{"BLOCK": 16}, {"num_warps": 8}])
+@pytest.mark.parametrize(
+    "offer", [{"configs": blocks(16)}, {"configs": blocks(16, 32)}, {"space": Space({"BLOCK": 16})}]
+)
+def test_a_call_cannot_pass_what_a_config_sets(offer, passed):
+    with pytest.raises(InputError, match=f"{next(iter(passed))} is tuned"):
+        run_double(autotune(**offer)(double), **passed)
+
+
+@launches
+def test_arguments_may_be_passed_in_any_way_from_call_to_call():
+    @triton.jit
+    def affine(x, y, BLOCK: tl.constexpr, bias, n, scale=1.0):
+        offsets = tl.arange(0, BLOCK)
+        values = scale * tl.load(x + offsets, offsets < n)
+        if bias is not None:
+            values += tl.load(bias)
+        tl.store(y + offsets, values, offsets < n)
+
+    launch = autotune(blocks(16, 32), ["n"], **Clock().options)(affine)[1,]
+    x, y, three = (torch.full((8,), value, device=DEVICE) for value in (2.0, 0.0, 3.0))
+    calls = [
+        ((x, y), {"bias": None, "n": 8}, 2),
+        ((x, y), {"n": 8, "bias": three}, 5),
+        ((x,), {"scale": 4.0, "n": 8, "bias": three, "y": y}, 11),
+        ((), {"y": y, "x": three, "bias": x, "n": 8, "scale": -1.0}, -1),
+        ((x,), {"scale": 0.5, "n": 8, "bias": None, "y": y}, 1),
+    ]
+    for args, kwargs, expected in 2 * calls:
+        launch(*args, **kwargs)
+        assert y.tolist() == [expected] * 8
+
+
+@launches
+def test_heuristics_inside_see_each_layout_raced():
+    inside = triton.heuristics({"FAULT": lambda a: "" if a["x"].is_contiguous() else "transposed"})
+    kernel = autotune(blocks(16, 32), ["n"], **Clock().options)(inside(double))
+    x, y = torch.ones(4, 4, device=DEVICE), torch.ones(4, 4, device=DEVICE)
+    for operand in (x, x.T, x):
+        kernel[over(16)](operand, y, 16)
+    assert len(stored()) == 2
 
 
 @pytest.mark.gpu

@@ -73,6 +73,19 @@ def test_tracing_never_tunes_and_a_miss_is_tuned_when_the_graph_runs():
     assert tuned.best_config.kwargs["BLOCK"] == 32
 
 
+def test_a_grid_may_be_bound_before_tracing():
+    launch = autotune(blocks(64, 128), **Clock().options)(double)[1,]
+
+    @torch.compile(backend=BACKEND, fullgraph=True)
+    def model(x):
+        y = torch.empty_like(x)
+        launch(x, y, len(x))
+        return y + 1
+
+    x = torch.rand(40, device=DEVICE)
+    torch.testing.assert_close(model(x), 2 * x + 1)
+
+
 def test_a_tuned_function_runs_between_graphs():
     @autotune(blocks(16, 32), **Clock().options)
     def doubled(x, config):

@@ -62,3 +62,26 @@ def test_a_stored_winner_is_launched_with_no_timing_and_no_worker(gpu, monkeypat
     gpu.launched.clear()
     launch(tuned(Clock(None), num_stages=[1, 2]))
     assert [each.num_stages for each in gpu.launched] == [1]
+
+
+@pytest.mark.parametrize("values", [(4, 2, 1, 0), (4, 3, 2, 0), (8, 1, 1, 2)])
+def test_a_launch_runs_the_code_that_triton_would_for_the_same_config(gpu, values):
+    knobs = dict(zip(["num_warps", "num_stages", "kpack", "waves_per_eu"], values, strict=True))
+    tile = {"BM": 32, "BN": 32, "BK": 32}
+    launch(autotune(space=Space(tile | knobs))(plain_gemm))
+    a = torch.ones(128, 256, dtype=torch.bfloat16)
+    plain_gemm[1, 1](a, a, a, 128, 128, 256, **tile, **knobs)
+    ours, tritons = gpu.launched
+    assert ours.hash == tritons.hash
+
+
+def test_a_launch_still_goes_through_tritons_hooks_and_checks(gpu, monkeypatch):
+    seen = []
+    monkeypatch.setattr(plain_gemm, "pre_run_hooks", [lambda *args, **kwargs: seen.append(args)])
+    kernel = autotune([triton.Config({"BM": 32, "BN": 32, "BK": 32})])(plain_gemm)
+    for _ in range(3):
+        launch(kernel)
+    assert len(seen) == 3
+    a = torch.ones(1)
+    with pytest.raises(KeyError, match=r"1\) or exit\( was specified but unrecognised"):
+        kernel[1, 1](a, a, a, 1, 1, 1, **{"1) or exit(": 0})

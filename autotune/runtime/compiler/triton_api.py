@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITCallable, JITFunction
 
-from autotune.targets import Target
+from autotune.targets import INTERPRETER, KNOBS, Target
 
 _jit_run = JITFunction.run
 _interception = threading.RLock()
@@ -127,15 +127,17 @@ class OfflineDriver:
         return 0
 
 
+def _gpu_target(target: Target) -> GPUTarget:
+    if target.vendor == "amd":
+        return GPUTarget("hip", target.arch, target.wave_size)
+    return GPUTarget("cuda", int(target.arch.removeprefix("sm_")), target.wave_size)
+
+
 @contextmanager
 def offline(target: Target) -> Iterator[None]:
     """Make Triton compile for `target`, whatever GPU there is."""
-    if target.vendor == "amd":
-        gpu = GPUTarget("hip", target.arch, target.wave_size)
-    else:
-        gpu = GPUTarget("cuda", int(target.arch.removeprefix("sm_")), target.wave_size)
     previous = driver._active
-    driver.set_active(OfflineDriver(gpu, target))
+    driver.set_active(OfflineDriver(_gpu_target(target), target))
     try:
         yield
     finally:
@@ -161,6 +163,15 @@ def compiler_options() -> frozenset[str]:
     named = [v for m in modules for name, v in vars(m).items() if name.endswith("Options")]
     classes = filter(dataclasses.is_dataclass, named)
     return frozenset(field.name for each in classes for field in dataclasses.fields(each))
+
+
+@functools.cache
+def default_knobs(target: Target) -> dict[str, Any]:
+    """What the compiler takes each knob to be when a launch leaves it out."""
+    if target is INTERPRETER:
+        return {}
+    options = vars(triton.compiler.make_backend(_gpu_target(target)).parse_options({}))
+    return {name: value for name, value in options.items() if name in KNOBS}
 
 
 def prepare_to_compile(target: Any = None) -> None:

@@ -1,0 +1,132 @@
+"""Recognising a call that was seen before."""
+
+import itertools
+import threading
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from autotune.runtime.device import has_mixed_gpus
+from autotune.runtime.tensors import tensors_in
+from autotune.space.values import text_of
+
+MAX_CALL_SITES = 32
+
+_tags = itertools.count()
+
+
+def summary(value: Any, exact: bool = True) -> Hashable:
+    """All about an argument that could change the key, a rule's answer or the compiled code."""
+    if type(value) is int:
+        return value if exact else (value.bit_length(), value & -value)  # Size and alignment.
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.stride(), value.data_ptr() & 15, value.get_device()
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, float):
+        return repr(value) if exact else "a float"
+    if isinstance(value, tuple | list):
+        return tuple([summary(item, exact) for item in value])
+    if tensors := [summary(tensor, exact) for _, tensor in tensors_in(value)]:
+        return tuple(tensors)
+    # Hashed by identity, an object that is made anew for each call would never be recognised.
+    hasher: object = type(value).__hash__
+    return text_of(value) if hasher in (None, object.__hash__) else value
+
+
+class _Site(NamedTuple):
+    """How a call passes its arguments."""
+
+    positional: int
+    keywords: tuple[str, ...]
+
+
+class _Branch(NamedTuple):
+    """The code for one site. Its tag keeps its signatures apart from all others."""
+
+    tag: int
+    types: dict[int, type]
+    """By position, for the arguments that have only ever had one."""
+    source: str
+
+
+class Signer:
+    """Gives equal signatures only to calls that can share a config and its launcher.
+
+    Every launch pays for `sign`, so it is straight-line code, written for the call sites and the
+    types seen so far. After `kernel[grid](x, n)` it reads:
+
+        if len(args) == 2 and len(kwargs) == 0:
+            [v0, v1] = args
+            if type(v0) is type_7_0 and type(v1) is type_7_1:
+                return 7, v0.dtype, v0.data_ptr() & 15, v1
+        return learn(args, kwargs)
+    """
+
+    def __init__(self, parameters: Sequence[str], exact: Collection[str], geometry: bool) -> None:
+        """Shapes and strides count for the `exact` arguments, and for all with `geometry`."""
+        self._parameters = parameters
+        self._exact = exact
+        self._geometry = geometry
+        self._branches: dict[_Site, _Branch] = {}
+        self._lock = threading.Lock()
+        self.sign: Callable[[tuple[Any, ...], dict[str, Any]], Hashable] = self._learn
+
+    def _learn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        site = _Site(len(args), tuple(sorted(kwargs)))
+        types = dict(enumerate(map(type, (*args, *map(kwargs.get, site.keywords)))))
+        with self._lock:
+            if known := self._branches.get(site):
+                types = dict(types.items() & known.types.items())
+            elif len(self._branches) >= MAX_CALL_SITES:
+                self._branches.clear()
+            self._branches[site] = self._write(site, types)
+            self.sign = sign = self._compile()
+        return sign(args, kwargs)
+
+    def _write(self, site: _Site, types: dict[int, type]) -> _Branch:
+        tag = next(_tags)
+        names = dict(enumerate(self._parameters[: site.positional]))
+        names |= enumerate(site.keywords, site.positional)
+        values = [f"v{index}" for index in range(site.positional + len(site.keywords))]
+        passed = [f"len(args) == {site.positional}", f"len(kwargs) == {len(site.keywords)}"]
+        passed += [f"{name!r} in kwargs" for name in site.keywords]
+        typed = [f"type(v{index}) is type_{tag}_{index}" for index in sorted(types)]
+        facts = [
+            fact.format(value)
+            for index, value in enumerate(values)
+            for fact in self._facts(types.get(index, object), names.get(index) in self._exact)
+        ]
+        lines = [
+            f"    if {' and '.join(passed)}:",
+            f"        [{', '.join(values[: site.positional])}] = args",
+            *[
+                f"        v{i} = kwargs[{n!r}]"
+                for i, n in enumerate(site.keywords, site.positional)
+            ],
+            f"        if {' and '.join(typed) or True}:",
+            f"            return {', '.join([str(tag), *facts])}",
+        ]
+        return _Branch(tag, types, "\n".join(lines))
+
+    def _facts(self, kind: type, exact: bool) -> list[str]:
+        """Expressions for what matters about an argument `{}` of a given type."""
+        if issubclass(kind, Tensor):
+            geometry = ["{}.shape", "{}.stride()"] if exact or self._geometry else []
+            device = ["{}.get_device()"] if has_mixed_gpus() else []
+            return ["{}.dtype", "{}.data_ptr() & 15", *geometry, *device]
+        if kind is type(None) or (kind is float and not exact):
+            return []
+        return ["{}"] if kind in (int, float, bool, str) else ["summary({})"]
+
+    def _compile(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Hashable]:
+        branches = self._branches.values()
+        scope: dict[str, Any] = {"summary": summary, "learn": self._learn}
+        scope |= {
+            f"type_{b.tag}_{index}": kind for b in branches for index, kind in b.types.items()
+        }
+        body = [branch.source for branch in branches]
+        source = "\n".join(["def sign(args, kwargs):", *body, "    return learn(args, kwargs)"])
+        exec(compile(source, "<autotune signature>", "exec"), scope)
+        return scope["sign"]  # type: ignore[no-any-return]
