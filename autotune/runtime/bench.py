@@ -41,7 +41,7 @@ class KernelBench:
         watch: Callable[[Point], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`watch` is entered around each point's first launch."""
-        self._is_raced_whole = options.space is None and options.budget is None
+        self._is_raced_whole = options.is_raced_whole
         self._watch = watch
         if offer.target is not INTERPRETER:
             POOL.start()

@@ -55,6 +55,10 @@ class Options:
         return {name for config in self.configs for name in config.kwargs}
 
     @property
+    def is_raced_whole(self) -> bool:
+        return self.space is None if self.budget is None else self.budget == Budget()
+
+    @property
     def protected(self) -> list[str]:
         return [*self.reset_to_zero, *self.restore_value]
 

@@ -87,7 +87,7 @@ class Race:
                     self._budget(),
                     start=history.incumbent,
                     warm=self._warm_starts()[:WARM_STARTS],
-                    ranker=None if self._budget() == Budget() else Ranker(self._domain),
+                    ranker=None if self._options.is_raced_whole else Ranker(self._domain),
                     is_old=history.is_old,
                     on_sweep=on_sweep,
                     on_round=self._effort.on_round,
@@ -109,7 +109,7 @@ class Race:
     def _warm_starts(self) -> list[Point]:
         if self._history.timed:
             return self._history.contenders()
-        if self._budget() == Budget():
+        if self._options.is_raced_whole:
             return []  # Everything will be tried anyway.
         return self._domain.find_all(self._store.nearest_winners(self._record.problem))
 

@@ -87,25 +87,22 @@ class Signer:
 
     def _write(self, site: _Site, types: dict[int, type]) -> _Branch:
         tag = next(_tags)
-        names = dict(enumerate(self._parameters[: site.positional]))
-        names |= enumerate(site.keywords, site.positional)
-        values = [f"v{index}" for index in range(site.positional + len(site.keywords))]
-        passed = [f"len(args) == {site.positional}", f"len(kwargs) == {len(site.keywords)}"]
-        passed += [f"{name!r} in kwargs" for name in site.keywords]
-        typed = [f"type(v{index}) is type_{tag}_{index}" for index in sorted(types)]
+        keywords = dict(enumerate(site.keywords, site.positional))
+        names = dict(enumerate(self._parameters[: site.positional])) | keywords
+        values = [f"v{index}" for index in range(site.positional + len(keywords))]
+        is_site = [f"len(args) == {site.positional}", f"len(kwargs) == {len(keywords)}"]
+        is_site += [f"{name!r} in kwargs" for name in site.keywords]
+        has_types = [f"type(v{index}) is type_{tag}_{index}" for index in sorted(types)]
         facts = [
             fact.format(value)
             for index, value in enumerate(values)
             for fact in self._facts(types.get(index, object), names.get(index) in self._exact)
         ]
         lines = [
-            f"    if {' and '.join(passed)}:",
+            f"    if {' and '.join(is_site)}:",
             f"        [{', '.join(values[: site.positional])}] = args",
-            *[
-                f"        v{i} = kwargs[{n!r}]"
-                for i, n in enumerate(site.keywords, site.positional)
-            ],
-            f"        if {' and '.join(typed) or True}:",
+            *[f"        v{index} = kwargs[{name!r}]" for index, name in keywords.items()],
+            f"        if {' and '.join(has_types) or True}:",
             f"            return {', '.join([str(tag), *facts])}",
         ]
         return _Branch(tag, types, "\n".join(lines))
@@ -121,12 +118,10 @@ class Signer:
         return ["{}"] if kind in (int, float, bool, str) else ["summary({})"]
 
     def _compile(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Hashable]:
-        branches = self._branches.values()
         scope: dict[str, Any] = {"summary": summary, "learn": self._learn}
-        scope |= {
-            f"type_{b.tag}_{index}": kind for b in branches for index, kind in b.types.items()
-        }
-        body = [branch.source for branch in branches]
+        for tag, types, _ in self._branches.values():
+            scope |= {f"type_{tag}_{index}": kind for index, kind in types.items()}
+        body = [branch.source for branch in self._branches.values()]
         source = "\n".join(["def sign(args, kwargs):", *body, "    return learn(args, kwargs)"])
         exec(compile(source, "<autotune signature>", "exec"), scope)
         return scope["sign"]  # type: ignore[no-any-return]

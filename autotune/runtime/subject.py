@@ -132,9 +132,14 @@ class Kernel(Subject):
         positional = self.parameters[: self.function.__code__.co_argcount]
         self._positional = {*positional} - options - {*self.heuristics}
 
+    @property
+    def _has_hooks(self) -> bool:
+        """The kernel's own hooks see how its arguments are passed, so that must be Triton's way."""
+        return bool(getattr(self.kernel, "pre_run_hooks", None))
+
     def candidate(self, config: triton.Config, target: Target) -> Candidate:
         candidate = super().candidate(config, target)
-        if self.heuristics:  # They may read any option.
+        if self.heuristics or self._has_hooks:  # They may read any option.
             return candidate
         # Each option slows every launch, so those that only repeat a default are left out.
         defaults = triton_api.default_knobs(target)
@@ -151,7 +156,7 @@ class Kernel(Subject):
         named = {name: f"kwargs[{name!r}]" for name in call.kwargs}
         named |= {name: f"option_{index}" for index, name in enumerate(candidate.options)}
         for name in self.parameters[len(call.args) :]:
-            if name not in named or name not in self._positional:
+            if name not in named or name not in self._positional or self._has_hooks:
                 break
             passed.append(named.pop(name))
         passed += ["grid=grid", "warmup=False"]

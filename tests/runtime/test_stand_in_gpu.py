@@ -77,11 +77,11 @@ def test_a_launch_runs_the_code_that_triton_would_for_the_same_config(gpu, value
 
 def test_a_launch_still_goes_through_tritons_hooks_and_checks(gpu, monkeypatch):
     seen = []
-    monkeypatch.setattr(plain_gemm, "pre_run_hooks", [lambda *args, **kwargs: seen.append(args)])
+    monkeypatch.setattr(plain_gemm, "pre_run_hooks", [lambda *args, **kwargs: seen.append(kwargs)])
     kernel = autotune([triton.Config({"BM": 32, "BN": 32, "BK": 32})])(plain_gemm)
     for _ in range(3):
         launch(kernel)
-    assert len(seen) == 3
+    assert [(each["BM"], each["num_warps"]) for each in seen] == [(32, 4)] * 3
     a = torch.ones(1)
     with pytest.raises(KeyError, match=r"1\) or exit\( was specified but unrecognised"):
         kernel[1, 1](a, a, a, 1, 1, 1, **{"1) or exit(": 0})
