@@ -11,6 +11,7 @@ import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import triton
 
@@ -94,7 +95,7 @@ def main(shapes: int) -> None:
             f"{memory:.0f} MiB and {more_memory:.0f} MiB ({more_memory / memory:.1f}x)"
         )
     turns = [[timer() for timer in timers] for _ in range(50)]
-    print("A tuned call: {:.2f} us and {:.2f} us".format(*map(min, zip(*turns, strict=True))))
+    print("A tuned call: {:.2f} us and {:.2f} us".format(*map(median, zip(*turns, strict=True))))
 
 
 if __name__ == "__main__":
