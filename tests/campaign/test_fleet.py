@@ -138,20 +138,20 @@ def test_each_race_stays_on_one_gpu_and_a_stopped_campaign_resumes(
     show_amd_gpus(tmp_path, monkeypatch, 4)
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "3,1")
     shapes = [f"{M}x64x64" for M in (16, 32, 48)]
+    # The largest goes first and holds its GPU, so the other GPU gets both that are left.
+    bench.behave(**{"64x48x64": {"hangs": 300100}})
     with start_python("-m", "autotune", "race", *shapes) as process:
-        next(line for line in process.stderr if line.startswith("[1/3]"))
+        next(line for line in process.stderr if line.startswith("[2/3]"))
         process.send_signal(signal.SIGINT)
-        assert "torch M x N x K" in process.communicate()[0]
-    used = {
-        (M, call[0])
-        for call in bench.calls_by_device
-        for M in ("32", "48")
-        if f"-n {M} " in " ".join(call)
-    }
-    assert len(used) == 2 and {device for _, device in used} == {"1", "3"}
+        assert "torch M x N x K" in process.communicate(timeout=30)[0]
+    used = [
+        {call[0] for call in bench.calls_by_device if f"-n {M} " in " ".join(call)}
+        for M in (16, 32, 48)
+    ]
+    assert used in ([{"1"}, {"1"}, {"3"}], [{"3"}, {"3"}, {"1"}])
+    bench.behave()
     again = cli.json("race", *shapes)
-    assert [each["M"] for each in again] == [16, 32, 48]
-    assert again[0]["raced"] and not all(each["raced"] for each in again)
+    assert [(each["M"], each["raced"]) for each in again] == [(16, False), (32, False), (48, True)]
 
 
 @lenient

@@ -96,9 +96,7 @@ def wait_for(condition):
 def test_workers_die_with_their_parent(tmp_path, ending):
     attempts = tmp_path / "attempts"
     code = f"from tests.runtime.test_workers import *; probe(risky, HOW=[{str(attempts)!r}])"
-    parent = start_python(
-        "-c", f"import signal; signal.signal(2, signal.default_int_handler); {code}"
-    )
+    parent = start_python("-c", code)
     wait_for(lambda: attempts.exists() and attempts.read_text().endswith("\n"))
     worker = Path(f"/proc/{attempts.read_text().strip()}/cmdline")
     assert b"autotune.runtime.compiler" in worker.read_bytes()
