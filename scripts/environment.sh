@@ -11,7 +11,7 @@ prepare() {
         local host=${PYTHON:-python3}
         "$host" -m venv "$venv" >/dev/null 2>&1 || "$host" -m venv --clear --without-pip "$venv"
         if "$host" -c 'import torch' 2>/dev/null; then
-            "$host" -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+            borrowed_folders "$host" \
                 >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
         fi
     fi
@@ -26,6 +26,13 @@ prepare() {
     local missing
     mapfile -t missing < <("$python" scripts/missing_requirements.py "$@")
     [ ${#missing[@]} -eq 0 ] || install "${missing[@]}"
+}
+
+# The folders that a Python has beyond its standard library. pip hides whatever a .pth file adds
+# from a source build, so listing the standard library too would hide that.
+borrowed_folders() {
+    local list='import sys; print(*filter(None, sys.path), sep="\n")'
+    "$1" -c "$list" | grep -vxFf <("$1" -I -S -c "$list")
 }
 
 has() {
