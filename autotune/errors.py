@@ -5,7 +5,8 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class AutotuneError(Exception):
@@ -41,6 +42,15 @@ def warn(message: str) -> None:
         lambda name: name.partition(".")[0] in ("autotune", "triton"), modules
     )
     warnings.warn(message, AutotuneWarning, stacklevel=len(list(ours)) + 1)
+
+
+@contextmanager
+def errors_at(place: object) -> Iterator[None]:
+    """Begin the message of any InputError with the file, line or argument that caused it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -39,7 +39,7 @@ class Finished:
     def failure(self) -> str | None:
         if self.status is None:
             return f"stopped at the limit of {self.limit:g} s"
-        return epitaph(self.status, f"{self.errors}\n{self.output}") if self.status else None
+        return describe_exit(self.status, f"{self.errors}\n{self.output}") if self.status else None
 
 
 def run_tool(
@@ -109,6 +109,6 @@ def cause_in(log: str) -> str | None:
     return None
 
 
-def epitaph(code: int, log: str) -> str:
+def describe_exit(code: int, log: str) -> str:
     ending = signal.Signals(-code).name if code < 0 else f"exit status {code}"
     return f"{ending}: {cause}" if (cause := cause_in(log)) else ending

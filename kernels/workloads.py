@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from autotune.errors import InputError, unknown
-from autotune.hipblaslt.gemm import LAYOUTS
+from autotune.inputs.gemm import LAYOUTS
 from autotune.kernels.gemm import matmul
 from autotune.kernels.gluon_gemm import linear
 from autotune.kernels.scaled_gemm import fp8_dtypes, scaled_matmul

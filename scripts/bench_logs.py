@@ -9,8 +9,8 @@ import subprocess
 import tempfile
 import time
 
-from autotune.hipblaslt.commands import PROGRAM, arguments_of
-from autotune.hipblaslt.gemm import torch_gemm
+from autotune.inputs.bench_commands import PROGRAM, arguments_of
+from autotune.inputs.gemm import torch_gemm
 from scripts.fresh import run_fresh
 
 SIZE = 10**9

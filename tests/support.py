@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.results import Race, Solution, save_race
+from autotune.hipblaslt.race import Race, Solution, save_race
 from autotune.store.records import Measurement, Problem, Record, Result
 from autotune.store.store import Store
 

@@ -17,7 +17,8 @@ from autotune.campaign.tune import tuned_choice
 from autotune.campaign.vendor import Vendor, forget_deployments, use_deployed
 from autotune.campaign.workload import Workload
 from autotune.errors import DeviceLost, InputError, TuningError, one_line
-from autotune.hipblaslt.demand import Demand
+from autotune.inputs.demand import Demand
+from autotune.inputs.shape import Shape
 from autotune.kernels.gemm import DTYPES, matmul, reference
 from autotune.runtime.closeness import describe, mismatches, tolerance_for
 from autotune.runtime.device import current_target, tensor_device
@@ -26,7 +27,6 @@ from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.timer import Timed, make_timer
 from autotune.runtime.tuned import calls_intercepted
 from autotune.runtime.tuner import Choice, Tuner
-from autotune.shapes.shape import Shape
 
 
 class CompareTask(TritonTask[Demand, Standing]):

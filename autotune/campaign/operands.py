@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from autotune.hipblaslt.datatypes import DATATYPES
-from autotune.hipblaslt.gemm import Gemm
+from autotune.inputs.datatypes import DATATYPES
+from autotune.inputs.gemm import Gemm
 
 
 def why_inexpressible(gemm: Gemm, dtypes: tuple[torch.dtype, ...]) -> str | None:

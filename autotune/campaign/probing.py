@@ -1,11 +1,11 @@
 """Probing the kernels that a workload calls."""
 
 from autotune.campaign.workload import Workload
+from autotune.inputs.shape import Shape
 from autotune.runtime.compiler.triton_api import launches_diverted, offline
 from autotune.runtime.probe import Probe, probe
 from autotune.runtime.subject import Call
 from autotune.runtime.tuner import Tuner
-from autotune.shapes.shape import Shape
 from autotune.targets import Target
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from autotune import rocm, settings
 from autotune.campaign.fleet.task import Gpus, Task
-from autotune.hipblaslt.bench import Bench
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.race import race_gemm
-from autotune.hipblaslt.results import Race
-from autotune.report.terminal import progress
+from autotune.hipblaslt.program import BenchProgram
+from autotune.hipblaslt.race import Race
+from autotune.hipblaslt.racing import race_gemm
+from autotune.inputs.demand import Demand
+from autotune.terminal import progress
 
 
 class Raced(NamedTuple):
@@ -33,8 +33,8 @@ class RaceTask(Task[Demand, Raced]):
     retune: bool
 
     @cached_property
-    def _bench(self) -> Bench:
-        return Bench(self.bench, self.device or 0, self.seconds)
+    def _bench(self) -> BenchProgram:
+        return BenchProgram(self.bench, self.device or 0, self.seconds)
 
     def gpus(self) -> Gpus:
         return amd_gpus(self.device)

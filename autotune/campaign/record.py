@@ -5,14 +5,14 @@ from pathlib import Path
 
 from autotune.campaign.workload import Workload
 from autotune.errors import InputError
+from autotune.inputs.shape import Shape
 from autotune.runtime.bench import KernelBench
 from autotune.runtime.device import current_target, tensor_device
 from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tuner import Tuner
 from autotune.search.bench import Outcome
 from autotune.search.landscape import as_recorded, read_landscape, write_landscape
-from autotune.shapes.shape import Shape
-from autotune.space.lattice import Lattice
+from autotune.space.product_domain import ProductDomain
 from autotune.space.space import list_points
 from autotune.space.values import Point
 from autotune.targets import INTERPRETER
@@ -48,7 +48,7 @@ class Recorder:
         domain = offer.domain
         points = (
             list_points(domain)
-            if isinstance(domain, Lattice)
+            if isinstance(domain, ProductDomain)
             else [*domain.allowed(domain.points())]
         )
         timings = self.landscape.setdefault(problem, {})

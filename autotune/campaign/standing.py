@@ -7,8 +7,8 @@ from typing import Literal
 
 from autotune import settings
 from autotune.fingerprint import digest
-from autotune.hipblaslt.gemm import Gemm
-from autotune.hipblaslt.results import Solution
+from autotune.hipblaslt.race import Solution
+from autotune.inputs.gemm import Gemm
 from autotune.search.verdict import judge
 from autotune.store.documents import locate, own_files, read_document, write_document
 from autotune.store.records import Comparison, Data, comparison

@@ -12,21 +12,21 @@ from autotune import rocm, settings
 from autotune.campaign.fleet.task import Gpus, Task
 from autotune.campaign.race import amd_gpus
 from autotune.errors import InputError
-from autotune.files import write_atomically
-from autotune.hipblaslt.bench import Bench
-from autotune.hipblaslt.commands import PROGRAM
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.race import race_gemm
-from autotune.hipblaslt.results import Race, stored_races
+from autotune.files.text import write_atomically
+from autotune.hipblaslt.program import BenchProgram
+from autotune.hipblaslt.race import Race, stored_races
+from autotune.hipblaslt.racing import race_gemm
+from autotune.inputs.bench_commands import PROGRAM
+from autotune.inputs.demand import Demand
 from autotune.report.tensile import advice, show_step
-from autotune.report.terminal import progress
 from autotune.tensilelite.config import Study
 from autotune.tensilelite.names import arch_of
 from autotune.tensilelite.parts import Part, arch_named, find_part
 from autotune.tensilelite.runner import Runner, find_command
 from autotune.tensilelite.starts import Start, pin_starts
+from autotune.tensilelite.trajectory import RoundConfig, Trajectory, Tuning, write_rounds
 from autotune.tensilelite.tree import Tree
-from autotune.tensilelite.tune import RoundConfig, Trajectory, Tuning, write_rounds
+from autotune.terminal import progress
 
 _WORTH_KEEPING = ("winner.yaml", "logic-*/*", "runs/*/*", "runs/*/out/3_LibraryLogic/*")
 
@@ -85,7 +85,7 @@ class TensileTask(Task[Order, Searched]):
     def run(self, item: Order) -> Searched:
         folder, race, device = self.folder / item.subfolder, None, self.device or 0
         if self.bench is not None or rocm.find_program(PROGRAM) is not None:
-            bench = Bench(self.bench, device)
+            bench = BenchProgram(self.bench, device)
             race = race_gemm(item.demand, bench, self.workspace, report=progress)[0]
         study, starts = self._pin(item.demand, race, rocm.gpu_at(device))
         folder.mkdir(parents=True, exist_ok=True)
@@ -127,7 +127,7 @@ class TensileTask(Task[Order, Searched]):
             names,
             demand.gemm,
             find_part(arch, self.partition, cu_count, device),
-            workspace=demand.lent(self.workspace),
+            workspace=demand.workspace_bytes(self.workspace),
             device=device,
             lean=self.lean,
             logic=self.logic,

@@ -10,7 +10,7 @@ import torch
 
 from autotune.campaign.fleet.task import Gpus, Item, Outcome, Task
 from autotune.campaign.workload import Workload, load_workload
-from autotune.report.results import show_round
+from autotune.report.records import show_round
 from autotune.runtime.race import Effort
 
 _CODE = ("*.py", "*.yaml", "*.yml")

@@ -9,6 +9,7 @@ from typing import Any
 from autotune.campaign.triton_task import TritonTask
 from autotune.campaign.workload import Workload
 from autotune.errors import InputError, TuningError
+from autotune.inputs.shape import Shape
 from autotune.runtime.bench import KernelBench
 from autotune.runtime.device import current_target, tensor_device
 from autotune.runtime.options import call_by_name
@@ -16,7 +17,6 @@ from autotune.runtime.race import Effort
 from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tuner import Choice, Tuner
 from autotune.search.verdict import spread
-from autotune.shapes.shape import Shape
 from autotune.space.values import Point, show
 from autotune.store.records import Problem, Result, comparison
 from autotune.store.store import Store

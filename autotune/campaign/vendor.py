@@ -11,10 +11,10 @@ import torch
 from torch.cuda import tunable
 
 from autotune.hipblaslt.formats import override
-from autotune.hipblaslt.formats.base import Unfit
+from autotune.hipblaslt.formats.base import Unsupported
 from autotune.hipblaslt.formats.tunableop import TunableOpFile
-from autotune.hipblaslt.gemm import Gemm
-from autotune.hipblaslt.results import Race, stored_races
+from autotune.hipblaslt.race import Race, stored_races
+from autotune.inputs.gemm import Gemm
 from autotune.targets import Target
 
 
@@ -52,7 +52,9 @@ class Vendor:
         validators: Any = tunable.get_validators()  # Torch annotates one row, and returns many.
         file = TunableOpFile(path, "", dict(validators))
         cu_counts = (None, self._target.cu_count)
-        ours = [r for r in races if not file.misfit(r.library) and r.library.cu_count in cu_counts]
+        ours = [
+            r for r in races if not file.mismatch(r.library) and r.library.cu_count in cu_counts
+        ]
         if not ours:
             return None, f"it was raced on {races[0].library}, which this torch does not run"
         race = max(ours, key=lambda each: each.date)
@@ -60,7 +62,7 @@ class Vendor:
             return None, f"its race ended in: {race.decision}"
         try:
             row = file.add(race, race.adopted).text
-        except Unfit as cause:
+        except Unsupported as cause:
             return None, str(cause)
         file.save()
         tunable.read_file(str(path))

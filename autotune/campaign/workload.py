@@ -14,10 +14,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autotune.errors import AutotuneError, InputError, one_line, unknown, warn
+from autotune.inputs.shape import Shape
 from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tuned import Interceptor, calls_intercepted
 from autotune.runtime.tuner import Tuner
-from autotune.shapes.shape import Shape
 
 DTYPES = {
     "bf16": torch.bfloat16,

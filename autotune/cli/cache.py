@@ -5,12 +5,12 @@ import typer
 from autotune.cli import arguments
 from autotune.cli.stored import KernelName, select_races, select_records, select_standings
 from autotune.errors import InputError
-from autotune.hipblaslt.results import RACES, Race
+from autotune.hipblaslt.race import RACES, Race
 from autotune.report.gemms import print_races, race_json
-from autotune.report.results import print_record, print_records, record_json, summary_json
-from autotune.report.terminal import print_json, say
+from autotune.report.records import print_record, print_records, record_json, summary_json
 from autotune.store.store import Store
 from autotune.store.tables import read_table, write_table
+from autotune.terminal import print_json, say
 
 app = typer.Typer(help="The store of measurements and winners.", rich_markup_mode=None)
 

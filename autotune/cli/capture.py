@@ -7,10 +7,10 @@ import typer
 from autotune.cli import arguments
 from autotune.cli.problems import show_demands
 from autotune.errors import TuningError
-from autotune.files import require_writable
+from autotune.files.text import require_writable
 from autotune.hipblaslt import capture as workloads
-from autotune.hipblaslt.logs import write_log
-from autotune.report.terminal import progress
+from autotune.inputs.logs import write_log
+from autotune.terminal import progress
 
 
 def capture(

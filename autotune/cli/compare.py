@@ -6,12 +6,12 @@ import typer
 from autotune.campaign.fleet.conduct import conduct
 from autotune.campaign.standing import Standing
 from autotune.cli import arguments
-from autotune.cli.sources import demands_from
 from autotune.errors import TuningError
-from autotune.files import require_writable
+from autotune.files.text import require_writable
+from autotune.inputs.arguments import demands_from
 from autotune.report.standings import print_standings, standing_json, write_csv
-from autotune.report.terminal import print_json
 from autotune.runtime.processes import start_servers
+from autotune.terminal import print_json
 
 
 def compare(

@@ -10,7 +10,7 @@ from autotune.doctor.surroundings import (
     check_tensilelite,
 )
 from autotune.errors import TuningError
-from autotune.report.terminal import print_json, say
+from autotune.terminal import print_json, say
 
 
 def doctor(

@@ -9,18 +9,18 @@ import typer
 
 from autotune import rocm
 from autotune.cli import arguments
-from autotune.cli.sources import demands_from
 from autotune.cli.stored import select_records
 from autotune.errors import InputError, warn
-from autotune.files import read_text
+from autotune.files.text import read_text
 from autotune.hipblaslt.deploy import Placement, Selection, select_races
 from autotune.hipblaslt.exported import network_file_system, remember_export
 from autotune.hipblaslt.formats import aiter, override, tunableop
 from autotune.hipblaslt.formats.base import DeploymentFile
+from autotune.inputs.arguments import demands_from
 from autotune.report.gemms import placement_json, print_placements
-from autotune.report.results import source_of
-from autotune.report.terminal import print_json, print_table, progress
-from autotune.store.token_tables import Layout, for_aiter, for_vllm, write_token_tables
+from autotune.report.records import source_of
+from autotune.servers.config_files import Layout, for_aiter, for_vllm, write_config_files
+from autotune.terminal import print_json, print_table, progress
 
 app = typer.Typer(help="Write winners in the form that a workload reads.", rich_markup_mode=None)
 
@@ -137,7 +137,7 @@ def _export(
         progress("nothing was written")
 
 
-def _add_token_table(name: str, layout: Layout, project: str) -> None:
+def _add_config_files(name: str, layout: Layout, project: str) -> None:
     @app.command(name, help=f"A tuned Triton kernel's winners by token count, as {project} reads.")
     def command(
         out: Annotated[
@@ -153,7 +153,7 @@ def _add_token_table(name: str, layout: Layout, project: str) -> None:
         records = [r for r in stored if r.results and source_of(r.problem) == "device"]
         if not records:
             raise InputError(f"no winner of {kernel} on a GPU is stored")
-        tables = write_token_tables(out, records, by, layout, replace)
+        tables = write_config_files(out, records, by, layout, replace)
         if json:
             print_json([asdict(table) for table in tables])
         else:
@@ -161,5 +161,5 @@ def _add_token_table(name: str, layout: Layout, project: str) -> None:
             print_table(["file", "written", "kept as they were"], rows)
 
 
-_add_token_table("aiter-triton", for_aiter, "aiter")
-_add_token_table("vllm", for_vllm, "vLLM")
+_add_config_files("aiter-triton", for_aiter, "aiter")
+_add_config_files("vllm", for_vllm, "vLLM")

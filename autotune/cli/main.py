@@ -10,7 +10,7 @@ from typing import NoReturn
 import typer
 
 from autotune.errors import AutotuneError, TuningError
-from autotune.report.terminal import progress
+from autotune.terminal import progress
 
 COMMANDS = (
     *("tune", "probe", "record", "replay", "cache"),

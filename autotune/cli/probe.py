@@ -4,13 +4,13 @@ from typing import Annotated
 import typer
 
 from autotune.cli import arguments
-from autotune.cli.sources import shapes_from
 from autotune.errors import InputError
+from autotune.inputs.arguments import shapes_from
 from autotune.report.probes import print_probe, probe_json
-from autotune.report.terminal import print_json, progress
-from autotune.space.lattice import Lattice
+from autotune.space.product_domain import ProductDomain
 from autotune.space.yaml_file import write_space
 from autotune.targets import target_named
+from autotune.terminal import print_json, progress
 
 
 def probe(
@@ -50,7 +50,7 @@ def probe(
         print_json([probe_json(shape, each) for shape, each in found])
     if narrow is not None:
         last = found[-1][1]
-        if len(found) > 1 or not isinstance(last.domain, Lattice):
+        if len(found) > 1 or not isinstance(last.domain, ProductDomain):
             raise InputError("--narrow writes the space of one kernel for one shape")
         write_space(narrow, last.domain, {axis: knob.values for axis, knob in last.knobs.items()})
         progress(f"wrote {narrow}")

@@ -2,12 +2,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from autotune.cli import arguments
-from autotune.cli.sources import demands_from, shapes_from
 from autotune.errors import InputError
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.sources import NoGemms
+from autotune.inputs.arguments import demands_from, shapes_from
+from autotune.inputs.demand import Demand
+from autotune.inputs.gemm_files import NoGemms
 from autotune.report.gemms import demand_json, print_demands
-from autotune.report.terminal import print_json, print_table
+from autotune.terminal import print_json, print_table
 
 
 def problems(

@@ -6,11 +6,11 @@ import typer
 from autotune.campaign.fleet.conduct import conduct
 from autotune.campaign.race import Raced, RaceTask
 from autotune.cli import arguments
-from autotune.cli.sources import demands_from
 from autotune.errors import TuningError
-from autotune.hipblaslt.bench import SECONDS
+from autotune.hipblaslt.program import SECONDS
+from autotune.inputs.arguments import demands_from
 from autotune.report.gemms import print_races, race_json
-from autotune.report.terminal import print_json
+from autotune.terminal import print_json
 
 
 def race(

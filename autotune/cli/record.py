@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 
 from autotune.cli import arguments
-from autotune.cli.sources import shapes_from
-from autotune.report.terminal import print_json, print_table, progress
+from autotune.inputs.arguments import shapes_from
+from autotune.terminal import print_json, print_table, progress
 
 
 def record(

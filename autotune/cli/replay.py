@@ -5,11 +5,11 @@ import typer
 
 from autotune.cli import arguments
 from autotune.report.replays import print_replays, replay_json
-from autotune.report.terminal import print_json
 from autotune.search import replay as search
 from autotune.search.descent import DEFAULT_CONFIGS, Budget
 from autotune.search.landscape import read_landscape
 from autotune.spaces import FOLDER
+from autotune.terminal import print_json
 
 
 def replay(

@@ -7,9 +7,9 @@ from autotune import settings
 from autotune.cli import arguments
 from autotune.cli.stored import KernelName, select_races, select_records, select_standings
 from autotune.errors import InputError
-from autotune.files import write_atomically
+from autotune.files.text import write_atomically
 from autotune.report.page import render
-from autotune.report.terminal import print_json, say
+from autotune.terminal import print_json, say
 
 
 def report(

@@ -7,8 +7,8 @@ import typer
 
 from autotune.campaign.standing import Standing, stored_standings
 from autotune.errors import InputError, unknown
-from autotune.hipblaslt.results import RACES, Race, stored_races
-from autotune.shapes.shape import parse_shape
+from autotune.hipblaslt.race import RACES, Race, stored_races
+from autotune.inputs.shape import parse_shape
 from autotune.store.records import Record
 from autotune.store.store import Store
 

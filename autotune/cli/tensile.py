@@ -6,16 +6,16 @@ import typer
 import yaml
 
 from autotune.cli import arguments
-from autotune.cli.sources import demands_from_rank
 from autotune.cli.tensile_tune import tune
 from autotune.errors import InputError
-from autotune.files import decode_text, write_atomically
+from autotune.files.text import decode_text, write_atomically
+from autotune.inputs.arguments import demands_from_rank
 from autotune.report.tensile import decoded_json, differences, print_decoded, print_differences
-from autotune.report.terminal import print_json, progress, say
 from autotune.tensilelite.names import Decoded, arch_of
 from autotune.tensilelite.parts import arch_named, find_part
 from autotune.tensilelite.starts import pin_starts, read_name
 from autotune.tensilelite.tree import Tree
+from autotune.terminal import print_json, progress, say
 
 app = typer.Typer(help="Read, pin and tune TensileLite's kernels.", rich_markup_mode=None)
 
@@ -87,7 +87,7 @@ def pin(
         [name],
         demand.gemm,
         part,
-        workspace=demand.lent(),
+        workspace=demand.workspace_bytes(),
         lean=lean,
         logic=logic,
         tree=Tree(tree, python) if tree else None,

@@ -7,15 +7,15 @@ import typer
 from autotune.campaign.fleet.conduct import conduct
 from autotune.campaign.tensile import Order, Searched, TensileTask
 from autotune.cli import arguments
-from autotune.cli.sources import demands_from_rank
 from autotune.errors import InputError
-from autotune.hipblaslt.demand import Demand
+from autotune.inputs.arguments import demands_from_rank
+from autotune.inputs.demand import Demand
 from autotune.report.gemms import gemm_json
 from autotune.report.tensile import print_trajectory, trajectory_json
-from autotune.report.terminal import print_json, print_table, say
 from autotune.tensilelite.rounds import ROUNDS, rounds_without
 from autotune.tensilelite.runner import SECONDS
-from autotune.tensilelite.tune import RoundConfig
+from autotune.tensilelite.trajectory import RoundConfig
+from autotune.terminal import print_json, print_table, say
 
 
 def tune(

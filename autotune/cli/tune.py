@@ -4,10 +4,10 @@ import typer
 
 from autotune.campaign.fleet.conduct import conduct
 from autotune.cli import arguments
-from autotune.cli.sources import shapes_from
-from autotune.report.results import print_tuned, tuned_json
-from autotune.report.terminal import print_json
+from autotune.inputs.arguments import shapes_from
+from autotune.report.records import print_tuned, tuned_json
 from autotune.runtime.processes import start_servers
+from autotune.terminal import print_json
 
 
 def tune(

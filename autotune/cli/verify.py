@@ -13,10 +13,10 @@ from autotune.hipblaslt.deploy import Engagement, engagements
 from autotune.hipblaslt.exported import exported_files
 from autotune.programs import run_workload
 from autotune.report.gemms import engagement_json, print_engagements
-from autotune.report.results import print_uses, use_json
-from autotune.report.terminal import print_json
+from autotune.report.records import print_uses, use_json
 from autotune.settings import USAGE_LOG
 from autotune.store.usage import Use, read_uses
+from autotune.terminal import print_json
 
 
 def verify(

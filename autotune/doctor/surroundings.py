@@ -9,9 +9,9 @@ from pathlib import Path
 from autotune import settings
 from autotune.doctor.finding import Finding
 from autotune.errors import AutotuneError
-from autotune.hipblaslt.bench import HOW_TO_GET, Bench
-from autotune.hipblaslt.commands import PROGRAM
-from autotune.hipblaslt.results import stored_races
+from autotune.hipblaslt.program import HOW_TO_GET, BenchProgram
+from autotune.hipblaslt.race import stored_races
+from autotune.inputs.bench_commands import PROGRAM
 from autotune.rocm import find_program
 from autotune.store.store import Store
 from autotune.tensilelite.runner import find_command
@@ -51,7 +51,7 @@ def check_bench(path: Path | None) -> Finding:
     if path is None and find_program(PROGRAM) is None:
         return Finding(PROGRAM, "note", "not found; `race` needs it", HOW_TO_GET)
     try:
-        return Finding(PROGRAM, "ok", str(Bench(path, seconds=120).library))
+        return Finding(PROGRAM, "ok", str(BenchProgram(path, seconds=120).library))
     except AutotuneError as error:
         return Finding(PROGRAM, "problem", str(error).partition(". ")[0], HOW_TO_GET)
 

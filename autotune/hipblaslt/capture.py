@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.logs import read_logs
+from autotune.inputs.demand import Demand
+from autotune.inputs.logs import read_logs
 from autotune.programs import run_workload
 
 # Commands, and the trace for its workspace size. Mask 64 is written only at a normal exit, which

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autotune.errors import InputError
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.formats.base import DeploymentFile, Unfit
-from autotune.hipblaslt.gemm import Gemm
+from autotune.hipblaslt.formats.base import DeploymentFile, Unsupported
 from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.results import Race, Solution, folder, stored_races
+from autotune.hipblaslt.race import Race, Solution, folder, stored_races
+from autotune.inputs.demand import Demand
+from autotune.inputs.gemm import Gemm
 
 Placed = Literal["written", "already there", "kept", "collision", "unfit", "no gain", "not raced"]
 
@@ -37,7 +37,7 @@ class Selection:
 
     def place(self, file: DeploymentFile, replace: bool = False) -> list[Placement]:
         """Add the adopted winners to a file's entries, and say what became of every GEMM."""
-        if cause := file.misfit(self.library):
+        if cause := file.mismatch(self.library):
             raise InputError(
                 f"{cause}, but the races ran on {self.library}; an index means something else in "
                 "every other build"
@@ -45,7 +45,7 @@ class Selection:
         sharing: _Sharing = defaultdict(list)
         raced = [(race.gemm, race.winner) for race in self.races]
         for gemm, winner in [*raced, *((gemm, None) for gemm in self.unraced)]:
-            with suppress(Unfit):
+            with suppress(Unsupported):
                 sharing[file.key(gemm)].append((gemm, winner))
         placements = [_place(file, race, sharing, replace) for race in self.races]
         return placements + [Placement(gemm, "not raced") for gemm in self.unraced]
@@ -70,7 +70,7 @@ def _place(file: DeploymentFile, race: Race, sharing: _Sharing, replace: bool) -
         return Placement(gemm, "no gain", reason=race.decision)
     try:
         key = file.key(gemm)
-    except Unfit as cause:
+    except Unsupported as cause:
         return Placement(gemm, "unfit", winner.index, str(cause))
     # The row would also serve a GEMM on which its solution was never timed or checked.
     for other, theirs in sharing[key]:
@@ -78,7 +78,7 @@ def _place(file: DeploymentFile, race: Race, sharing: _Sharing, replace: bool) -
             wish = f"wants solution {theirs.index}" if theirs else "has no winner"
             reason = f"the file cannot tell it from {other}, which {wish}"
             return Placement(gemm, "collision", winner.index, reason)
-    if present := {entry.index for entry in file.entries if entry.key == key}:
+    if present := {entry.index for entry in file.lines if entry.key == key}:
         if present == {winner.index}:
             return Placement(gemm, "already there", winner.index)
         if not replace:
@@ -106,10 +106,10 @@ def engagements(files: Iterable[DeploymentFile], demands: Sequence[Demand]) -> I
     for file in files:
         calls = defaultdict(list)
         for demand in demands:
-            with suppress(Unfit):
+            with suppress(Unsupported):
                 calls[file.key(demand.gemm)].append(demand)
         indices = defaultdict(set)  # A key may have several rows, for several GPUs or as fallbacks.
-        rows = [(e.key, e.gemm, e.index) for e in file.entries if e.gemm and e.index is not None]
+        rows = [(e.key, e.gemm, e.index) for e in file.lines if e.gemm and e.index is not None]
         for key, _, index in rows:
             indices[key].add(index)
         for key, gemm, index in {row[0]: row for row in rows}.values():

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from autotune import rocm
 from autotune.errors import InputError, warn
-from autotune.files import read_text, write_atomically
+from autotune.files.text import read_text, write_atomically
 from autotune.hipblaslt.formats import aiter, override, tunableop
 from autotune.hipblaslt.formats.base import DeploymentFile
-from autotune.hipblaslt.results import folder
+from autotune.hipblaslt.race import folder
 from autotune.store.documents import read_document
 from autotune.store.records import dumps
 

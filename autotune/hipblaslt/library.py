@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from autotune.hipblaslt.datatypes import on_device
-from autotune.hipblaslt.gemm import OPERAND_TYPES, Gemm
+from autotune.inputs.datatypes import on_device
+from autotune.inputs.gemm import OPERAND_TYPES, Gemm
 
 _ROCM_6_4, _ROCM_7 = 1200, 100_000
 

@@ -1,230 +1,91 @@
-"""Racing a GEMM's solutions. The race only nominates; checks and interleaved replays decide."""
+"""Finished races on disk: `hipblaslt/<arch>-<build>/<sizes>-<id>.json` in the store's folder."""
 
-import math
-import random
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
 
-from autotune.errors import warn
-from autotune.hipblaslt.bench import Bench, Run
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.output import Row
-from autotune.hipblaslt.results import Decision, Race, Solution, load_race, save_race
-from autotune.search.verdict import spread
-from autotune.store.records import comparison, now
-from autotune.targets import family_of
+from autotune import settings
+from autotune.fingerprint import digest
+from autotune.hipblaslt.library import Library
+from autotune.inputs.gemm import Gemm
+from autotune.store.documents import file_name, locate, own_files, read_document, write_document
+from autotune.store.records import Comparison
 
-FINALISTS = 3
-MOST_CHECKS = 32
-"""Half of a GEMM's solutions have been seen to be wrong, and skipped work looks fast."""
-HEAT_REPLAYS = 3
-FINAL_REPLAYS = 9
+RACES = "hipblaslt"
+"""Their folder, and the name that `cache` knows them by."""
+
+Decision = Literal[
+    "adopt", "keep the default", "no correct solution", "nothing to deploy", "failed"
+]
 
 
-def race_gemm(
-    demand: Demand,
-    bench: Bench,
-    workspace: int | None = None,
-    retune: bool = False,
-    report: Callable[[str], None] = lambda step: None,
-) -> tuple[Race, bool]:
-    """A GEMM's race on this build, and whether it was run now rather than found in the store."""
-    workspace = demand.lent(workspace)
-    stored = load_race(demand.gemm, bench.library)
-    if stored and stored.decision != "failed" and stored.workspace == workspace and not retune:
-        return stored, False
-    # A log of a workload that already runs our winner says nothing about the default.
-    is_ours = stored and stored.adopted and stored.adopted.index == demand.index
-    race = _Contest(demand, bench, workspace, report).run(None if is_ours else demand.index)
-    if not (stored and race.decision == "failed"):
-        try:
-            save_race(race)
-        except OSError as error:
-            warn(f"the result cannot be stored: {error}")
-    return race, True
+@dataclass(frozen=True)
+class Solution:
+    index: int
+    name: str = ""
+    raced_us: float | None = None
+    """From the race, which runs hot and picks the luckiest of many. It decides nothing."""
+    us: float | None = None
+    """The median of its replays."""
+    spread: float | None = None
+    fault: str | None = None
 
 
-class _Abandoned(Exception):
-    """The race cannot be decided."""
+@dataclass(frozen=True)
+class Race:
+    gemm: Gemm
+    library: Library
+    workspace: int
+    date: str
+    decision: Decision
+    timed: int = 0
+    """How many solutions the race timed."""
+    default: Solution | None = None
+    challenger: Solution | None = None
+    """The fastest correct solution other than the default."""
+    gain: Comparison | None = None
+    """The challenger against the default, from replays that did not choose it."""
+    others: list[Solution] = field(default_factory=list)
+    """The other finalists, and the fast solutions that failed their check."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def winner(self) -> Solution | None:
+        """What should run."""
+        return {"adopt": self.challenger, "keep the default": self.default}.get(self.decision)
+
+    @property
+    def replayed(self) -> list[Solution]:
+        """The correct solutions that have a time to trust, the fastest first."""
+        solutions = filter(None, [self.challenger, self.default, *self.others])
+        return sorted((s for s in solutions if s.us and not s.fault), key=lambda s: s.us or 0)
+
+    @property
+    def adopted(self) -> Solution | None:
+        return self.challenger if self.decision == "adopt" else None
 
 
-class _Contest:
-    def __init__(
-        self, demand: Demand, bench: Bench, workspace: int, report: Callable[[str], None]
-    ) -> None:
-        self.gemm = demand.gemm
-        self.bench = bench
-        self.workspace = workspace
-        self.report = report
-        self.target = family_of(bench.library.gfx)
-        self.solutions: dict[int, Solution] = {}
-        self.notes: list[str] = []
-        self.timed = 0
-        self.rough_us = 0.0
-
-    def run(self, logged: int | None) -> Race:
-        if self.gemm.is_grouped:
-            return self._result("nothing to deploy", "no deployment format holds a grouped GEMM")
-        try:
-            return self._decide(logged)
-        except _Abandoned as cause:
-            return self._result("failed", str(cause))
-
-    def _decide(self, logged: int | None) -> Race:
-        first = self.bench.default(self.gemm, self.workspace)
-        if first.failure or first.rows[0].us is None:
-            raise _Abandoned(f"the default does not run: {first.failure or 'it has no time'}")
-        pick, self.rough_us = first.rows[0], first.rows[0].us
-        ranking = self._nominate()
-        if self.gemm.is_mx or pick.index is None or pick.index < 0:
-            return self._result("nothing to deploy", _without_indices(ranking))
-        self._enter([pick, *ranking])
-        default = self._baseline(pick.index, logged)
-
-        self.report("checking the default and the fastest against the CPU")
-        is_sound = self._check(default)
-        rivals = sorted(set(self.solutions) - {default}, key=self._raced_us)[:MOST_CHECKS]
-        finalists: list[int] = []
-        for index in rivals:
-            if len(finalists) < FINALISTS and self._check(index):
-                finalists.append(index)
-
-        self.report(f"replaying {len(finalists) + is_sound} solutions in turns")
-        baseline = [default] * is_sound
-        heat = self._replay([*baseline, *finalists], HEAT_REPLAYS)
-        for challenger in sorted(set(heat) - {default}, key=lambda i: statistics.median(heat[i])):
-            final = self._replay([*baseline, challenger], FINAL_REPLAYS)
-            if challenger in final:
-                return self._judge(default, challenger, final)
-        if default in heat:
-            return self._result("keep the default", "it has no correct rival", default)
-        checked = len(rivals) + 1
-        return self._result("no correct solution", f"all {checked} that were checked fail", default)
-
-    def _nominate(self) -> list[Row]:
-        self.report("racing every solution")
-        run = self.bench.race(self.gemm, self.workspace, self.rough_us)
-        rows = [row for row in run.rows if row.us is not None]
-        self.timed = len(rows)
-        if run.failure and not rows:
-            raise _Abandoned(f"the race failed: {run.failure}")
-        if run.failure:
-            of = f" of {run.offered}" if run.offered else ""
-            self.notes.append(f"the race ended after {len(rows)}{of} solutions: {run.failure}")
-        if (
-            run.rotated_copies
-            and run.rotated_copies * self.gemm.work.bytes < self.target.cache_bytes
-        ):
-            self.notes.append(
-                "its operands could not be rotated out of the cache, so times are warm"
-            )
-        return rows
-
-    def _enter(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            # No deployment format takes an index below 1.
-            if row.index is not None and (row.index > 0 or row is rows[0]):
-                raced_us = None if row is rows[0] else row.us
-                self.solutions[row.index] = Solution(row.index, row.name, raced_us)
-
-    def _baseline(self, pick: int, logged: int | None) -> int:
-        """What the workload really ran is the default, if this build has it."""
-        if logged is None or logged == pick:
-            return pick
-        row = _row_of(self.bench.replay(self.gemm, self.workspace, logged, self.rough_us), logged)
-        if row is None:
-            self.notes.append(
-                f"the workload ran solution {logged}, which this bench cannot run: if they load "
-                "different builds of the library, no index from this race will work there"
-            )
-            return pick
-        self.notes.append(f"the workload ran solution {logged}, though this bench picks {pick}")
-        self.solutions.setdefault(logged, Solution(logged, row.name))
-        return logged
-
-    def _raced_us(self, index: int) -> float:
-        return self.solutions[index].raced_us or math.inf
-
-    def _check(self, index: int) -> bool:
-        run = self.bench.verify(self.gemm, self.workspace, index)
-        row = _row_of(run, index)
-        if run.timed_out:
-            raise _Abandoned(f"the check against the CPU was {run.failure}; raise --seconds")
-        if row is not None and row.error is None:
-            raise _Abandoned("this bench printed no check against the CPU")
-        fault = _why_not(run) if row is None else row.fault(self.gemm)
-        self._update(index, fault=fault)
-        return fault is None
-
-    def _replay(self, indices: list[int], times: int) -> dict[int, list[float]]:
-        """Samples of those that never fail. Each is a process, since the bench gives one mean."""
-        samples: dict[int, list[float]] = {index: [] for index in indices}
-        least_us = self.target.fastest_possible_us(self.gemm.work)
-        for _ in range(times):
-            for index in random.Random().sample(list(samples), len(samples)):
-                run = self.bench.replay(self.gemm, self.workspace, index, self.rough_us)
-                row = _row_of(run, index)
-                us = row.us if row else None
-                if us is not None and us >= least_us:
-                    samples[index].append(us)
-                    continue
-                del samples[index]
-                too_fast = f"{us} us is less than the hardware's peak allows"
-                self._update(index, fault=_why_not(run) if us is None else too_fast)
-        for index, each in samples.items():
-            self._update(index, us=statistics.median(each), spread=spread(each))
-        return samples
-
-    def _judge(self, default: int, challenger: int, final: dict[int, list[float]]) -> Race:
-        baseline = self.solutions[default]
-        if default not in final:
-            return self._result(
-                "adopt", f"the default fails: {baseline.fault}", default, challenger
-            )
-        gain = comparison("default", final[challenger], final[default])
-        decision: Decision = "adopt" if gain.verdict == "faster" else "keep the default"
-        return replace(self._result(decision, None, default, challenger), gain=gain)
-
-    def _update(self, index: int, **changes: Any) -> None:
-        self.solutions[index] = replace(self.solutions[index], **changes)
-
-    def _result(
-        self,
-        decision: Decision,
-        note: str | None,
-        default: int | None = None,
-        challenger: int | None = None,
-    ) -> Race:
-        others = [s for i, s in self.solutions.items() if i not in (default, challenger)]
-        return Race(
-            self.gemm,
-            self.bench.library,
-            self.workspace,
-            now(),
-            decision,
-            self.timed,
-            None if default is None else self.solutions[default],
-            None if challenger is None else self.solutions[challenger],
-            others=[solution for solution in others if solution.us or solution.fault],
-            notes=[*self.notes, *filter(None, [note])],
-        )
+def folder() -> Path:
+    return settings.cache_dir() / RACES
 
 
-def _row_of(run: Run, index: int) -> Row | None:
-    """Exit status 0 proves nothing: only a row for the very index asked for does."""
-    return None if run.failure else next((row for row in run.rows if row.index == index), None)
+def load_race(gemm: Gemm, library: Library) -> Race | None:
+    return _locate(gemm, library)[1]
 
 
-def _why_not(run: Run) -> str:
-    return run.failure or "the bench gave no time for this index"
+def save_race(race: Race) -> None:
+    write_document(_locate(race.gemm, race.library)[0], race)
 
 
-def _without_indices(ranking: Sequence[Row]) -> str:
-    times = [row.us or math.inf for row in ranking]
-    place = sum(us < times[0] for us in times) + 1 if times else 1
-    return (
-        f"the library's own pick came {place} of {len(times)} in the race, and these solutions "
-        "have no index that a file could name"
-    )
+def race_paths() -> list[Path]:
+    return own_files(folder(), "*/*.json")
+
+
+def stored_races() -> dict[Path, Race]:
+    return {path: race for path in race_paths() if (race := read_document(path, Race))}
+
+
+def _locate(gemm: Gemm, library: Library) -> tuple[Path, Race | None]:
+    build = file_name(f"{library.gfx}-{library.git}-{digest(asdict(library))[:8]}")
+    stem = folder() / build / f"{gemm.m}x{gemm.n}x{gemm.k}-{gemm.id}"
+    return locate(stem, Race, lambda race: (race.gemm.id, race.library) == (gemm.id, library))

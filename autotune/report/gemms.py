@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from autotune.hipblaslt.demand import Demand
 from autotune.hipblaslt.deploy import Engagement, Placement
-from autotune.hipblaslt.gemm import Gemm
-from autotune.hipblaslt.results import Race, Solution
-from autotune.report.terminal import duration, print_table, say
+from autotune.hipblaslt.race import Race, Solution
+from autotune.inputs.demand import Demand
+from autotune.inputs.gemm import Gemm
 from autotune.tensilelite.names import tile_of
+from autotune.terminal import duration, print_table, say
 
 
 def gemm_json(gemm: Gemm) -> dict[str, Any]:

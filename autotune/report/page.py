@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 import jinja2
 
 from autotune.campaign.standing import Standing
-from autotune.hipblaslt.results import Race
-from autotune.report import findings, gemms, results, standings
-from autotune.report.terminal import duration, printable
+from autotune.hipblaslt.race import Race
+from autotune.report import findings, gemms, standings
+from autotune.report.records import provenance
 from autotune.search.verdict import spread
 from autotune.space.keys import is_number
 from autotune.space.values import changes, show
 from autotune.store.records import Comparison, Record, Result, now
+from autotune.terminal import duration, printable
 
 WIDEST_RATIO = 1.5
 """A bar is full at this speed-up, or at its inverse."""
@@ -113,7 +114,7 @@ def _reach(speedup: float) -> float:
 def _setting(search: Search) -> tuple[str, str, str]:
     problem, software = search.record.problem, search.result.software or {}
     versions = ", ".join(f"{name} {version}" for name, version in software.items())
-    return results.provenance(problem), versions, problem.timer
+    return provenance(problem), versions, problem.timer
 
 
 def _compared(compared: Sequence[Standing], searches: Sequence[Search]) -> list[Table]:
@@ -156,5 +157,5 @@ def _tuned(searches: Sequence[Search], compared: Sequence[Standing]) -> list[Tab
             }
             winner = {"faster": "triton", "slower": "library"}.get(gain.verdict, "tie")
             duel = Duel(search.name, search.sizes, search.anchor, times, gain, winner)
-            duels[f"{problem.kernel}: {results.provenance(problem)}"].append(duel)
+            duels[f"{problem.kernel}: {provenance(problem)}"].append(duel)
     return [Table(title, "library", own) for title, own in duels.items()]

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from autotune.report.terminal import print_table, say
-from autotune.shapes.shape import Shape
+from autotune.inputs.shape import Shape
 from autotune.space.values import changes, encode, show
+from autotune.terminal import print_table, say
 
 if TYPE_CHECKING:
     from autotune.runtime.probe import Probe

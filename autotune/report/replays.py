@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.report.terminal import duration, print_table, say
 from autotune.search.replay import Replay
+from autotune.terminal import duration, print_table, say
 
 
 def replay_json(replay: Replay) -> dict[str, Any]:

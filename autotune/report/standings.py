@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from autotune.campaign.standing import Standing, Venue
-from autotune.files import write_atomically
+from autotune.files.delimited import csv_line
+from autotune.files.text import write_atomically
 from autotune.report.gemms import gemm_json, torch_shape
-from autotune.report.terminal import duration, print_table, say
 from autotune.search.verdict import spread
 from autotune.space.values import show
-from autotune.tables import csv_line
 from autotune.tensilelite.names import tile_of
+from autotune.terminal import duration, print_table, say
 
 _ARMS = ("triton", "library", "raced")
 _CSV_PROBLEM = ("name", "M", "N", "K", "layout", "batch_count", "a_type", "bias_vector", "count")

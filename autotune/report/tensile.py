@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from autotune.report.terminal import duration, print_table, progress, say
 from autotune.space.values import encode, show
 from autotune.tensilelite.names import Decoded, describe
 from autotune.tensilelite.parts import Part
-from autotune.tensilelite.tune import Step, Trajectory
+from autotune.tensilelite.trajectory import Step, Trajectory
+from autotune.terminal import duration, print_table, progress, say
 
 _LOGIC = "library/src/amd_detail/rocblaslt/src/Tensile/Logic/asm_full"
 

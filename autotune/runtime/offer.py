@@ -11,7 +11,7 @@ from autotune.fingerprint import fingerprint
 from autotune.runtime.options import Options
 from autotune.runtime.subject import Call, Candidate, Subject
 from autotune.space.domain import Domain
-from autotune.space.listing import Listing
+from autotune.space.list_domain import ListDomain
 from autotune.space.rules import LAUNCH_RULES
 from autotune.space.space import list_points, to_config
 from autotune.space.values import Point
@@ -41,18 +41,18 @@ def make_offer(subject: Subject, options: Options, call: Call, target: Target) -
     configs, regime = options.configs, None
     if options.space is not None:
         arguments = {n: v for n, v in call.named.items() if n not in options.tuned_names}
-        lattice = options.space.bind(target, arguments, subject.parameters)
+        domain = options.space.bind(target, arguments, subject.parameters)
         if not options.prune_configs_by:
-            return Offer(subject, call, target, lattice, {})
+            return Offer(subject, call, target, domain, {})
         # Triton's pruning callbacks can only be given a list.
-        points = dict.fromkeys([lattice.start, *list_points(lattice)])
-        configs, regime = [to_config(point, target) for point in points], lattice.regime
+        points = dict.fromkeys([domain.start, *list_points(domain)])
+        configs, regime = [to_config(point, target) for point in points], domain.regime
 
     listed = {point_of(config): config for config in configs}
     kept = {point_of(c): c for c in prune(subject, options, call, configs)}
     reasons = {point: _unlaunchable(point, target) for point in kept}
     reasons |= {point: "prune_configs_by" for point in listed if point not in kept}
-    listing = Listing(listed, reasons, fingerprint((*options.prune_configs_by.items(),)), regime)
+    listing = ListDomain(listed, reasons, fingerprint((*options.prune_configs_by.items(),)), regime)
     return Offer(subject, call, target, listing, listed | kept)
 
 

@@ -14,7 +14,7 @@ from autotune.runtime.subject import Call
 from autotune.runtime.tuner import Tuner
 from autotune.search.bench import Status
 from autotune.space.domain import Domain
-from autotune.space.lattice import SCAN_LIMIT, Lattice
+from autotune.space.product_domain import SCAN_LIMIT, ProductDomain
 from autotune.space.values import Point
 from autotune.targets import Target
 
@@ -56,7 +56,7 @@ class Probe(list[ProbeRecord]):
         self.kernel = offer.subject.name
         self.target = offer.target
         self.domain = offer.domain
-        self.census = offer.domain.census()
+        self.census = offer.domain.rule_shares()
         self.inert_knobs = builder.inert_knobs()
         self.knobs: dict[str, Knob] = {}
         """Filled by a probe that moved one knob at a time."""
@@ -96,7 +96,7 @@ def probe(
 
 def _nearest(domain: Domain, limit: int | None) -> list[Point]:
     points = domain.points()
-    if isinstance(domain, Lattice):
+    if isinstance(domain, ProductDomain):
         limit = limit or DEFAULT_LIMIT
         if domain.size <= SCAN_LIMIT and not any(domain.allowed(domain.points())):
             return list(points)
@@ -112,7 +112,7 @@ def _nearest(domain: Domain, limit: int | None) -> list[Point]:
 
 
 def _single_moves(domain: Domain) -> dict[str, list[Point]]:
-    if not isinstance(domain, Lattice):
+    if not isinstance(domain, ProductDomain):
         raise InputError("moving one knob at a time needs a space, not a list of configs")
     return {
         axis: [Point({**domain.start, axis: value}) for value in values]

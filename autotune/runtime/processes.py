@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from autotune import settings
-from autotune.programs import epitaph
+from autotune.programs import describe_exit
 
 
 def own_environment() -> dict[str, str]:
@@ -88,7 +88,7 @@ class Helper:
         self._process.kill()
         code = self._process.wait()
         self._log.seek(0)
-        return epitaph(code, self._log.read().decode(errors="replace"))
+        return describe_exit(code, self._log.read().decode(errors="replace"))
 
 
 COMPILE_SERVER = Helper("autotune.runtime.compiler")

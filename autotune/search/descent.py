@@ -22,7 +22,7 @@ DEFAULT_CONFIGS = 100
 FINALISTS = 3
 
 
-class Terrain(Protocol):
+class Searchable(Protocol):
     """What the descent needs of a space. `Domain` says what each part means."""
 
     @property
@@ -31,7 +31,7 @@ class Terrain(Protocol):
     def rounds(self) -> Mapping[str, tuple[str, ...]]: ...
     def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterable[Point]: ...
     def rejection(self, point: Point) -> str | None: ...
-    def misgivings(self, point: Point) -> int: ...
+    def broken_preferences(self, point: Point) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Descent:
 
 
 def descend(
-    domain: Terrain,
+    domain: Searchable,
     bench: Bench,
     budget: Budget,
     *,
@@ -93,11 +93,15 @@ def descend(
     search = _Search(bench, budget, start, ranker, on_sweep, on_round)
 
     def candidates(axes: Sequence[str] | None, is_picky: bool = True) -> Iterator[Point]:
-        bar = domain.misgivings(search.centre) if is_picky else math.inf
+        bar = domain.broken_preferences(search.centre) if is_picky else math.inf
 
         def admits(point: Point) -> bool:
             is_new = search.is_untried(point) and not is_old(point)
-            return is_new and domain.rejection(point) is None and domain.misgivings(point) <= bar
+            return (
+                is_new
+                and domain.rejection(point) is None
+                and domain.broken_preferences(point) <= bar
+            )
 
         if ranker is not None:
             yield from ranker.rank(search.centre, axes, admits)

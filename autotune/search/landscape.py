@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.files import write_atomically
+from autotune.files.delimited import read_rows
+from autotune.files.text import write_atomically
 from autotune.space.values import Point, show
-from autotune.tables import read_rows
 
 Timings = dict[Point, tuple[float, ...]]
 Landscape = dict[str, Timings]

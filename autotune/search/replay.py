@@ -14,7 +14,7 @@ from autotune.search.landscape import Landscape, Timings, sizes_of
 from autotune.search.ranking import Ranker
 from autotune.space.domain import axes_of, sample_of
 from autotune.space.keys import WARM_STARTS, distance
-from autotune.space.lattice import Lattice
+from autotune.space.product_domain import ProductDomain
 from autotune.space.values import Point
 
 
@@ -72,7 +72,7 @@ class RecordedBench:
         return Outcome(samples=tuple(self._random.choices(self._timings[point], k=count)))
 
 
-class _RecordedSpace(Lattice):
+class _RecordedSpace(ProductDomain):
     """The rows of one problem, as a space."""
 
     def __init__(self, problem: str, timings: Timings) -> None:
@@ -90,5 +90,5 @@ class _RecordedSpace(Lattice):
 
     @property
     def start(self) -> Point:
-        recorded = self.allowed(self.around(self.wished_start))
+        recorded = self.allowed(self.around(self.declared_start))
         return next(recorded, next(iter(self._timings)))

@@ -12,7 +12,7 @@ from autotune.space.values import Point, distinct, text_of
 
 
 @dataclass(frozen=True)
-class Census:
+class RuleShares:
     """The share of all points that each rule removes, of those that earlier rules left."""
 
     size: int
@@ -72,7 +72,7 @@ class Domain(ABC):
     def rejection(self, point: Point) -> str | None:
         """The reason why a point may not run, if there is one."""
 
-    def misgivings(self, point: Point) -> int:
+    def broken_preferences(self, point: Point) -> int:
         """How many rules of thumb a point breaks. They order the search and drop nothing."""
         return 0
 
@@ -81,7 +81,7 @@ class Domain(ABC):
         """The allowed point that a stored config stands for."""
 
     @abstractmethod
-    def census(self) -> Census: ...
+    def rule_shares(self) -> RuleShares: ...
 
     @abstractmethod
     def outline(self) -> dict[str, Any]:

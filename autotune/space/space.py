@@ -7,8 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autotune.errors import InputError, closest, unknown
-from autotune.space.lattice import Lattice
+from autotune.errors import InputError, closest, errors_at, unknown
+from autotune.space.product_domain import ProductDomain
 from autotune.space.rounds import Rounds, named_rounds
 from autotune.space.rules import LAUNCH_RULES, Condition, Conditions, Rule, rules_from
 from autotune.space.values import Point, distinct, encode, show, text_of
@@ -103,10 +103,8 @@ class Space:
     def load(cls, path: str | os.PathLike[str]) -> "Space":
         """Read a space from a YAML file."""
         fields, regimes = read_space(Path(path))
-        try:
+        with errors_at(path):
             return cls(**fields, regimes=[Regime(name, **r) for name, r in regimes.items()])
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
 
     def _check_mentions(self, part: Regime) -> None:
         for axis in itertools.chain(part.start, *part.rounds.values()):
@@ -146,22 +144,22 @@ class Space:
 
     def bind(
         self, target: Target, arguments: Mapping[str, Any], declared: Collection[str] = ()
-    ) -> Lattice:
+    ) -> ProductDomain:
         """The points open to one call. Knobs that the kernel has `declared` stay on any target."""
         scope = {**target.facts, **arguments}
         regime = next(part for part in self._parts if part.when.holds(scope))
         if not (regime.axes or self._base.axes):
             raise InputError("no regime suits this call, and the space has no axes of its own")
-        return self._lattice(regime, target, arguments, declared)
+        return self._product(regime, target, arguments, declared)
 
-    def _lattice(
+    def _product(
         self,
         regime: Regime,
         target: Target,
         arguments: Mapping[str, Any],
         declared: Collection[str] = (),
         skip_undecidable: bool = False,
-    ) -> Lattice:
+    ) -> ProductDomain:
         parts = dict.fromkeys((self._base, regime))
         axes = {
             axis: values
@@ -170,7 +168,7 @@ class Space:
         }
         defaults = _KNOB_DEFAULTS | {"num_stages": target.default_stages}
         scope = {**defaults, **target.facts, **arguments}
-        wishes = [*defaults.items(), *self._base.start.items(), *regime.start.items()]
+        starts = [*defaults.items(), *self._base.start.items(), *regime.start.items()]
         # A rule about an axis that only other regimes have says nothing about this one.
         absent = set(self.axis_names) - axes.keys() - scope.keys()
 
@@ -179,13 +177,13 @@ class Space:
                 return [rule for rule in rules if set(rule.reads) <= axes.keys() | scope.keys()]
             return [rule for rule in rules if absent.isdisjoint(rule.reads)]
 
-        return Lattice(
+        return ProductDomain(
             axes,
             constraints=applicable(itertools.chain(LAUNCH_RULES, *(p.constraints for p in parts))),
             preferences=applicable(itertools.chain(*(part.prefer for part in parts))),
             scope=scope,
             rounds=self._base.rounds | regime.rounds,
-            start={axis: value for axis, value in wishes if _among(value, axes.get(axis, ()))},
+            start={axis: value for axis, value in starts if _among(value, axes.get(axis, ()))},
             regime=regime.name if self.regimes else None,
         )
 
@@ -202,25 +200,25 @@ class Space:
             target = import_module("autotune").current_target()
         target = target_named(target)
         scope = {**target.facts, **arguments}
-        lattices = []
+        domains = []
         for regime in self._parts:
             decidable = scope.keys() >= set(regime.when.reads)
             if not decidable or regime.when.holds(scope):
-                lattices.append(self._lattice(regime, target, arguments, skip_undecidable=True))
+                domains.append(self._product(regime, target, arguments, skip_undecidable=True))
                 if decidable:
                     break
-        points = list_points(*(lattice for lattice in lattices if lattice.axes))
+        points = list_points(*(domain for domain in domains if domain.axes))
         return [to_config(point, target) for point in points]
 
 
-def list_points(*lattices: Lattice) -> list[Point]:
+def list_points(*domains: ProductDomain) -> list[Point]:
     """All allowed points, for the few uses that cannot do without a list."""
-    if (size := sum(lattice.size for lattice in lattices)) > MAX_LISTED:
+    if (size := sum(domain.size for domain in domains)) > MAX_LISTED:
         raise InputError(
             f"the space has {size:,} points, too many to list (the limit is {MAX_LISTED:,}); "
             "narrow it, or let @autotune(space=...) search it"
         )
-    return list(dict.fromkeys(p for each in lattices for p in each.allowed(each.points())))
+    return list(dict.fromkeys(p for each in domains for p in each.allowed(each.points())))
 
 
 def to_config(point: Point, target: Target) -> "triton.Config":

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from autotune.errors import InputError, unknown, warn
-from autotune.files import read_text, write_atomically
-from autotune.nested import compose, construct, faults_located
-from autotune.space.lattice import Lattice
+from autotune.files.text import read_text, write_atomically
+from autotune.files.yaml_nodes import compose, construct, errors_located
+from autotune.space.product_domain import ProductDomain
 from autotune.space.rules import LAUNCH_RULES, Rule
 from autotune.space.values import decode, encode
 
@@ -22,7 +22,7 @@ _FIELDS = ("axes", "constraints", "prefer", "rounds", "start")
 def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """The space's own fields, and each regime's by name."""
     text = read_text(path, MAX_BYTES)
-    with faults_located(path):
+    with errors_located(path):
         fields = _section("a space", construct(compose(text, MAX_VALUES)), (*_FIELDS, "regimes"))
         regimes = fields.pop("regimes", {})
         if not isinstance(regimes, dict):
@@ -33,9 +33,9 @@ def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         }
 
 
-def write_space(path: Path, lattice: Lattice, narrowed: Mapping[str, Sequence[Any]]) -> None:
+def write_space(path: Path, domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> None:
     """Write the space that one call saw, with the `narrowed` axes in place of its own."""
-    axes = {axis: encode(list(values)) for axis, values in {**lattice.axes, **narrowed}.items()}
+    axes = {axis: encode(list(values)) for axis, values in {**domain.axes, **narrowed}.items()}
     for axis, values in axes.items():
         try:
             decode(values)
@@ -43,10 +43,10 @@ def write_space(path: Path, lattice: Lattice, narrowed: Mapping[str, Sequence[An
             raise InputError(f"the values of {axis} cannot be written as YAML") from None
     fields = {
         "axes": axes,
-        "constraints": _expressions(lattice.constraints),
-        "prefer": _expressions(lattice.preferences),
-        "rounds": {n: [a for a in group if a in axes] for n, group in lattice.given_rounds.items()},
-        "start": lattice.start.data,
+        "constraints": _expressions(domain.constraints),
+        "prefer": _expressions(domain.preferences),
+        "rounds": {n: [a for a in group if a in axes] for n, group in domain.given_rounds.items()},
+        "start": domain.start.data,
     }
     given = {name: field for name, field in fields.items() if field}
     write_atomically(path, yaml.safe_dump(given, default_flow_style=None, sort_keys=False))

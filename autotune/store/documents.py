@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from autotune.errors import InputError, StoreError, warn
-from autotune.files import read_text, write_atomically
+from autotune.files.text import read_text, write_atomically
 from autotune.store.records import dumps, loads
 
 Document = TypeVar("Document")

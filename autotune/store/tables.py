@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from autotune.errors import StoreError
-from autotune.files import read_text, write_atomically
+from autotune.files.text import read_text, write_atomically
 from autotune.store.records import Record, dumps, loads
 
 

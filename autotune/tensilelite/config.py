@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from autotune.hipblaslt.demand import TORCH_WORKSPACE
-from autotune.hipblaslt.gemm import Gemm
+from autotune.inputs.demand import TORCH_WORKSPACE
+from autotune.inputs.gemm import Gemm
 from autotune.targets import MIB, family_of
 from autotune.tensilelite.names import Decoded, wave_size
 from autotune.tensilelite.parameters import AUTO, LEGAL_INPUTS, SWITCHES, Parameters

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from autotune.errors import InputError, warn
-from autotune.files import read_text
-from autotune.nested import LOADER
+from autotune.files.text import read_text
+from autotune.files.yaml_nodes import LOADER
 from autotune.tensilelite import parameters as known
 from autotune.tensilelite.names import DEPTH, Decoded
 from autotune.tensilelite.parameters import Parameters

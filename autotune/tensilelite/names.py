@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.files import uncoloured
+from autotune.files.text import uncoloured
 from autotune.tensilelite import parameters as known
 from autotune.tensilelite.instructions import Instruction, depths, instruction_for, is_rdna
 from autotune.tensilelite.parameters import Parameters, capitals
@@ -59,7 +59,7 @@ def decode(text: str, arch: str | None = None) -> Decoded:
     tuning = _CUSTOM_TUNING.search(name)
     match = _match(_CUSTOM_TUNING.sub("", name).removesuffix(".kd"))
     problem, unknown = read_prefix(match["prefix"])
-    parameters, strangers = _read_tokens(match["tokens"])
+    parameters, unknown_names = _read_tokens(match["tokens"])
     if match["schedule"]:
         parameters["UseCustomMainLoopSchedule"] = 1
     if tuning:  # Zero leaves the solution's own value.
@@ -75,7 +75,7 @@ def decode(text: str, arch: str | None = None) -> Decoded:
     if match["shape"]:
         shape = [int(size) for size in match["shape"].split("x")]
         missing |= _add_instruction(parameters, shape, problem, arch)
-    return Decoded(name, arch, problem, parameters, missing, unknown + strangers)
+    return Decoded(name, arch, problem, parameters, missing, unknown + unknown_names)
 
 
 def _match(name: str) -> re.Match[str]:

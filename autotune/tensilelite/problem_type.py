@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.hipblaslt.datatypes import on_device
-from autotune.hipblaslt.gemm import Gemm
+from autotune.inputs.datatypes import on_device
+from autotune.inputs.gemm import Gemm
 
 ProblemType = dict[str, Any]
 

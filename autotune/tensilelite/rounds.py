@@ -192,8 +192,8 @@ ROUNDS: dict[str, Callable[[Study, Point], Changes]] = {
 
 def rounds_without(skipped: Collection[str]) -> list[str]:
     names = [name.strip().lower() for each in skipped for name in each.split(",")]
-    if strangers := [name for name in names if name not in ROUNDS]:
-        raise InputError(unknown("round", strangers[0], ROUNDS))
+    if unknown_names := [name for name in names if name not in ROUNDS]:
+        raise InputError(unknown("round", unknown_names[0], ROUNDS))
     return [name for name in ROUNDS if name not in names]
 
 
@@ -225,5 +225,5 @@ class Rounds:
     def rejection(self, point: Point) -> None:
         return None
 
-    def misgivings(self, point: Point) -> int:
+    def broken_preferences(self, point: Point) -> int:
         return 0

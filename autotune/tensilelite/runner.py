@@ -11,13 +11,13 @@ from pathlib import Path
 
 from autotune import rocm
 from autotune.errors import InputError
-from autotune.files import write_atomically
+from autotune.files.text import write_atomically
 from autotune.fingerprint import digest
 from autotune.programs import run_tool
 from autotune.store.documents import read_document
 from autotune.store.records import dumps
 from autotune.tensilelite.config import Study
-from autotune.tensilelite.results import Timings, read_timings
+from autotune.tensilelite.output import Timings, read_timings
 from autotune.tensilelite.tree import Tree
 
 SECONDS = 3600.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.errors import InputError, warn
-from autotune.hipblaslt.gemm import Gemm
+from autotune.inputs.gemm import Gemm
 from autotune.space.values import Point
 from autotune.tensilelite.config import Study, pinned
 from autotune.tensilelite.logic import complete

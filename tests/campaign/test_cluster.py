@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.hipblaslt.results import stored_races
+from autotune.hipblaslt.race import stored_races
 from tests.stand_ins import StandIn
 from tests.support import CHECKOUT, INTERPRETED, run_python, stored, write
 from tests.tensilelite.records import a_name

@@ -9,7 +9,7 @@ import torch
 from autotune.campaign import compare, vendor
 from autotune.campaign.operands import Operands, why_inexpressible
 from autotune.campaign.standing import Arm, Standing
-from autotune.hipblaslt.gemm import torch_gemm
+from autotune.inputs.gemm import torch_gemm
 from autotune.kernels.gemm import DTYPES
 from autotune.targets import target_named
 from tests.support import MI355, a_race, write

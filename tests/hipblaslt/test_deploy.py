@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from autotune.hipblaslt.exported import network_file_system
-from autotune.hipblaslt.gemm import torch_gemm
-from autotune.hipblaslt.sources import read_demands
+from autotune.inputs.gemm import torch_gemm
+from autotune.inputs.gemm_files import read_demands
 from autotune.store.store import Store
 from tests.stand_ins import hipblaslt_workload as workload
 from tests.support import MI355, a_problem, a_race, a_record, write

@@ -1,9 +1,9 @@
 import pytest
 
 from autotune import rocm
-from autotune.hipblaslt.bench import Bench
-from autotune.hipblaslt.commands import parse_command
-from autotune.hipblaslt.results import stored_races
+from autotune.hipblaslt.program import BenchProgram
+from autotune.hipblaslt.race import stored_races
+from autotune.inputs.bench_commands import parse_command
 from tests.stand_ins.hipblaslt_workload import line
 from tests.support import write
 
@@ -122,7 +122,7 @@ def test_options_follow_the_release(cli, bench):
     assert option(bench.calls[-1], "--scaleD") == "1"
     bench.behave(tflops={DEFAULT: 1}, version=1201)
     with pytest.warns(match="no --scaleD"):
-        assert Bench().default(parse_command(command).gemm, 0).rows
+        assert BenchProgram().default(parse_command(command).gemm, 0).rows
 
 
 def test_results_are_stored_for_one_build(cli, bench):

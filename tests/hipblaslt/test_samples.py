@@ -6,14 +6,14 @@ import json
 import pytest
 
 from autotune.errors import InputError
-from autotune.files import read_text
-from autotune.hipblaslt.commands import parse_command
+from autotune.files.text import read_text
 from autotune.hipblaslt.formats.aiter import AiterFile
 from autotune.hipblaslt.formats.override import OverrideFile
 from autotune.hipblaslt.formats.tunableop import TunableOpFile
-from autotune.hipblaslt.output import parse_output
-from autotune.hipblaslt.sources import read_demands
-from autotune.store.token_tables import read_token_table
+from autotune.hipblaslt.program import parse_output
+from autotune.inputs.bench_commands import parse_command
+from autotune.inputs.gemm_files import read_demands
+from autotune.servers.config_files import read_config_file
 from tests.support import outside_data
 
 # The number of GEMMs and of calls, then the most called GEMM and the solution that served it.
@@ -127,7 +127,7 @@ def test_a_deployment_file_is_written_back_as_it_was_and_its_keys_are_ours(patte
         file = kind(tmp_path / "copy", read_text(path))
         file.save()
         assert file.path.read_text() == read_text(path)
-        rows = [entry for entry in file.entries if entry.gemm]
+        rows = [entry for entry in file.lines if entry.gemm]
         assert len(rows) == sum(demand.count for demand in read_demands(path))
         assert all(file.key(entry.gemm) == entry.key for entry in rows)
 
@@ -136,6 +136,6 @@ def test_tables_of_triton_configs_are_read_as_such():
     paths = list(sample("").rglob("*.json"))
     assert len(paths) == 5
     for path in paths:
-        assert all("BLOCK_SIZE_M" in config for config in read_token_table(path).values())
+        assert all("BLOCK_SIZE_M" in config for config in read_config_file(path).values())
         with pytest.raises(InputError, match="a Triton kernel's configs"):
             read_demands(path)

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from autotune.campaign.operands import Operands
 from autotune.hipblaslt.formats.tunableop import TunableOpFile, signature
-from autotune.hipblaslt.gemm import LAYOUTS, torch_gemm
+from autotune.inputs.gemm import LAYOUTS, torch_gemm
+from autotune.inputs.tunableop import tunableop_demands
 from tests.support import a_race, run_python, write
 
 FP8 = {"c_type": "bf16", "d_type": "bf16", "scaleA": 1, "scaleB": 1}
@@ -53,7 +54,7 @@ RECORDER = """
 def test_a_signature_reads_back_as_itself(sizes, layout, options, version):
     gemm = torch_gemm(*sizes, layout=layout, **options)
     written = signature(gemm, torch=version)
-    (demand,) = TunableOpFile(None, written).demands()
+    (demand,) = tunableop_demands(None, written)
     assert signature(demand.gemm, torch=version) == written
     assert demand.gemm.id == gemm.id or version < (2, 7)
 

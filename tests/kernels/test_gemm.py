@@ -131,7 +131,7 @@ def lattice_for(arch, M, N, K):
     "shape", [(1, 128, 16384), (16, 8192, 4096), (64, 256, 7168), (128, 128, 16384), (4096,) * 3]
 )
 def test_rules_remove_a_third_of_amds_spaces_before_any_compile(arch, shape):
-    assert lattice_for(arch, *shape).census().removed_share >= 1 / 3
+    assert lattice_for(arch, *shape).rule_shares().removed_share >= 1 / 3
 
 
 def test_no_rule_removes_a_config_that_amd_ships():
@@ -142,10 +142,10 @@ def test_no_rule_removes_a_config_that_amd_ships():
     names |= {"GROUP_M": "GROUP_SIZE_M", "SPLIT_K": "NUM_KSPLIT"}
     for row in rows:
         M = 16384 if row["M_bucket"] == "any" else int(row["M_bucket"].removeprefix("M_LEQ_"))
-        lattice = lattice_for(row["arch"], M, int(row["N"] or 4096), int(row["K"] or 4096))
-        cells = {axis: row[names.get(axis, axis)] for axis in lattice.axes}
+        domain = lattice_for(row["arch"], M, int(row["N"] or 4096), int(row["K"] or 4096))
+        cells = {axis: row[names.get(axis, axis)] for axis in domain.axes}
         config = {axis: int(cell) if cell.isdigit() else cell for axis, cell in cells.items()}
-        assert lattice.find(config) is not None, row
+        assert domain.find(config) is not None, row
 
 
 @pytest.mark.compiles

@@ -10,8 +10,8 @@ import torch
 import triton
 
 from autotune.campaign.standing import save_standing, stored_standings
-from autotune.files import read_text
-from autotune.hipblaslt.results import save_race, stored_races
+from autotune.files.text import read_text
+from autotune.hipblaslt.race import save_race, stored_races
 from autotune.kernels.gemm import gemm
 from autotune.kernels.scaled_gemm import scaled_gemm
 from autotune.runtime.compiler.pool import POOL

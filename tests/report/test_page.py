@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from autotune.campaign.standing import Arm, Standing, Venue, save_standing
-from autotune.hipblaslt.gemm import torch_gemm
+from autotune.inputs.gemm import torch_gemm
 from autotune.report.findings import drops_of, knobs_of
 from autotune.store.records import Comparison, Measurement, Step
 from autotune.store.store import Store

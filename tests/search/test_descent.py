@@ -38,7 +38,7 @@ class SyntheticBench:
         return Outcome(samples=tuple(true * noise for noise in noises))
 
 
-def lattice(axes, **more):
+def domain_of(axes, **more):
     return Space(axes, **more).bind(target_named("gfx942"), {})
 
 
@@ -60,7 +60,7 @@ def test_the_descent_never_ends_above_its_start(
     seed, lengths, ruggedness, noise, failing, budget, is_ranked
 ):
     axes = {f"A{i}": range(n) for i, n in enumerate(lengths)}
-    domain, draw = lattice(axes, rounds=[[axis] for axis in axes]), random.Random(seed)
+    domain, draw = domain_of(axes, rounds=[[axis] for axis in axes]), random.Random(seed)
     times = {
         point: None if draw.random() < failing else draw.lognormvariate(0, ruggedness)
         for point in domain.points()
@@ -75,7 +75,7 @@ def test_the_descent_never_ends_above_its_start(
 
 
 def test_the_incumbent_is_in_every_round_and_the_gain_comes_from_fresh_samples():
-    domain = lattice({"A": range(10), "B": range(10)}, rounds=[["A"], ["B"]])
+    domain = domain_of({"A": range(10), "B": range(10)}, rounds=[["A"], ["B"]])
     bench = SyntheticBench(bowl)
     descent = descend(domain, bench, Budget(40))
     assert descent.best == {"A": 7, "B": 7}
@@ -90,7 +90,7 @@ def test_the_incumbent_is_in_every_round_and_the_gain_comes_from_fresh_samples()
 
 
 def test_a_win_that_does_not_hold_on_fresh_samples_is_undone():
-    domain = lattice({"A": [0, 1]})
+    domain = domain_of({"A": [0, 1]})
     bench = SyntheticBench(lambda p: 0.5 if p["A"] and len(bench.confirmations) < 2 else 1)
     descent = descend(domain, bench, Budget())
     assert descent.rounds[0].adopted
@@ -98,7 +98,7 @@ def test_a_win_that_does_not_hold_on_fresh_samples_is_undone():
 
 
 def test_a_winner_that_one_confirmation_missed_gets_a_rematch():
-    domain = lattice({"A": [0, 1], "B": [0, 1]}, rounds=[["A"], ["B"]])
+    domain = domain_of({"A": [0, 1], "B": [0, 1]}, rounds=[["A"], ["B"]])
     bench = SyntheticBench(lambda p: 0.9 if p == {"A": 1, "B": 0} else 1 + p["B"])
     confirm = bench.confirm
 
@@ -113,42 +113,42 @@ def test_a_winner_that_one_confirmation_missed_gets_a_rematch():
 
 
 def test_axes_of_different_rounds_can_move_together():
-    domain = lattice({"A": [0, 1], "B": [0, 1]}, rounds=[["A"], ["B"]])
+    domain = domain_of({"A": [0, 1], "B": [0, 1]}, rounds=[["A"], ["B"]])
     bench = SyntheticBench(lambda p: [2, 3, 1][p["A"] + p["B"]])
     assert descend(domain, bench, Budget()).best == {"A": 1, "B": 1}
 
 
 def test_a_warm_start_is_tried_first():
-    domain, warm = lattice({axis: range(10) for axis in "ABC"}), Point(dict.fromkeys("ABC", 7))
+    domain, warm = domain_of({axis: range(10) for axis in "ABC"}), Point(dict.fromkeys("ABC", 7))
     assert descend(domain, SyntheticBench(bowl), Budget(2), warm=[warm]).best == warm
 
 
 def test_rules_of_thumb_order_the_search_and_drop_nothing():
-    domain, bench = lattice({"A": range(8)}, prefer=["A < 6"]), SyntheticBench(bowl)
+    domain, bench = domain_of({"A": range(8)}, prefer=["A < 6"]), SyntheticBench(bowl)
     assert descend(domain, bench, Budget()).best == {"A": 7}
     assert max(point["A"] for point in bench.sweeps[0]) == 5
 
 
 def test_a_start_that_fails_is_replaced_and_no_gain_is_claimed():
-    domain = lattice({"A": range(10)})
+    domain = domain_of({"A": range(10)})
     bench = SyntheticBench(lambda point: None if point == domain.start else bowl(point))
     descent = descend(domain, bench, Budget())
     assert (descent.best, descent.verdict) == ({"A": 7}, None)
 
 
 def test_an_incumbent_that_is_found_wrong_later_gives_way_to_the_next_best():
-    domain = lattice({"A": range(10), "B": [7, 8]}, rounds=[["A"], ["B"]])
+    domain = domain_of({"A": range(10), "B": [7, 8]}, rounds=[["A"], ["B"]])
     bench = SyntheticBench(lambda p: None if p["A"] == 7 and len(bench.sweeps) > 1 else bowl(p))
     assert bowl(descend(domain, bench, Budget()).best) == 2
 
 
 def test_when_nothing_runs_the_causes_are_named():
     with pytest.raises(TuningError, match=r"3 compile_error \(it is broken\)"):
-        descend(lattice({"A": range(3)}), SyntheticBench(lambda point: None), Budget())
+        descend(domain_of({"A": range(3)}), SyntheticBench(lambda point: None), Budget())
 
 
 def test_a_budget_of_seconds_ends_the_search(monkeypatch):
     bench = SyntheticBench(bowl)
     monkeypatch.setattr(time, "monotonic", lambda: 10 * len(bench.sweeps))
-    descend(lattice({f"A{i}": range(10) for i in range(6)}), bench, Budget(seconds=25))
+    descend(domain_of({f"A{i}": range(10) for i in range(6)}), bench, Budget(seconds=25))
     assert len(bench.sweeps) == 3

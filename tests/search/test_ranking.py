@@ -7,9 +7,9 @@ from autotune import Budget
 from autotune.search.bench import Outcome
 from autotune.search.descent import descend
 from autotune.search.ranking import Ranker
-from autotune.space.listing import Listing
+from autotune.space.list_domain import ListDomain
 from autotune.space.values import Point
-from tests.search.test_descent import SyntheticBench, lattice
+from tests.search.test_descent import SyntheticBench, domain_of
 
 
 def search(domain, true_time, budget, seed=0):
@@ -26,20 +26,20 @@ def two_basins(point):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_deeper_basin_far_away_is_found_in_a_million_points(seed):
-    domain = lattice({axis: range(10) for axis in "ABCDEF"})
+    domain = domain_of({axis: range(10) for axis in "ABCDEF"})
     nearest_first = descend(domain, SyntheticBench(two_basins), Budget(100))
     assert two_basins(search(domain, two_basins, 100, seed).best) < 1.1
     assert nearest_first.best == domain.start
 
 
 def test_a_region_that_fails_is_soon_left_alone():
-    domain = lattice({axis: range(10) for axis in "ABC"})
+    domain = domain_of({axis: range(10) for axis in "ABC"})
     descent = search(domain, lambda point: None if point["C"] > 4 else 1 + point["A"], 100)
     assert sum(not outcome.ok for outcome in descent.outcomes.values()) < 25
 
 
 def test_no_rule_is_broken_and_a_small_space_is_tried_whole():
-    domain = lattice({"A": range(6), "B": ["x", None, 0.5, (1, 2)]}, constraints=["A != 3"])
+    domain = domain_of({"A": range(6), "B": ["x", None, 0.5, (1, 2)]}, constraints=["A != 3"])
     descent = search(domain, lambda point: 1 + point["A"], 100)
     assert descent.outcomes.keys() == set(domain.allowed(domain.points()))
 
@@ -47,13 +47,13 @@ def test_no_rule_is_broken_and_a_small_space_is_tried_whole():
 def test_a_list_is_never_left_though_its_configs_have_different_keys():
     listed = [Point({"A": a, "B": b}) for a, b in itertools.product(range(1, 9), repeat=2) if a < b]
     listed += [Point({"A": 9}), Point({"C": "x"})]
-    domain = Listing(listed, dict.fromkeys(listed), "")
+    domain = ListDomain(listed, dict.fromkeys(listed), "")
     descent = search(domain, lambda point: 1 / point.get("A", 0.5), 100)
     assert descent.outcomes.keys() == set(listed) and descent.best == {"A": 9}
 
 
 def test_a_gpu_that_slows_down_does_not_mislead_the_ranking():
-    domain = lattice({"A": range(30)})
+    domain = domain_of({"A": range(30)})
 
     def first_choice(slowdown):
         ranker = Ranker(domain)

@@ -91,7 +91,7 @@ def test_the_census_gives_each_rules_share():
         {"A": [1, 2, 3, 4], "num_warps": [4, 32], "other": range(1000)},
         constraints={"small": "A <= M", "odd": lambda A: A % 2},
     )
-    census = space.bind(GFX942, {"M": 3}).census()
+    census = space.bind(GFX942, {"M": 3}).rule_shares()
     removed = {rule: share for rule, share in census.removed.items() if share}
     assert census.exact
     assert removed == {"at most 1024 threads": 0.5, "small": 0.125, "odd": 0.125}
@@ -107,9 +107,9 @@ def test_the_start_moves_to_the_nearest_allowed_point():
 def test_a_huge_space_is_never_built():
     tracemalloc.start()
     space = Space({f"A{i}": range(10) for i in range(12)}, constraints=["A0 + A1 < 9"])
-    lattice = space.bind(GFX942, {})
-    assert len(list(itertools.islice(lattice.around(lattice.start), 100))) == 100
-    assert lattice.census().removed_share == pytest.approx(0.55)
+    domain = space.bind(GFX942, {})
+    assert len(list(itertools.islice(domain.around(domain.start), 100))) == 100
+    assert domain.rule_shares().removed_share == pytest.approx(0.55)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5e6
@@ -119,11 +119,11 @@ def test_a_huge_space_is_never_built():
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.data())
 def test_a_look_around_visits_each_point_once_from_the_centre(lengths, data):
-    lattice = Space({f"A{i}": range(n) for i, n in enumerate(lengths)}).bind(GFX942, {})
-    centre = data.draw(st.sampled_from(list(lattice.points())))
-    seen = list(lattice.around(centre))
+    domain = Space({f"A{i}": range(n) for i, n in enumerate(lengths)}).bind(GFX942, {})
+    centre = data.draw(st.sampled_from(list(domain.points())))
+    seen = list(domain.around(centre))
     assert seen[0] == centre
-    assert len(seen) == lattice.size and set(seen) == set(lattice.points())
+    assert len(seen) == domain.size and set(seen) == set(domain.points())
 
 
 def test_axes_without_a_round_are_grouped_by_mechanism():
@@ -140,9 +140,9 @@ def test_axes_without_a_round_are_grouped_by_mechanism():
 
 def test_values_of_any_kind_are_found_again_from_their_stored_form():
     values = [1, True, "1", "", None, 0.5, (1, 2), tl.float16, tl.bfloat16, torch.float16]
-    lattice = Space({"V": values, "N": np.array([3])}).bind(GFX942, {})
+    domain = Space({"V": values, "N": np.array([3])}).bind(GFX942, {})
     for value in values:
-        found = lattice.find(Point({"V": value, "N": 3}).data)
+        found = domain.find(Point({"V": value, "N": 3}).data)
         assert found["V"] is value and type(found["N"]) is int
 
 

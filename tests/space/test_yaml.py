@@ -41,9 +41,9 @@ def bound(path, M=20):
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "space.yaml").write_bytes(saved)
-    lattice = bound(tmp_path / "space.yaml")
-    assert lattice.start == {"BLOCK": 32, "cache": ""}
-    assert {(p["BLOCK"], p["cache"]) for p in lattice.allowed(lattice.points())} == {
+    domain = bound(tmp_path / "space.yaml")
+    assert domain.start == {"BLOCK": 32, "cache": ""}
+    assert {(p["BLOCK"], p["cache"]) for p in domain.allowed(domain.points())} == {
         (block, cache) for block in (16, 32) for cache in ("", ".cg")
     }
 
@@ -54,9 +54,9 @@ def test_dtypes_and_layouts_are_written_and_read_back(tmp_path):
     axes = {"T": (tl.float16, tl.float8e4nv), "L": (blocked, gl.SliceLayout(0, blocked), mfma)}
     space = Space(axes, constraints={"why": "M > 1"})
     write_space(tmp_path / "space.yaml", space.bind(target_named("gfx942"), {"M": 2}), {})
-    lattice = bound(tmp_path / "space.yaml", M=1)
-    assert lattice.axes == axes
-    assert lattice.census().removed["why"] == 1
+    domain = bound(tmp_path / "space.yaml", M=1)
+    assert domain.axes == axes
+    assert domain.rule_shares().removed["why"] == 1
 
 
 BOMB = "a: &a [1,1,1,1,1,1,1,1,1,1]\n" + "".join(

@@ -46,7 +46,7 @@ LOG_HEADER = (
 def true_us(kernel):
     """Every round has something to find."""
     m, n, _, _, _, tile_m, tile_n, waves_m, waves_n = kernel["MatrixInstruction"]
-    wishes = [
+    starts = [
         (m * tile_m * waves_m, 128),
         (n * tile_n * waves_n, 64),
         (4 if kernel["StreamK"] else kernel["GlobalSplitU"], 4),
@@ -54,7 +54,7 @@ def true_us(kernel):
         (kernel["GlobalReadVectorWidthA"], 8),
         (kernel["LdsPadA"] + 1, 17),
     ]
-    penalty = math.prod(1 + 0.05 * abs(math.log2(have / want)) for have, want in wishes)
+    penalty = math.prod(1 + 0.05 * abs(math.log2(have / want)) for have, want in starts)
     return 100 * penalty * (0.95 if kernel["StreamK"] == 3 else 1)
 
 

@@ -2,9 +2,9 @@
 
 import json
 
-from autotune.files import read_text
-from autotune.hipblaslt.datatypes import DATATYPES
-from autotune.hipblaslt.gemm import gemm_from
+from autotune.files.text import read_text
+from autotune.inputs.datatypes import DATATYPES
+from autotune.inputs.gemm import gemm_from
 from autotune.tensilelite.names import decode
 from autotune.tensilelite.parameters import ALWAYS_NAMED, LAUNCH
 from autotune.tensilelite.problem_type import spelt_for, stored_types

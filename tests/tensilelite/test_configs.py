@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from autotune.errors import AutotuneWarning
-from autotune.hipblaslt.gemm import torch_gemm
+from autotune.inputs.gemm import torch_gemm
 from autotune.space.values import Point
 from autotune.tensilelite.config import Study, pinned
 from autotune.tensilelite.logic import with_true_cu_count

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from autotune.files import read_text
+from autotune.files.text import read_text
 from autotune.tensilelite.names import decode
-from autotune.tensilelite.results import read_timings
+from autotune.tensilelite.output import read_timings
 from tests.stand_ins import StandIn
 from tests.stand_ins.tensile import true_us
 from tests.support import outside_data, start_python

@@ -9,7 +9,7 @@ from autotune.campaign.fleet.local import LocalWorker, device_variables
 from autotune.campaign.fleet.schedule import Report, schedule
 from autotune.campaign.fleet.task import Item, Outcome, Reply, Task
 from autotune.errors import AutotuneError, DeviceLost, InputError, TuningError
-from autotune.report.terminal import progress
+from autotune.terminal import progress
 
 
 def conduct(

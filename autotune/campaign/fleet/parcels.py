@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autotune import settings
 from autotune.errors import InputError, warn
-from autotune.hipblaslt.results import RACES, Race, race_paths, save_race
+from autotune.hipblaslt.race import RACES, Race, race_paths, save_race
 from autotune.store.records import Record, loads
 from autotune.store.store import Store
 

@@ -5,13 +5,13 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.hipblaslt.datatypes import on_device
-from autotune.hipblaslt.formats.base import DeploymentFile, Entry, Unfit
-from autotune.hipblaslt.gemm import Gemm
+from autotune.files.delimited import csv_line
+from autotune.hipblaslt.formats.base import DeploymentFile, Line, Unsupported
 from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.results import Race, Solution
-from autotune.hipblaslt.shape_lists import demand_of
-from autotune.tables import csv_line
+from autotune.hipblaslt.race import Race, Solution
+from autotune.inputs.datatypes import on_device
+from autotune.inputs.gemm import Gemm
+from autotune.inputs.gemm_lists import demand_of
 
 VARIABLE = "AITER_CONFIG_GEMM_BF16"
 HEADER = (
@@ -32,17 +32,17 @@ class AiterFile(DeploymentFile):
             raise InputError(
                 f"aiter could not read {path}: its first line, split at commas, lacks {missing[0]}"
             )
-        self.entries = [Entry(header), *map(self._entry, rows)]
+        self.lines = [Line(header), *map(self._line, rows)]
 
-    def _entry(self, line: str) -> Entry:
+    def _line(self, line: str) -> Line:
         row = dict(zip(self._columns, map(str.strip, next(csv.reader([line]))), strict=False))
         if any(ours and row.get(name, ours) != ours for name, ours in self._gpu.items()):
-            return Entry(line)
+            return Line(line)
         try:
             demand = demand_of(row)
-            return Entry(line, self.key(demand.gemm), demand.gemm, demand.index)
-        except (InputError, Unfit):
-            return Entry(line)
+            return Line(line, self.key(demand.gemm), demand.gemm, demand.index)
+        except (InputError, Unsupported):
+            return Line(line)
 
     def key(self, gemm: Gemm) -> Hashable:
         return tuple(self._problem(gemm).items())
@@ -53,9 +53,11 @@ class AiterFile(DeploymentFile):
         is_plain = (gemm.alpha, gemm.beta, gemm.activation_type) == (1, 0, "none")
         is_plain &= not (gemm.is_mx or gemm.more.keys() - {"swizzleA"})
         if not (is_linear and is_plain and dtype and output and gemm.a_type == gemm.b_type):
-            raise Unfit("aiter's table holds only plain `x @ w.T` of one input type, unsliced")
+            raise Unsupported(
+                "aiter's table holds only plain `x @ w.T` of one input type, unsliced"
+            )
         if "swizzleA" in gemm.more and "bpreshuffle" not in self._columns:
-            raise Unfit("this table has no column for shuffled weights")
+            raise Unsupported("this table has no column for shuffled weights")
         return {
             **{name.lower(): size for name, size in gemm.torch_sizes.items()},
             "dtype": f"torch.{dtype}",
@@ -73,5 +75,5 @@ class AiterFile(DeploymentFile):
         cells |= {"tflops": round(work.flops / us / 1e6, 2), "bw": round(work.bytes / us / 1e3, 2)}
         return csv_line(cells.get(column, 0) for column in self._columns)
 
-    def misfit(self, library: Library) -> str | None:
+    def mismatch(self, library: Library) -> str | None:
         return None  # It records no build.

@@ -5,19 +5,18 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.files import write_atomically
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.gemm import Gemm
+from autotune.files.text import write_atomically
 from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.results import Race, Solution
+from autotune.hipblaslt.race import Race, Solution
+from autotune.inputs.gemm import Gemm
 
 
-class Unfit(Exception):
+class Unsupported(Exception):
     """The format has no way to name this GEMM."""
 
 
 @dataclass(frozen=True)
-class Entry:
+class Line:
     """A row, or any other text of the file."""
 
     text: str
@@ -29,27 +28,24 @@ class Entry:
 
 class DeploymentFile(ABC):
     path: Path
-    entries: list[Entry]
+    lines: list[Line]
 
     @abstractmethod
     def key(self, gemm: Gemm) -> Hashable:
-        """What the file's reader looks a GEMM up by. Raises `Unfit` if it never would."""
+        """What the file's reader looks a GEMM up by. Raises `Unsupported` if it never would."""
 
     @abstractmethod
     def row(self, race: Race, winner: Solution) -> str: ...
 
     @abstractmethod
-    def misfit(self, library: Library) -> str | None:
+    def mismatch(self, library: Library) -> str | None:
         """Why indices from this library do not belong in this file, if they do not."""
 
-    def add(self, race: Race, winner: Solution) -> Entry:
+    def add(self, race: Race, winner: Solution) -> Line:
         """Add a row, in place of any with its key."""
-        entry = Entry(self.row(race, winner), self.key(race.gemm), race.gemm, winner.index)
-        self.entries = [*(each for each in self.entries if each.key != entry.key), entry]
-        return entry
-
-    def demands(self) -> list[Demand]:
-        return [Demand.once(entry.gemm, entry.index) for entry in self.entries if entry.gemm]
+        added = Line(self.row(race, winner), self.key(race.gemm), race.gemm, winner.index)
+        self.lines = [*(each for each in self.lines if each.key != added.key), added]
+        return added
 
     def save(self) -> None:
-        write_atomically(self.path, "".join(entry.text.rstrip() + "\n" for entry in self.entries))
+        write_atomically(self.path, "".join(each.text.rstrip() + "\n" for each in self.lines))

@@ -5,12 +5,12 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.hipblaslt.datatypes import DATATYPES
-from autotune.hipblaslt.formats.base import DeploymentFile, Entry, Unfit
-from autotune.hipblaslt.gemm import Gemm
+from autotune.hipblaslt.formats.base import DeploymentFile, Line, Unsupported
 from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.output import OVERRIDE_COLUMNS, parse_rows
-from autotune.hipblaslt.results import Race, Solution
+from autotune.hipblaslt.race import Race, Solution
+from autotune.inputs.bench_output import OVERRIDE_COLUMNS, parse_rows
+from autotune.inputs.datatypes import DATATYPES
+from autotune.inputs.gemm import Gemm
 
 VARIABLE = "HIPBLASLT_TUNING_OVERRIDE_FILE"
 FIRST_LINE = "Git Version: "
@@ -30,18 +30,18 @@ class OverrideFile(DeploymentFile):
         self._is_rocm_7 = library.is_rocm_7 if library else "transA," in text
         self._archs = set(re.findall(r",(gfx[0-9a-f]+)", text))
         lines = "\n".join(filter(str.strip, text.lstrip().splitlines()))
-        self.entries = [self._entry(piece) for piece in _PIECES.findall(lines)]
+        self.lines = [self._line(piece) for piece in _PIECES.findall(lines)]
 
-    def _entry(self, text: str) -> Entry:
+    def _line(self, text: str) -> Line:
         try:
             (row,) = parse_rows(text)
-            return Entry(text, self.key(row.gemm), row.gemm, row.index)
-        except (ValueError, Unfit):  # The library skips such lines too.
-            return Entry(text)
+            return Line(text, self.key(row.gemm), row.gemm, row.index)
+        except (ValueError, Unsupported):  # The library skips such lines too.
+            return Line(text)
 
     def key(self, gemm: Gemm) -> Hashable:
         if not self._is_rocm_7 and gemm.compute_type not in DATATYPES:
-            raise Unfit(f"ROCm 6.4 cannot read the compute type {gemm.compute_type} from it")
+            raise Unsupported(f"ROCm 6.4 cannot read the compute type {gemm.compute_type} from it")
         types = [gemm.a_type, gemm.c_type, *[gemm.b_type] * self._is_rocm_7]
         sizes = (gemm.batch_count, gemm.m, gemm.n, gemm.k, gemm.transA != "N", gemm.transB != "N")
         return (*sizes, gemm.compute_type, *(name.replace("_fnuz", "") for name in types))
@@ -58,7 +58,7 @@ class OverrideFile(DeploymentFile):
         # ROCm 7 reads only the row that follows a header.
         return f"    {OVERRIDE_COLUMNS}\n    {values}" if self._is_rocm_7 else f"    {values}"
 
-    def misfit(self, library: Library) -> str | None:
+    def mismatch(self, library: Library) -> str | None:
         if self.git != library.git:  # The library compares them letter for letter.
             return f"{self.path} is for build {self.git}"
         if others := self._archs - {library.gfx}:

@@ -1,19 +1,18 @@
-"""PyTorch TunableOp's files of results and of untuned GEMMs."""
+"""PyTorch TunableOp's file of results."""
 
 import json
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from autotune.errors import InputError, warn
-from autotune.files import read_text
-from autotune.hipblaslt.datatypes import on_device
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.formats.base import DeploymentFile, Entry, Unfit
-from autotune.hipblaslt.gemm import Gemm, gemm_from
+from autotune.files.text import read_text
+from autotune.hipblaslt.formats.base import DeploymentFile, Line, Unsupported
 from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.results import Race, Solution
+from autotune.hipblaslt.race import Race, Solution
+from autotune.inputs.datatypes import on_device
+from autotune.inputs.gemm import Gemm
+from autotune.inputs.tunableop import plain_row, read_rows
 from autotune.programs import run_tool
 from autotune.targets import MIB
 
@@ -22,13 +21,6 @@ VARIABLE = "PYTORCH_TUNABLEOP_FILENAME"
 Validators = Mapping[str, str]
 """The versions that a file must name, or torch ignores all of it."""
 
-_TYPE = r"Float8_[a-z0-9]+|[A-Za-z0-9]+"
-_SIGNATURE = re.compile(
-    rf"(?P<op>Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp(?P<types>(_({_TYPE}))+)"
-    r"_[NT]{2},(?P<transA>[nt])(?P<transB>[nt])_(?P<m>\d+)_(?P<n>\d+)_(?P<k>\d+)"
-    r"(_B_(?P<batch>\d+))?(_ld_(?P<lda>\d+)_(?P<ldb>\d+)_(?P<ldc>\d+))?"
-    rf"(_rw_(?P<rowwise>[01])_bias_(?P<bias>{_TYPE}))?(?=,|$)"
-)
 _ASK_TORCH = "import json, torch; print(json.dumps(dict(torch.cuda.tunable.get_validators())))"
 
 
@@ -46,7 +38,7 @@ class TunableOpFile(DeploymentFile):
             )
         version = re.findall(r"\d+", self.validators.get("PT_VERSION", "2.7"))
         self._torch = tuple(map(int, version[:2]))
-        self.entries = [_entry(_plain(line)) for line in text.splitlines() if line.strip()]
+        self.lines = [Line(*row) for row in read_rows(text)]
 
     @property
     def workspace(self) -> int:
@@ -67,7 +59,7 @@ class TunableOpFile(DeploymentFile):
         milliseconds = (winner.us or 0) / 1000
         return f"{self.key(gemm)},Gemm_Hipblaslt_{layout}{winner.index},{milliseconds:.6g}"
 
-    def misfit(self, library: Library) -> str | None:
+    def mismatch(self, library: Library) -> str | None:
         version = self.validators.get("HIPBLASLT_VERSION")
         arch = self.validators.get("GCN_ARCH_NAME", "").partition(":")[0]
         if version is None:
@@ -76,11 +68,6 @@ class TunableOpFile(DeploymentFile):
             return None
         return f"the target torch has hipBLASLt {version} on {arch}"
 
-    def demands(self) -> list[Demand]:
-        if unread := [e.text for e in self.entries if "TunableOp_" in e.text and not e.gemm]:
-            warn(f"{self.path}: skipped {len(unread)} of its rows, such as {unread[0][:100]}")
-        return super().demands()
-
 
 def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> str:
     """A row's first two fields, as that release of torch writes them."""
@@ -88,11 +75,11 @@ def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> st
     is_scaled = bool(gemm.scaleA or gemm.scaleB)
     is_batched = gemm.batch_count > 1 or gemm.stride_c > 0  # Only `bmm` passes batch strides.
     if gemm.more or gemm.is_mx or None in (a, b, d) or not (is_scaled or a == b == d):
-        raise Unfit(f"TunableOp has no operator for {gemm.details}")
+        raise Unsupported(f"TunableOp has no operator for {gemm.details}")
     if is_batched and (is_scaled or gemm.bias_vector):
-        raise Unfit("TunableOp has no batched operator with a bias or scales")
+        raise Unsupported("TunableOp has no batched operator with a bias or scales")
     if gemm.bias_vector and not is_scaled and torch < (2, 5):
-        raise Unfit("TunableOp takes a bias only from torch 2.5")
+        raise Unsupported("TunableOp takes a bias only from torch 2.5")
     layout = gemm.transA + gemm.transB
     sizes = f"{layout.lower()}_{gemm.m}_{gemm.n}_{gemm.k}" + f"_B_{gemm.batch_count}" * is_batched
     if torch >= (2, 7):
@@ -106,45 +93,9 @@ def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> st
     return f"{op}TunableOp_{'tf32' if gemm.compute_type == 'xf32_r' else a}_{layout},{sizes}"
 
 
-def _entry(line: str) -> Entry:
-    if not (match := _SIGNATURE.search(line)):
-        return Entry(line)
-    index = re.search(r"Gemm_Hipblaslt_(?:[NT]{2}_)?(\d+)", line)
-    try:
-        return Entry(line, match[0], _gemm(match), int(index[1]) if index else None)
-    except ValueError:
-        return Entry(line, match[0])
-
-
-def _gemm(match: re.Match[str]) -> Gemm:
-    fields = {name: text for name, text in match.groupdict().items() if text}
-    named = ("transA", "transB", "m", "n", "k", "lda", "ldb", "ldc")
-    options: dict[str, object] = {name: fields[name] for name in named if name in fields}
-    options["ldd"] = fields.get("ldc", fields["m"])
-    types = re.findall(_TYPE, fields["types"])
-    if fields["op"] == "ScaledGemm":
-        options["b_type"], options["a_type"], options["precision"] = types
-        options["scaleA"] = options["scaleB"] = 1 + int(fields.get("rowwise", 0))
-        if fields.get("bias", "None") != "None":
-            options |= {"bias_vector": True, "bias_type": fields["bias"]}
-    elif types == ["tf32"]:
-        options |= {"precision": "f32_r", "compute_type": "xf32_r"}
-    else:
-        options["precision"] = types[0]
-    options.setdefault("bias_vector", fields["op"] == "GemmAndBias")
-    if fields.get("batch") == "1":  # It has a batch's strides all the same.
-        return replace(gemm_from(options | {"batch_count": 2}), batch_count=1)
-    return gemm_from(options | {"batch_count": fields.get("batch", 1)})
-
-
 def validators_in(text: str) -> dict[str, str]:
-    rows = (_plain(line).split(",") for line in text.splitlines())
+    rows = (plain_row(line).split(",") for line in text.splitlines())
     return {row[1]: row[2] for row in rows if row[0] == "Validator" and len(row) > 2}
-
-
-def _plain(line: str) -> str:
-    """A row as torch wrote it, before any spreadsheet."""
-    return ",".join(cell.strip(' "') for cell in re.split("[,;\t]", line))
 
 
 def read_validators(path: Path) -> Validators:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from autotune.errors import one_line
-from autotune.programs import cause_in, epitaph
+from autotune.programs import cause_in, describe_exit
 from autotune.runtime.compiler import triton_api
 from autotune.runtime.compiler.binary import Binary, Failure, summarise, too_large
 from autotune.runtime.processes import adopt_environment, die_with_parent
@@ -95,7 +95,10 @@ class _Worker:
             answer: Answer = self.pipe.recv()
         except EOFError:
             code, log = self.end(kill=False)
-            return Failure("aborted", epitaph(code, log)), -code in (signal.SIGKILL, signal.SIGTERM)
+            return Failure("aborted", describe_exit(code, log)), -code in (
+                signal.SIGKILL,
+                signal.SIGTERM,
+            )
         cause = cause_in(self.end()[1])
         if isinstance(answer, Failure) and answer.status == "compile_error" and cause:
             # MLIR says only that a pass failed; it prints why.

@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.errors import AutotuneWarning, InputError
-from autotune.hipblaslt import logs
-from autotune.hipblaslt.commands import arguments_of, parse_command, parse_logged
-from autotune.hipblaslt.gemm import torch_gemm
-from autotune.hipblaslt.output import parse_output
-from autotune.hipblaslt.sources import read_demands
+from autotune.hipblaslt.program import parse_output
+from autotune.inputs import logs
+from autotune.inputs.bench_commands import arguments_of, parse_command, parse_logged
+from autotune.inputs.gemm import torch_gemm
+from autotune.inputs.gemm_files import read_demands
 from tests.stand_ins import hipblaslt_workload as workload
 from tests.stand_ins.hipblaslt_workload import line
 from tests.support import write

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Literal
 
 from autotune.errors import InputError
-from autotune.files import read_text
-from autotune.shapes.documents import document_entries
-from autotune.shapes.entry import TIMES, Entry, entry_of, field_name
-from autotune.shapes.models import Serving
-from autotune.tables import split_rows
+from autotune.files.delimited import split_rows
+from autotune.files.text import read_text
+from autotune.inputs.entry import TIMES, Entry, entry_of, field_name
+from autotune.inputs.models import Serving
+from autotune.inputs.nested_lists import nested_entries
 
 MAX_BYTES = 8 * 2**20
 MAX_SHAPES = 50_000
 
-Kind = Literal["table", "lines", "document"]
+Kind = Literal["table", "lines", "nested"]
 
 _SIZE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _PAIR = r"[^\W\d]\w* *= *[\w.]+(?:,\d{3}\b)*"
@@ -31,8 +31,8 @@ _LONGEST_LINE = 1000
 def read_entries(path: Path, serving: Serving) -> list[Entry]:
     text = re.sub(r"(?m)^ *//", "# ", read_text(path, MAX_BYTES))  # A comment, as in JSONC.
     kind = kind_of(text)
-    if kind == "document":
-        found = document_entries(path, text, serving)
+    if kind == "nested":
+        found = nested_entries(path, text, serving)
     else:
         found = _line_entries(path, text) if kind == "lines" else _table_entries(path, text)
     entries = list(itertools.islice(found, MAX_SHAPES + 1))
@@ -47,7 +47,7 @@ def kind_of(text: str) -> Kind | None:
     """None if its first lines are like no list of GEMMs. It may still be a table of other sizes."""
     lines = [line[:_LONGEST_LINE] for _, line in itertools.islice(_content(text), 50)]
     if lines and re.match(r'\s*(?:\{|\[\s*(?:$|[\[\]{"\']|\d+ *[,xX]))', lines[0]):
-        return "document"
+        return "nested"
     plain = [line for line in lines if not _YAML_LINE.match(line)]
     if any(_names_a_gemm(re.split(r"[\s,;|\"]+", line.strip())) for line in plain):
         return "table"
@@ -55,7 +55,7 @@ def kind_of(text: str) -> Kind | None:
     # In YAML, a shape that is alone on its line is indented, within brackets.
     if any(_TYPED.search(line) for line in plain if not (is_yaml and line[0].isspace())):
         return "lines"
-    return "document" if is_yaml else None
+    return "nested" if is_yaml else None
 
 
 def _content(text: str) -> Iterator[tuple[int, str]]:

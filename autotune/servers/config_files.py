@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.errors import InputError, unknown
-from autotune.files import read_text, write_atomically
+from autotune.files.text import read_text, write_atomically
 from autotune.space.values import show
 from autotune.store.records import Data, Problem, Record
 
@@ -39,7 +39,7 @@ class Written:
     """The entries that the file already had, with other values."""
 
 
-def write_token_tables(
+def write_config_files(
     template: str, records: Iterable[Record], by: str, layout: Layout, replace: bool = False
 ) -> list[Written]:
     """One file for each value of the template's placeholders, such as `N={N}-K={K}.json`."""
@@ -59,11 +59,11 @@ def write_token_tables(
                 f"{{{differing[0]}}} in the name, or choose with --shape"
             )
         winners[path][size] = config
-    present = {path: read_token_table(path) if path.exists() else {} for path in winners}
+    present = {path: read_config_file(path) if path.exists() else {} for path in winners}
     return [_write(path, layout(winners[path]), present[path], replace) for path in winners]
 
 
-def read_token_table(path: Path) -> Data:
+def read_config_file(path: Path) -> Data:
     try:
         table = json.loads(read_text(path).strip() or "{}")
     except (json.JSONDecodeError, RecursionError) as error:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from autotune.tables import number_in
+from autotune.files.delimited import number_in
 
 _SOUND = ("PASSED", "NO_CHECK")
 _Sample = tuple[str, float | None]

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotune.errors import TuningError, warn
-from autotune.files import write_atomically
-from autotune.hipblaslt.results import Race, Solution
+from autotune.files.text import write_atomically
+from autotune.hipblaslt.race import Race, Solution
 from autotune.search.bench import Outcome
 from autotune.search.descent import Budget, Round, descend
 from autotune.space.values import Point

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.files import read_text
+from autotune.files.text import read_text
 
 _NO_ROW = re.compile(r"(?is)|# .*|(grand )?totals?|sum|:?[-=\u2500]{2,}:?")
 _YES, _NO = ("true", "yes", "y", "1"), ("false", "no", "n", "0", "")

@@ -1,21 +1,20 @@
 """Reading GEMMs from a file of any kind. The kind is told by content, never by name."""
 
-import math
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from autotune.errors import InputError
-from autotune.files import decode_text, open_text, read_text
-from autotune.hipblaslt.demand import Demand, ranked
-from autotune.hipblaslt.formats.tunableop import TunableOpFile
-from autotune.hipblaslt.logs import read_logs
-from autotune.hipblaslt.output import Row, parse_output, sound_rows
-from autotune.hipblaslt.shape_lists import listed_demands
-from autotune.shapes.lists import kind_of, read_entries
-from autotune.shapes.models import Serving
+from autotune.errors import InputError, errors_at
+from autotune.files.text import decode_text, open_text, read_text
+from autotune.inputs.bench_output import output_demands
+from autotune.inputs.demand import Demand, ranked
+from autotune.inputs.gemm_lists import listed_demands
+from autotune.inputs.lists import kind_of, read_entries
+from autotune.inputs.logs import read_logs
+from autotune.inputs.models import Serving
+from autotune.inputs.tunableop import tunableop_demands
 
 _BENCH_OUTPUT = re.compile(r"transA,transB,|hipBLASLt version:|Git Version:|Query device success")
 
@@ -48,24 +47,13 @@ def _read_list(path: Path, defaults: Mapping[str, str], serving: Serving) -> lis
     with open_text(path) as file:
         head = decode_text(file.read(2**16).encode())
     if "TunableOp_" in head:
-        return TunableOpFile(path, read_text(path)).demands()
+        return tunableop_demands(path, read_text(path))
     if _BENCH_OUTPUT.search(head):
-        return _read_bench_output(path)
+        text = read_text(path)
+        with errors_at(path):
+            return output_demands(text)
     if head.lstrip().startswith("{") and "BLOCK_" in head:
         raise InputError(f"{path} holds a Triton kernel's configs, and names no GEMM")
     entries = read_entries(path, serving) if kind_of(head) else []
     is_gemms = any(entry.fields.keys() >= {"M", "N", "K"} for entry in entries)
     return listed_demands(entries, path, defaults) if is_gemms else []
-
-
-def _read_bench_output(path: Path) -> list[Demand]:
-    """Each GEMM once, with its fastest solution: a race's rows are no calls."""
-    rows_of: dict[str, list[Row]] = {}
-    output = parse_output(read_text(path))
-    try:
-        for row in sound_rows(output):
-            rows_of.setdefault(row.gemm.id, []).append(row)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    fastest = (min(rows, key=lambda row: row.us or math.inf) for rows in rows_of.values())
-    return [Demand.once(row.gemm, row.index) for row in fastest]

@@ -2,14 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from autotune.errors import InputError
-from autotune.hipblaslt.commands import demand_from
-from autotune.hipblaslt.datatypes import DATATYPES
-from autotune.hipblaslt.gemm import Gemm
-from autotune.hipblaslt.library import Library
-from autotune.tables import number_in
+from autotune.files.delimited import number_in
+from autotune.inputs.bench_commands import demand_from
+from autotune.inputs.datatypes import DATATYPES
+from autotune.inputs.demand import Demand
+from autotune.inputs.gemm import Gemm
 
 OVERRIDE_COLUMNS = (
     "transA,transB,grouped_gemm,batch_count,m,n,k,alpha,lda,stride_a,beta,ldb,stride_b,ldc,"
@@ -80,37 +80,6 @@ class Row:
         return None
 
 
-@dataclass(frozen=True)
-class Output:
-    library: Library | None = None
-    memory: float | None = None
-    """The device's, in bytes."""
-    offered: int | None = None
-    rotated_copies: int | None = None
-    rows: list[Row] = field(default_factory=list)
-    failure: str | None = None
-    """Several failures end with exit status 0, and one even prints a row."""
-
-
-def parse_output(text: str, device: int | None = None) -> Output:
-    def found(pattern: str) -> str | None:
-        return match[1] if (match := re.search(pattern, text)) else None
-
-    number = r"\d+" if device is None else device
-    gpu = re.search(rf"Device ID {number} :(.*?)(gfx\S+)\s+(?:with ([\d.]+) GB)?", text)
-    version, git = found(r"hipBLASLt version: (\d+)"), found(r"hipBLASLt git version: (\S+)")
-    offered, copies = found(r"Is supported (\d+)"), found(r"Needed block count: (\d+)")
-    failure = _FAILURES.search(text)
-    return Output(
-        Library(int(version), git, gpu[2], gpu[1].strip()) if version and git and gpu else None,
-        float(gpu[3]) * 1e9 if gpu and gpu[3] else None,
-        int(offered) if offered else None,
-        int(copies) if copies else None,
-        parse_rows(text),
-        failure[0].strip()[:300] if failure else None,
-    )
-
-
 def parse_rows(text: str) -> list[Row]:
     """Every whole row, less the copy of one that follows `Winner:`."""
     rows: list[Row] = []
@@ -133,14 +102,23 @@ def parse_rows(text: str) -> list[Row]:
     return rows
 
 
-def sound_rows(output: Output) -> list[Row]:
-    """The rows of a saved output, unless it records a failure."""
-    faults = (row.fault(row.gemm) for row in output.rows)
-    if cause := output.failure or next(filter(None, faults), None):
+def failure_in(text: str) -> str | None:
+    """Several failures end with exit status 0, and one even prints a row."""
+    return match[0].strip()[:300] if (match := _FAILURES.search(text)) else None
+
+
+def output_demands(text: str) -> list[Demand]:
+    """Each GEMM of a saved output once, with its fastest solution. A race's rows are no calls."""
+    rows = parse_rows(text)
+    if cause := failure_in(text) or next(filter(None, (row.fault(row.gemm) for row in rows)), None):
         raise InputError(f"it records a failed run: {cause}")
-    if not output.rows:
+    if not rows:
         raise InputError("it is the bench's output, but ends before any result")
-    return output.rows
+    by_gemm: dict[str, list[Row]] = {}
+    for row in rows:
+        by_gemm.setdefault(row.gemm.id, []).append(row)
+    fastest = (min(own, key=lambda row: row.us or math.inf) for own in by_gemm.values())
+    return [Demand.once(row.gemm, row.index) for row in fastest]
 
 
 def _cells(line: str) -> list[str]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autotune.errors import InputError, warn
-from autotune.shapes.entry import Entry, typed_entry
+from autotune.files.delimited import parse_size, parse_switch
+from autotune.inputs.entry import Entry, typed_entry
 from autotune.space.values import show
-from autotune.tables import parse_size, parse_switch
 
 _SETTINGS = ("dtype", "layout", "bias")
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from autotune.report.terminal import duration, print_table, progress, say
 from autotune.search.descent import Round
 from autotune.space.values import show
 from autotune.store.records import Problem, Record
 from autotune.store.usage import Use
 from autotune.targets import INTERPRETER
+from autotune.terminal import duration, print_table, progress, say
 
 if TYPE_CHECKING:
     from autotune.campaign.tune import TunedShape

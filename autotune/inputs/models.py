@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.errors import InputError, warn
-from autotune.shapes.entry import Entry
-from autotune.tables import parse_size
+from autotune.files.delimited import parse_size
+from autotune.inputs.entry import Entry
 
 DEFAULT_BATCHES = (1, 16, 256, 2048)
 VOCABULARY_MULTIPLE = 64

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import fields
 
-from autotune.errors import InputError
-from autotune.hipblaslt.datatypes import COMPUTE_TYPES
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.gemm import Gemm, gemm_from
+from autotune.errors import InputError, errors_at
+from autotune.inputs.datatypes import COMPUTE_TYPES
+from autotune.inputs.demand import Demand
+from autotune.inputs.gemm import Gemm, gemm_from
 
 PROGRAM = "hipblaslt-bench"
 
@@ -49,13 +49,11 @@ _ACTIVATIONS = ("none", "gelu", "relu", "swish", "clamp", "sigmoid")
 def parse_command(text: str) -> Demand:
     """The GEMM of one command, with or without the program's name."""
     arguments = text.rpartition(PROGRAM)[2].replace("\\\n", " ")
-    try:
+    with errors_at("cannot use the bench command"):
         options, rest = split_options(arguments.split())
         if rest and rest[0][0] not in "|>&;#" and not rest[0].startswith("2>"):
             raise InputError(f"{rest[0][:40]!r} is no option")
         return demand_from(options)
-    except InputError as error:
-        raise InputError(f"cannot use the bench command: {error}") from None
 
 
 def parse_logged(arguments: str) -> Demand:

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.hipblaslt.commands import parse_command
-from autotune.hipblaslt.demand import Demand, ranked
-from autotune.hipblaslt.gemm import torch_gemm
-from autotune.hipblaslt.shape_lists import typed_demand
-from autotune.hipblaslt.sources import read_demands
-from autotune.shapes.entry import typed_entry
-from autotune.shapes.lists import read_entries
-from autotune.shapes.models import DEFAULT_BATCHES, Serving
-from autotune.shapes.shape import Shape, parse_shape, shapes_of
-from autotune.tables import parse_size
+from autotune.files.delimited import parse_size
+from autotune.inputs.bench_commands import parse_command
+from autotune.inputs.demand import Demand, ranked
+from autotune.inputs.entry import typed_entry
+from autotune.inputs.gemm import torch_gemm
+from autotune.inputs.gemm_files import read_demands
+from autotune.inputs.gemm_lists import typed_demand
+from autotune.inputs.lists import read_entries
+from autotune.inputs.models import DEFAULT_BATCHES, Serving
+from autotune.inputs.shape import Shape, parse_shape, shapes_of
 
 
 def shapes_from(

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from autotune import AutotuneWarning
-from autotune.cli.sources import demands_from, shapes_from
 from autotune.errors import InputError
-from autotune.shapes import lists
-from autotune.shapes.shape import Shape, parse_shape
+from autotune.inputs import lists
+from autotune.inputs.arguments import demands_from, shapes_from
+from autotune.inputs.shape import Shape, parse_shape
 
 SIZES = {"M": 16, "N": 4096, "K": 512}
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import yaml
 
 from autotune.errors import InputError
-from autotune.nested import MAX_VALUES, compose, construct, faults_located, line_of
-from autotune.shapes.entry import TIMES, Entry, entry_of, field_name, typed_pairs
-from autotune.shapes.models import Serving, is_model, model_entries
+from autotune.files.yaml_nodes import MAX_VALUES, compose, construct, errors_located, line_of
+from autotune.inputs.entry import TIMES, Entry, entry_of, field_name, typed_pairs
+from autotune.inputs.models import Serving, is_model, model_entries
 
 Fields = dict[str, str]
 Nodes = dict[str, yaml.Node]
@@ -20,13 +20,13 @@ _LISTS = ("shape", "shapes", "gemms", "problems")
 _TYPED = re.compile(rf"[\d,.]+ *{TIMES} *[\d,.]+ *{TIMES}|\w+ *=")
 
 
-def document_entries(path: Path, text: str, serving: Serving) -> Iterator[Entry]:
+def nested_entries(path: Path, text: str, serving: Serving) -> Iterator[Entry]:
     if re.match(r"\s*\{.*\} *\n\s*\{", text):  # JSON Lines.
         text = re.sub(r"(?m)^ *\{", "- {", text)
-    with faults_located(path):
+    with errors_located(path):
         root = compose(text)
     if isinstance(root, yaml.MappingNode) and is_model(key.value for key, _ in root.value):
-        with faults_located(path):
+        with errors_located(path):
             config = construct(root)
         yield from model_entries(path, config, serving)
     elif root is not None:
@@ -58,7 +58,7 @@ class _Walk:
 
     def _mapping(self, node: yaml.MappingNode, shared: Fields) -> Iterator[Entry]:
         """One shape, or else named groups of them, which share the other fields."""
-        with faults_located(self._path):
+        with errors_located(self._path):
             yaml.constructor.SafeConstructor().flatten_mapping(node)
         values = {key.value: value for key, value in node.value}
         self._refuse_cut_numbers(node, (name for name in values if values[name].tag == _NULL))

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.space.domain import Census, Domain
+from autotune.space.domain import Domain, RuleShares
 from autotune.space.keys import is_number
 from autotune.space.rounds import complete_rounds
 from autotune.space.rules import Rule
@@ -18,10 +18,10 @@ from autotune.space.values import Point, canonical, encode
 
 SCAN_LIMIT = 4096
 """The most points that one look around a centre visits, so that no space is built in full."""
-CENSUS_LIMIT = 50_000
+COUNT_LIMIT = 50_000
 
 
-class Lattice(Domain):
+class ProductDomain(Domain):
     """The product of axes, less what constraints forbid. Points are made only on demand."""
 
     def __init__(
@@ -42,8 +42,12 @@ class Lattice(Domain):
         self._scope = scope or {}
         self.given_rounds = rounds or {}
         self._verdicts: dict[tuple[Any, ...], bool] = {}
-        wished = Point({axis: _middle(values) for axis, values in axes.items()} | dict(start or {}))
-        self.wished_start = Point({axis: axes[axis][self._position(axis, wished)] for axis in axes})
+        declared = Point(
+            {axis: _middle(values) for axis, values in axes.items()} | dict(start or {})
+        )
+        self.declared_start = Point(
+            {axis: axes[axis][self._position(axis, declared)] for axis in axes}
+        )
 
     def _position(self, axis: str, point: Point) -> int:
         return self.positions[axis][canonical(point.data[axis])]
@@ -59,10 +63,10 @@ class Lattice(Domain):
     @cached_property
     def start(self) -> Point:
         """The start config if this call allows it, else the nearest point that it does allow."""
-        near = self.around(self.wished_start)
-        for point in self.allowed(itertools.chain(near, self.sample(CENSUS_LIMIT, 0))):
+        near = self.around(self.declared_start)
+        for point in self.allowed(itertools.chain(near, self.sample(COUNT_LIMIT, 0))):
             return point
-        removed = self.census().removed
+        removed = self.rule_shares().removed
         culprit = max(removed, key=removed.__getitem__)
         raise InputError(f"the constraints leave no config for this call; {culprit!r} removes most")
 
@@ -108,7 +112,7 @@ class Lattice(Domain):
     def rejection(self, point: Mapping[str, Any]) -> str | None:
         return next((rule.name for rule in self.constraints if not self._holds(rule, point)), None)
 
-    def misgivings(self, point: Point) -> int:
+    def broken_preferences(self, point: Point) -> int:
         return sum(not self._holds(rule, point) for rule in self.preferences)
 
     def _holds(self, rule: Rule, point: Mapping[str, Any]) -> bool:
@@ -119,7 +123,7 @@ class Lattice(Domain):
 
     def find(self, data: Mapping[str, Any]) -> Point | None:
         """Axes that the stored config lacks, being new or another GPU's, take their start value."""
-        values = dict(self.wished_start)
+        values = dict(self.declared_start)
         for axis in data.keys() & self.axes.keys():
             position = self.positions[axis].get(canonical(data[axis]))
             if position is None:
@@ -127,20 +131,22 @@ class Lattice(Domain):
             values[axis] = self.axes[axis][position]
         return next(self.allowed([Point(values)]), None)
 
-    def census(self) -> Census:
+    def rule_shares(self) -> RuleShares:
         # Axes that no constraint reads multiply every count alike, so they are left out.
         read = [axis for axis in self.axes if any(axis in r.reads for r in self.constraints)]
-        exact = math.prod(len(self.axes[axis]) for axis in read) <= CENSUS_LIMIT
+        exact = math.prod(len(self.axes[axis]) for axis in read) <= COUNT_LIMIT
         reasons = Counter(map(self.rejection, self._product(read) if exact else self._draws(read)))
         names = [rule.name for rule in self.constraints]
-        return Census(self.size, {name: reasons[name] / reasons.total() for name in names}, exact)
+        return RuleShares(
+            self.size, {name: reasons[name] / reasons.total() for name in names}, exact
+        )
 
     def _product(self, axes: list[str]) -> Iterator[dict[str, Any]]:
         combinations = itertools.product(*(self.axes[axis] for axis in axes))
         return (dict(zip(axes, values, strict=True)) for values in combinations)
 
     def _draws(
-        self, axes: list[str], count: int = CENSUS_LIMIT, seed: int = 0
+        self, axes: list[str], count: int = COUNT_LIMIT, seed: int = 0
     ) -> Iterator[dict[str, Any]]:
         draw = random.Random(seed).choice
         return ({axis: draw(self.axes[axis]) for axis in axes} for _ in range(count))

@@ -7,11 +7,11 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.fingerprint import digest
-from autotune.space.domain import Census, Domain, axes_of, sample_of
+from autotune.space.domain import Domain, RuleShares, axes_of, sample_of
 from autotune.space.values import Point, canonical
 
 
-class Listing(Domain):
+class ListDomain(Domain):
     """A fixed list of points, which a search never leaves."""
 
     def __init__(
@@ -56,9 +56,11 @@ class Listing(Domain):
     def find(self, data: Mapping[str, Any]) -> Point | None:
         return self._by_text.get(canonical(data))
 
-    def census(self) -> Census:
+    def rule_shares(self) -> RuleShares:
         counts = Counter(filter(None, self._reasons.values()))
-        return Census(self.size, {reason: count / self.size for reason, count in counts.items()})
+        return RuleShares(
+            self.size, {reason: count / self.size for reason, count in counts.items()}
+        )
 
     def outline(self) -> dict[str, Any]:
         return self._outline

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from autotune.hipblaslt.gemm import Gemm
+from autotune.inputs.gemm import Gemm
 from autotune.targets import MIB
 
 TORCH_WORKSPACE = 76 * MIB
@@ -29,7 +29,7 @@ class Demand:
         """The solution that served it most."""
         return max(self.ran, key=self.ran.__getitem__, default=None)
 
-    def lent(self, chosen: int | None = None) -> int:
+    def workspace_bytes(self, chosen: int | None = None) -> int:
         """The workspace to time it with: the one chosen, else the caller's, else torch's."""
         return next(size for size in (chosen, self.workspace, TORCH_WORKSPACE) if size is not None)
 

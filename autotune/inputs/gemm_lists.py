@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from autotune.errors import InputError, closest, unknown, warn
-from autotune.hipblaslt.demand import Demand
-from autotune.hipblaslt.gemm import torch_gemm
-from autotune.shapes.entry import Entry
-from autotune.tables import parse_size, parse_switch
+from autotune.errors import InputError, closest, errors_at, unknown, warn
+from autotune.files.delimited import parse_size, parse_switch
+from autotune.inputs.demand import Demand
+from autotune.inputs.entry import Entry
+from autotune.inputs.gemm import torch_gemm
 
 _SYNONYMS = dict.fromkeys(["b", "batch_count", "batch_size"], "batch")
 _READ = (
@@ -32,8 +32,10 @@ def listed_demands(
 
 def typed_demand(entry: Entry, defaults: Mapping[str, str]) -> Demand:
     """A shape from the command line, where an unknown name can only be a slip."""
-    if strangers := [name for name in entry.fields if _column(name) not in _READ]:
-        raise InputError(unknown("size", strangers[0], ["M", "N", "K", "batch", "bias", "count"]))
+    if unknown_names := [name for name in entry.fields if _column(name) not in _READ]:
+        raise InputError(
+            unknown("size", unknown_names[0], ["M", "N", "K", "batch", "bias", "count"])
+        )
     return _located(entry, defaults)
 
 
@@ -47,12 +49,10 @@ def _located(entry: Entry, defaults: Mapping[str, str]) -> Demand:
     row = {
         column: text for column, text in zip(columns, entry.fields.values(), strict=True) if text
     }
-    try:
+    with errors_at(entry.where):
         if repeated := [column for column, times in Counter(columns).items() if times > 1]:
             raise InputError(f"{repeated[0]} is given twice")
         return demand_of({**defaults, **row})
-    except InputError as error:
-        raise InputError(f"{entry.where}: {error}") from None
 
 
 def demand_of(row: Mapping[str, str]) -> Demand:

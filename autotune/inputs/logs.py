@@ -8,9 +8,9 @@ from functools import lru_cache
 from pathlib import Path
 
 from autotune.errors import InputError, warn
-from autotune.files import open_text, uncoloured, write_atomically
-from autotune.hipblaslt.commands import PROGRAM, demand_from, parse_logged
-from autotune.hipblaslt.demand import Demand, ranked
+from autotune.files.text import open_text, uncoloured, write_atomically
+from autotune.inputs.bench_commands import PROGRAM, demand_from, parse_logged
+from autotune.inputs.demand import Demand, ranked
 
 _CHUNK = 2**22
 _LONGEST_ENTRY = 2**16

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from autotune import rocm
 from autotune.errors import InputError, warn
-from autotune.hipblaslt.commands import PROGRAM, arguments_of
-from autotune.hipblaslt.gemm import Gemm
 from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.output import Output, parse_output
+from autotune.inputs.bench_commands import PROGRAM, arguments_of
+from autotune.inputs.bench_output import Row, failure_in, parse_rows
+from autotune.inputs.gemm import Gemm
 from autotune.programs import environment_without, run_tool
 from autotune.targets import MIB, family_of
 
@@ -26,9 +26,9 @@ HOW_TO_GET = (
 )
 
 # A tuning file turns a replay into a search, and an override file changes the default.
-_SPOILERS = ("HIPBLASLT_TUNING_", "HIPBLASLT_LOG_", "HIPBLASLT_BENCH_")
+_IGNORED_VARIABLES = ("HIPBLASLT_TUNING_", "HIPBLASLT_LOG_", "HIPBLASLT_BENCH_")
 # Without these a measurement is cruder, or the library picks the same by itself.
-_DISPENSABLE = {
+_OPTIONAL = {
     *("use_gpu_timer", "skip_slow_solution_ratio", "any_stride", "scale_type", "aux_type"),
     *("api_method", "bias_source"),
 }
@@ -36,8 +36,35 @@ _LARGEST_ROTATION = 2047 * MIB  # One more overflows in the bench, and turns rot
 
 
 @dataclass(frozen=True)
-class Run(Output):
+class Run:
+    """What one run of the program printed."""
+
+    library: Library | None
+    memory: float | None
+    """The device's, in bytes."""
+    offered: int | None
+    rotated_copies: int | None
+    rows: list[Row]
+    failure: str | None
     timed_out: bool = False
+
+
+def parse_output(text: str, device: int | None = None) -> Run:
+    def found(pattern: str) -> str | None:
+        return match[1] if (match := re.search(pattern, text)) else None
+
+    number = r"\d+" if device is None else device
+    gpu = re.search(rf"Device ID {number} :(.*?)(gfx\S+)\s+(?:with ([\d.]+) GB)?", text)
+    version, git = found(r"hipBLASLt version: (\d+)"), found(r"hipBLASLt git version: (\S+)")
+    offered, copies = found(r"Is supported (\d+)"), found(r"Needed block count: (\d+)")
+    return Run(
+        Library(int(version), git, gpu[2], gpu[1].strip()) if version and git and gpu else None,
+        float(gpu[3]) * 1e9 if gpu and gpu[3] else None,
+        int(offered) if offered else None,
+        int(copies) if copies else None,
+        parse_rows(text),
+        failure_in(text),
+    )
 
 
 def find_bench(path: Path | None) -> str:
@@ -53,7 +80,7 @@ def find_bench(path: Path | None) -> str:
     raise InputError(f"there is no {PROGRAM} to run at {path}. {HOW_TO_GET}")
 
 
-class Bench:
+class BenchProgram:
     def __init__(self, path: Path | None = None, device: int = 0, seconds: float = SECONDS) -> None:
         self.program = find_bench(path)
         self.device = device
@@ -78,7 +105,9 @@ class Bench:
     @cached_property
     def _takes_value(self) -> dict[str, bool]:
         """This build's options. Its version number does not tell which it has."""
-        text = run_tool([self.program, "--help"], 60, environment_without(*_SPOILERS)).output
+        text = run_tool(
+            [self.program, "--help"], 60, environment_without(*_IGNORED_VARIABLES)
+        ).output
         lines = re.findall(r"(?m)^(--\w+(?: \|--?\w+)*)( <value>)?", text)
         return {name: bool(value) for names, value in lines for name in re.findall(r"\w+", names)}
 
@@ -144,15 +173,16 @@ class Bench:
                 kept[name] = "true"
             elif name in ("scaleA", "scaleB") and not self.library.reads_overrides:
                 kept[name] = {"1": "s", "2": "v"}.get(str(value), str(value))
-            elif name in known or name not in _DISPENSABLE:
+            elif name in known or name not in _OPTIONAL:
                 kept[name] = value
         return kept
 
     def _run(self, options: Mapping[str, object]) -> Run:
         arguments = arguments_of({**options, **({"device": self.device} if self.device else {})})
-        done = run_tool([self.program, *arguments], self.seconds, environment_without(*_SPOILERS))
+        done = run_tool(
+            [self.program, *arguments], self.seconds, environment_without(*_IGNORED_VARIABLES)
+        )
         # A killed run can stop in the middle of a number.
         printed = done.output if done.status == 0 else done.output.rpartition("\n")[0]
-        output = parse_output(f"{printed}\n{done.errors}", self.device)
-        run = Run(**vars(output), timed_out=done.status is None)
-        return replace(run, failure=output.failure or done.failure)
+        run = parse_output(f"{printed}\n{done.errors}", self.device)
+        return replace(run, failure=run.failure or done.failure, timed_out=done.status is None)

@@ -12,7 +12,7 @@ from typing import Any
 
 from autotune.errors import InputError, unknown
 from autotune.fingerprint import digest
-from autotune.hipblaslt.datatypes import COMPUTE_TYPES, DATATYPES, library_name
+from autotune.inputs.datatypes import COMPUTE_TYPES, DATATYPES, library_name
 from autotune.targets import Work
 
 LAYOUTS = ("NT", "NN", "TN", "TT")
@@ -23,6 +23,26 @@ MX_SCALE = 3
 
 _SCALE_MODES = {"s": 1, "v": 2, "true": 1, "false": 0}
 OPERAND_TYPES = ("a_type", "b_type", "c_type", "d_type")
+
+_ID_FIELDS = (
+    *(
+        "m",
+        "n",
+        "k",
+        "lda",
+        "ldb",
+        "ldc",
+        "ldd",
+        "transA",
+        "transB",
+        "batch_count",
+        "alpha",
+        "beta",
+    ),
+    *("stride_a", "stride_b", "stride_c", "stride_d", *OPERAND_TYPES, "compute_type"),
+    *("scaleA", "scaleB", "scaleC", "scaleD", "bias_vector", "activation_type", "more"),
+)
+"""Format 1's. Stored files are named by the id, so a new option belongs in `more`."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +86,9 @@ class Gemm:
     @cached_property
     def id(self) -> str:
         """The same for one GEMM, whichever kind of log or list it came from."""
-        idle = {"api_method", "any_stride", "scale_type"}
-        idle |= set() if self.bias_vector else {"bias_type", "bias_source"}
-        idle |= set() if "use_e" in self.more else {"aux_type"}
-        return digest({name: value for name, value in asdict(self).items() if name not in idle})
+        names = [*_ID_FIELDS, *["bias_type", "bias_source"] * self.bias_vector]
+        names += ["aux_type"] * ("use_e" in self.more)
+        return digest({name: getattr(self, name) for name in names})
 
     @property
     def torch_sizes(self) -> dict[str, int]:

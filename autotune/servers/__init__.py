@@ -1,0 +1,1 @@
+"""What is particular to model servers, such as vLLM and aiter."""

@@ -1,1 +1,0 @@
-"""Shapes as people have them: typed, in tables, in YAML or JSON, or implied by a model."""
