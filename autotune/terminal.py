@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+
 _UNWRAPPED = 10_000
 
 
@@ -17,7 +19,7 @@ def progress(text: str) -> None:
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(data, indent=2))
+    print(json.dumps(msgspec.to_builtins(data, enc_hook=str), indent=2))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

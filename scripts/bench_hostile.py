@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from autotune import autotune
+from autotune.store.records import Record
 from autotune.store.store import Store
 
 FAULTS = ["abort", "hang", "fault", "overrun", "nan", "skip"]
@@ -59,7 +60,7 @@ def main() -> int:
     began = time.perf_counter()
     double[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, y, len(x))
     print(f"tuned in {time.perf_counter() - began:.1f} s; the winner is {double.best_config}")
-    (record,) = Store().records().values()
+    (record,) = Store().select(Record).values()
     for each in record.measurements:
         name = each.config["FAULT"] or each.config["BLOCK"]
         print(f"  {name}: {each.status} {each.time or each.reason}")

@@ -11,7 +11,7 @@ import torch
 from autotune.kernels.gemm import SPACE, gemm
 from autotune.runtime.device import current_target
 from autotune.runtime.timer import Timed, Timer, make_timer
-from autotune.search.verdict import Verdict, judge
+from autotune.search.verdict import Gain, judge
 from autotune.space.space import to_config
 
 TRIALS = 100
@@ -30,7 +30,7 @@ def start_config_on(M: int, N: int, K: int) -> Timed:
     return Timed(lambda: gemm.fn(a, b, c, None, 1, M, N, K, True, config))
 
 
-def confirm(timer: Timer, candidate: Timed, incumbent: Timed, samples: int = 0) -> Verdict:
+def confirm(timer: Timer, candidate: Timed, incumbent: Timed, samples: int = 0) -> Gain:
     """What the descent does to a finalist."""
     timer.warm_up(incumbent)
     times = timer.measure({0: candidate, 1: incumbent}, samples or timer.confirm_samples)
@@ -45,8 +45,8 @@ def main() -> None:
         longer = [start_config_on(M, N, K + extra) for extra in range(64, K // 8 + 1, 64)]
         costs = {each: 1 / confirm(timer, each, base, 150).speedup for each in longer}
         slower = min(costs, key=lambda each: abs(costs[each] - SLOWDOWN))
-        same = Counter(confirm(timer, Timed(base.run), base).word for _ in range(TRIALS))
-        loses = Counter(confirm(timer, slower, base).word for _ in range(TRIALS))
+        same = Counter(confirm(timer, Timed(base.run), base).verdict for _ in range(TRIALS))
+        loses = Counter(confirm(timer, slower, base).verdict for _ in range(TRIALS))
         print(
             f"{M}x{N}x{K}: against itself {dict(same)}; "
             f"{costs[slower] - 1:.1%} slower {dict(loses)}",

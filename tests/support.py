@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.race import Race, Solution, save_race
+from autotune.hipblaslt.race import Race, Solution
 from autotune.store.records import Measurement, Problem, Record, Result
 from autotune.store.store import Store
 
@@ -52,7 +52,7 @@ def write(path, text):
 
 
 def stored():
-    return list(Store().records().values())
+    return list(Store().select(Record).values())
 
 
 def a_problem(kernel="gemm", device="MI300X", **key):
@@ -94,5 +94,5 @@ def a_race(gemm, winner=300200, library=MI355):
     default, challenger = Solution(300100, us=12.0), Solution(winner, "Cijk_x", us=10.0)
     decision = "keep the default" if winner == default.index else "adopt"
     race = Race(gemm, library, 2**25, "2026", decision, 4, default, challenger)
-    save_race(race)
+    Store().save(race)
     return race

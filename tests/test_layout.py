@@ -12,10 +12,10 @@ LAYERS = [
     {"runtime"},
     {"tensilelite"},
     {"hipblaslt"},
-    {"search", "shapes", "store"},
+    {"inputs", "servers", "search", "store"},
     {"space", "targets", "spaces"},
     {"rocm"},
-    {"errors", "files", "fingerprint", "nested", "programs", "settings", "tables"},
+    {"errors", "files", "fingerprint", "nested", "programs", "settings", "terminal"},
 ]
 
 

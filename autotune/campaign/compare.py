@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from autotune.campaign.operands import Operands, why_inexpressible
-from autotune.campaign.standing import Arm, Standing, Venue, save_standing
+from autotune.campaign.standing import Arm, Standing, Venue
 from autotune.campaign.triton_task import TritonTask
 from autotune.campaign.tune import tuned_choice
 from autotune.campaign.vendor import Vendor, forget_deployments, use_deployed
@@ -27,6 +27,7 @@ from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.timer import Timed, make_timer
 from autotune.runtime.tuned import calls_intercepted
 from autotune.runtime.tuner import Choice, Tuner
+from autotune.store.store import Store
 
 
 class CompareTask(TritonTask[Demand, Standing]):
@@ -38,8 +39,7 @@ class CompareTask(TritonTask[Demand, Standing]):
         return self._comparer.compare(item)
 
     def receive(self, outcome: Standing) -> None:
-        with suppress(OSError):  # The race has warned of an unwritable store.
-            save_standing(outcome)
+        Store().save(outcome)
 
     def cost(self, item: Demand) -> float:
         return item.gemm.work.flops
@@ -74,14 +74,14 @@ class Comparer:
         if demand.gemm.bias_vector and not self._takes("bias"):
             obstacle = obstacle or "the kernel takes no bias"
         if obstacle:
-            return replace(failed, status="inexpressible", notes=[obstacle])
+            return structs.replace(failed, status="inexpressible", notes=[obstacle])
         try:
             return self._measure(failed, Operands.of(demand.gemm, tensor_device()))
         except DeviceLost:
             raise
         except (InputError, TuningError, torch.OutOfMemoryError) as error:
             cause = one_line(error) if isinstance(error, torch.OutOfMemoryError) else str(error)
-            return replace(failed, notes=[cause])
+            return structs.replace(failed, notes=[cause])
 
     def _measure(self, blank: Standing, operands: Operands) -> Standing:
         by_triton, choices = self._tune(operands)
@@ -99,7 +99,7 @@ class Comparer:
                 self._timer.warm_up(each)
             samples = self._timer.measure(sound, self._timer.confirm_samples)
         wrong = [f"{arm} is wrong: {why}" for arm, why in faults.items()]
-        return replace(
+        return structs.replace(
             blank,
             status="compared" if "library" in sound and len(sound) > 1 else "failed",
             arms=[Arm(name, list(times)) for name, times in samples.items()],

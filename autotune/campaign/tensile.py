@@ -14,11 +14,12 @@ from autotune.campaign.race import amd_gpus
 from autotune.errors import InputError
 from autotune.files.text import write_atomically
 from autotune.hipblaslt.program import BenchProgram
-from autotune.hipblaslt.race import Race, stored_races
+from autotune.hipblaslt.race import Race
 from autotune.hipblaslt.racing import race_gemm
 from autotune.inputs.bench_commands import PROGRAM
 from autotune.inputs.demand import Demand
 from autotune.report.tensile import advice, show_step
+from autotune.store.store import Store
 from autotune.tensilelite.config import Study
 from autotune.tensilelite.names import arch_of
 from autotune.tensilelite.parts import Part, arch_named, find_part
@@ -105,7 +106,9 @@ class TensileTask(Task[Order, Searched]):
 
     def rehearse(self, item: Order) -> list[RoundConfig]:
         """Write the rounds' configs, from a stored race if there is one. It needs no GPU."""
-        races = [race for race in stored_races().values() if race.gemm.id == item.demand.gemm.id]
+        races = [
+            race for race in Store().select(Race).values() if race.gemm.id == item.demand.gemm.id
+        ]
         fitting = [r for r in races if not self.arch or r.library.gfx == arch_named(self.arch)]
         study, starts = self._pin(item.demand, max(fitting, key=lambda r: r.date, default=None))
         (folder := self.folder / item.subfolder).mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import structs
+
 from autotune.campaign.triton_task import TritonTask
 from autotune.campaign.workload import Workload
 from autotune.errors import InputError, TuningError
@@ -16,9 +18,9 @@ from autotune.runtime.options import call_by_name
 from autotune.runtime.race import Effort
 from autotune.runtime.subject import Call, Candidate
 from autotune.runtime.tuner import Choice, Tuner
-from autotune.search.verdict import spread
+from autotune.search.verdict import judge, spread
 from autotune.space.values import Point, show
-from autotune.store.records import Problem, Result, comparison
+from autotune.store.records import Problem, Result
 from autotune.store.store import Store
 from autotune.targets import INTERPRETER, Work
 
@@ -83,7 +85,7 @@ def _report(
     is_this_call = result.sizes == call.sizes(tuner.options.key) and result.config == winner.data
     if not is_this_call or (library is not None and result.library is None):
         result = _measured(tuner, call, winner, result, library)
-    result = replace(result, name=shape.name or result.name)
+    result = structs.replace(result, name=shape.name or result.name)
     if is_this_call and result != choice.result:
         _update(problem, result)
     if tuner.options.work is None:
@@ -110,15 +112,15 @@ def _measured(
     best, floor = outcomes[winner], outcomes.get(start)
     if not best.ok:
         raise TuningError(f"the stored config {winner} fails on this call: {best.reason}")
-    return replace(
+    return structs.replace(
         result,
         config=winner.data,
         sizes=call.sizes(tuner.options.key),
         us=best.time,
         spread=spread(best.samples),
         start=start.data,
-        gain=comparison("start", best.samples, floor.samples) if floor and floor.ok else None,
-        library=comparison("library", best.samples, rival.samples) if rival else None,
+        gain=judge(best.samples, floor.samples) if floor and floor.ok else None,
+        library=judge(best.samples, rival.samples, "library") if rival else None,
     )
 
 
@@ -129,4 +131,4 @@ def _update(problem: Problem, result: Result) -> None:
         stored = record.result_for(result.space)
         if stored is not None and stored.config == result.config:
             record.adopt(result)
-            store.save(record)
+            store.write(record)

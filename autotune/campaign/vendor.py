@@ -13,8 +13,9 @@ from torch.cuda import tunable
 from autotune.hipblaslt.formats import override
 from autotune.hipblaslt.formats.base import Unsupported
 from autotune.hipblaslt.formats.tunableop import TunableOpFile
-from autotune.hipblaslt.race import Race, stored_races
+from autotune.hipblaslt.race import Race
 from autotune.inputs.gemm import Gemm
+from autotune.store.store import Store
 from autotune.targets import Target
 
 
@@ -29,7 +30,7 @@ class Vendor:
     def __init__(self, target: Target) -> None:
         self.name = {"amd": "hipBLASLt", "nvidia": "cuBLAS"}.get(target.vendor, "torch on the CPU")
         self._target = target
-        self._races = list(stored_races().values())
+        self._races = list(Store().select(Race).values())
         if target.vendor == "amd":
             torch.backends.cuda.preferred_blas_library("hipblaslt")
 

@@ -2,14 +2,16 @@ from pathlib import Path
 
 import typer
 
+from autotune.campaign.standing import Standing
 from autotune.cli import arguments
-from autotune.cli.stored import KernelName, select_races, select_records, select_standings
+from autotune.cli.stored import KernelName, select
 from autotune.errors import InputError
 from autotune.hipblaslt.race import RACES, Race
 from autotune.report.gemms import print_races, race_json
 from autotune.report.records import print_record, print_records, record_json, summary_json
+from autotune.store.records import Record
 from autotune.store.store import Store
-from autotune.store.tables import read_table, write_table
+from autotune.store.table import read_table, write_table
 from autotune.terminal import print_json, say
 
 app = typer.Typer(help="The store of measurements and winners.", rich_markup_mode=None)
@@ -20,8 +22,8 @@ def list_(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """List the stored winners."""
-    records = list(select_records(kernel, shape).values())
-    races = list(select_races(kernel, shape).values())
+    records = list(select(Record, kernel, shape).values())
+    races = list(select(Race, kernel, shape).values())
     if json:
         print_json([*map(summary_json, records), *map(_race_json, races)])
         return
@@ -41,7 +43,7 @@ def show(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """Show the rounds of each search, and every config's time or the reason it has none."""
-    records, races = select_records(kernel, shape), select_races(kernel, shape)
+    records, races = select(Record, kernel, shape), select(Race, kernel, shape)
     if json:
         print_json([*map(record_json, records.values()), *map(_race_json, races.values())])
         return
@@ -59,10 +61,8 @@ def clear(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """Delete stored results, so that they are raced again."""
-    records, races = select_records(kernel, shape), select_races(kernel, shape)
-    Store().delete(records)
-    for path in (*races, *select_standings(kernel, shape)):
-        path.unlink(missing_ok=True)
+    records, races = select(Record, kernel, shape), select(Race, kernel, shape)
+    Store().delete({**records, **races, **select(Standing, kernel, shape)})
     _count("cleared", len(records) + len(races), json)
 
 
@@ -71,7 +71,7 @@ def export(
     file: Path, kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """Write stored results to one file, to commit and ship."""
-    records = [record for record in select_records(kernel, shape).values() if record.results]
+    records = [record for record in select(Record, kernel, shape).values() if record.results]
     if not records:
         raise InputError(f"there are no winners to export in {Store().root}")
     write_table(file, records)

@@ -9,7 +9,7 @@ import typer
 
 from autotune import rocm
 from autotune.cli import arguments
-from autotune.cli.stored import select_records
+from autotune.cli.stored import select
 from autotune.errors import InputError, warn
 from autotune.files.text import read_text
 from autotune.hipblaslt.deploy import Placement, Selection, select_races
@@ -20,6 +20,7 @@ from autotune.inputs.arguments import demands_from
 from autotune.report.gemms import placement_json, print_placements
 from autotune.report.records import source_of
 from autotune.servers.config_files import Layout, for_aiter, for_vllm, write_config_files
+from autotune.store.records import Record
 from autotune.terminal import print_json, print_table, progress
 
 app = typer.Typer(help="Write winners in the form that a workload reads.", rich_markup_mode=None)
@@ -149,7 +150,7 @@ def _add_config_files(name: str, layout: Layout, project: str) -> None:
         replace: Replace = False,
         json: arguments.Json = False,
     ) -> None:
-        stored = select_records(kernel, shape).values()
+        stored = select(Record, kernel, shape).values()
         records = [r for r in stored if r.results and source_of(r.problem) == "device"]
         if not records:
             raise InputError(f"no winner of {kernel} on a GPU is stored")

@@ -4,11 +4,14 @@ from typing import Annotated
 import typer
 
 from autotune import settings
+from autotune.campaign.standing import Standing
 from autotune.cli import arguments
-from autotune.cli.stored import KernelName, select_races, select_records, select_standings
+from autotune.cli.stored import KernelName, select
 from autotune.errors import InputError
 from autotune.files.text import write_atomically
+from autotune.hipblaslt.race import Race
 from autotune.report.page import render
+from autotune.store.records import Record
 from autotune.terminal import print_json, say
 
 
@@ -19,9 +22,9 @@ def report(
     json: arguments.Json = False,
 ) -> None:
     """Write the stored searches, comparisons and races as one HTML page."""
-    records = list(select_records(kernel, shape).values())
-    standings = list(select_standings(kernel, shape).values())
-    races = list(select_races(kernel, shape).values())
+    records = list(select(Record, kernel, shape).values())
+    standings = list(select(Standing, kernel, shape).values())
+    races = list(select(Race, kernel, shape).values())
     counts = {"searches": sum(bool(record.results) for record in records)}
     counts |= {"comparisons": len(standings), "races": len(races)}
     if not any(counts.values()):

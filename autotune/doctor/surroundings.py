@@ -10,9 +10,10 @@ from autotune import settings
 from autotune.doctor.finding import Finding
 from autotune.errors import AutotuneError
 from autotune.hipblaslt.program import HOW_TO_GET, BenchProgram
-from autotune.hipblaslt.race import stored_races
+from autotune.hipblaslt.race import Race
 from autotune.inputs.bench_commands import PROGRAM
 from autotune.rocm import find_program
+from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.tensilelite.runner import find_command
 from autotune.tensilelite.tree import Tree
@@ -81,7 +82,7 @@ def check_store() -> Iterator[Finding]:
     try:
         with warnings.catch_warnings(record=True) as unreadable:
             warnings.simplefilter("always")
-            counts = f"{len(Store().records())} searches and {len(stored_races())} races"
+            counts = f"{len(Store().select(Record))} searches and {len(Store().select(Race))} races"
     except AutotuneError as error:
         yield Finding("store", "problem", str(error), "correct or unset AUTOTUNE_TABLE")
         return

@@ -9,9 +9,10 @@ from typing import Literal
 from autotune.errors import InputError
 from autotune.hipblaslt.formats.base import DeploymentFile, Unsupported
 from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.race import Race, Solution, folder, stored_races
+from autotune.hipblaslt.race import Race, Solution
 from autotune.inputs.demand import Demand
 from autotune.inputs.gemm import Gemm
+from autotune.store.store import Store
 
 Placed = Literal["written", "already there", "kept", "collision", "unfit", "no gain", "not raced"]
 
@@ -53,11 +54,11 @@ class Selection:
 
 def select_races(gemms: Sequence[Gemm] | None, build: str | None) -> Selection:
     wanted = {gemm.id: gemm for gemm in gemms or ()}
-    races = [r for r in stored_races().values() if gemms is None or r.gemm.id in wanted]
+    races = [r for r in Store().select(Race).values() if gemms is None or r.gemm.id in wanted]
     races = [race for race in races if (build or "") in str(race.library)]
     libraries = list(dict.fromkeys(race.library for race in races))
     if not libraries:
-        raise InputError(f"no such race is stored in {folder()}; run `autotune race` first")
+        raise InputError(f"no such race is stored in {Store().root}; run `autotune race` first")
     if len(libraries) > 1:
         raise InputError(f"choose with --build among {'; '.join(map(str, libraries))}")
     raced = {race.gemm.id for race in races}

@@ -4,31 +4,33 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from autotune import rocm
+from msgspec import Struct
+
+from autotune import rocm, settings
 from autotune.errors import InputError, warn
-from autotune.files.text import read_text, write_atomically
+from autotune.files.text import read_text
 from autotune.hipblaslt.formats import aiter, override, tunableop
 from autotune.hipblaslt.formats.base import DeploymentFile
-from autotune.hipblaslt.race import folder
-from autotune.store.documents import read_document
-from autotune.store.records import dumps
+from autotune.hipblaslt.race import RACES
+from autotune.store.codec import read_if_usable, write_file
 
 _NETWORK_FILE_SYSTEMS = re.compile(r"nfs.*|cifs|smb.*|lustre|gpfs|ceph|beegfs|wekafs|9p|fuse\..*")
 
 
-@dataclass(frozen=True)
-class _LastExport:
+class _LastExport(Struct):
     path: str
+
+
+def _note() -> Path:
+    return settings.cache_dir() / RACES / "last_export.json"
 
 
 def remember_export(path: Path) -> None:
     """So that `verify` can catch the commonest fault: a workload that was never told of it."""
     with suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(folder() / "last_export.json", dumps({"path": str(path.absolute())}))
+        write_file(_note(), _LastExport(str(path.absolute())))
 
 
 def exported_files(named: Sequence[Path], command: Sequence[str]) -> list[DeploymentFile]:
@@ -45,8 +47,7 @@ def exported_files(named: Sequence[Path], command: Sequence[str]) -> list[Deploy
 
 
 def _last_export() -> list[Path]:
-    note = folder() / "last_export.json"
-    last = read_document(note, _LastExport) if note.exists() else None
+    last = read_if_usable(_note(), _LastExport)
     return [Path(last.path)] if last and Path(last.path).exists() else []
 
 

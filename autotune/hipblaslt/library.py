@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from autotune.fingerprint import digest
 from autotune.inputs.datatypes import on_device
 from autotune.inputs.gemm import OPERAND_TYPES, Gemm
 
@@ -16,6 +17,12 @@ class Library:
     """With its features, as in `gfx942:sramecc+:xnack-`."""
     device: str
     cu_count: int | None = None
+
+    @property
+    def id(self) -> str:
+        """Format 1's. Stored races are filed under it."""
+        names = ("version", "git", "arch", "device", "cu_count")
+        return digest({name: getattr(self, name) for name in names})[:8]
 
     @property
     def gfx(self) -> str:

@@ -1,15 +1,14 @@
-"""Finished races on disk: `hipblaslt/<arch>-<build>/<sizes>-<id>.json` in the store's folder."""
+"""The stored outcome of racing one GEMM's solutions, on one build and GPU."""
 
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Literal
+from collections.abc import Mapping
+from typing import ClassVar, Literal
 
-from autotune import settings
-from autotune.fingerprint import digest
+from msgspec import Struct
+
 from autotune.hipblaslt.library import Library
 from autotune.inputs.gemm import Gemm
-from autotune.store.documents import file_name, locate, own_files, read_document, write_document
-from autotune.store.records import Comparison
+from autotune.search.verdict import Gain
+from autotune.store.records import file_name
 
 RACES = "hipblaslt"
 """Their folder, and the name that `cache` knows them by."""
@@ -19,8 +18,7 @@ Decision = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class Solution:
+class Solution(Struct, frozen=True):
     index: int
     name: str = ""
     raced_us: float | None = None
@@ -31,8 +29,10 @@ class Solution:
     fault: str | None = None
 
 
-@dataclass(frozen=True)
-class Race:
+class Race(Struct, frozen=True):
+    PATTERN: ClassVar = f"{RACES}/*/*.json"
+    kernel: ClassVar = RACES
+
     gemm: Gemm
     library: Library
     workspace: int
@@ -43,11 +43,18 @@ class Race:
     default: Solution | None = None
     challenger: Solution | None = None
     """The fastest correct solution other than the default."""
-    gain: Comparison | None = None
+    gain: Gain | None = None
     """The challenger against the default, from replays that did not choose it."""
-    others: list[Solution] = field(default_factory=list)
+    others: list[Solution] = []
     """The other finalists, and the fast solutions that failed their check."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = []
+
+    @property
+    def stem(self) -> str:
+        return race_stem(self.gemm, self.library)
+
+    def has_sizes(self, sizes: Mapping[str, int]) -> bool:
+        return sizes.items() <= self.gemm.torch_sizes.items()
 
     @property
     def winner(self) -> Solution | None:
@@ -65,27 +72,6 @@ class Race:
         return self.challenger if self.decision == "adopt" else None
 
 
-def folder() -> Path:
-    return settings.cache_dir() / RACES
-
-
-def load_race(gemm: Gemm, library: Library) -> Race | None:
-    return _locate(gemm, library)[1]
-
-
-def save_race(race: Race) -> None:
-    write_document(_locate(race.gemm, race.library)[0], race)
-
-
-def race_paths() -> list[Path]:
-    return own_files(folder(), "*/*.json")
-
-
-def stored_races() -> dict[Path, Race]:
-    return {path: race for path in race_paths() if (race := read_document(path, Race))}
-
-
-def _locate(gemm: Gemm, library: Library) -> tuple[Path, Race | None]:
-    build = file_name(f"{library.gfx}-{library.git}-{digest(asdict(library))[:8]}")
-    stem = folder() / build / f"{gemm.m}x{gemm.n}x{gemm.k}-{gemm.id}"
-    return locate(stem, Race, lambda race: (race.gemm.id, race.library) == (gemm.id, library))
+def race_stem(gemm: Gemm, library: Library) -> str:
+    build = file_name(f"{library.gfx}-{library.git}-{library.id}")
+    return f"{RACES}/{build}/{gemm.m}x{gemm.n}x{gemm.k}-{gemm.id}"

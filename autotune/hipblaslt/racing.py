@@ -1,25 +1,26 @@
-"""Racing a GEMM's solutions. The race only nominates; checks and interleaved replays decide."""
+"""Racing a GEMM's solutions. One quick run ranks them; checks and replays in turns decide."""
 
 import math
 import random
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
-from autotune.errors import warn
+from msgspec.structs import replace
+
 from autotune.hipblaslt.program import BenchProgram, Run
-from autotune.hipblaslt.race import Decision, Race, Solution, load_race, save_race
+from autotune.hipblaslt.race import Decision, Race, Solution, race_stem
 from autotune.inputs.bench_output import Row
 from autotune.inputs.demand import Demand
-from autotune.search.verdict import spread
-from autotune.store.records import comparison, now
+from autotune.search.verdict import judge, spread
+from autotune.store.records import now
+from autotune.store.store import Store
 from autotune.targets import family_of
 
 FINALISTS = 3
 MOST_CHECKS = 32
 """Half of a GEMM's solutions have been seen to be wrong, and skipped work looks fast."""
-HEAT_REPLAYS = 3
+FIRST_REPLAYS = 3
 FINAL_REPLAYS = 9
 
 
@@ -32,25 +33,22 @@ def race_gemm(
 ) -> tuple[Race, bool]:
     """A GEMM's race on this build, and whether it was run now rather than found in the store."""
     workspace = demand.workspace_bytes(workspace)
-    stored = load_race(demand.gemm, bench.library)
+    stored = Store().find(Race, race_stem(demand.gemm, bench.library))
     if stored and stored.decision != "failed" and stored.workspace == workspace and not retune:
         return stored, False
     # A log of a workload that already runs our winner says nothing about the default.
     is_ours = stored and stored.adopted and stored.adopted.index == demand.index
-    race = _Contest(demand, bench, workspace, report).run(None if is_ours else demand.index)
+    race = _Racer(demand, bench, workspace, report).run(None if is_ours else demand.index)
     if not (stored and race.decision == "failed"):
-        try:
-            save_race(race)
-        except OSError as error:
-            warn(f"the result cannot be stored: {error}")
+        Store().save(race)
     return race, True
 
 
-class _Abandoned(Exception):
+class _Undecided(Exception):
     """The race cannot be decided."""
 
 
-class _Contest:
+class _Racer:
     def __init__(
         self, demand: Demand, bench: BenchProgram, workspace: int, report: Callable[[str], None]
     ) -> None:
@@ -69,47 +67,49 @@ class _Contest:
             return self._result("nothing to deploy", "no deployment format holds a grouped GEMM")
         try:
             return self._decide(logged)
-        except _Abandoned as cause:
+        except _Undecided as cause:
             return self._result("failed", str(cause))
 
     def _decide(self, logged: int | None) -> Race:
         first = self.bench.default(self.gemm, self.workspace)
         if first.failure or first.rows[0].us is None:
-            raise _Abandoned(f"the default does not run: {first.failure or 'it has no time'}")
+            raise _Undecided(f"the default does not run: {first.failure or 'it has no time'}")
         pick, self.rough_us = first.rows[0], first.rows[0].us
-        ranking = self._nominate()
+        ranking = self._time_all()
         if self.gemm.is_mx or pick.index is None or pick.index < 0:
             return self._result("nothing to deploy", _without_indices(ranking))
         self._enter([pick, *ranking])
         default = self._baseline(pick.index, logged)
 
         self.report("checking the default and the fastest against the CPU")
-        is_sound = self._check(default)
+        is_correct = self._check(default)
         rivals = sorted(set(self.solutions) - {default}, key=self._raced_us)[:MOST_CHECKS]
         finalists: list[int] = []
         for index in rivals:
             if len(finalists) < FINALISTS and self._check(index):
                 finalists.append(index)
 
-        self.report(f"replaying {len(finalists) + is_sound} solutions in turns")
-        baseline = [default] * is_sound
-        heat = self._replay([*baseline, *finalists], HEAT_REPLAYS)
-        for challenger in sorted(set(heat) - {default}, key=lambda i: statistics.median(heat[i])):
+        self.report(f"replaying {len(finalists) + is_correct} solutions in turns")
+        baseline = [default] * is_correct
+        first_times = self._replay([*baseline, *finalists], FIRST_REPLAYS)
+        for challenger in sorted(
+            set(first_times) - {default}, key=lambda i: statistics.median(first_times[i])
+        ):
             final = self._replay([*baseline, challenger], FINAL_REPLAYS)
             if challenger in final:
                 return self._judge(default, challenger, final)
-        if default in heat:
+        if default in first_times:
             return self._result("keep the default", "it has no correct rival", default)
         checked = len(rivals) + 1
         return self._result("no correct solution", f"all {checked} that were checked fail", default)
 
-    def _nominate(self) -> list[Row]:
+    def _time_all(self) -> list[Row]:
         self.report("racing every solution")
         run = self.bench.race(self.gemm, self.workspace, self.rough_us)
         rows = [row for row in run.rows if row.us is not None]
         self.timed = len(rows)
         if run.failure and not rows:
-            raise _Abandoned(f"the race failed: {run.failure}")
+            raise _Undecided(f"the race failed: {run.failure}")
         if run.failure:
             of = f" of {run.offered}" if run.offered else ""
             self.notes.append(f"the race ended after {len(rows)}{of} solutions: {run.failure}")
@@ -151,9 +151,9 @@ class _Contest:
         run = self.bench.verify(self.gemm, self.workspace, index)
         row = _row_of(run, index)
         if run.timed_out:
-            raise _Abandoned(f"the check against the CPU was {run.failure}; raise --seconds")
+            raise _Undecided(f"the check against the CPU was {run.failure}; raise --seconds")
         if row is not None and row.error is None:
-            raise _Abandoned("this bench printed no check against the CPU")
+            raise _Undecided("this bench printed no check against the CPU")
         fault = _why_not(run) if row is None else row.fault(self.gemm)
         self._update(index, fault=fault)
         return fault is None
@@ -183,7 +183,7 @@ class _Contest:
             return self._result(
                 "adopt", f"the default fails: {baseline.fault}", default, challenger
             )
-        gain = comparison("default", final[challenger], final[default])
+        gain = judge(final[challenger], final[default], "default")
         decision: Decision = "adopt" if gain.verdict == "faster" else "keep the default"
         return replace(self._result(decision, None, default, challenger), gain=gain)
 

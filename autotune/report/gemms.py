@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
+
+from msgspec import to_builtins
 
 from autotune.hipblaslt.deploy import Engagement, Placement
 from autotune.hipblaslt.race import Race, Solution
@@ -14,11 +15,11 @@ from autotune.terminal import duration, print_table, say
 
 
 def gemm_json(gemm: Gemm) -> dict[str, Any]:
-    return {**asdict(gemm), **gemm.torch_sizes, "layout": gemm.torch_layout}
+    return {**to_builtins(gemm), **gemm.torch_sizes, "layout": gemm.torch_layout}
 
 
 def _other_fields(result: Race | Placement | Engagement) -> dict[str, Any]:
-    return {name: value for name, value in asdict(result).items() if name != "gemm"}
+    return {name: value for name, value in to_builtins(result).items() if name != "gemm"}
 
 
 def demand_json(demand: Demand) -> dict[str, Any]:

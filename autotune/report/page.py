@@ -12,10 +12,10 @@ from autotune.campaign.standing import Standing
 from autotune.hipblaslt.race import Race
 from autotune.report import findings, gemms, standings
 from autotune.report.records import provenance
-from autotune.search.verdict import spread
+from autotune.search.verdict import Gain, spread
 from autotune.space.keys import is_number
 from autotune.space.values import changes, show
-from autotune.store.records import Comparison, Record, Result, now
+from autotune.store.records import Record, Result, now
 from autotune.terminal import duration, printable
 
 WIDEST_RATIO = 1.5
@@ -49,7 +49,7 @@ class Duel:
     shape: str
     anchor: str | None
     times: dict[str, tuple[float, float | None]]
-    gain: Comparison | None
+    gain: Gain | None
     outcome: str
     calls: int | None = None
     notes: list[str] = field(default_factory=list)

@@ -1,8 +1,9 @@
 """Tuning results, fresh or stored."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
+
+from msgspec import to_builtins
 
 from autotune.search.descent import Round
 from autotune.space.values import show
@@ -29,8 +30,8 @@ def provenance(problem: Problem) -> str:
 
 
 def show_round(step: Round) -> None:
-    outcome = f"adopted {step.best}" if step.adopted else "kept" if step.best else "none runs"
-    progress(f"  {step.name:<10} {step.tried:>3} tried  {duration(step.time) or '':>10}  {outcome}")
+    outcome = f"adopted {show(step.best)}" if step.adopted else "kept" if step.best else "none runs"
+    progress(f"  {step.name:<10} {step.tried:>3} tried  {duration(step.us) or '':>10}  {outcome}")
 
 
 def _rates(tuned: "TunedShape") -> dict[str, float | None]:
@@ -49,7 +50,9 @@ def _rate(tuned: "TunedShape") -> str | None:
 
 
 def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
-    result = {k: v for k, v in asdict(tuned.result).items() if k not in ("space", "specialisation")}
+    result = {
+        k: v for k, v in to_builtins(tuned.result).items() if k not in ("space", "specialisation")
+    }
     return {
         "kernel": tuned.problem.kernel,
         "shape": tuned.shape.sizes,
@@ -96,14 +99,14 @@ def print_tuned(tuned: Sequence["TunedShape"]) -> None:
 
 
 def record_json(record: Record) -> dict[str, Any]:
-    return {"source": source_of(record.problem), **asdict(record)}
+    return {"source": source_of(record.problem), **to_builtins(record)}
 
 
 def summary_json(record: Record) -> dict[str, Any]:
     result = record.results[0] if record.results else None
     return {
         "source": source_of(record.problem),
-        **asdict(record.problem),
+        **to_builtins(record.problem),
         "config": result and result.config,
         "us": result and result.us,
         "measurements": len(record.measurements),
@@ -141,7 +144,7 @@ def print_record(record: Record) -> None:
         print_table(
             ["round", ">tried", ">time", "incumbent"],
             (
-                (step.round, step.tried, duration(step.us), step.best and show(step.best))
+                (step.name, step.tried, duration(step.us), step.best and show(step.best))
                 for step in result.trajectory
             ),
         )
@@ -162,7 +165,7 @@ _LOOKUPS = {
 
 
 def use_json(use: Use) -> dict[str, Any]:
-    return {**asdict(use), "hit": use.lookup == "hit"}
+    return {**to_builtins(use), "hit": use.lookup == "hit"}
 
 
 def print_uses(uses: Sequence[Use]) -> None:

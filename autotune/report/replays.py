@@ -17,10 +17,7 @@ def replay_json(replay: Replay) -> dict[str, Any]:
         "points": replay.points,
         "us": replay.time,
         "best_recorded_us": replay.best_time,
-        "trajectory": [
-            {"round": r.name, "tried": r.tried, "best": r.best and r.best.data, "us": r.time}
-            for r in replay.descent.rounds
-        ],
+        "trajectory": replay.descent.rounds,
     }
 
 
@@ -34,7 +31,7 @@ def print_replays(replays: Sequence[Replay]) -> None:
                 replay.problem,
                 f"{len(replay.descent.outcomes)} of {replay.points}",
                 duration(replay.time),
-                replay.descent.verdict or "start fails",
+                replay.descent.gain or "start fails",
                 f"{ratio:.3f}x",
                 replay.descent.best,
             )

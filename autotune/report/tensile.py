@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from autotune.space.values import encode, show
@@ -82,7 +81,7 @@ def advice(trajectory: Trajectory, part: Part) -> list[str]:
 def trajectory_json(trajectory: Trajectory, part: Part) -> dict[str, Any]:
     paths = {"config": str(trajectory.config), "logic": trajectory.logic and str(trajectory.logic)}
     verdict = {"deploy": trajectory.objection is None, "advice": advice(trajectory, part)}
-    return asdict(trajectory) | asdict(part) | paths | verdict
+    return vars(trajectory) | vars(part) | paths | verdict
 
 
 def print_trajectory(trajectory: Trajectory, part: Part) -> None:

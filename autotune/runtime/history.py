@@ -1,8 +1,6 @@
 """What a problem's earlier searches mean for the next one."""
 
-from typing import cast
-
-from autotune.search.bench import Outcome, Status
+from autotune.search.bench import Outcome
 from autotune.space.domain import Domain
 from autotune.space.values import Point, canonical
 from autotune.store.records import Record
@@ -53,7 +51,7 @@ class History:
         failures = [m for m in self.measured.values() if m.status in DEADLY]
         found = ((self._domain.find(m.config), m) for m in failures)
         return {
-            point: Outcome(cast(Status, m.status), m.reason)
+            point: Outcome(m.status, m.reason)
             for point, m in found
             if point is not None and point.data == m.config
         }

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from autotune.errors import TuningError, warn
 from autotune.runtime.bench import KernelBench
 from autotune.runtime.device import software_versions
@@ -18,7 +20,7 @@ from autotune.search.ranking import Ranker
 from autotune.search.verdict import spread
 from autotune.space.keys import WARM_STARTS
 from autotune.space.values import Point, show
-from autotune.store.records import Measurement, Record, Result, Step, comparison, now
+from autotune.store.records import Measurement, Record, Result, now
 from autotune.store.store import Store
 from autotune.targets import INTERPRETER
 
@@ -46,7 +48,8 @@ class Race:
         self._record = record
         self._effort = effort
         past = Record(record.problem) if effort.retune else record
-        if (killer := store.last_killer(record.problem)) is not None:
+        if (killer := store.crashed_config(record.problem)) is not None:
+            store.clear_crash(record.problem)
             warn(f"{offer.subject.name}: skipping {show(killer)}, during which the last run died")
             death = Measurement(killer, "aborted", "the process died during its first launch")
             for each in (record, past):
@@ -57,7 +60,7 @@ class Race:
     def run(self) -> None:
         """Search, and store the result as the newest."""
         if (latest := self._history.latest) and self._history.still_stands():
-            self._record.adopt(replace(latest, space=self._domain.outline()))
+            self._record.adopt(structs.replace(latest, space=self._domain.outline()))
         else:
             self._record.adopt(self._search())
         self._save()
@@ -123,13 +126,10 @@ class Race:
         self._record.add(map(measurement, outcomes))
 
     def _save(self) -> None:
-        try:
-            self._store.save(self._record)
-        except OSError as error:
-            warn(f"results are not being stored in {self._store.root}: {error.strerror}")
+        self._store.save(self._record)
 
     def _result(self, bench: KernelBench, descent: Descent, seconds: float) -> Result:
-        best, start = descent.best, descent.outcomes[descent.start]
+        best = descent.best
         failures = {point: bench.failure(point) for point in descent.outcomes}
         wrong = [(p, f.reason) for p, f in failures.items() if f and f.status == "wrong"]
         notes = bench.trials.doubts(best)
@@ -140,21 +140,16 @@ class Race:
         return Result(
             config=best.data,
             sizes=self._offer.call.sizes(self._options.key),
-            us=statistics.median(descent.samples),
-            spread=spread(descent.samples),
+            us=statistics.median(descent.outcomes[best].samples),
+            spread=spread(descent.outcomes[best].samples),
             start=descent.start.data,
-            gain=comparison("start", descent.outcomes[best].samples, start.samples)
-            if start.ok
-            else None,
+            gain=descent.gain,
             tried=len(descent.outcomes),
             seconds=round(seconds, 2),
             date=now(),
             notes=notes,
             inert_knobs=bench.builder.inert_knobs(),
-            trajectory=[
-                Step(r.name, r.tried, r.best.data if r.best else None, r.time, r.adopted)
-                for r in descent.rounds
-            ],
+            trajectory=descent.rounds,
             space=self._domain.outline(),
             specialisation=bench.builder.builds[best].trace.specialisation,
             software=software_versions(),

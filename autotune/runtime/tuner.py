@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
+from msgspec import structs
+
 from autotune import settings
 from autotune.errors import TuningError, warn
 from autotune.fingerprint import digest
@@ -16,8 +18,8 @@ from autotune.runtime.options import Options
 from autotune.runtime.problems import KeyWatch, check_digest, problem_of
 from autotune.runtime.race import Effort, Race
 from autotune.runtime.subject import Call, Candidate, Subject
-from autotune.space.values import Point, show
-from autotune.store.records import Data, Problem, Record, Result, now
+from autotune.space.values import Data, Point, show
+from autotune.store.records import Problem, Record, Result, now
 from autotune.store.store import Store
 from autotune.store.usage import Lookup, Use, note_use
 from autotune.targets import Target
@@ -76,7 +78,7 @@ class Tuner:
         if choice is None:
             specialisation = Builder(offer).trace(offer.domain.start).trace.specialisation
             variant = digest([offer.call.sizes(self.options.key), specialisation])
-            choice = self._resolve(offer, replace(problem, variant=variant), effort)
+            choice = self._resolve(offer, structs.replace(problem, variant=variant), effort)
         if choice is None:
             raise TuningError(
                 f"no stored config of {problem.kernel} can serve {show(problem.key)}; "
@@ -128,7 +130,7 @@ def _stored(offer: Offer, record: Record, lookup: Lookup) -> Choice | None:
     point = offer.domain.find(result.config)
     build = None if point is None else Builder(offer).trace(point)
     if build is None or build.failure or build.trace.specialisation != result.specialisation:
-        point = _first_that_fits(offer, [result.config, *record.stand_ins()])
+        point = _first_that_fits(offer, [result.config, *record.runners_up()])
     if point is None:
         return None
     return Choice(offer.candidate(point), point, record.problem, lookup, result)

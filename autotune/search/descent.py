@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec import Struct, field
+
 from autotune.errors import InputError, TuningError
 from autotune.search.bench import Bench, Outcome
-from autotune.search.verdict import Verdict, judge
+from autotune.search.verdict import Gain, judge
 from autotune.space.keys import is_number
-from autotune.space.values import Point
+from autotune.space.values import Data, Point
 
 if TYPE_CHECKING:
     from autotune.search.ranking import Ranker
@@ -48,27 +50,25 @@ class Budget:
             raise InputError(f"a budget of seconds must be above 0, not {self.seconds!r}")
 
 
-@dataclass(frozen=True)
-class Round:
-    """One step of the trajectory, with the incumbent that it left."""
+class Round(Struct, frozen=True):
+    """One step of a search, with the incumbent that it left."""
 
-    name: str
+    name: str = field(name="round")
     tried: int
-    best: Point | None
-    time: float | None
+    best: Data | None
+    us: float | None
     adopted: bool
 
 
 @dataclass(frozen=True)
 class Descent:
     best: Point
-    samples: tuple[float, ...]
-    """Taken after the search, so they did not choose the winner."""
     start: Point
-    verdict: Verdict | None
+    gain: Gain | None
     """The winner against the start, or None if the start cannot run."""
     rounds: list[Round]
     outcomes: dict[Point, Outcome]
+    """The winner's and the start's were taken after the search, so they did not choose it."""
 
 
 def descend(
@@ -90,56 +90,53 @@ def descend(
     which all axes may move. Candidates come in the `ranker`'s order, and then nearest first.
     """
     start = domain.start if start is None else start
-    search = _Search(bench, budget, start, ranker, on_sweep, on_round)
+    deadline = time.monotonic() + (budget.seconds or math.inf)
+    search = _Search(
+        bench, start, budget.configs or sys.maxsize, deadline, ranker, on_sweep, on_round
+    )
 
-    def candidates(axes: Sequence[str] | None, is_picky: bool = True) -> Iterator[Point]:
-        bar = domain.broken_preferences(search.centre) if is_picky else math.inf
+    def candidates(axes: Sequence[str] | None, preferred_only: bool = True) -> Iterator[Point]:
+        most = domain.broken_preferences(search.centre) if preferred_only else math.inf
 
         def admits(point: Point) -> bool:
             is_new = search.is_untried(point) and not is_old(point)
             return (
                 is_new
                 and domain.rejection(point) is None
-                and domain.broken_preferences(point) <= bar
+                and domain.broken_preferences(point) <= most
             )
 
         if ranker is not None:
             yield from ranker.rank(search.centre, axes, admits)
         yield from filter(admits, domain.around(search.centre, axes))
 
-    search.race("warm start", filter(search.is_untried, warm))
+    search.run_round("warm start", filter(search.is_untried, warm))
     for position, (name, axes) in enumerate(domain.rounds.items()):
-        search.race(name, candidates(axes), rounds_left=len(domain.rounds) - position)
+        search.run_round(name, candidates(axes), rounds_left=len(domain.rounds) - position)
     if not once:
-        while search.race("all", candidates(None)) or search.race(
-            "all", candidates(None, is_picky=False)
+        while search.run_round("all", candidates(None)) or search.run_round(
+            "all", candidates(None, preferred_only=False)
         ):
             pass
         search.rematch()
     return search.conclude()
 
 
+@dataclass
 class _Search:
-    def __init__(
-        self,
-        bench: Bench,
-        budget: Budget,
-        start: Point,
-        ranker: "Ranker | None",
-        on_sweep: Callable[[Mapping[Point, Outcome]], None],
-        on_round: Callable[[Round], None],
-    ) -> None:
-        self.bench = bench
-        self.start = start
-        self.centre = start
+    bench: Bench
+    start: Point
+    configs: int
+    deadline: float
+    ranker: "Ranker | None"
+    on_sweep: Callable[[Mapping[Point, Outcome]], None]
+    on_round: Callable[[Round], None]
+
+    def __post_init__(self) -> None:
+        self.centre = self.start
         """The incumbent. It is a point that failed only while nothing is known to run."""
-        self.configs = budget.configs or sys.maxsize
-        self.deadline = time.monotonic() + (budget.seconds or math.inf)
         self.outcomes: dict[Point, Outcome] = {}
         self.rounds: list[Round] = []
-        self.ranker = ranker
-        self.on_sweep = on_sweep
-        self.on_round = on_round
 
     @property
     def room(self) -> int:
@@ -151,25 +148,22 @@ class _Search:
     def is_untried(self, point: Point) -> bool:
         return point not in self.outcomes and point != self.centre
 
-    def race(self, name: str, candidates: Iterable[Point], rounds_left: int = 1) -> bool:
+    def run_round(self, name: str, candidates: Iterable[Point], rounds_left: int = 1) -> bool:
         """Run one round on a batch of the candidates, and say whether there were any."""
         if (share := -(-self.room // rounds_left)) <= 0:
             return False
-        batch = self.bench.take(self.centre, _distinct(candidates), share, self.deadline)
-        if batch:
-            self._round(name, batch)
-        return bool(batch)
-
-    def _round(self, name: str, batch: list[Point]) -> None:
         incumbent = self.centre
+        if not (batch := self.bench.take(incumbent, _distinct(candidates), share, self.deadline)):
+            return False
         swept = self.bench.sweep([incumbent, *batch], self.deadline)
         self._note(swept)
         self.on_sweep(self.outcomes)
         # Without an incumbent, the best of all that has run takes its place.
         self._challenge(name, len(swept) - 1, swept if swept[incumbent].ok else self.outcomes)
+        return True
 
     def rematch(self) -> None:
-        """Give the fastest of all another chance: one noisy confirmation may have barred them."""
+        """Confirm the fastest of all again: one noisy confirmation may have rejected them."""
         if _ranked(self.outcomes)[:1] not in ([], [self.centre]):
             self._challenge("rematch", 0, self.outcomes)
 
@@ -180,11 +174,14 @@ class _Search:
             confirmed = self._confirm([incumbent, *finalists])
             floor = confirmed[incumbent]
             for point in _ranked(confirmed):
-                if not floor.ok or judge(confirmed[point].samples, floor.samples).word == "faster":
+                if (
+                    not floor.ok
+                    or judge(confirmed[point].samples, floor.samples).verdict == "faster"
+                ):
                     self.centre = point
                     break
         held = self.outcomes[self.centre]
-        best, best_time = (self.centre, held.time) if held.ok else (None, None)
+        best, best_time = (self.centre.data, held.time) if held.ok else (None, None)
         self.rounds.append(Round(name, tried, best, best_time, self.centre != incumbent))
         self.on_round(self.rounds[-1])
 
@@ -206,13 +203,13 @@ class _Search:
                 raise TuningError(_nothing_ran(self.outcomes))
             self.centre = ranked[0]
             final = self._confirm([self.start, self.centre])
-        best, floor, verdict = self.centre, final[self.start], None
+        best, floor, gain = self.centre, final[self.start], None
         if floor.ok:
-            if not final[best].ok or judge(final[best].samples, floor.samples).word != "faster":
+            if not final[best].ok or judge(final[best].samples, floor.samples).verdict != "faster":
                 best = self.start
-            verdict = judge(final[best].samples, floor.samples)
-        self.rounds.append(Round("final", 0, best, final[best].time, best != self.centre))
-        return Descent(best, final[best].samples, self.start, verdict, self.rounds, self.outcomes)
+            gain = judge(final[best].samples, floor.samples)
+        self.rounds.append(Round("final", 0, best.data, final[best].time, best != self.centre))
+        return Descent(best, self.start, gain, self.rounds, self.outcomes)
 
 
 def _distinct(points: Iterable[Point]) -> Iterator[Point]:

@@ -4,8 +4,9 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 LEAST_GAIN = 0.01
 """Smaller differences come and go with memory placement, however many samples agree on them."""
@@ -13,20 +14,26 @@ LEAST_SAMPLES = 5
 
 _Z = 2.81  # Two-sided 99.5%.
 
+Verdict = Literal["faster", "tie", "slower"]
 
-@dataclass(frozen=True)
-class Verdict:
-    word: Literal["faster", "tie", "slower"]
+
+class Gain(Struct, frozen=True):
+    """A candidate against a baseline."""
+
+    baseline: str
+    baseline_us: float
     speedup: float
     """The baseline's time over the candidate's."""
     noise: float
-    """The relative difference that these samples could not have told from none."""
+    """The relative difference that the samples could not have told from none."""
+    verdict: Verdict
+    baseline_spread: float | None = None
 
     def __str__(self) -> str:
-        return f"{self.speedup:.2f}x {self.word}"
+        return f"{self.speedup:.2f}x {self.verdict}"
 
 
-def judge(candidate: Sequence[float], baseline: Sequence[float]) -> Verdict:
+def judge(candidate: Sequence[float], baseline: Sequence[float], name: str = "start") -> Gain:
     """Compare samples that were taken in turns, the nth of one beside the nth of the other.
 
     Pairing cancels drift in clocks and temperature. The estimate is Hodges and Lehmann's, with
@@ -38,9 +45,13 @@ def judge(candidate: Sequence[float], baseline: Sequence[float]) -> Verdict:
     outside = max(0, int(len(means) / 2 - _Z * math.sqrt(n * (n + 1) * (2 * n + 1) / 24)))
     margin = gain - means[outside] if gain > 0 else means[-1 - outside] - gain
     noise = max(margin, math.log1p(LEAST_GAIN))
-    if n < LEAST_SAMPLES or abs(gain) <= noise:
-        return Verdict("tie", math.exp(gain), math.expm1(noise))
-    return Verdict("faster" if gain > 0 else "slower", math.exp(gain), math.expm1(noise))
+    verdict = verdict_on(gain, noise) if n >= LEAST_SAMPLES else "tie"
+    us = statistics.median(baseline)
+    return Gain(name, us, math.exp(gain), math.expm1(noise), verdict, spread(baseline))
+
+
+def verdict_on(log_speedup: float, log_noise: float) -> Verdict:
+    return "tie" if abs(log_speedup) <= log_noise else "faster" if log_speedup > 0 else "slower"
 
 
 def spread(samples: Sequence[float]) -> float:

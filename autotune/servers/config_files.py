@@ -9,8 +9,8 @@ from pathlib import Path
 
 from autotune.errors import InputError, unknown
 from autotune.files.text import read_text, write_atomically
-from autotune.space.values import show
-from autotune.store.records import Data, Problem, Record
+from autotune.space.values import Data, show
+from autotune.store.records import Problem, Record
 
 AITER_BOUNDS = (1, *(2**power for power in range(2, 14)))
 """aiter looks at no other bound, not even 2."""

@@ -12,6 +12,9 @@ from typing import Any
 from autotune.errors import InputError, one_line, unknown
 from autotune.fingerprint import fingerprint
 
+Data = dict[str, Any]
+"""Names and their encoded values, such as a config or a key."""
+
 _LAYOUT_HOMES = ("language", "language.amd")
 
 

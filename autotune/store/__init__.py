@@ -1,1 +1,1 @@
-"""Measurements and winners on disk."""
+"""The one owner of what is kept on disk, and its format."""

@@ -1,30 +1,31 @@
-"""The stored format: one record for each problem, as versioned JSON that a person can read."""
+"""A record: all that is known about one problem."""
 
-import dataclasses
 import datetime
-import json
+import re
 import statistics
-import types
-import typing
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, cached_property
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import ClassVar
 
-from autotune.errors import StoreError
+from msgspec import Struct
+
 from autotune.fingerprint import digest
-from autotune.search.verdict import judge, spread
+from autotune.search.bench import Status
+from autotune.search.descent import Round
+from autotune.search.verdict import Gain
 from autotune.space.keys import distance
-from autotune.space.values import canonical
+from autotune.space.values import Data, canonical, show
+from autotune.targets import INTERPRETER
 
-FORMAT = 1
+_ID_FIELDS = (
+    *("kernel", "key", "regime", "operands", "constants", "code", "check", "variant"),
+    *("device", "arch", "cu_count", "triton", "timer"),
+)
+"""Format 1's. Shipped tables are looked up by the id, so a new field may join it only when set."""
 
-Data = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Problem:
+class Problem(Struct, frozen=True, dict=True):
     """Everything that a result depends on, other than the space that was searched."""
 
     kernel: str
@@ -46,7 +47,11 @@ class Problem:
 
     @cached_property
     def id(self) -> str:
-        return digest(dataclasses.asdict(self))
+        return digest({name: getattr(self, name) for name in _ID_FIELDS})
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.device == INTERPRETER.name
 
     def distance(self, other: "Problem") -> float:
         """How unlike two problems are, in doublings of a size."""
@@ -57,12 +62,11 @@ class Problem:
         return differences + distance(self.constants | self.key, other.constants | other.key)
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(Struct, frozen=True):
     config: Data
-    status: str
+    status: Status
     reason: str = ""
-    us: list[float] = field(default_factory=list)
+    us: list[float] = []
     same_as: Data | None = None
     """The config that a duplicate was timed as."""
 
@@ -71,46 +75,7 @@ class Measurement:
         return statistics.median(self.us) if self.us else None
 
 
-@dataclass(frozen=True)
-class Step:
-    """One round of a search, with the incumbent that it left."""
-
-    round: str
-    tried: int
-    best: Data | None
-    us: float | None
-    adopted: bool
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """A winner against a baseline, from samples that did not choose it."""
-
-    baseline: str
-    baseline_us: float
-    speedup: float
-    noise: float
-    verdict: str
-    baseline_spread: float | None = None
-
-    def __str__(self) -> str:
-        return f"{self.speedup:.2f}x {self.verdict}"
-
-
-def comparison(name: str, ours: Sequence[float], baseline: Sequence[float]) -> Comparison:
-    verdict = judge(ours, baseline)
-    baseline_us = statistics.median(baseline)
-    return Comparison(
-        name, baseline_us, verdict.speedup, verdict.noise, verdict.word, spread(baseline)
-    )
-
-
-def now() -> str:
-    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
-
-
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     """A finished search."""
 
     config: Data
@@ -119,19 +84,19 @@ class Result:
     us: float
     spread: float
     start: Data
-    gain: Comparison | None
+    gain: Gain | None
     """None if the start config cannot run."""
     tried: int
     seconds: float
     date: str
     notes: list[str]
-    """What the correctness gate rejected, or could not check."""
+    """What the check rejected, or could not compare."""
     inert_knobs: list[str]
-    trajectory: list[Step]
+    trajectory: list[Round]
     space: Data
     specialisation: str
     """Names the compiles that were checked and timed; other calls in a bucket may need others."""
-    library: Comparison | None = None
+    library: Gain | None = None
     name: str | None = None
     """What a list of shapes calls it."""
     software: dict[str, str] | None = None
@@ -142,22 +107,37 @@ class Result:
         return [*self.notes, *(f"{knob} never changed the code" for knob in self.inert_knobs)]
 
 
-@dataclass
-class Record:
+class Record(Struct):
+    PATTERN: ClassVar = "*/*-" + "[0-9a-f]" * 16 + "*.json"
+
     problem: Problem
-    results: list[Result] = field(default_factory=list)
+    results: list[Result] = []
     """One for each version of the space, the newest first."""
-    measurements: list[Measurement] = field(default_factory=list)
+    measurements: list[Measurement] = []
+
+    @property
+    def stem(self) -> str:
+        key = file_name(show(self.problem.key)) or "any"
+        return f"{kernel_folder(self.kernel)}/{key}-{self.problem.id}"
+
+    @property
+    def kernel(self) -> str:
+        return self.problem.kernel
+
+    def has_sizes(self, sizes: Mapping[str, int]) -> bool:
+        """Whether they are its key's, or those of a call that was tuned in its bucket."""
+        keys = [self.problem.key, *(result.sizes for result in self.results)]
+        return any(sizes.items() <= key.items() for key in keys)
 
     def result_for(self, space: Data) -> Result | None:
         return next((result for result in self.results if result.space == space), None)
 
-    def matches(self, sizes: Mapping[str, int]) -> bool:
-        """Whether it has these sizes, as its key or as a call that was raced in its bucket."""
-        keys = [self.problem.key, *(result.sizes for result in self.results)]
-        return any(all(key.get(name) == size for name, size in sizes.items()) for key in keys)
+    def fastest_configs(self) -> list[Data]:
+        """The configs that were timed, fastest first."""
+        timed = [m for m in self.measurements if m.us]
+        return [m.config for m in sorted(timed, key=lambda m: m.time or 0)]
 
-    def stand_ins(self) -> list[Data]:
+    def runners_up(self) -> list[Data]:
         """The timed configs in order, with their duplicates: those may differ for another call."""
         duplicates = defaultdict(list)
         for m in self.measurements:
@@ -172,69 +152,20 @@ class Record:
     def adopt(self, result: Result) -> None:
         self.results = [result, *(old for old in self.results if old.space != result.space)]
 
-    def fastest_configs(self) -> list[Data]:
-        """The configs that were timed, fastest first."""
-        timed = [m for m in self.measurements if m.us]
-        return [m.config for m in sorted(timed, key=lambda m: m.time or 0)]
+    def merge(self, other: "Record") -> None:
+        """Where both have a winner, the other's is used, so that all who import it agree."""
+        for result in reversed(other.results):
+            self.adopt(result)
+        self.add(other.measurements)
 
 
-def dumps(content: Data) -> str:
-    """A stored file's text, with one measurement or round to a line."""
-    plain = json.loads(json.dumps({"format": FORMAT, **content}, default=dataclasses.asdict))
-    return _layout(plain, "") + "\n"
+def now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
 
 
-def _layout(data: Any, indent: str) -> str:
-    inner = indent + "  "
-    if isinstance(data, list) and data and isinstance(data[0], dict):
-        return "[\n" + ",\n".join(inner + _layout(item, inner) for item in data) + f"\n{indent}]"
-    if isinstance(data, dict) and data.keys() & {"format", "problem", "kernel", "trajectory"}:
-        lines = [f"{inner}{json.dumps(name)}: {_layout(v, inner)}" for name, v in data.items()]
-        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-    return json.dumps(data)
+def file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_=.,-]+", "_", text.replace(" ", ","))[:100]
 
 
-def loads(text: str, kind: Any, field_name: str | None = None) -> Any:
-    """A stored file's content, or one field of it, checked against the type `kind`."""
-    try:
-        data = json.loads(text, parse_constant=_refuse)
-        if not isinstance(data, dict) or type(data.get("format")) is not int:
-            raise ValueError("it has no format number")
-        if data["format"] > FORMAT:
-            raise StoreError(
-                f"it has format {data['format']} and this release reads up to {FORMAT}; "
-                "upgrade autotune to use it"
-            )
-        return _checked(data if field_name is None else data.get(field_name), kind, field_name)
-    except (ValueError, RecursionError) as error:
-        raise StoreError(f"it is damaged ({error})") from None
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"it holds {constant}")
-
-
-_field_types = cache(typing.get_type_hints)
-
-
-def _checked(data: Any, kind: Any, name: str | None) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return data
-    if origin is typing.Literal:
-        if data not in arguments:
-            raise ValueError(f"{name} cannot be {data!r}")
-        return data
-    if origin in (types.UnionType, typing.Union):
-        return None if data is None else _checked(data, arguments[0], name)
-    expected = dict if dataclasses.is_dataclass(kind) else origin or kind
-    fits = isinstance(data, (int, float) if expected is float else expected)
-    if not fits:
-        raise ValueError(f"{name} is missing or is no {expected.__name__}")
-    if origin is list:
-        return [_checked(item, arguments[0], name) for item in data]
-    if origin is dict:
-        return {key: _checked(value, arguments[1], key) for key, value in data.items()}
-    if expected is dict:
-        return kind(**{n: _checked(data.get(n), t, n) for n, t in _field_types(kind).items()})
-    return data
+def kernel_folder(kernel: str) -> str:
+    return file_name(kernel).strip(".") or "kernel"

@@ -1,24 +1,40 @@
-"""The folder of records: `<kernel>/<key>-<id>.json`, each written atomically under its lock."""
+"""The store's folder. Files are written atomically, and an unreadable one is never overwritten."""
 
-import copy
+import itertools
 import json
-import re
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import ClassVar, Protocol, TypeVar
 
 from filelock import FileLock
 
 from autotune import settings
-from autotune.errors import DeviceLost
-from autotune.space.values import show
-from autotune.store.documents import file_name, locate, own_files, read_document, write_document
-from autotune.store.records import Data, Problem, Record
-from autotune.store.tables import read_table
+from autotune.errors import DeviceLost, warn
+from autotune.space.values import Data
+from autotune.store.codec import read_if_usable, write_file
+from autotune.store.records import Problem, Record, kernel_folder
+from autotune.store.table import read_table
 
-_RECORD_NAME = re.compile(r".*-[0-9a-f]{16}(\.\d+)?\.json")
+
+class Stored(Protocol):
+    """What the store holds: a record, a race or a comparison."""
+
+    PATTERN: ClassVar[str]
+    """Matches the paths of this kind, within the store."""
+
+    @property
+    def stem(self) -> str:
+        """Its path within the store, less `.json`. It holds a digest of its identity."""
+
+    @property
+    def kernel(self) -> str: ...
+    def has_sizes(self, sizes: Mapping[str, int]) -> bool: ...
+
+
+Item = TypeVar("Item", bound=Stored)
 
 
 class Store:
@@ -26,6 +42,53 @@ class Store:
         self.root = settings.cache_dir() if root is None else root
         table = settings.table()
         self._table = read_table(table) if table else {}
+
+    def find(self, kind: type[Item], stem: str) -> Item | None:
+        return self._locate(kind, stem)[1]
+
+    def write(self, item: Stored) -> None:
+        path = self._locate(type(item), item.stem)[0]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, item)
+
+    def save(self, item: Stored) -> None:
+        """Write, or else warn: a store that is full or read-only must not stop the work."""
+        try:
+            self.write(item)
+        except OSError as error:
+            warn(f"results are not being stored in {self.root}: {error.strerror}")
+
+    def _locate(self, kind: type[Item], stem: str) -> tuple[Path, Item | None]:
+        """The first of `stem.json`, `stem.1.json` and so on that holds the item, or is free."""
+        for attempt in itertools.count():
+            path = self.root / (f"{stem}.{attempt}.json" if attempt else f"{stem}.json")
+            item = read_if_usable(path, kind) if (is_taken := os.path.lexists(path)) else None
+            if not is_taken or (item and item.stem == stem):
+                break
+        return path, item
+
+    def paths(self, pattern: str) -> list[Path]:
+        """Links are never followed: whatever they lead to is not the store's to list or delete."""
+        paths, levels = sorted(self.root.glob(pattern)), pattern.count("/")
+        return [p for p in paths if not any(each.is_symlink() for each in (p, *p.parents[:levels]))]
+
+    def select(
+        self, kind: type[Item], kernel: str | None = None, sizes: Mapping[str, int] | None = None
+    ) -> dict[Path, Item]:
+        """The readable items of a kind, of one kernel and with some sizes if those are given."""
+        pattern = _pattern_of(kernel) if kernel and issubclass(kind, Record) else kind.PATTERN
+        found = ((path, read_if_usable(path, kind)) for path in self.paths(pattern))
+        return {
+            path: item
+            for path, item in found
+            if item and kernel in (None, item.kernel) and item.has_sizes(sizes or {})
+        }
+
+    def delete(self, selected: Mapping[Path, Stored]) -> None:
+        """Delete what `select` found. Nothing else is ever deleted."""
+        for path, item in selected.items():
+            with self.lock(item.problem) if isinstance(item, Record) else ExitStack():
+                path.unlink(missing_ok=True)
 
     @contextmanager
     def lock(self, problem: Problem) -> Iterator[None]:
@@ -36,95 +99,62 @@ class Store:
                 stack.enter_context(FileLock(self.root / ".locks" / problem.id))
             yield
 
-    @contextmanager
-    def launching(self, problem: Problem, config: Data) -> Iterator[None]:
-        """Note the config that is running. The note stays if the process does not survive it."""
-        note = self._note(problem)
-        with suppress(OSError):
-            note.write_text(json.dumps(config))
-        survived = True
-        try:
-            yield
-        except DeviceLost:
-            survived = False
-            raise
-        finally:
-            if survived:
-                with suppress(OSError):
-                    note.unlink()
-
-    def last_killer(self, problem: Problem) -> Data | None:
-        """The config that was running when the last race of a problem died. It is told once."""
-        with suppress(OSError, ValueError):
-            config: Data = json.loads(self._note(problem).read_text())
-            self._note(problem).unlink()
-            return config
-        return None
-
-    def _note(self, problem: Problem) -> Path:
-        return self.root / ".locks" / f"{problem.id}.running"
-
     def load(self, problem: Problem) -> Record:
         """A problem's record, which is empty if neither the folder nor the table has one."""
-        record = self._locate(problem)[1]
-        if (record is None or not record.results) and problem.id in self._table:
-            return copy.deepcopy(self._table[problem.id])
-        return record or Record(problem)
+        record = self.find(Record, Record(problem).stem) or Record(problem)
+        if not record.results and problem.id in self._table:
+            record.merge(self._table[problem.id])
+        return record
 
     def merge(self, incoming: Record) -> None:
-        """Add a record. Where both have a winner the incoming one is used, so its readers agree."""
         with self.lock(incoming.problem):
             record = self.load(incoming.problem)
-            for result in reversed(incoming.results):
-                record.adopt(result)
-            record.add(incoming.measurements)
-            self.save(record)
-
-    def save(self, record: Record) -> None:
-        """Write a record. The caller holds its lock."""
-        write_document(self._locate(record.problem)[0], record)
-
-    def _locate(self, problem: Problem) -> tuple[Path, Record | None]:
-        stem = f"{file_name(show(problem.key)) or 'any'}-{problem.id}"
-        return locate(self._folder(problem.kernel) / stem, Record, lambda r: r.problem == problem)
-
-    def _folder(self, kernel: str) -> Path:
-        return self.root / (file_name(kernel).strip(".") or "kernel")
-
-    def paths(self, kernel: str | None = None) -> list[Path]:
-        folders = self.root.glob("*") if kernel is None else [self._folder(kernel)]
-        paths = (path for folder in folders for path in own_files(folder, "*.json"))
-        return sorted(path for path in paths if _RECORD_NAME.fullmatch(path.name))
-
-    def records(
-        self, kernel: str | None = None, sizes: Mapping[str, Any] | None = None
-    ) -> dict[Path, Record]:
-        """The readable records, of one kernel and with the given key values if those are named."""
-        found = ((path, read_document(path, Record)) for path in self.paths(kernel))
-        return {
-            path: record
-            for path, record in found
-            if record and kernel in (None, record.problem.kernel) and record.matches(sizes or {})
-        }
+            record.merge(incoming)
+            self.write(record)
 
     def nearest_winners(self, problem: Problem) -> list[Data]:
         """The kernel's stored winners, from any GPU or Triton, the most similar problem's first."""
-        shipped = (r for r in self._table.values() if r.problem.kernel == problem.kernel)
+        shipped = (r for r in self._table.values() if r.kernel == problem.kernel)
         winners = [(r.problem, r.results[0].config) for r in shipped if r.results]
-        for path in self.paths(problem.kernel):
+        for path in self.paths(_pattern_of(problem.kernel)):
             with suppress(OSError):  # Cleared by another process meanwhile.
                 winners += _winner(path, path.stat().st_mtime_ns)
         return [config for _, config in sorted(winners, key=lambda w: problem.distance(w[0]))]
 
-    def delete(self, records: Mapping[Path, Record]) -> None:
-        """Delete what `records` found. Nothing else is ever deleted."""
-        for path, record in records.items():
-            with self.lock(record.problem):
-                path.unlink(missing_ok=True)
+    @contextmanager
+    def launching(self, problem: Problem, config: Data) -> Iterator[None]:
+        """Note the config that is running. The note stays if the process does not survive it."""
+        with suppress(OSError):
+            self._note(problem).write_text(json.dumps(config))
+        try:
+            yield
+        except DeviceLost:
+            raise
+        except BaseException:
+            self.clear_crash(problem)
+            raise
+        self.clear_crash(problem)
+
+    def crashed_config(self, problem: Problem) -> Data | None:
+        """The config that was running when the last search of a problem died."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads(self._note(problem).read_text()))
+        return None
+
+    def clear_crash(self, problem: Problem) -> None:
+        with suppress(OSError):
+            self._note(problem).unlink()
+
+    def _note(self, problem: Problem) -> Path:
+        return self.root / ".locks" / f"{problem.id}.running"
+
+
+def _pattern_of(kernel: str) -> str:
+    return Record.PATTERN.replace("*", kernel_folder(kernel), 1)
 
 
 @lru_cache(maxsize=2**16)
 def _winner(path: Path, modified: int) -> list[tuple[Problem, Data]]:
     """Cached, so that tuning n shapes reads n files and not n squared."""
-    record = read_document(path, Record)
+    record = read_if_usable(path, Record)
     return [(record.problem, record.results[0].config)] if record and record.results else []

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from autotune import settings
-from autotune.store.records import Data
+from autotune.space.values import Data
 
 Lookup = Literal["hit", "raced", "nearest", "untuned"]
 

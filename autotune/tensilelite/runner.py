@@ -6,16 +6,16 @@ import re
 import shlex
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from autotune import rocm
 from autotune.errors import InputError
 from autotune.files.text import write_atomically
 from autotune.fingerprint import digest
 from autotune.programs import run_tool
-from autotune.store.documents import read_document
-from autotune.store.records import dumps
+from autotune.store.codec import read_if_usable, write_file
 from autotune.tensilelite.config import Study
 from autotune.tensilelite.output import Timings, read_timings
 from autotune.tensilelite.tree import Tree
@@ -23,8 +23,7 @@ from autotune.tensilelite.tree import Tree
 SECONDS = 3600.0
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Struct, frozen=True):
     timings: Timings
     failure: str | None
     stopped_at: float | None
@@ -85,8 +84,7 @@ class Runner:
 
     def _finished(self, folder: Path) -> Run | None:
         """What failed outright is tried again, since its cause may have been mended."""
-        path = folder / "run.json"
-        run = read_document(path, Run) if path.exists() else None
+        run = read_if_usable(folder / "run.json", Run)
         if run is not None and run.stopped_at is not None:
             return run if run.stopped_at >= self._seconds else None
         return run if run and run.timings.us else None
@@ -112,5 +110,5 @@ class Runner:
             failure = f"{failure or 'nothing was timed'}; the first rejection: {rejection[1]}"
         aborted = not timings.us and "Traceback (most recent call last)" in done.output
         run = Run(timings, failure, self._seconds if done.status is None else None, aborted)
-        write_atomically(folder / "run.json", dumps(vars(run)))
+        write_file(folder / "run.json", run)
         return run

@@ -12,8 +12,8 @@ from autotune.files.text import write_atomically
 from autotune.hipblaslt.race import Race, Solution
 from autotune.search.bench import Outcome
 from autotune.search.descent import Budget, Round, descend
+from autotune.search.verdict import Gain, judge, verdict_on
 from autotune.space.values import Point
-from autotune.store.records import Comparison, comparison
 from autotune.tensilelite.bench import PASSES, TensileBench
 from autotune.tensilelite.config import Study
 from autotune.tensilelite.logic import with_true_cu_count
@@ -46,9 +46,9 @@ class Trajectory:
     winner: str
     us: float
     steps: list[Step]
-    gain: Comparison | None
+    gain: Gain | None
     """Against the start, unless that turned out wrong."""
-    against_library: list[Comparison]
+    against_library: list[Gain]
     """Against the default and, if that lost its race, the winner. Empty if there was no race."""
     doubts: list[str]
     """Where the two tools disagree on a start."""
@@ -95,7 +95,7 @@ class Tuning:
         def record(done: Round, candidates: int) -> None:
             kernel, notes = describe(dict(done.best or start)), list(dict.fromkeys(bench.notes))
             bench.notes.clear()
-            step = Step(done.name, candidates, done.tried, done.time, done.adopted, kernel, notes)
+            step = Step(done.name, candidates, done.tried, done.us, done.adopted, kernel, notes)
             self._steps.append(step)
             report(step)
 
@@ -107,7 +107,7 @@ class Tuning:
             rounds.enumerated.clear()
             record(done, candidates)
 
-        record(Round("start", len(begun), start, begun[start].time, False), len(starts))
+        record(Round("start", len(begun), start.data, begun[start].time, False), len(starts))
         doubts = self._doubts(start, begun)
         descent = descend(rounds, bench, Budget(), once=True, on_round=on_round)
         on_round(descent.rounds[-1])
@@ -116,15 +116,13 @@ class Tuning:
         against_library = [
             self._against(label, rival, best, final[best]) for label, rival in rivals
         ]
-        floor = final[start]
-        gain = comparison("start", final[best].samples, floor.samples) if floor.ok else None
         config, logic = self._leave(best)
         return Trajectory(
             bench.names[start],
             bench.names[best],
             final[best].time,
             self._steps,
-            gain,
+            descent.gain,
             against_library,
             doubts,
             bench.names[best] in (rival.name for _, rival in rivals),
@@ -156,18 +154,17 @@ class Tuning:
                 warn(doubts[-1])
         return doubts
 
-    def _against(self, label: str, rival: Solution, best: Point, ours: Outcome) -> Comparison:
+    def _against(self, label: str, rival: Solution, best: Point, ours: Outcome) -> Gain:
         """In turns if TensileLite rebuilt that very kernel, or else across the two tools."""
         twin = next((p for p, name in self._bench.names.items() if name == rival.name), None)
         if twin is not None:
             timed = self._bench.measure("library", [*dict.fromkeys([twin, best])], PASSES)
             if {twin, best} <= timed.keys():
-                return comparison(label, timed[best].samples, timed[twin].samples)
+                return judge(timed[best].samples, timed[twin].samples, label)
         assert rival.us is not None
         speedup = rival.us / ours.time
-        is_clear = abs(math.log(speedup)) > math.log1p(TOOL_GAP)
-        verdict = ("faster" if speedup > 1 else "slower") if is_clear else "tie"
-        return Comparison(f"{label} in hipblaslt-bench", rival.us, speedup, TOOL_GAP, verdict)
+        verdict = verdict_on(math.log(speedup), math.log1p(TOOL_GAP))
+        return Gain(f"{label} in hipblaslt-bench", rival.us, speedup, TOOL_GAP, verdict)
 
     def _leave(self, best: Point) -> tuple[Path, Path | None]:
         config = self._study.config([best], logic=True)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from autotune.hipblaslt.race import stored_races
+from autotune.hipblaslt.race import Race
+from autotune.store.store import Store
 from tests.stand_ins import StandIn
 from tests.support import CHECKOUT, INTERPRETED, run_python, stored, write
 from tests.tensilelite.records import a_name
@@ -106,7 +107,7 @@ def test_races_and_tensilelites_files_come_home(address, tmp_path, monkeypatch, 
         "--skip=tile,mapping,reads,stores,split-k",
     ]
     found, _ = on_cluster(address, *command)
-    assert len(stored_races()) == 1 and found["winner"] in Path(found["logic"]).read_text()
+    assert len(Store().select(Race)) == 1 and found["winner"] in Path(found["logic"]).read_text()
     assert Path(found["config"]) == tmp_path / "out" / "winner.yaml"
     runs = len(tensile.calls)
     again, _ = on_cluster(address, *command)

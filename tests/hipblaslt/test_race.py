@@ -2,8 +2,9 @@ import pytest
 
 from autotune import rocm
 from autotune.hipblaslt.program import BenchProgram
-from autotune.hipblaslt.race import stored_races
+from autotune.hipblaslt.race import Race
 from autotune.inputs.bench_commands import parse_command
+from autotune.store.store import Store
 from tests.stand_ins.hipblaslt_workload import line
 from tests.support import write
 
@@ -135,7 +136,7 @@ def test_results_are_stored_for_one_build(cli, bench):
     assert [race["kernel"] for race in cli.json("cache", "list")] == ["hipblaslt"] * 2
     assert cli.json("cache", "clear", "hipblaslt", "--shape", "1x1x1") == {"cleared": 0}
     assert cli.json("cache", "clear", "hipblaslt", "--shape", SHAPE) == {"cleared": 2}
-    assert not stored_races()
+    assert not Store().select(Race)
 
 
 def test_a_missing_bench_says_how_to_get_one(cli, monkeypatch, tmp_path):

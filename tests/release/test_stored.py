@@ -9,15 +9,16 @@ import pytest
 import torch
 import triton
 
-from autotune.campaign.standing import save_standing, stored_standings
+from autotune.campaign.standing import Standing
 from autotune.files.text import read_text
-from autotune.hipblaslt.race import save_race, stored_races
+from autotune.hipblaslt.race import Race
 from autotune.kernels.gemm import gemm
 from autotune.kernels.scaled_gemm import scaled_gemm
 from autotune.runtime.compiler.pool import POOL
 from autotune.runtime.compiler.triton_api import offline
 from autotune.runtime.race import Effort
 from autotune.search.landscape import read_landscape, write_landscape
+from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.targets import target_named
 from tests.release import program
@@ -58,14 +59,12 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("machine", MACHINES)
-def test_each_file_is_saved_again_whole_and_under_its_own_name(machine, tmp_path, monkeypatch):
-    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(RELEASED / machine / "store"))
-    kinds = Store().records(), stored_races(), stored_standings()
-    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "again"))
-    for save, found in zip((Store().save, save_race, save_standing), kinds, strict=True):
-        for each in found.values():
-            save(each)
-    old, new = files_in(RELEASED / machine / "store"), files_in(tmp_path / "again")
+def test_each_file_is_saved_again_whole_and_under_its_own_name(machine, store_folder):
+    released = Store(RELEASED / machine / "store")
+    for kind in (Record, Race, Standing):
+        for each in released.select(kind).values():
+            Store().write(each)
+    old, new = files_in(released.root), files_in(store_folder)
     assert old.keys() == new.keys() and contains(new, old)
 
 

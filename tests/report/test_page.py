@@ -1,13 +1,15 @@
-from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
-from autotune.campaign.standing import Arm, Standing, Venue, save_standing
+from autotune.campaign.standing import Arm, Standing, Venue
 from autotune.inputs.gemm import torch_gemm
 from autotune.report.findings import drops_of, knobs_of
-from autotune.store.records import Comparison, Measurement, Step
+from autotune.search.descent import Round
+from autotune.search.verdict import Gain
+from autotune.store.records import Measurement
 from autotune.store.store import Store
 from tests.support import a_problem, a_race, a_record
 
@@ -37,10 +39,10 @@ def a_search(text="qkv", **key):
         name=text,
         notes=[text],
         trajectory=[
-            Step("tile", 4, None, None, False),
-            Step(text, 3, {"A": 2, "B": text}, 10, True),
+            Round("tile", 4, None, None, False),
+            Round(text, 3, {"A": 2, "B": text}, 10, True),
         ],
-        library=Comparison("library", 12.0, 1.2, 0.01, "faster", 0.04),
+        library=Gain("library", 12.0, 1.2, 0.01, "faster", 0.04),
     )
     record.add(
         [
@@ -61,7 +63,7 @@ def a_standing(name, problems=(), **times):
     ]
     venue = Venue("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
     gemm = torch_gemm(len(name), 8, 8)
-    save_standing(Standing(gemm, name, 32, venue, "compared", arms, problems=[*problems]))
+    Store().save(Standing(gemm, name, 32, venue, "compared", arms, problems=[*problems]))
 
 
 def test_knobs_are_ranked_by_what_their_best_value_is_worth():

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from autotune import AutotuneWarning, Budget, Space, autotune
-from autotune.store.records import now
+from autotune.store.records import Record, now
 from autotune.store.store import Store
-from autotune.store.tables import write_table
+from autotune.store.table import write_table
 from tests.support import Clock, run_python, start_python, stored, write
 from tests.toys import blocks, double, run_double
 
@@ -123,7 +123,7 @@ def test_threads_tune_a_key_once():
     for thread in threads:
         thread.join()
     once = len(clock.timed)
-    Store().delete(Store().records())
+    Store().delete(Store().select(Record))
     again = autotune(blocks(16, 32), **(clock := Clock()).options)(kernel.fn)
     again(*arguments) if target is kernel else run_double(again)
     assert once == len(clock.timed) > 0

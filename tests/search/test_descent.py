@@ -71,7 +71,7 @@ def test_the_descent_never_ends_above_its_start(
     descent = descend(domain, bench, Budget(budget), warm=warm, ranker=ranker)
     assert times[descent.best] <= 1
     assert len(descent.outcomes) <= budget
-    assert descent.verdict.word == ("tie" if descent.best == domain.start else "faster")
+    assert descent.gain.verdict == ("tie" if descent.best == domain.start else "faster")
 
 
 def test_the_incumbent_is_in_every_round_and_the_gain_comes_from_fresh_samples():
@@ -81,12 +81,12 @@ def test_the_incumbent_is_in_every_round_and_the_gain_comes_from_fresh_samples()
     assert descent.best == {"A": 7, "B": 7}
     incumbents = [domain.start, *(step.best for step in descent.rounds)]
     assert [sweep[0] for sweep in bench.sweeps] == incumbents[: len(bench.sweeps)]
-    assert [(r.name, r.time, r.adopted) for r in descent.rounds[:2]] == [
+    assert [(r.name, r.us, r.adopted) for r in descent.rounds[:2]] == [
         ("A", 10, True),
         ("B", 1, True),
     ]
     assert bench.confirmations[-1] == [domain.start, descent.best]
-    assert descent.verdict.speedup == pytest.approx(19)
+    assert descent.gain.speedup == pytest.approx(19)
 
 
 def test_a_win_that_does_not_hold_on_fresh_samples_is_undone():
@@ -94,7 +94,7 @@ def test_a_win_that_does_not_hold_on_fresh_samples_is_undone():
     bench = SyntheticBench(lambda p: 0.5 if p["A"] and len(bench.confirmations) < 2 else 1)
     descent = descend(domain, bench, Budget())
     assert descent.rounds[0].adopted
-    assert (descent.best, descent.verdict.word) == (domain.start, "tie")
+    assert (descent.best, descent.gain.verdict) == (domain.start, "tie")
 
 
 def test_a_winner_that_one_confirmation_missed_gets_a_rematch():
@@ -133,7 +133,7 @@ def test_a_start_that_fails_is_replaced_and_no_gain_is_claimed():
     domain = domain_of({"A": range(10)})
     bench = SyntheticBench(lambda point: None if point == domain.start else bowl(point))
     descent = descend(domain, bench, Budget())
-    assert (descent.best, descent.verdict) == ({"A": 7}, None)
+    assert (descent.best, descent.gain) == ({"A": 7}, None)
 
 
 def test_an_incumbent_that_is_found_wrong_later_gives_way_to_the_next_best():

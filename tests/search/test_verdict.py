@@ -17,7 +17,7 @@ def trials(slowdown, noise):
     for _ in range(200):
         drifts = [1 + turn / 100 for turn in range(31)]  # The GPU slows as it heats.
         pairs = [(sample(slowdown, drift), sample(1, drift)) for drift in drifts]
-        words[judge(*zip(*pairs, strict=True)).word] += 1
+        words[judge(*zip(*pairs, strict=True)).verdict] += 1
     return words
 
 
@@ -32,8 +32,8 @@ def test_five_percent_is_found_through_drift_and_outliers(slowdown, word):
 
 
 def test_a_tiny_gain_or_too_few_samples_is_a_tie():
-    assert judge([100] * 25, [100.5] * 25).word == "tie"
-    assert judge([1] * 4, [2] * 4).word == "tie"
+    assert judge([100] * 25, [100.5] * 25).verdict == "tie"
+    assert judge([1] * 4, [2] * 4).verdict == "tie"
     assert str(judge([1] * 5, [2] * 5)) == "2.00x faster"
 
 

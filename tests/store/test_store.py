@@ -1,14 +1,15 @@
 import json
 import random
 import time
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from autotune import AutotuneWarning
 from autotune.errors import StoreError
+from autotune.store.records import Record
 from autotune.store.store import Store
-from autotune.store.tables import read_table, write_table
+from autotune.store.table import read_table, write_table
 from tests.support import a_problem, a_record, start_python, stored, write
 
 
@@ -27,20 +28,20 @@ def test_a_record_is_readable_and_comes_back_whole(store_folder):
         (lambda text: text[:100], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: "[]", "damaged"),
-        (lambda text: text.replace('"us": 10.0', '"us": "fast"'), "us is missing or is no float"),
+        (lambda text: text.replace('"us": 10.0', '"us": "fast"'), "Expected `float`, got `str`"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "upgrade autotune"),
     ],
 )
 def test_an_unusable_file_is_explained_and_kept(edit, message):
     store, record = Store(), a_record(a_problem(M=1), BLOCK=1)
     store.save(record)
-    (path,) = store.records()
+    (path,) = store.select(Record)
     path.write_text(text := edit(path.read_text()))
     with pytest.warns(AutotuneWarning, match=message):
         assert not store.load(record.problem).results
         store.save(record)
         assert store.load(record.problem) == record
-        store.delete(store.records())
+        store.delete(store.select(Record))
     assert path.read_text() == text
 
 
@@ -59,9 +60,9 @@ def test_nothing_outside_the_store_is_written_or_deleted(tmp_path, store_folder)
         store.save(a_record(a_problem(name, path="../../x"), BLOCK=1))
     (store_folder / "gemm").symlink_to(elsewhere.root / "gemm")
     bystander = write(store_folder / "kernel" / "notes.json", "{}")
-    assert len(store.records()) == 3
-    store.delete(store.records())
-    assert not store.records() and bystander.exists() and len(elsewhere.records()) == 1
+    assert len(store.select(Record)) == 3
+    store.delete(store.select(Record))
+    assert not store.select(Record) and bystander.exists() and len(elsewhere.select(Record)) == 1
 
 
 def test_a_table_is_imported_or_used_where_it_lies(tmp_path, monkeypatch):

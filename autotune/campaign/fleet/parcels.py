@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from autotune import settings
 from autotune.errors import InputError, warn
-from autotune.hipblaslt.race import RACES, Race, race_paths, save_race
-from autotune.store.records import Record, loads
+from autotune.hipblaslt.race import RACES, Race
+from autotune.store.codec import read_file
+from autotune.store.records import Record
 from autotune.store.store import Store
 
 Parcel = dict[str, bytes]
@@ -35,7 +37,10 @@ def unpack(folder: Path, parcel: Parcel) -> None:
 
 def stored_files() -> dict[Path, int]:
     """The store's results, with the time at which each was written."""
-    return {path: path.stat().st_mtime_ns for path in (*Store().paths(), *race_paths())}
+    return {
+        path: path.stat().st_mtime_ns
+        for path in (*Store().paths(Record.PATTERN), *Store().paths(Race.PATTERN))
+    }
 
 
 class Ledger:
@@ -56,10 +61,12 @@ class Ledger:
         with self._lock:
             self._files += results.items()
         try:
-            for name, content in results.items():
-                if Path(name).parts[0] == RACES:
-                    save_race(loads(content.decode(), Race))
-                else:
-                    Store().merge(loads(content.decode(), Record))
+            with TemporaryDirectory() as folder:
+                unpack(Path(folder), results)
+                for name in results:
+                    if Path(name).parts[0] == RACES:
+                        Store().write(read_file(Path(folder, name), Race))
+                    else:
+                        Store().merge(read_file(Path(folder, name), Record))
         except OSError as error:
             warn(f"results are not being stored in {settings.cache_dir()}: {error.strerror}")
