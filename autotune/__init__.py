@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autotune.backends.current import current_target
     from autotune.errors import AutotuneError, AutotuneWarning
     from autotune.runtime.decorator import autotune
-    from autotune.runtime.device import current_target
     from autotune.search.descent import Budget
     from autotune.space.space import Regime, Space
     from autotune.targets import Work
@@ -31,7 +31,7 @@ _HOMES = {
     "Space": "space.space",
     "Work": "targets",
     "autotune": "runtime.decorator",
-    "current_target": "runtime.device",
+    "current_target": "backends.current",
 }
 
 

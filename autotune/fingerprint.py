@@ -6,14 +6,13 @@ import hashlib
 import inspect
 import json
 import linecache
-import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "triton", "autotune"}
+from autotune.members import Names, is_library, members, methods, names_in, names_used
 
 
 def digest(data: Any) -> str:
@@ -21,15 +20,19 @@ def digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def fingerprint(subject: Any) -> str:
+def fingerprint(value: Any) -> str:
     """The digest of a function, a jit function or any wrapper that holds one as `.fn`."""
-    return digest(list(_parts(subject, set())))
+    return digest(list(_Reader().parts(value)))
 
 
-def is_library(module: str | None) -> bool:
-    """Whether a module's code is settled by a version number rather than edited by the user."""
-    name = module or ""
-    return name.partition(".")[0] in _LIBRARIES and not name.startswith("autotune.kernels")
+def deep_fingerprint(value: Any) -> tuple[str, Names]:
+    """The same, with the code that it reaches through containers and objects, if there is any.
+
+    Also returns every name that all this code uses. A container may gain code as a program runs,
+    so ask once.
+    """
+    reader = _Reader()
+    return digest([*reader.parts(value), *reader.held_code()]), frozenset(reader.names)
 
 
 def scope_of(function: FunctionType) -> dict[str, Any]:
@@ -52,69 +55,97 @@ def dotted_names(tree: ast.AST) -> Iterator[tuple[str, ...]]:
             yield (node.id, *attributes)
 
 
-def _parts(value: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(value, bool | int | float | str | None):
-        yield repr(value)
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _parts(item, seen)
-    elif id(value) not in seen and not isinstance(value, ModuleType):
-        seen.add(id(value))
-        yield from _object_parts(value, seen)
+class _Reader:
+    """Turns code into texts. Stored problems hold their digest, so these must not change."""
 
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self._seen: dict[int, Any] = {}
+        self._holders: list[Any] = []
 
-def _object_parts(value: Any, seen: set[int]) -> Iterator[str]:
-    attributes = getattr(value, "__dict__", {})
-    if isinstance(value, FunctionType | type) and is_library(value.__module__):
-        yield value.__qualname__
-    elif isinstance(value, FunctionType):
-        yield from _function_parts(value, None, seen)
-    elif isinstance(value, type):
-        for member in attributes.values():
-            if callable(member):
-                yield from _parts(member, seen)
-    elif isinstance(value, functools.partial):
-        yield from _parts((value.func, value.args, tuple(value.keywords.items())), seen)
-    elif "fn" in attributes:
-        # A jit function keeps the source that it was defined with; the file may have moved on.
-        source = getattr(value, "src", None)
-        if isinstance(source, str) and not is_library(value.fn.__module__):
-            yield from _function_parts(value.fn, source, seen)
+    def parts(self, value: Any) -> Iterator[str]:
+        if isinstance(value, bool | int | float | str | None):
+            yield repr(value)
+        elif isinstance(value, tuple):
+            for item in value:
+                yield from self.parts(item)
+        elif id(value) not in self._seen and not isinstance(value, ModuleType):
+            self._seen[id(value)] = value
+            yield from self._object_parts(value)
+
+    def held_code(self) -> Iterator[str]:
+        """Whatever else a holder has is state, such as a cache or a tensor, and is left out."""
+        for holder in self._holders:
+            names = frozenset(self.names)
+            owner = holder if isinstance(holder, type) else type(holder)
+            for member in (members(holder, names) | methods(owner, names)).values():
+                if isinstance(member, tuple):
+                    self._holders.append(member)
+                elif _may_be_users_code(member):
+                    yield from self.parts(member)
+
+    def _object_parts(self, value: Any) -> Iterator[str]:
+        attributes = getattr(value, "__dict__", {})
+        if isinstance(value, FunctionType | type) and is_library(value.__module__):
+            yield value.__qualname__
+        elif isinstance(value, FunctionType):
+            yield from self._function_parts(value, None)
+        elif isinstance(value, type):
+            self._holders.append(value)
+            yield from self.parts(tuple(filter(callable, attributes.values())))
+        elif isinstance(value, functools.partial):
+            yield from self.parts((value.func, value.args, tuple(value.keywords.items())))
+        elif "fn" in attributes:
+            # A jit function keeps the source that it was defined with; the file may have moved on.
+            source = getattr(value, "src", None)
+            if isinstance(source, str) and not is_library(value.fn.__module__):
+                yield from self._function_parts(value.fn, source)
+            else:
+                yield from self.parts(value.fn)
+            yield from self.parts(tuple(attributes.get("values", {}).items()))  # Heuristics.
+            yield from self.parts(tuple(attributes.get("do_not_specialize", ())))
+        elif inspect.ismethod(value) or "__wrapped__" in attributes:
+            yield from self.parts(getattr(value, "__func__", None) or value.__wrapped__)
+        elif type(value).__name__ == "constexpr":
+            yield from self.parts(value.value)
+        elif type(value).__name__ == "dtype" or type(value).__name__.endswith("Layout"):
+            yield repr(value)
+        elif _may_be_users_code(value):
+            self._holders.append(value)
+
+    def _function_parts(self, function: FunctionType, source: str | None) -> Iterator[str]:
+        code = function.__code__
+        is_lambda = code.co_name == "<lambda>"
+        tree = _lambda(code, code.co_filename) if is_lambda else definition(function, source)
+        self.names |= names_used(code)
+        if tree is None:
+            yield from _bytecode(code)
+            paths: list[tuple[str, ...]] = [(name,) for name in names_in(code)]
         else:
-            yield from _parts(value.fn, seen)
-        yield from _parts(tuple(attributes.get("values", {}).items()), seen)  # Heuristics.
-        yield from _parts(tuple(attributes.get("do_not_specialize", ())), seen)
-    elif inspect.ismethod(value) or "__wrapped__" in attributes:
-        yield from _parts(getattr(value, "__func__", None) or value.__wrapped__, seen)
-    elif type(value).__name__ == "constexpr":
-        yield from _parts(value.value, seen)
-    elif type(value).__name__ == "dtype" or type(value).__name__.endswith("Layout"):
-        yield repr(value)
-    # Anything else is mutable state, such as a cache or a tensor, and no part of the code.
+            yield repr(_syntax(tree))
+            local = {*code.co_varnames, *code.co_cellvars}
+            paths = [path for path in dotted_names(tree) if path[0] not in local]
+        yield from self.parts(function.__defaults__)
+        self._holders.append(function.__kwdefaults__)
+        scope = scope_of(function)
+        for root, *attributes in sorted(set(paths)):
+            if root in scope:
+                value = scope[root]
+                while attributes and _is_users_module(value):
+                    value = getattr(value, attributes.pop(0), None)
+                yield from self.parts(value)
 
 
-def _function_parts(function: FunctionType, source: str | None, seen: set[int]) -> Iterator[str]:
-    code = function.__code__
-    tree = (
-        _lambda(code, code.co_filename)
-        if code.co_name == "<lambda>"
-        else definition(function, source)
-    )
-    if tree is None:
-        yield from _bytecode(code)
-        names: list[tuple[str, ...]] = [(name,) for name in _names_in(code)]
-    else:
-        yield repr(_syntax(tree))
-        local = {*code.co_varnames, *code.co_cellvars}
-        names = [path for path in dotted_names(tree) if path[0] not in local]
-    yield from _parts(function.__defaults__, seen)
-    scope = scope_of(function)
-    for root, *attributes in sorted(set(names)):
-        if root in scope:
-            value = scope[root]
-            while attributes and isinstance(value, ModuleType) and not is_library(value.__name__):
-                value = getattr(value, attributes.pop(0), None)
-            yield from _parts(value, seen)
+def _is_users_module(value: Any) -> bool:
+    return isinstance(value, ModuleType) and not is_library(value.__name__)
+
+
+def _may_be_users_code(value: Any) -> bool:
+    """Whether it is the user's code or object, or a container that could hold one."""
+    if isinstance(value, dict | list | set | frozenset | SimpleNamespace | functools.partial):
+        return True
+    code = getattr(value, "__dict__", {}).get("fn", value)
+    return not is_library(getattr(code, "__module__", "builtins"))
 
 
 def definition(function: FunctionType, source: str | None) -> ast.FunctionDef | None:
@@ -169,10 +200,3 @@ def _bytecode(code: CodeType) -> Iterator[str]:
             yield repr(sorted(map(repr, constant)))
         else:
             yield repr(constant)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from (*code.co_names, *code.co_freevars)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

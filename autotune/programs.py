@@ -110,5 +110,6 @@ def cause_in(log: str) -> str | None:
 
 
 def describe_exit(code: int, log: str) -> str:
-    ending = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+    names = {-each.value: each.name for each in signal.Signals}  # Real-time signals have none.
+    ending = names.get(code, f"signal {-code}") if code < 0 else f"exit status {code}"
     return f"{ending}: {cause}" if (cause := cause_in(log)) else ending

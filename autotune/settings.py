@@ -50,6 +50,10 @@ def launch_seconds() -> float:
     return _positive("AUTOTUNE_LAUNCH_SECONDS", 10)
 
 
+def shape_seconds() -> float:
+    return _positive("AUTOTUNE_SHAPE_SECONDS", 1800)
+
+
 def compile_gigabytes() -> float:
     return _positive("AUTOTUNE_COMPILE_GB", 4)
 
@@ -60,7 +64,16 @@ def workers() -> int:
     return math.ceil(_positive("AUTOTUNE_WORKERS", min(share, 32)))
 
 
-CHECKED = (retune, frozen, printing, compile_seconds, launch_seconds, compile_gigabytes, workers)
+CHECKED = (
+    retune,
+    frozen,
+    printing,
+    compile_seconds,
+    launch_seconds,
+    shape_seconds,
+    compile_gigabytes,
+    workers,
+)
 """The readers that refuse a bad value."""
 
 

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from autotune.backends.current import current_target
 from autotune.errors import InputError
 from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm, sum_splits
-from autotune.runtime.device import current_target
 from autotune.targets import KNOBS, Work
 
 _DEFAULT_KNOBS = {"TMA": "none", "GROUP_M": 1, "SPLIT_K": 1, "PER_CU": 1, "cache_modifier": ""}

@@ -9,9 +9,9 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from autotune.backends.current import current_target
 from autotune.errors import InputError
 from autotune.runtime.decorator import autotune
-from autotune.runtime.device import current_target
 from autotune.space.space import Space
 from autotune.spaces import FOLDER
 from autotune.targets import Work

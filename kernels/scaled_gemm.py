@@ -3,11 +3,11 @@
 import torch
 import triton
 
+from autotune.backends.current import current_target
 from autotune.errors import InputError
 from autotune.kernels.gemm import DTYPES, reference
 from autotune.kernels.gemm_launch import Product, is_describable, launch, output_for, work
 from autotune.runtime.decorator import autotune
-from autotune.runtime.device import current_target
 from autotune.space.space import Space
 from autotune.spaces import FOLDER
 

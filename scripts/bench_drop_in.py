@@ -19,7 +19,8 @@ import triton
 import triton.language as tl
 
 from autotune import autotune, current_target
-from autotune.runtime.timer import Timed, make_timer
+from autotune.backends.current import current_backend
+from autotune.backends.timing import Arm
 from autotune.search.verdict import judge
 from scripts.fresh import run_fresh
 
@@ -88,11 +89,11 @@ def tune(tuner: str, configs: str) -> list[dict[str, Any]]:
 
 def compare_tuning(configs: str) -> None:
     theirs, ours = (run_fresh("-m", __spec__.name, tuner, configs)[0] for tuner in TUNERS)
-    timer = make_timer(current_target())
+    timer = current_backend().new_timer()
     for shape, one, other in zip(SHAPES, ours, theirs, strict=True):
         grid, arguments = operands(*shape)
         call = functools.partial(matmul[grid], *arguments)
-        picks = {i: Timed(functools.partial(call, **r["pick"])) for i, r in enumerate((one, other))}
+        picks = {i: Arm(functools.partial(call, **r["pick"])) for i, r in enumerate((one, other))}
         timer.warm_up(picks[0])
         times = timer.measure(picks, 100)
         print(

@@ -17,7 +17,6 @@ import triton
 
 from autotune.runtime.decorator import autotune
 from autotune.runtime.tuned import TunedFunction
-from autotune.runtime.tuner import Tuner
 from autotune.space.space import Space
 from scripts.fresh import CHECKOUT
 
@@ -76,7 +75,7 @@ def measure(shapes: int, folder: Path) -> dict[str, tuple[float, float]]:
 def launch_us(shapes: int, folder: Path) -> Callable[[], float]:
     """A timer of one call, in a kernel that has met all the shapes."""
     os.environ.update(AUTOTUNE_CACHE_DIR=f"{folder}/store", TRITON_INTERPRET="1")
-    kernel = TunedFunction(Tuner(idle.tuner.subject, idle.tuner.options))
+    kernel = TunedFunction(idle.tunable)
     for M in range(shapes):
         kernel(M + 1)
     return lambda: timeit.timeit(lambda: kernel(1), number=1000) * 1e3

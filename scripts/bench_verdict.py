@@ -8,9 +8,9 @@ from collections import Counter
 
 import torch
 
+from autotune.backends.current import current_backend, current_target
+from autotune.backends.timing import Arm, Timer
 from autotune.kernels.gemm import SPACE, gemm
-from autotune.runtime.device import current_target
-from autotune.runtime.timer import Timed, Timer, make_timer
 from autotune.search.verdict import Gain, judge
 from autotune.space.space import to_config
 
@@ -19,7 +19,7 @@ SLOWDOWN = 1.05
 SHAPES = [(2048, 2048, 2048), (16, 8192, 4096), (4096, 8192, 4096)]
 
 
-def start_config_on(M: int, N: int, K: int) -> Timed:
+def start_config_on(M: int, N: int, K: int) -> Arm:
     a, w, c = (
         torch.randn(shape, dtype=torch.bfloat16, device="cuda")
         for shape in ((M, K), (N, K), (M, N))
@@ -27,10 +27,10 @@ def start_config_on(M: int, N: int, K: int) -> Timed:
     target = current_target()
     start = SPACE.bind(target, {"B": 1, "M": M, "N": N, "K": K, "describable": True}).start
     config, b = to_config(start, target), w.T
-    return Timed(lambda: gemm.fn(a, b, c, None, 1, M, N, K, True, config))
+    return Arm(lambda: gemm.fn(a, b, c, None, 1, M, N, K, True, config))
 
 
-def confirm(timer: Timer, candidate: Timed, incumbent: Timed, samples: int = 0) -> Gain:
+def confirm(timer: Timer, candidate: Arm, incumbent: Arm, samples: int = 0) -> Gain:
     """What the descent does to a finalist."""
     timer.warm_up(incumbent)
     times = timer.measure({0: candidate, 1: incumbent}, samples or timer.confirm_samples)
@@ -38,14 +38,14 @@ def confirm(timer: Timer, candidate: Timed, incumbent: Timed, samples: int = 0) 
 
 
 def main() -> None:
-    timer = make_timer(current_target())
+    timer = current_backend().new_timer()
     print(current_target().name)
     for M, N, K in SHAPES:
         base = start_config_on(M, N, K)
         longer = [start_config_on(M, N, K + extra) for extra in range(64, K // 8 + 1, 64)]
         costs = {each: 1 / confirm(timer, each, base, 150).speedup for each in longer}
         slower = min(costs, key=lambda each: abs(costs[each] - SLOWDOWN))
-        same = Counter(confirm(timer, Timed(base.run), base).verdict for _ in range(TRIALS))
+        same = Counter(confirm(timer, Arm(base.run), base).verdict for _ in range(TRIALS))
         loses = Counter(confirm(timer, slower, base).verdict for _ in range(TRIALS))
         print(
             f"{M}x{N}x{K}: against itself {dict(same)}; "

@@ -1,1 +1,1 @@
-"""Running a workload over shapes: to tune it, probe it or record its whole space."""
+"""Many shapes on many GPUs: each command's task, the scheduler and its workers."""

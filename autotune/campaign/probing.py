@@ -1,22 +1,23 @@
 """Probing the kernels that a workload calls."""
 
-from autotune.campaign.workload import Workload
+from autotune.backends.no_device import CompileOnly
+from autotune.backends.triton_api import LAUNCH_RECEIVER
 from autotune.inputs.shape import Shape
-from autotune.runtime.compiler.triton_api import launches_diverted, offline
-from autotune.runtime.probe import Probe, probe
-from autotune.runtime.subject import Call
-from autotune.runtime.tuner import Tuner
+from autotune.ops.workload import Workload
 from autotune.targets import Target
+from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.probe import Probe, probe
 
 
 def probe_shape(
     workload: Workload, shape: Shape, target: Target, limit: int, knobs: bool
 ) -> list[Probe]:
-    calls: dict[Tuner, Call] = {}
+    """One probe for each tuned kernel, on its first call."""
+    calls: dict[object, BoundCall] = {}
 
-    def note(tuner: Tuner, call: Call) -> None:
-        calls.setdefault(tuner, call)
+    def note(bound: BoundCall) -> None:
+        calls.setdefault(bound.tunable.fn, bound)
 
-    with offline(target), launches_diverted(lambda *launch: None):
-        workload.run(shape, "meta", note)
-    return [probe(tuner, call, target, limit, knobs) for tuner, call in calls.items()]
+    with LAUNCH_RECEIVER.set(lambda launch: None):
+        workload.run(shape, CompileOnly(target), note)
+    return [probe(each.tunable, each.call, target, limit, knobs) for each in calls.values()]

@@ -8,10 +8,17 @@ from typing import Any
 
 import torch
 
-from autotune.campaign.fleet.task import Gpus, Item, Outcome, Task
-from autotune.campaign.workload import Workload, load_workload
-from autotune.report.records import show_round
-from autotune.runtime.race import Effort
+from autotune.backends.current import current_backend
+from autotune.campaign.task import Gpus, Item, Task, Value
+from autotune.errors import InputError
+from autotune.ops.workload import Workload, load_workload
+from autotune.runtime.choice import Choice
+from autotune.runtime.tuner import Tuner
+from autotune.search.descent import Round
+from autotune.space.values import show
+from autotune.terminal import duration, progress
+from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.search import SearchOptions
 
 _CODE = ("*.py", "*.yaml", "*.yml")
 
@@ -23,7 +30,7 @@ def locate_kernel(kernel: str) -> tuple[Path, str]:
 
 
 @dataclass
-class TritonTask(Task[Item, Outcome]):
+class TritonTask(Task[Item, Value]):
     kernel: str
     options: dict[str, Any]
     """For `load_workload`."""
@@ -35,16 +42,35 @@ class TritonTask(Task[Item, Outcome]):
         name = str(self.folder / self.kernel) if ":" in self.kernel else self.kernel
         return load_workload(name, **self.options)
 
-    @property
-    def effort(self) -> Effort:
-        return Effort(self.retune, self.recompile, show_round)
+    @cached_property
+    def _tuner(self) -> Tuner:
+        return Tuner()
+
+    def prepare(self) -> None:
+        _ = self.workload, current_backend()
+
+    def winner_for(self, bound: BoundCall) -> Choice:
+        """Stored or tuned now, and never a fallback."""
+        choice = self._tuner.choose(bound, SearchOptions(self.retune, self.recompile, _show_round))
+        if choice.result is None:
+            key = show(choice.problem.key)
+            raise InputError(f"{key} is not stored, and AUTOTUNE_FROZEN forbids tuning it")
+        return choice
 
     def gpus(self) -> Gpus:
         return Gpus(torch.cuda.device_count(), torch.version.hip is not None)
 
-    def luggage(self, item: Item | None) -> Iterable[Path]:
+    def allowed_seconds(self) -> float:
+        return getattr(self.options.get("budget"), "seconds", None) or 0
+
+    def files(self, item: Item | None) -> Iterable[Path]:
         """The code and spaces beside the user's file, and in the packages there."""
         folders = [self.folder] if item is None and ":" in self.kernel else []
         for folder in folders:
             folders += [each.parent for each in folder.glob("*/__init__.py")]
             yield from (path for pattern in _CODE for path in folder.glob(pattern))
+
+
+def _show_round(step: Round) -> None:
+    outcome = f"adopted {show(step.best)}" if step.adopted else "kept" if step.best else "none runs"
+    progress(f"  {step.name:<10} {step.tried:>3} tried  {duration(step.us) or '':>10}  {outcome}")

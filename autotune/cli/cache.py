@@ -2,11 +2,11 @@ from pathlib import Path
 
 import typer
 
-from autotune.campaign.standing import Standing
 from autotune.cli import arguments
 from autotune.cli.stored import KernelName, select
 from autotune.errors import InputError
 from autotune.hipblaslt.race import RACES, Race
+from autotune.ops.comparison import StoredComparison
 from autotune.report.gemms import print_races, race_json
 from autotune.report.records import print_record, print_records, record_json, summary_json
 from autotune.store.records import Record
@@ -62,7 +62,7 @@ def clear(
 ) -> None:
     """Delete stored results, so that they are raced again."""
     records, races = select(Record, kernel, shape), select(Race, kernel, shape)
-    Store().delete({**records, **races, **select(Standing, kernel, shape)})
+    Store().delete({**records, **races, **select(StoredComparison, kernel, shape)})
     _count("cleared", len(records) + len(races), json)
 
 

@@ -1,16 +1,19 @@
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from autotune.campaign.fleet.conduct import conduct
-from autotune.campaign.standing import Standing
+from autotune.campaign.head_start import start_helpers_if_needed
+from autotune.campaign.run import run_campaign
 from autotune.cli import arguments
 from autotune.errors import TuningError
 from autotune.files.text import require_writable
-from autotune.inputs.arguments import demands_from
-from autotune.report.standings import print_standings, standing_json, write_csv
-from autotune.runtime.processes import start_servers
+from autotune.inputs.arguments import demands_from, shapes_from
+from autotune.inputs.demand import Demand
+from autotune.inputs.shape import Shape
+from autotune.ops.comparison import StoredComparison
+from autotune.report.comparisons import comparison_json, print_comparisons, write_csv
 from autotune.terminal import print_json
 
 
@@ -19,9 +22,8 @@ def compare(
     tp: arguments.Tp = None,
     batch: arguments.Batch = None,
     kernel: Annotated[
-        str | None,
-        typer.Option(help="FILE.py:FUNCTION, your own f(a, b), in place of the bundled GEMM."),
-    ] = None,
+        str, typer.Option(help="A bundled kernel, or FILE.py:FUNCTION, your own f(a, b).")
+    ] = "gemm",
     dtype: arguments.ListDtype = None,
     layout: arguments.ListLayout = "NT",
     top: arguments.Top = None,
@@ -35,26 +37,36 @@ def compare(
     json: arguments.Json = False,
 ) -> None:
     """Time tuned Triton beside the vendor library, and beside a raced winner if one is stored."""
-    demands = demands_from(sources, tp, batch, dtype, layout)[:top]
     limits = arguments.budget_from(budget, seconds)
-    options = {"space": arguments.space_from(space), "budget": limits, "isolate": isolate}
+    options: dict[str, Any] = {
+        "space": arguments.space_from(space),
+        "budget": limits,
+        "isolate": isolate,
+    }
+    items: Sequence[Demand | Shape]
+    if kernel == "gemm" or ":" in kernel:
+        items = demands_from(sources, tp, batch, dtype, layout)[:top]
+    else:
+        items = shapes_from(sources, tp, batch, dtype)[:top]
+        options |= {"dtype": dtype, "layout": None if layout == "NT" else layout}
     if csv is not None:
         require_writable(csv)
     if ray is None:
-        start_servers(isolate)
+        sizes = (each.sizes if isinstance(each, Shape) else each.gemm.torch_sizes for each in items)
+        start_helpers_if_needed(kernel, sizes, retune, isolate)
 
-    from autotune.campaign.compare import CompareTask
+    from autotune.campaign.compare_task import CompareTask
     from autotune.campaign.triton_task import locate_kernel
 
-    def show(standings: list[Standing]) -> None:
+    def show(comparisons: list[StoredComparison]) -> None:
         if csv is not None:
-            write_csv(csv, standings)
+            write_csv(csv, comparisons)
         if json:
-            print_json([standing_json(each) for each in standings])
+            print_json([comparison_json(each) for each in comparisons])
         else:
-            print_standings(standings)
+            print_comparisons(comparisons)
 
-    task = CompareTask(*locate_kernel(kernel or "gemm"), options, retune)
-    standings = conduct(task, demands, ray, show)
-    if failed := sum(standing.status == "failed" for standing in standings):
-        raise TuningError(f"{failed} of {len(standings)} comparisons failed")
+    task = CompareTask(*locate_kernel(kernel), options, retune)
+    comparisons = run_campaign(task, items, ray, show)
+    if failed := sum(comparison.status == "failed" for comparison in comparisons):
+        raise TuningError(f"{failed} of {len(comparisons)} comparisons failed")

@@ -36,12 +36,12 @@ def probe(
     chosen_space = arguments.space_from(space)
 
     from autotune.campaign.probing import probe_shape
-    from autotune.campaign.workload import load_workload
+    from autotune.ops.workload import load_workload
 
     workload = load_workload(kernel, dtype, layout, space=chosen_space)
     found = []
     for shape in todo:
-        progress(f"compiling {kernel} {shape} for {gpu.arch}")
+        progress(f"compiling {kernel} {shape.text} for {gpu.arch}")
         for each in probe_shape(workload, shape, gpu, limit, knobs or narrow is not None):
             found.append((shape, each))
             if not json:

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from autotune.cli import arguments
 from autotune.errors import InputError
@@ -28,9 +27,9 @@ def problems(
         except InputError as error:
             raise InputError(f"{no_gemms}. As a list of other sizes, {error}") from None
         if json:
-            print_json([asdict(shape) for shape in shapes])
+            print_json(shapes)
         else:
-            print_table(["name", "shape"], ((shape.name or None, shape) for shape in shapes))
+            print_table(["name", "shape"], ((shape.name or None, shape.text) for shape in shapes))
 
 
 def show_demands(demands: Sequence[Demand], json: bool) -> None:

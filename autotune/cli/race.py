@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from autotune.campaign.fleet.conduct import conduct
-from autotune.campaign.race import Raced, RaceTask
+from autotune.campaign.race_task import Raced, RaceTask
+from autotune.campaign.run import run_campaign
 from autotune.cli import arguments
 from autotune.errors import TuningError
 from autotune.hipblaslt.program import SECONDS
@@ -38,6 +38,8 @@ def race(
         else:
             print_races([each.race for each in results])
 
-    results = conduct(RaceTask(Path(), bench, device, seconds, limit, retune), demands, ray, show)
+    results = run_campaign(
+        RaceTask(Path(), bench, device, seconds, limit, retune), demands, ray, show
+    )
     if all(each.race.decision == "failed" for each in results):
         raise TuningError(f"no race could be decided: {results[0].race.notes[-1]}")

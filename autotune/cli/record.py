@@ -24,16 +24,16 @@ def record(
     """Time every config of a space, as a landscape for `replay`. A stopped run resumes."""
     todo, chosen_space = shapes_from(shapes, tp, batch, dtype), arguments.space_from(space)
 
-    from autotune.campaign.record import Recorder
-    from autotune.campaign.workload import load_workload
+    from autotune.campaign.landscapes import LandscapeWriter
+    from autotune.ops.workload import load_workload
 
     workload = load_workload(kernel, dtype, layout, space=chosen_space, isolate=isolate)
-    recorder = Recorder(output, samples, lambda name, n, of: progress(f"{name}: {n} of {of}"))
+    writer = LandscapeWriter(output, samples, lambda name, n, of: progress(f"{name}: {n} of {of}"))
     for shape in todo:
-        recorder.record(workload, shape)
+        writer.add(workload, shape)
     summary = [
         {"problem": name, "points": len(timings), "failed": sum(not t for t in timings.values())}
-        for name, timings in recorder.landscape.items()
+        for name, timings in writer.landscape.items()
     ]
     if json:
         print_json(summary)

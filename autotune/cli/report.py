@@ -4,12 +4,12 @@ from typing import Annotated
 import typer
 
 from autotune import settings
-from autotune.campaign.standing import Standing
 from autotune.cli import arguments
 from autotune.cli.stored import KernelName, select
 from autotune.errors import InputError
 from autotune.files.text import write_atomically
 from autotune.hipblaslt.race import Race
+from autotune.ops.comparison import StoredComparison
 from autotune.report.page import render
 from autotune.store.records import Record
 from autotune.terminal import print_json, say
@@ -23,13 +23,13 @@ def report(
 ) -> None:
     """Write the stored searches, comparisons and races as one HTML page."""
     records = list(select(Record, kernel, shape).values())
-    standings = list(select(Standing, kernel, shape).values())
+    comparisons = list(select(StoredComparison, kernel, shape).values())
     races = list(select(Race, kernel, shape).values())
     counts = {"searches": sum(bool(record.results) for record in records)}
-    counts |= {"comparisons": len(standings), "races": len(races)}
+    counts |= {"comparisons": len(comparisons), "races": len(races)}
     if not any(counts.values()):
         raise InputError(f"nothing to report in {settings.cache_dir()}; run tune, compare or race")
-    write_atomically(output, render(records, standings, races))
+    write_atomically(output, render(records, comparisons, races))
     if json:
         print_json({"page": str(output), **counts})
     else:

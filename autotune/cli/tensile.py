@@ -83,7 +83,7 @@ def pin(
     """Print the TensileLite config whose space is this one kernel."""
     demand = demands_from_rank(source, bench_command, problem, tp, batch)[0]
     part = find_part(arch or arch_of(name), partition, cu_count)
-    study, (start,) = pin_starts(
+    setup, (start,) = pin_starts(
         [name],
         demand.gemm,
         part,
@@ -92,7 +92,7 @@ def pin(
         logic=logic,
         tree=Tree(tree, python) if tree else None,
     )
-    config = study.config([start.kernel], logic=True)
+    config = setup.config([start.kernel], logic=True)
     if output is not None:
         write_atomically(output, config)
         progress(f"wrote {output}")

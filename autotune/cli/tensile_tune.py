@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from autotune.campaign.fleet.conduct import conduct
-from autotune.campaign.tensile import Order, Searched, TensileTask
+from autotune.campaign.run import run_campaign
+from autotune.campaign.tensile_task import GemmFolder, Searched, TensileTask
 from autotune.cli import arguments
 from autotune.errors import InputError
 from autotune.inputs.arguments import demands_from_rank
@@ -61,10 +61,10 @@ def tune(
     if start and len(demands) > 1:
         raise InputError("--start names a solution of one GEMM, and --top asks for several")
     if top is None:
-        folder, orders = output or Path(_folder_name(demands[0])), [Order(demands[0], ".")]
+        folder, items = output or Path(_folder_name(demands[0])), [GemmFolder(demands[0], ".")]
     else:  # GEMMs of one size may differ in their types or layout.
         folder = output or Path()
-        orders = [Order(each, f"{_folder_name(each)}-{each.gemm.id[:6]}") for each in demands]
+        items = [GemmFolder(each, f"{_folder_name(each)}-{each.gemm.id[:6]}") for each in demands]
     task = TensileTask(
         folder,
         starts=start,
@@ -88,19 +88,19 @@ def tune(
     def show(results: list[Searched]) -> None:
         if json:
             listed = [
-                gemm_json(each.order.demand.gemm) | trajectory_json(each.within(folder), each.part)
+                gemm_json(each.item.demand.gemm) | trajectory_json(each.within(folder), each.part)
                 for each in results
             ]
             print_json(listed if top else listed[0])
             return
         for each in results:
-            say(str(each.order.demand))
+            say(str(each.item.demand))
             print_trajectory(each.within(folder), each.part)
 
     if dry_run:
-        _show_configs([config for order in orders for config in task.rehearse(order)], json)
+        _show_configs([config for item in items for config in task.write_configs(item)], json)
     else:
-        conduct(task, orders, ray, show)
+        run_campaign(task, items, ray, show)
 
 
 def _folder_name(demand: Demand) -> str:

@@ -2,11 +2,11 @@ from typing import Annotated
 
 import typer
 
-from autotune.campaign.fleet.conduct import conduct
+from autotune.campaign.head_start import start_helpers_if_needed
+from autotune.campaign.run import run_campaign
 from autotune.cli import arguments
 from autotune.inputs.arguments import shapes_from
 from autotune.report.records import print_tuned, tuned_json
-from autotune.runtime.processes import start_servers
 from autotune.terminal import print_json
 
 
@@ -38,10 +38,12 @@ def tune(
         "budget": arguments.budget_from(budget, seconds),
     }
     if ray is None:
-        start_servers(isolate)
+        start_helpers_if_needed(
+            kernel, (shape.sizes for shape in todo), retune or recompile, isolate
+        )
 
     from autotune.campaign.triton_task import locate_kernel
-    from autotune.campaign.tune import TunedShape, TuneTask
+    from autotune.campaign.tune_task import TunedShape, TuneTask
 
     def show(outcomes: list[list[TunedShape]]) -> None:
         tuned = [each for outcome in outcomes for each in outcome]
@@ -50,4 +52,4 @@ def tune(
         else:
             print_tuned(tuned)
 
-    conduct(TuneTask(*locate_kernel(kernel), options, retune, recompile), todo, ray, show)
+    run_campaign(TuneTask(*locate_kernel(kernel), options, retune, recompile), todo, ray, show)

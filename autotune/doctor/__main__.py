@@ -32,7 +32,7 @@ def _triton() -> dict[str, Any]:
 
 def _driver() -> dict[str, Any]:
     """Loading it builds a C extension, which takes a compiler and Python's headers."""
-    from autotune.runtime.compiler.triton_api import device_limits
+    from autotune.backends.triton_api import device_limits
 
     return {"arch": device_limits(0)[0]}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from autotune.doctor.finding import Finding
 from autotune.programs import run_tool
-from autotune.runtime.processes import own_environment
+from autotune.workers.process import own_environment
 
 OLDEST_TRITON = (3, 6)
 AMD_DRIVER, NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")

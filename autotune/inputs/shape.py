@@ -19,11 +19,11 @@ class Shape:
     """The `dtype`, `layout` and `bias` that its list gives it."""
 
     def __str__(self) -> str:
-        return show(self.sizes | self.settings)
+        return f"{self.name} {self.text}".strip()
 
     @property
-    def label(self) -> str:
-        return f"{self.name} {self}".strip()
+    def text(self) -> str:
+        return show(self.sizes | self.settings)
 
 
 def parse_shape(text: str) -> Shape:

@@ -26,7 +26,7 @@ class Knob:
     """For each value, the best time that it had over the best of all, the least first."""
 
     @property
-    def stake(self) -> float:
+    def cost_without_best(self) -> float:
         """What is lost without its best value, even if the other knobs adapt."""
         return list(self.losses.values())[1]
 
@@ -41,7 +41,7 @@ def knobs_of(record: Record) -> list[Knob]:
         for name, value in config.items():
             best[name].setdefault(show(value), us / ranked[0][0])
     knobs = [Knob(name, losses) for name, losses in best.items() if len(losses) > 1]
-    return sorted(knobs, key=lambda knob: -knob.stake)
+    return sorted(knobs, key=lambda knob: -knob.cost_without_best)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import jinja2
 
-from autotune.campaign.standing import Standing
 from autotune.hipblaslt.race import Race
-from autotune.report import findings, gemms, standings
+from autotune.ops.comparison import StoredComparison
+from autotune.report import comparisons, findings, gemms
 from autotune.report.records import provenance
-from autotune.search.verdict import Gain, spread
+from autotune.search.verdict import Gain
 from autotune.space.keys import is_number
 from autotune.space.values import changes, show
 from autotune.store.records import Record, Result, now
@@ -23,7 +23,7 @@ WIDEST_RATIO = 1.5
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchView:
     record: Record
     name: str
 
@@ -42,7 +42,7 @@ class Search:
 
 
 @dataclass(frozen=True)
-class Duel:
+class Row:
     """One row of a table against the library. Times come with their spreads."""
 
     name: str
@@ -56,30 +56,32 @@ class Duel:
 
 
 @dataclass(frozen=True)
-class Table:
+class Section:
     title: str
     library: str
-    duels: list[Duel]
+    rows: list[Row]
     savings: str | None = None
 
     @property
     def arms(self) -> list[str]:
-        return list(dict.fromkeys(arm for duel in self.duels for arm in duel.times))
+        return list(dict.fromkeys(arm for row in self.rows for arm in row.times))
 
     @property
     def verdicts(self) -> Counter[str]:
-        return Counter(duel.gain.verdict for duel in self.duels if duel.gain)
+        return Counter(row.gain.verdict for row in self.rows if row.gain)
 
     @property
     def geomean(self) -> float | None:
-        speedups = [duel.gain.speedup for duel in self.duels if duel.gain]
+        speedups = [row.gain.speedup for row in self.rows if row.gain]
         return statistics.geometric_mean(speedups) if speedups else None
 
 
-def render(records: Sequence[Record], compared: Sequence[Standing], races: Sequence[Race]) -> str:
+def render(
+    records: Sequence[Record], compared: Sequence[StoredComparison], races: Sequence[Race]
+) -> str:
     finished = sorted((record for record in records if record.results), key=_natural_order)
-    names = {problem: standing.name for standing in compared for problem in standing.problems}
-    searches = [Search(r, names.get(r.problem.id) or r.results[0].name or "") for r in finished]
+    names = {problem: comparison.name for comparison in compared for problem in comparison.problems}
+    searches = [SearchView(r, names.get(r.problem.id) or r.results[0].name or "") for r in finished]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autotune.report", "."),
         autoescape=True,
@@ -88,9 +90,9 @@ def render(records: Sequence[Record], compared: Sequence[Standing], races: Seque
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"duration": duration, "show": show, "reach": _reach}
+    environment.filters |= {"duration": duration, "show": show, "position": _bar_position}
     return environment.get_template("page.html").render(
-        tables=[*_compared(compared, searches), *_tuned(searches, compared)],
+        sections=[*_compared(compared, searches), *_tuned(searches, compared)],
         searches=searches,
         unfinished=len(records) - len(finished),
         races=races,
@@ -106,48 +108,55 @@ def _natural_order(record: Record) -> tuple[str, list[float]]:
     return record.problem.kernel, [v for v in record.problem.key.values() if is_number(v)]
 
 
-def _reach(speedup: float) -> float:
+def _comparison_order(comparison: StoredComparison) -> tuple[list[float], str, list[float]]:
+    sizes = [*filter(is_number, comparison.sizes.values())]
+    return sizes[:1], comparison.name, sizes
+
+
+def _bar_position(speedup: float) -> float:
     """Where a speed-up lies on a bar from 0 to 100, with a tie at 50."""
     return round(50 + 50 * max(-1, min(1, math.log(speedup, WIDEST_RATIO))), 1)
 
 
-def _setting(search: Search) -> tuple[str, str, str]:
+def _setting(search: SearchView) -> tuple[str, str, str]:
     problem, software = search.record.problem, search.result.software or {}
     versions = ", ".join(f"{name} {version}" for name, version in software.items())
     return provenance(problem), versions, problem.timer
 
 
-def _compared(compared: Sequence[Standing], searches: Sequence[Search]) -> list[Table]:
+def _compared(
+    compared: Sequence[StoredComparison], searches: Sequence[SearchView]
+) -> list[Section]:
     anchors = {search.record.problem.id: search.anchor for search in searches}
 
-    def duel(standing: Standing) -> Duel:
-        return Duel(
-            standing.name,
-            f"{gemms.torch_shape(standing.gemm)} {standing.gemm.details}",
-            next(filter(None, map(anchors.get, standing.problems)), None),
-            {arm.name: (arm.us, spread(arm.samples)) for arm in standing.arms},
-            standing.gain("triton"),
-            standings.outcome(standing),
-            standing.count,
-            standing.notes,
+    def row(comparison: StoredComparison) -> Row:
+        return Row(
+            comparison.name,
+            comparisons.shape_text(comparison),
+            next(filter(None, map(anchors.get, comparison.problems)), None),
+            {arm.name: (arm.us, arm.spread) for arm in comparison.arms},
+            comparison.gain("triton"),
+            comparisons.outcome(comparison),
+            comparison.count,
+            comparison.notes,
         )
 
-    ordered = sorted(compared, key=lambda each: (each.gemm.n, each.name, each.gemm.m, each.gemm.k))
+    ordered = sorted(compared, key=_comparison_order)
     return [
-        Table(
-            f"{venue.kernel}: {standings.provenance(venue)}",
-            venue.library,
-            [*map(duel, own)],
-            standings.savings(own),
+        Section(
+            f"{setup.kernel}: {comparisons.provenance(setup)}",
+            setup.library,
+            [*map(row, own)],
+            comparisons.savings(own),
         )
-        for venue, own in standings.by_venue(ordered).items()
+        for setup, own in comparisons.by_setup(ordered).items()
     ]
 
 
-def _tuned(searches: Sequence[Search], compared: Sequence[Standing]) -> list[Table]:
+def _tuned(searches: Sequence[SearchView], compared: Sequence[StoredComparison]) -> list[Section]:
     """What `tune` timed beside a library, unless `compare` has timed it too."""
-    shown = {problem for standing in compared for problem in standing.problems}
-    duels: defaultdict[str, list[Duel]] = defaultdict(list)
+    shown = {problem for comparison in compared for problem in comparison.problems}
+    rows: defaultdict[str, list[Row]] = defaultdict(list)
     for search in searches:
         problem, result = search.record.problem, search.result
         if (gain := result.library) and problem.id not in shown:
@@ -156,6 +165,6 @@ def _tuned(searches: Sequence[Search], compared: Sequence[Standing]) -> list[Tab
                 "library": (gain.baseline_us, gain.baseline_spread),
             }
             winner = {"faster": "triton", "slower": "library"}.get(gain.verdict, "tie")
-            duel = Duel(search.name, search.sizes, search.anchor, times, gain, winner)
-            duels[f"{problem.kernel}: {provenance(problem)}"].append(duel)
-    return [Table(title, "library", own) for title, own in duels.items()]
+            row = Row(search.name, search.sizes, search.anchor, times, gain, winner)
+            rows[f"{problem.kernel}: {provenance(problem)}"].append(row)
+    return [Section(title, "library", own) for title, own in rows.items()]

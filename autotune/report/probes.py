@@ -8,7 +8,7 @@ from autotune.space.values import changes, encode, show
 from autotune.terminal import print_table, say
 
 if TYPE_CHECKING:
-    from autotune.runtime.probe import Probe
+    from autotune.tuning.probe import Probe
 
 _FIGURES = ("lds_bytes", "registers", "spills", "load_bytes", "matrix_instruction")
 
@@ -20,9 +20,9 @@ def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
         "source": "compile-only",
         "target": probe.target.arch,
         "regime": probe.domain.regime,
-        "points": probe.census.size,
-        "removed": probe.census.removed,
-        "removed_is_exact": probe.census.exact,
+        "points": probe.rule_shares.size,
+        "removed": probe.rule_shares.removed,
+        "removed_is_exact": probe.rule_shares.exact,
         "inert_knobs": probe.inert_knobs,
         "knobs": {
             axis: {"kind": knob.kind, "values": encode(knob.values), "reason": knob.reason}
@@ -37,13 +37,13 @@ def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
 
 
 def print_probe(shape: Shape, probe: "Probe") -> None:
-    census = probe.census
+    shares = probe.rule_shares
     regime = f", regime {probe.domain.regime}" if probe.domain.regime else ""
-    say(f"{probe.kernel} {shape} for {probe.target.arch}{regime}: COMPILED ONLY, nothing ran")
-    estimated = "" if census.exact else " (estimated from a sample)"
-    say(f"Rules remove {census.removed_share:.1%} of {census.size:,} points{estimated}.")
-    if census.removed_share:
-        rules = ((f"{share:.1%}", rule) for rule, share in census.removed.items() if share)
+    say(f"{probe.kernel} {shape.text} for {probe.target.arch}{regime}: COMPILED ONLY, nothing ran")
+    estimated = "" if shares.exact else " (estimated from a sample)"
+    say(f"Rules remove {shares.removed_share:.1%} of {shares.size:,} points{estimated}.")
+    if shares.removed_share:
+        rules = ((f"{share:.1%}", rule) for rule, share in shares.removed.items() if share)
         print_table([">removed", "rule"], rules)
     if not probe:
         return

@@ -5,33 +5,29 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import to_builtins
 
-from autotune.search.descent import Round
 from autotune.space.values import show
 from autotune.store.records import Problem, Record
 from autotune.store.usage import Use
-from autotune.targets import INTERPRETER
-from autotune.terminal import duration, print_table, progress, say
+from autotune.terminal import duration, print_table, say
 
 if TYPE_CHECKING:
-    from autotune.campaign.tune import TunedShape
+    from autotune.campaign.tune_task import TunedShape
 
 COMPUTE_BOUND = 100
 """Operations per byte above which a rate is given in TFLOPS rather than GB/s."""
 
 
+_INTERNAL = ("space", "specialisation", "kernels")
+
+
 def source_of(problem: Problem) -> str:
-    return "interpreted" if problem.device == INTERPRETER.name else "device"
+    return "interpreted" if problem.is_interpreted else "device"
 
 
 def provenance(problem: Problem) -> str:
     if source_of(problem) == "interpreted":
         return f"INTERPRETED by Triton {problem.triton} on the CPU; the times say nothing of a GPU"
     return f"{problem.device} ({problem.arch}, {problem.cu_count} CUs), Triton {problem.triton}"
-
-
-def show_round(step: Round) -> None:
-    outcome = f"adopted {show(step.best)}" if step.adopted else "kept" if step.best else "none runs"
-    progress(f"  {step.name:<10} {step.tried:>3} tried  {duration(step.us) or '':>10}  {outcome}")
 
 
 def _rates(tuned: "TunedShape") -> dict[str, float | None]:
@@ -50,9 +46,7 @@ def _rate(tuned: "TunedShape") -> str | None:
 
 
 def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
-    result = {
-        k: v for k, v in to_builtins(tuned.result).items() if k not in ("space", "specialisation")
-    }
+    result = {k: v for k, v in to_builtins(tuned.result).items() if k not in _INTERNAL}
     return {
         "kernel": tuned.problem.kernel,
         "shape": tuned.shape.sizes,
@@ -60,7 +54,7 @@ def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
         "source": source_of(tuned.problem),
         "device": tuned.problem.device,
         "triton": tuned.problem.triton,
-        "raced": tuned.raced,
+        "raced": tuned.is_fresh,
         **_rates(tuned),
         **result,
         "name": tuned.shape.name,
@@ -71,7 +65,7 @@ def print_tuned(tuned: Sequence["TunedShape"]) -> None:
     several = len({each.problem.kernel for each in tuned}) > 1
 
     def label(each: "TunedShape") -> str:
-        return f"{each.problem.kernel} " * several + each.shape.label
+        return f"{each.problem.kernel} " * several + str(each.shape)
 
     for line in dict.fromkeys(provenance(each.problem) for each in tuned):
         say(line)
@@ -86,7 +80,7 @@ def print_tuned(tuned: Sequence["TunedShape"]) -> None:
                 each.result.gain or "start fails",
                 duration(each.result.library.baseline_us if each.result.library else None),
                 each.result.library,
-                f"{each.result.seconds:.1f} s" if each.raced else "stored",
+                f"{each.result.seconds:.1f} s" if each.is_fresh else "stored",
             )
             for each in tuned
         ),

@@ -1,16 +1,13 @@
 """Decoded names, and the trajectory of a TensileLite search."""
 
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from autotune.space.values import encode, show
 from autotune.tensilelite.names import Decoded, describe
 from autotune.tensilelite.parts import Part
-from autotune.tensilelite.trajectory import Step, Trajectory
-from autotune.terminal import duration, print_table, progress, say
-
-_LOGIC = "library/src/amd_detail/rocblaslt/src/Tensile/Logic/asm_full"
+from autotune.tensilelite.trajectory import Trajectory, advice
+from autotune.terminal import duration, print_table, say
 
 
 def decoded_json(decoded: Decoded) -> dict[str, Any]:
@@ -54,28 +51,6 @@ def print_differences(names: Sequence[Decoded]) -> None:
             for name, row in rows.items()
         ),
     )
-
-
-def show_step(step: Step) -> None:
-    outcome = f"adopted {step.kernel}" if step.adopted else "kept"
-    progress(f"{step.round}: {step.timed} timed, {duration(step.us)}, {outcome}")
-    for note in step.notes:
-        progress(f"{step.round}: {note}")
-
-
-def advice(trajectory: Trajectory, part: Part) -> list[str]:
-    if trajectory.objection or trajectory.logic is None:
-        return [f"Do not deploy this kernel: {trajectory.objection}."]
-    folder = shlex.quote(str(trajectory.logic.parent.absolute()))
-    return [
-        "To deploy it, in your hipBLASLt checkout:",
-        f"1. Name {trajectory.logic.name} as the file for its problem type is named in",
-        f"   {_LOGIC}/{part.logic_folder}, if there is one.",
-        f"2. Merge: python tensilelite/Tensile/Utilities/merge.py THAT_FOLDER {folder} merged",
-        "   (TensileMergeLibrary.py in later trees), and copy the result over that folder.",
-        "3. Rebuild hipBLASLt. Indices change, so earlier exports no longer hold.",
-        "4. Capture and race again, to see that the new kernel is now the default.",
-    ]
 
 
 def trajectory_json(trajectory: Trajectory, part: Part) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Tuning on a device. Compile workers import this package, so it must stay empty of torch."""
+"""What a call touches: the decorator, the lookup, the launch and `torch.compile`."""

@@ -7,14 +7,13 @@ from typing import Any
 import triton
 
 from autotune.errors import InputError
-from autotune.runtime.options import Options, Reference, deprecated_timer
-from autotune.runtime.subject import Function, Kernel
 from autotune.runtime.tuned import TunedFunction, TunedKernel
-from autotune.runtime.tuner import Tuner
 from autotune.search.descent import Budget
 from autotune.space.keys import Bucket
 from autotune.space.space import Space
 from autotune.targets import Work
+from autotune.tuning.options import Options, Reference, deprecated_timer
+from autotune.tuning.tunable import Function, Kernel
 
 
 def autotune(
@@ -49,7 +48,7 @@ def autotune(
         space: What to search, in place of `configs`.
         buckets: For names in `key`, `"pow2"`, a list of upper bounds or a function. The values in
             one bucket share a winner.
-        budget: A number of configs, or a `Budget`. By default a list is raced whole, and a space
+        budget: A number of configs, or a `Budget`. By default a list is tried whole, and a space
             is given 100 configs.
         reference: Takes the call's arguments by name and returns `{argument name: expected}`.
             Without it, configs are checked against each other.
@@ -85,9 +84,9 @@ def autotune(
 
     def decorate(fn: Any) -> TunedKernel | TunedFunction:
         if inspect.isfunction(fn):
-            return TunedFunction(Tuner(Function(fn), options))
+            return TunedFunction(Function(fn, options))
         if hasattr(fn, "run") and hasattr(fn, "fn"):
-            return TunedKernel(Tuner(Kernel(fn), options))
+            return TunedKernel(Kernel(fn, options))
         raise InputError(f"autotune decorates a jit kernel or a Python function, not {fn!r}")
 
     return decorate

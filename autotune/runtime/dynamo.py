@@ -13,20 +13,22 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from autotune.runtime.access import access
-from autotune.runtime.tuned import BY_SERIAL, Tuned, TunedKernel
+from autotune.checking.access import access
+from autotune.runtime.traceable import BY_SERIAL, Traceable
 from autotune.space.values import text_of
 
 
 @torch.compiler.disable
-def _between_graphs(tuned: Tuned, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
-    return tuned.dispatch(grid, *args, **kwargs)
+def _between_graphs(dispatch: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+    return dispatch(grid, *args, **kwargs)
 
 
-def traced_call(tuned: Tuned, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
-    """What Dynamo sees of a tuned call."""
-    if not (isinstance(tuned, TunedKernel) and _is_portable((*args, *kwargs.values()))):
-        return _between_graphs(tuned, args, kwargs, grid)
+def traced_call(
+    tuned: Traceable | None, dispatch: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
+) -> Any:
+    """What Dynamo sees of a tuned call. A tuned function is not `Traceable`."""
+    if tuned is None or not _is_portable((*args, *kwargs.values())):
+        return _between_graphs(dispatch, args, kwargs, grid)
     axes: list[str] = []
     grids = [grid]
     if callable(grid):
@@ -34,7 +36,7 @@ def traced_call(tuned: Tuned, args: tuple[Any, ...], kwargs: dict[str, Any], gri
         axes, grids = _grids(tuned, grid, named)
     extents = [size for each in grids for size in (*each, 1, 1)[:3]]
     values = [_portable(value) for value in (*args, *kwargs.values())]
-    return _record(tuned.serial, values, list(kwargs), axes, extents)
+    return _add_to_graph(tuned.serial, values, list(kwargs), axes, extents)
 
 
 def _is_portable(value: Any) -> bool:
@@ -53,14 +55,14 @@ def _portable(value: Any) -> Any:
 class _Meta:
     """The argument of a grid function. It notes which tuned parameters are asked for."""
 
-    def __init__(self, tuned: TunedKernel, values: Mapping[str, Any], asked: list[str]) -> None:
+    def __init__(self, tuned: Traceable, values: Mapping[str, Any], asked: list[str]) -> None:
         self._tuned = tuned
         self._values = values
         self._asked = asked
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._tuned.inner_heuristics:
-            return self._tuned.inner_heuristics[name](self)
+        if name in self._tuned.heuristics:
+            return self._tuned.heuristics[name](self)
         if name not in self._tuned.choices:
             return self._values[name]
         if name not in self._asked:
@@ -72,7 +74,7 @@ class _Meta:
 
 
 def _grids(
-    tuned: TunedKernel, grid: Callable[[Any], Any], named: Mapping[str, Any]
+    tuned: Traceable, grid: Callable[[Any], Any], named: Mapping[str, Any]
 ) -> tuple[list[str], list[Any]]:
     """The tuned parameters that a grid depends on, and the grid for each of their combinations.
 
@@ -91,7 +93,7 @@ def _grids(
 
 
 @torch.compiler.allow_in_graph
-def _record(
+def _add_to_graph(
     serial: str, values: list[Any], keywords: list[str], axes: list[str], extents: list[int]
 ) -> None:
     """Split a launch into what an operator takes: tensors, integers and a template for the rest."""
@@ -103,7 +105,10 @@ def _record(
         for name, value in zip(names, values, strict=True)
         if not isinstance(value, torch.SymInt)
     }
-    writes = {*access(tuned.tuner.subject.kernel, known)[1], *tuned.tuner.options.protected}
+    writes = {
+        *(access(tuned.tunable.kernel, known) or [known])[-1],
+        *tuned.tunable.options.protected,
+    }
     slots: dict[str, list[Any]] = {"written": [], "read": [], "integers": list(extents)}
 
     def template(value: Any, is_written: bool) -> Any:

@@ -3,12 +3,16 @@
 import itertools
 import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
+from enum import Enum
+from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from autotune.runtime.device import has_mixed_gpus
-from autotune.runtime.tensors import tensors_in
+from autotune.backends.gpu import has_mixed_gpus
+from autotune.checking.arguments import is_leaf, tensor_of, walk
+from autotune.members import Names
 from autotune.space.values import text_of
 
 MAX_CALL_SITES = 32
@@ -16,7 +20,7 @@ MAX_CALL_SITES = 32
 _tags = itertools.count()
 
 
-def summary(value: Any, exact: bool = True) -> Hashable:
+def summary(value: Any, exact: bool, names: Names = frozenset()) -> Hashable:
     """All about an argument that could change the key, a rule's answer or the compiled code."""
     if type(value) is int:
         return value if exact else (value.bit_length(), value & -value)  # Size and alignment.
@@ -27,9 +31,30 @@ def summary(value: Any, exact: bool = True) -> Hashable:
     if isinstance(value, float):
         return repr(value) if exact else "a float"
     if isinstance(value, tuple | list):
-        return tuple([summary(item, exact) for item in value])
-    if tensors := [summary(tensor, exact) for _, tensor in tensors_in(value)]:
-        return tuple(tensors)
+        return tuple([summary(item, exact, names) for item in value])
+    if (tensor := tensor_of(value)) is not None and is_leaf(value):
+        return summary(tensor, exact)
+    if isinstance(value, Enum):  # One may equal a number, or a member of another.
+        return type(value), value
+    if isinstance(value, FunctionType) and not (value.__closure__ or value.__defaults__):
+        return value.__code__
+    if is_leaf(value):
+        return _whole(value)
+    held = [*walk(value, "", names)]
+    parts = [(path, summary(v, exact) if is_leaf(v) else _opaque(v, exact)) for path, v in held]
+    is_key = exact and all(tensor_of(member) is None for _, member in held)
+    return *parts, _whole(value) if is_key else None
+
+
+def _opaque(value: Any, exact: bool) -> Hashable:
+    """What matters about a container or an object, other than its members."""
+    if isinstance(value, partial):
+        return summary((value.func, value.args, value.keywords), exact)
+    tensor = tensor_of(value)
+    return id(type(value)), None if tensor is None else summary(tensor, exact)
+
+
+def _whole(value: Any) -> Hashable:
     # Hashed by identity, an object that is made anew for each call would never be recognised.
     hasher: object = type(value).__hash__
     return text_of(value) if hasher in (None, object.__hash__) else value
@@ -51,7 +76,7 @@ class _Branch(NamedTuple):
     source: str
 
 
-class Signer:
+class Signatures:
     """Gives equal signatures only to calls that can share a config and its launcher.
 
     Every launch pays for `sign`, so it is straight-line code, written for the call sites and the
@@ -64,10 +89,17 @@ class Signer:
         return learn(args, kwargs)
     """
 
-    def __init__(self, parameters: Sequence[str], exact: Collection[str], geometry: bool) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[str],
+        exact: Collection[str],
+        geometry: bool,
+        summarise: Callable[[Any, bool], Hashable] = summary,
+    ) -> None:
         """Shapes and strides count for the `exact` arguments, and for all with `geometry`."""
         self._parameters = parameters
         self._exact = exact
+        self._summarise = summarise
         self._geometry = geometry
         self._branches: dict[_Site, _Branch] = {}
         self._lock = threading.Lock()
@@ -115,10 +147,10 @@ class Signer:
             return ["{}.dtype", "{}.data_ptr() & 15", *geometry, *device]
         if kind is type(None) or (kind is float and not exact):
             return []
-        return ["{}"] if kind in (int, float, bool, str) else ["summary({})"]
+        return ["{}"] if kind in (int, float, bool, str) else [f"summary({{}}, {exact})"]
 
     def _compile(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Hashable]:
-        scope: dict[str, Any] = {"summary": summary, "learn": self._learn}
+        scope: dict[str, Any] = {"summary": self._summarise, "learn": self._learn}
         for tag, types, _ in self._branches.values():
             scope |= {f"type_{tag}_{index}": kind for index, kind in types.items()}
         body = [branch.source for branch in self._branches.values()]

@@ -3,58 +3,43 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import triton
-from torch.compiler import is_dynamo_compiling
+from torch import compiler
 
-from autotune.runtime.device import current_target
-from autotune.runtime.offer import prune
-from autotune.runtime.probe import Probe, probe
-from autotune.runtime.signatures import Signer, summary
-from autotune.runtime.subject import Call, Candidate, Launcher
-from autotune.runtime.trace import REHEARSING
+from autotune.backends.current import current_backend, current_target
+from autotune.backends.triton_api import LAUNCH_RECEIVER
+from autotune.runtime.recheck import watched
+from autotune.runtime.signatures import Signatures, summary
+from autotune.runtime.traceable import Traceable
 from autotune.runtime.tuner import Tuner
 from autotune.targets import Target, target_named
+from autotune.tuning.bound_call import bind, prune
+from autotune.tuning.dry_run import INTERCEPTOR, calls_intercepted
+from autotune.tuning.probe import Probe, probe
+from autotune.tuning.tunable import Launcher, Tunable
 
 MAX_REMEMBERED_CALLS = 2**12
 
-BY_SERIAL: "WeakValueDictionary[str, TunedKernel]" = WeakValueDictionary()
-"""A compiled graph can refer to a kernel only by a string: a number might be made symbolic."""
-
-Interceptor = Callable[[Tuner, Call], Candidate | None]
-
 _Known = tuple[triton.Config, Launcher]
-
-_interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
-_serials = itertools.count()
-
-
-@contextmanager
-def calls_intercepted(interceptor: Interceptor | None) -> Iterator[None]:
-    """Let `interceptor` choose the config of every tuned call, or return None to skip the call."""
-    token = _interceptor.set(interceptor)
-    try:
-        yield
-    finally:
-        _interceptor.reset(token)
 
 
 class Tuned:
-    """Not a subclass of Triton's `Autotuner`, which `torch.compile` would race by itself."""
+    """Not a subclass of Triton's `Autotuner`, which `torch.compile` would tune by itself."""
 
-    def __init__(self, tuner: Tuner) -> None:
-        subject, options = tuner.subject, tuner.options
-        functools.update_wrapper(self, subject.function, updated=())  # type: ignore[arg-type]
-        self.tuner = tuner
-        self.fn = subject.fn
-        self.base_fn = subject.function
-        self.arg_names = subject.parameters
+    traceable: Traceable | None = None
+
+    def __init__(self, tunable: Tunable) -> None:
+        options = tunable.options
+        functools.update_wrapper(self, tunable.function, updated=())  # type: ignore[arg-type]
+        self.tunable = tunable
+        self.tuner = Tuner()
+        self.fn = tunable.fn
+        self.base_fn = tunable.function
+        self.arg_names = tunable.parameters
         self.keys = options.key
         self.space = options.space
         self._repeated: dict[Hashable, _Known] = {}
@@ -63,14 +48,15 @@ class Tuned:
         """Calls by what matters about them, for when a seed or an offset keeps changing."""
         self._latest: triton.Config | None = None
         self._thread = threading.local()
-        self._exact = {*options.key, *subject.constexprs}
+        self._exact = {*options.key, *tunable.constexprs}
         if options.space is not None:
             self._exact.update(*(rule.reads for rule in options.space.rules))
         if options.prune_configs_by:
-            self._exact.update(subject.parameters)
+            self._exact.update(tunable.parameters)
         # A kernel is told its sizes and strides as numbers. Only host code can ask a tensor.
-        has_host_code = subject.kernel is None or bool(subject.heuristics)
-        self.dispatch = self._dispatcher(Signer(subject.parameters, self._exact, has_host_code))
+        self.dispatch = self._dispatcher(
+            Signatures(tunable.parameters, self._exact, tunable.has_host_code, self._summary)
+        )
 
     @property
     def best_config(self) -> triton.Config | None:
@@ -80,7 +66,7 @@ class Tuned:
     @property
     def configs(self) -> list[triton.Config]:
         """The list that was given, or all that a space allows on the current GPU."""
-        return self.space.configs() if self.space else list(self.tuner.options.configs)
+        return self.space.configs() if self.space else list(self.tunable.options.configs)
 
     def probe(
         self,
@@ -92,22 +78,27 @@ class Tuned:
         **kwargs: Any,
     ) -> Probe:
         """Compile the configs for `target` and run nothing. CPU or meta tensors will do."""
-        call = self.tuner.subject.call(args, kwargs, grid)
-        return probe(self.tuner, call, target_named(target or current_target()), limit, knobs)
+        call = self.tunable.call(args, kwargs, grid)
+        return probe(self.tunable, call, target_named(target or current_target()), limit, knobs)
 
-    def _dispatcher(self, signer: Signer) -> Callable[..., Any]:
+    def _summary(self, value: Any, exact: bool) -> Hashable:
+        return summary(value, exact, self.tunable.names)
+
+    def _dispatcher(self, signatures: Signatures) -> Callable[..., Any]:
         """Every launch comes through here, so a repeated call costs one lookup and little else.
 
         It is a closure because a method's attribute lookups show in a launch's host time.
         """
-        recall, interceptor, thread = self._repeated.get, _interceptor.get, self._thread
+        recall, interceptor, thread = self._repeated.get, INTERCEPTOR.get, self._thread
 
         def dispatch(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
+            # Dynamo skips a frame that names no part of torch and is passed no tensor, as a
+            # method's may be. It would then compile our own code, frame by frame.
+            if compiler.is_dynamo_compiling():
                 from autotune.runtime.dynamo import traced_call
 
-                return traced_call(self, args, kwargs, grid)
-            signature = signer.sign(args, kwargs)
+                return traced_call(self.traceable, self.dispatch, args, kwargs, grid)
+            signature = signatures.sign(args, kwargs)
             known = recall(signature)
             if known is None or interceptor() is not None:
                 known = self._choose(args, kwargs, grid, signature)
@@ -122,28 +113,30 @@ class Tuned:
     def _choose(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, signature: Hashable
     ) -> _Known | None:
-        subject = self.tuner.subject
-        named = [*itertools.zip_longest(subject.parameters[: len(args)], args), *kwargs.items()]
-        likeness = (len(args), *[(n, summary(value, n in self._exact)) for n, value in named])
-        interceptor = _interceptor.get()
-        if interceptor is None and (known := self._alike.get(likeness)):
-            return _remember(self._repeated, signature, known)
-        call, lasts = subject.call(args, kwargs, grid), False
-        candidate: Candidate | None
-        if REHEARSING.get():
-            offer = self.tuner.offer(call)
-            candidate = offer.candidate(offer.domain.start)
-        elif interceptor is not None:
+        tunable = self.tunable
+        if interceptor := INTERCEPTOR.get():
             with calls_intercepted(None):
-                candidate = interceptor(self.tuner, call)
-        else:
-            candidate, lasts = self.tuner.serve(call)
-        if candidate is None:
-            return None
-        known = candidate.config, subject.launcher(candidate, call)
-        if lasts:
+                candidate = interceptor(tunable, call := tunable.call(args, kwargs, grid))
+            return (candidate.config, tunable.launcher(candidate, call)) if candidate else None
+        named = [*itertools.zip_longest(tunable.parameters[: len(args)], args), *kwargs.items()]
+        likeness = (len(args), *[(n, self._summary(v, n in self._exact)) for n, v in named])
+        if known := self._alike.get(likeness):
+            return _remember(self._repeated, signature, known)
+        call = tunable.call(args, kwargs, grid)
+        with LAUNCH_RECEIVER.set(None):  # This may be a call within another's trial.
+            answer = self.tuner.serve(tunable, call, current_backend())
+        launch = tunable.launcher(answer.candidate, call)
+        if answer.to_recheck is not None:
+            launch = watched(launch, tunable, answer.to_recheck, self._dispatch_afresh)
+        known = answer.candidate.config, launch
+        if answer.lasts:
             _remember(self._repeated, signature, _remember(self._alike, likeness, known))
         return known
+
+    def _dispatch_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+        self._repeated.clear()
+        self._alike.clear()
+        return self.dispatch(grid, *args, **kwargs)
 
 
 def _remember(calls: dict[Hashable, _Known], signature: Hashable, known: _Known) -> _Known:
@@ -154,17 +147,12 @@ def _remember(calls: dict[Hashable, _Known], signature: Hashable, known: _Known)
 
 
 class TunedKernel(Tuned):
-    def __init__(self, tuner: Tuner) -> None:
-        super().__init__(tuner)
-        self.serial = f"{tuner.subject.name}#{next(_serials)}"
-        BY_SERIAL[self.serial] = self
-        # What `torch.compile` needs to work out a grid for any config, as plain data.
-        self.defaults = tuner.subject.defaults
-        self.choices = tuner.options.choices(self.defaults)
-        self.inner_heuristics = tuner.subject.heuristics
+    def __init__(self, tunable: Tunable) -> None:
+        super().__init__(tunable)
+        self.traceable = Traceable(tunable, self.dispatch)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if is_dynamo_compiling():
+        if compiler.is_dynamo_compiling():
             return functools.partial(self.dispatch, grid)
         return MethodType(self.dispatch, grid)  # The cheapest way to bind one argument.
 
@@ -175,17 +163,20 @@ class TunedKernel(Tuned):
 
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
         """Compile every config of a list in this process, as Triton does, or a space's start."""
-        subject, options = self.tuner.subject, self.tuner.options
-        call = subject.call(args, kwargs, grid)
+        tunable, backend = self.tunable, current_backend()
+        call = tunable.call(args, kwargs, grid)
         if self.space is None:
-            configs = prune(subject, options, call, options.configs)
-            candidates = [subject.candidate(config, current_target()) for config in configs]
+            configs = prune(tunable, call, tunable.options.configs)
+            candidates = [tunable.candidate(config, backend.target) for config in configs]
         else:
-            offer = self.tuner.offer(call)
-            candidates = [offer.candidate(offer.domain.start)]
+            bound = bind(tunable, call, backend)
+            candidates = [bound.candidate(bound.domain.start)]
         return [self.fn.warmup(*args, grid=grid, **kwargs, **each.options) for each in candidates]
 
 
 class TunedFunction(Tuned):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.dispatch(None, *args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)

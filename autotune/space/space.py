@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InputError, closest, errors_at, unknown
+from autotune.space.domain import Domain
 from autotune.space.product_domain import ProductDomain
 from autotune.space.rounds import Rounds, named_rounds
 from autotune.space.rules import LAUNCH_RULES, Condition, Conditions, Rule, rules_from
@@ -211,7 +212,7 @@ class Space:
         return [to_config(point, target) for point in points]
 
 
-def list_points(*domains: ProductDomain) -> list[Point]:
+def list_points(*domains: Domain) -> list[Point]:
     """All allowed points, for the few uses that cannot do without a list."""
     if (size := sum(domain.size for domain in domains)) > MAX_LISTED:
         raise InputError(

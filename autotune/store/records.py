@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from autotune.fingerprint import digest
 from autotune.search.bench import Status
@@ -17,6 +18,9 @@ from autotune.search.verdict import Gain
 from autotune.space.keys import distance
 from autotune.space.values import Data, canonical, show
 from autotune.targets import INTERPRETER
+
+EMPTY = "is empty"
+CRASHES = ("aborted", "timeout")
 
 _ID_FIELDS = (
     *("kernel", "key", "regime", "operands", "constants", "code", "check", "variant"),
@@ -101,10 +105,20 @@ class Result(Struct, frozen=True):
     """What a list of shapes calls it."""
     software: dict[str, str] | None = None
     """Versions that the problem does not depend on, such as torch's."""
+    kernels: list[str] | None = None
+    """The fingerprints of the kernels that were launched, however the host code reached them."""
+    flaws: dict[str, str] | None = None
+    """By tensor, what about the call's data kept the check from telling right from wrong."""
+
+    @property
+    def knob_notes(self) -> list[str]:
+        return [f"{knob} never changed the code" for knob in self.inert_knobs]
 
     @property
     def remarks(self) -> list[str]:
-        return [*self.notes, *(f"{knob} never changed the code" for knob in self.inert_knobs)]
+        flaws = ", ".join(f"{name} {flaw}" for name, flaw in (self.flaws or {}).items())
+        pending = [f"the check will be repeated on other data, since {flaws}"] * bool(flaws)
+        return [*self.notes, *pending, *self.knob_notes]
 
 
 class Record(Struct):
@@ -114,6 +128,13 @@ class Record(Struct):
     results: list[Result] = []
     """One for each version of the space, the newest first."""
     measurements: list[Measurement] = []
+
+    def __post_init__(self) -> None:
+        """Results from before `flaws` was stored still show an empty batch, in their sizes."""
+        for index, result in enumerate(self.results):
+            if result.flaws is None:
+                empty = [name for name in self.problem.operands if 0 in result.sizes.get(name, ())]
+                self.results[index] = replace(result, flaws=dict.fromkeys(empty, EMPTY))
 
     @property
     def stem(self) -> str:
@@ -130,7 +151,19 @@ class Record(Struct):
         return any(sizes.items() <= key.items() for key in keys)
 
     def result_for(self, space: Data) -> Result | None:
-        return next((result for result in self.results if result.space == space), None)
+        """None too if its winner has since been found wrong."""
+        result = next((result for result in self.results if result.space == space), None)
+        return None if result is None or self.is_rejected(result.config) else result
+
+    def rejected(self) -> dict[str, Measurement]:
+        """By their text, the configs that are wrong, crash or hang, and their duplicates."""
+        own = {canonical(m.config): m for m in self.measurements if m.status in (*CRASHES, "wrong")}
+        twins = (m for m in self.measurements if own and m.same_as)
+        found = {canonical(m.config): own.get(canonical(m.same_as)) for m in twins}
+        return own | {text: original for text, original in found.items() if original}
+
+    def is_rejected(self, config: Data) -> bool:
+        return canonical(config) in self.rejected()
 
     def fastest_configs(self) -> list[Data]:
         """The configs that were timed, fastest first."""
@@ -156,7 +189,8 @@ class Record(Struct):
         """Where both have a winner, the other's is used, so that all who import it agree."""
         for result in reversed(other.results):
             self.adopt(result)
-        self.add(other.measurements)
+        # Wrong once is wrong for good: other inputs may just have hidden the fault.
+        self.add([*other.measurements, *(m for m in self.measurements if m.status == "wrong")])
 
 
 def now() -> str:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import ClassVar, Protocol, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from filelock import FileLock
 
 from autotune import settings
 from autotune.errors import DeviceLost, warn
-from autotune.space.values import Data
+from autotune.space.values import Data, canonical
 from autotune.store.codec import read_if_usable, write_file
 from autotune.store.records import Problem, Record, kernel_folder
 from autotune.store.table import read_table
@@ -37,6 +37,14 @@ class Stored(Protocol):
 Item = TypeVar("Item", bound=Stored)
 
 
+class Summary(NamedTuple):
+    """What a record says that other problems can use."""
+
+    problem: Problem
+    winner: Data | None
+    rejected: set[str]
+
+
 class Store:
     def __init__(self, root: Path | None = None) -> None:
         self.root = settings.cache_dir() if root is None else root
@@ -52,9 +60,14 @@ class Store:
         write_file(path, item)
 
     def save(self, item: Stored) -> None:
-        """Write, or else warn: a store that is full or read-only must not stop the work."""
-        try:
+        with self.failures_warned():
             self.write(item)
+
+    @contextmanager
+    def failures_warned(self) -> Iterator[None]:
+        """A store that is full or read-only must not stop the work."""
+        try:
+            yield
         except OSError as error:
             warn(f"results are not being stored in {self.root}: {error.strerror}")
 
@@ -112,14 +125,29 @@ class Store:
             record.merge(incoming)
             self.write(record)
 
+    @contextmanager
+    def editing(self, problem: Problem) -> Iterator[Record]:
+        """For a note on a finished search, which has already warned of an unwritable store."""
+        with self.lock(problem):
+            yield (record := self.load(problem))
+            if record.results:
+                with suppress(OSError):
+                    self.write(record)
+
+    def summaries(self, kernel: str) -> list[Summary]:
+        """Of all of a kernel's records, in the table and in the folder."""
+        found = [_summary(record) for record in self._table.values() if record.kernel == kernel]
+        for path in self.paths(_pattern_of(kernel)):
+            with suppress(OSError):  # Cleared by another process meanwhile.
+                found += filter(None, [_summary_at(path, path.stat().st_mtime_ns)])
+        return found
+
     def nearest_winners(self, problem: Problem) -> list[Data]:
         """The kernel's stored winners, from any GPU or Triton, the most similar problem's first."""
-        shipped = (r for r in self._table.values() if r.kernel == problem.kernel)
-        winners = [(r.problem, r.results[0].config) for r in shipped if r.results]
-        for path in self.paths(_pattern_of(problem.kernel)):
-            with suppress(OSError):  # Cleared by another process meanwhile.
-                winners += _winner(path, path.stat().st_mtime_ns)
-        return [config for _, config in sorted(winners, key=lambda w: problem.distance(w[0]))]
+        others = sorted(self.summaries(problem.kernel), key=lambda s: problem.distance(s.problem))
+        # The interpreter's times, and its checks, say nothing about a GPU.
+        usable = (s for s in others if problem.is_interpreted or not s.problem.is_interpreted)
+        return [summary.winner for summary in usable if summary.winner is not None]
 
     @contextmanager
     def launching(self, problem: Problem, config: Data) -> Iterator[None]:
@@ -153,8 +181,14 @@ def _pattern_of(kernel: str) -> str:
     return Record.PATTERN.replace("*", kernel_folder(kernel), 1)
 
 
+def _summary(record: Record) -> Summary:
+    rejected = record.rejected()
+    winners = (r.config for r in record.results if canonical(r.config) not in rejected)
+    return Summary(record.problem, next(winners, None), {*rejected})
+
+
 @lru_cache(maxsize=2**16)
-def _winner(path: Path, modified: int) -> list[tuple[Problem, Data]]:
+def _summary_at(path: Path, modified: int) -> Summary | None:
     """Cached, so that tuning n shapes reads n files and not n squared."""
     record = read_if_usable(path, Record)
-    return [(record.problem, record.results[0].config)] if record and record.results else []
+    return _summary(record) if record else None

@@ -14,7 +14,7 @@ from autotune.search.bench import Outcome
 from autotune.search.verdict import LEAST_SAMPLES
 from autotune.space.values import Point
 from autotune.targets import family_of
-from autotune.tensilelite.config import Study, pinned
+from autotune.tensilelite.config import RunSetup, pinned
 from autotune.tensilelite.names import decode
 from autotune.tensilelite.runner import Run, Runner
 
@@ -24,14 +24,14 @@ HALVINGS = 3
 
 
 class TensileBench:
-    def __init__(self, study: Study, runner: Runner) -> None:
+    def __init__(self, setup: RunSetup, runner: Runner) -> None:
         self.names: dict[Point, str] = {}
         self.notes: list[str] = []
-        self._study = study
+        self._setup = setup
         self._runner = runner
         self._latest: dict[Point, Outcome] = {}
         self._wrong: set[str] = set()
-        self._least_us = family_of(study.part.arch).fastest_possible_us(study.gemm.work)
+        self._least_us = family_of(setup.part.arch).fastest_possible_us(setup.gemm.work)
 
     def take(
         self, incumbent: Point, candidates: Iterator[Point], most: int, deadline: float
@@ -68,7 +68,7 @@ class TensileBench:
         return self._outcomes(self._run(label, points, passes), points, passes)
 
     def _run(self, label: str, points: Sequence[Point], passes: int) -> Run:
-        run, folder = self._runner.run(label, self._study, self._study.config(points, passes))
+        run, folder = self._runner.run(label, self._setup, self._setup.config(points, passes))
         self._note_trouble(run, folder)
         return run
 
@@ -113,7 +113,7 @@ class TensileBench:
     def _resolve(self, name: str, points: Sequence[Point]) -> Point | None:
         """A name pinned again. What names hide, such as K, comes from the likest point."""
         try:
-            named = pinned(decode(name), self._study.part.arch)
+            named = pinned(decode(name), self._setup.part.arch)
         except InputError as error:
             self.notes.append(f"cannot read {name}: {error}")
             return None

@@ -52,7 +52,7 @@ def pinned(decoded: Decoded, arch: str) -> Parameters:
 
 
 @dataclass(frozen=True)
-class Study:
+class RunSetup:
     """What stays the same in every run for one GEMM, so that their times can be compared."""
 
     gemm: Gemm

@@ -8,7 +8,7 @@ from autotune.errors import InputError, unknown
 from autotune.space.keys import next_pow2
 from autotune.space.values import Point
 from autotune.targets import family_of
-from autotune.tensilelite.config import Study
+from autotune.tensilelite.config import RunSetup
 from autotune.tensilelite.instructions import Instruction, bytes_of, depths, is_rdna
 from autotune.tensilelite.parameters import AUTO, Parameters
 from autotune.tensilelite.problem_type import stored_types
@@ -38,7 +38,7 @@ _Tile = tuple[Instruction, int, int]
 """An instruction, `DepthU` and `LocalSplitU`."""
 
 
-def _tiles(study: Study, best: Point) -> Changes:
+def _tiles(setup: RunSetup, best: Point) -> Changes:
     if "MatrixInstruction" not in best:
         return
     own, wave_size = Instruction(*best["MatrixInstruction"]), best["WavefrontSize"]
@@ -53,20 +53,20 @@ def _tiles(study: Study, best: Point) -> Changes:
         idle_simds = math.log2(_SIMDS / (mi.waves_m * mi.waves_n * local_split))
         return sum(abs(math.log2(ours / theirs)) for ours, theirs in sizes) + idle_simds
 
-    for mi, depth, local_split in sorted(_tiles_that_fit(study, best), key=distance):
+    for mi, depth, local_split in sorted(_tiles_that_fit(setup, best), key=distance):
         tile: Parameters = {"MatrixInstruction": list(mi), "DepthU": depth}
         widths = _readable(mi, depth // local_split, wave_size)
-        if widths[-1] * bytes_of(study.problem_type["DataType"]) < _WIDEST_LOAD:
+        if widths[-1] * bytes_of(setup.problem_type["DataType"]) < _WIDEST_LOAD:
             tile["LocalReadVectorWidth"] = widths[0]
         yield freed | tile | {"WorkGroup": mi.work_group(wave_size, local_split)}
 
 
-def _tiles_that_fit(study: Study, best: Point) -> Iterator[_Tile]:
+def _tiles_that_fit(setup: RunSetup, best: Point) -> Iterator[_Tile]:
     """Powers of two and the incumbent's own sizes, within the GEMM, the registers and the LDS."""
-    gemm, own = study.gemm, Instruction(*best["MatrixInstruction"])
-    most_staged = family_of(study.part.arch).lds_bytes / bytes_of(study.problem_type["DataType"])
+    gemm, own = setup.gemm, Instruction(*best["MatrixInstruction"])
+    most_staged = family_of(setup.part.arch).lds_bytes / bytes_of(setup.problem_type["DataType"])
     for (side, k), (*waves, local_split), tile_m, tile_n, depth in itertools.product(
-        _instructions(study, own).items(),
+        _instructions(setup, own).items(),
         _WAVES,
         sorted({*_POWERS, own.tile_m}),
         sorted({*_POWERS, own.tile_n}),
@@ -85,9 +85,9 @@ def _tiles_that_fit(study: Study, best: Point) -> Iterator[_Tile]:
             yield mi, depth, local_split
 
 
-def _instructions(study: Study, own: Instruction) -> dict[int, int]:
+def _instructions(setup: RunSetup, own: Instruction) -> dict[int, int]:
     """Each side's K. TensileLite lets through one that the GPU lacks, to fail in the assembler."""
-    options = {side: depths(study.part.arch, study.problem_type, side) for side in (16, 32)}
+    options = {side: depths(setup.part.arch, setup.problem_type, side) for side in (16, 32)}
     chosen = {side: ks[0] for side, ks in options.items() if ks}
     return chosen | ({own.m: own.k} if own.blocks == 1 else {})
 
@@ -101,25 +101,25 @@ def _readable(mi: Instruction, depth: int, wave_size: int) -> range:
     return range(share, share * max(1, depth // mi.k) + 1)
 
 
-def _splits(study: Study, best: Point) -> Changes:
-    gemm = study.gemm
+def _splits(setup: RunSetup, best: Point) -> Changes:
+    gemm = setup.gemm
     outputs = gemm.m * gemm.n * gemm.batch_count
-    partial_sum = outputs * bytes_of(study.problem_type["ComputeDataType"])
+    partial_sum = outputs * bytes_of(setup.problem_type["ComputeDataType"])
     # Stream-K would reset the split to 0, and leave this round nothing to try.
     yield {"StreamK": 0, "GlobalSplitU": 1, "GlobalSplitUAlgorithm": "MultipleBuffer"}
     for split in (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64):
-        if split * max(32, best["DepthU"]) <= gemm.k and split * partial_sum <= study.workspace:
+        if split * max(32, best["DepthU"]) <= gemm.k and split * partial_sum <= setup.workspace:
             for algorithm in ("MultipleBuffer", "MultipleBufferSingleKernel"):
                 yield {"StreamK": 0, "GlobalSplitU": split, "GlobalSplitUAlgorithm": algorithm}
 
 
-def _mappings(study: Study, best: Point) -> Changes:
+def _mappings(setup: RunSetup, best: Point) -> Changes:
     # One that does not divide the CUs is built, and refused only at run time.
-    remaps = [x for x in (*_POWERS, 32) if study.part.cu_count % x == 0]
+    remaps = [x for x in (*_POWERS, 32) if setup.part.cu_count % x == 0]
     for change in _grid(
         best,
         WorkGroupMapping=(*_POWERS, 6, 32),
-        WorkGroupMappingXCC=remaps if family_of(study.part.arch).cus_per_chiplet else [1],
+        WorkGroupMappingXCC=remaps if family_of(setup.part.arch).cus_per_chiplet else [1],
         StaggerU=(0, 4, 8, 16, 32),
     ):
         if best.get("WorkGroupMappingXCCGroup", 0) % change["WorkGroupMappingXCC"]:
@@ -127,13 +127,13 @@ def _mappings(study: Study, best: Point) -> Changes:
         yield change
 
 
-def _reads(study: Study, best: Point) -> Changes:
+def _reads(setup: RunSetup, best: Point) -> Changes:
     def widths(datatype: str) -> list[int]:
         # A wider one can crash TensileLite instead of being rejected.
         return [width for width in _POWERS if width * bytes_of(datatype) <= _WIDEST_LOAD]
 
-    a, b, _ = map(widths, stored_types(study.problem_type))
-    local = widths(study.problem_type["DataType"])
+    a, b, _ = map(widths, stored_types(setup.problem_type))
+    local = widths(setup.problem_type["DataType"])
     if "MatrixInstruction" in best:
         mi = Instruction(*best["MatrixInstruction"])
         depth = best["DepthU"] // best.get("WorkGroup", [1])[-1]
@@ -143,7 +143,7 @@ def _reads(study: Study, best: Point) -> Changes:
     return (freed | change for change in _grid(best, **axes))
 
 
-def _stores(study: Study, best: Point) -> Changes:
+def _stores(setup: RunSetup, best: Point) -> Changes:
     if "MatrixInstruction" not in best:
         return
     mi = Instruction(*best["MatrixInstruction"])
@@ -156,12 +156,12 @@ def _stores(study: Study, best: Point) -> Changes:
             yield from (change | pad for pad in pads)
 
 
-def _streams(study: Study, best: Point) -> Changes:
-    if is_rdna(study.part.arch) or "MatrixInstruction" not in best:
+def _streams(setup: RunSetup, best: Point) -> Changes:
+    if is_rdna(setup.part.arch) or "MatrixInstruction" not in best:
         return
     whole = {"GlobalSplitU": 0, "GlobalSplitUAlgorithm": "MultipleBuffer"}
     whole |= _FEW_SCALAR_REGISTERS
-    remaps = sorted({0, study.part.chiplets} - {1})
+    remaps = sorted({0, setup.part.chiplets} - {1})
     # Mode 1 has no grid to remap. Asking for that passes every check, and fails in the assembler.
     for mode, remap in [(1, 0), *itertools.product((2, 3), remaps)]:
         yield whole | {"StreamK": mode, "StreamKXCCMapping": remap}
@@ -180,7 +180,7 @@ def _freed(best: Point, *names: str) -> Parameters:
     return dict.fromkeys([*names, *schedule], AUTO)
 
 
-ROUNDS: dict[str, Callable[[Study, Point], Changes]] = {
+ROUNDS: dict[str, Callable[[RunSetup, Point], Changes]] = {
     "tile": _tiles,
     "split-k": _splits,
     "mapping": _mappings,
@@ -202,7 +202,7 @@ class Rounds:
 
     def __init__(
         self,
-        study: Study,
+        setup: RunSetup,
         start: Point,
         names: Iterable[str] = ROUNDS,
         screen: Callable[[list[Point]], list[Point]] = list,
@@ -210,12 +210,12 @@ class Rounds:
         self.start = start
         self.rounds: Mapping[str, tuple[str, ...]] = {name: (name,) for name in names}
         self.enumerated: dict[str, int] = {}
-        self._study = study
+        self._setup = setup
         self._screen = screen
 
     def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterator[Point]:
         for name in self.rounds if axes is None else axes:
-            changes = ROUNDS[name](self._study, centre)
+            changes = ROUNDS[name](self._setup, centre)
             points = dict.fromkeys(Point({**centre, **change}) for change in changes)
             candidates = [point for point in points if point != centre][:MOST_CANDIDATES]
             self.enumerated[name] = len(candidates)

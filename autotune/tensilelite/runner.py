@@ -16,7 +16,7 @@ from autotune.files.text import write_atomically
 from autotune.fingerprint import digest
 from autotune.programs import run_tool
 from autotune.store.codec import read_if_usable, write_file
-from autotune.tensilelite.config import Study
+from autotune.tensilelite.config import RunSetup
 from autotune.tensilelite.output import Timings, read_timings
 from autotune.tensilelite.tree import Tree
 
@@ -68,9 +68,9 @@ class Runner:
         self._report = report
         self._numbers = itertools.count(1)
 
-    def run(self, label: str, study: Study, config: str) -> tuple[Run, Path]:
+    def run(self, label: str, setup: RunSetup, config: str) -> tuple[Run, Path]:
         """A run and its folder. The search is repeatable, so a killed one meets its runs again."""
-        gpu = rocm.gpu_at(study.device)
+        gpu = rocm.gpu_at(setup.device)
         identity = digest([config, self._command, gpu and gpu.name])
         stem = f"{next(self._numbers):02}-{label}-{identity[:8]}"
         attempts = (self._runs / (stem + f".{n}" * (n > 0)) for n in itertools.count())
@@ -80,7 +80,7 @@ class Runner:
             return finished, earlier[-1]
         folder = self._runs / (stem + f".{len(earlier)}" * bool(earlier))
         self._report(f"  {stem}: running")
-        return self._launch(study, config, folder), folder
+        return self._launch(setup, config, folder), folder
 
     def _finished(self, folder: Path) -> Run | None:
         """What failed outright is tried again, since its cause may have been mended."""
@@ -89,7 +89,7 @@ class Runner:
             return run if run.stopped_at >= self._seconds else None
         return run if run and run.timings.us else None
 
-    def _launch(self, study: Study, config: str, folder: Path) -> Run:
+    def _launch(self, setup: RunSetup, config: str, folder: Path) -> Run:
         folder.mkdir(parents=True)
         write_atomically(folder / "config.yaml", config)
         # Without a client, TensileLite builds one into each output folder.
@@ -100,7 +100,7 @@ class Runner:
             [*self._command, *arguments, *options],
             self._seconds,
             # Without CU it asks rocminfo, on no PATH, about a GPU that need not be this one.
-            os.environ | {"CU": str(study.part.cu_count), "PYTHONUNBUFFERED": "1"},
+            os.environ | {"CU": str(setup.part.cu_count), "PYTHONUNBUFFERED": "1"},
             folder / "tensile.log",
         )
         tables = sorted((folder / "out").glob("1_BenchmarkProblems/*/Data/*Final.csv"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from autotune.errors import InputError, warn
 from autotune.inputs.gemm import Gemm
 from autotune.space.values import Point
-from autotune.tensilelite.config import Study, pinned
+from autotune.tensilelite.config import RunSetup, pinned
 from autotune.tensilelite.logic import complete
 from autotune.tensilelite.names import Decoded, decode
 from autotune.tensilelite.parts import Part
@@ -36,9 +36,9 @@ def pin_starts(
     lean: bool = False,
     logic: Path | None = None,
     tree: Tree | None = None,
-) -> tuple[Study, list[Start]]:
+) -> tuple[RunSetup, list[Start]]:
     """The names that can be pinned. The first of them decides the problem type."""
-    study, starts, refusals = None, [], []
+    setup, starts, refusals = None, [], []
     for name in names:
         try:
             decoded = read_name(name, part.arch, logic)
@@ -46,7 +46,7 @@ def pin_starts(
         except InputError as error:
             refusals.append(f"cannot pin {name[:60]}...: {error}")
             continue
-        own = study or Study(gemm, problem, part, workspace, device)
+        own = setup or RunSetup(gemm, problem, part, workspace, device)
         kernel = Point(pinned(decoded, part.arch))
         if tree is not None:
             (screened,) = tree.screen(own, [kernel])
@@ -56,9 +56,9 @@ def pin_starts(
             kernel = screened.kernel
             if screened.name and (changed := _changes(decoded, decode(screened.name))):
                 warn(f"this TensileLite derives another kernel from the pin: {changed}")
-        study = own
+        setup = own
         starts.append(Start(decoded, kernel))
-    if study is None:
+    if setup is None:
         raise InputError(
             refusals[0] if refusals else "the race left no named solution to start from"
         )
@@ -69,7 +69,7 @@ def pin_starts(
             warn(f"the kernel is for {decoded.arch}, and is pinned for {part.arch}")
         if decoded.is_partial:
             warn(f"the pin may not be the very kernel ({'; '.join(decoded.caveats)}); try --logic")
-    return study, starts
+    return setup, starts
 
 
 def _changes(asked: Decoded, built: Decoded) -> str:

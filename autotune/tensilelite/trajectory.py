@@ -1,6 +1,7 @@
 """One GEMM's trajectory: from the best start, through the rounds, to a kernel worth deploying."""
 
 import math
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,14 +16,16 @@ from autotune.search.descent import Budget, Round, descend
 from autotune.search.verdict import Gain, judge, verdict_on
 from autotune.space.values import Point
 from autotune.tensilelite.bench import PASSES, TensileBench
-from autotune.tensilelite.config import Study
+from autotune.tensilelite.config import RunSetup
 from autotune.tensilelite.logic import with_true_cu_count
 from autotune.tensilelite.names import describe
+from autotune.tensilelite.parts import Part
 from autotune.tensilelite.rounds import Rounds
 from autotune.tensilelite.runner import Runner
 from autotune.tensilelite.starts import Start
 from autotune.tensilelite.tree import Tree
 
+_LOGIC = "library/src/amd_detail/rocblaslt/src/Tensile/Logic/asm_full"
 TOOL_GAP = 0.15
 """TensileLite's client has been seen to time a kernel 12% faster than `hipblaslt-bench` does."""
 SUSPICIOUS = 1.5
@@ -72,13 +75,13 @@ class Trajectory:
         return None if self.logic else "TensileLite wrote no logic file"
 
 
-class Tuning:
+class KernelSearch:
     def __init__(
-        self, study: Study, runner: Runner, tree: Tree | None, race: Race | None, folder: Path
+        self, setup: RunSetup, runner: Runner, tree: Tree | None, race: Race | None, folder: Path
     ) -> None:
-        self._study, self._runner, self._tree = study, runner, tree
+        self._setup, self._runner, self._tree = setup, runner, tree
         self._race, self._folder = race, folder
-        self._bench = TensileBench(study, runner)
+        self._bench = TensileBench(setup, runner)
         self._steps: list[Step] = []
 
     def run(
@@ -89,8 +92,8 @@ class Tuning:
         if not begun:
             raise TuningError(f"no start can be built and run: {'; '.join(bench.notes)}")
         start = min(begun, key=lambda point: begun[point].time)
-        screen = partial(self._tree.distinct, self._study) if self._tree else list
-        rounds = Rounds(self._study, start, names, screen)
+        screen = partial(self._tree.distinct, self._setup) if self._tree else list
+        rounds = Rounds(self._setup, start, names, screen)
 
         def record(done: Round, candidates: int) -> None:
             kernel, notes = describe(dict(done.best or start)), list(dict.fromkeys(bench.notes))
@@ -167,9 +170,9 @@ class Tuning:
         return Gain(f"{label} in hipblaslt-bench", rival.us, speedup, TOOL_GAP, verdict)
 
     def _leave(self, best: Point) -> tuple[Path, Path | None]:
-        config = self._study.config([best], logic=True)
+        config = self._setup.config([best], logic=True)
         write_atomically(self._folder / "winner.yaml", config)
-        run, folder = self._runner.run("logic", self._study, config)
+        run, folder = self._runner.run("logic", self._setup, config)
         made = next(folder.glob("out/3_LibraryLogic/*.yaml"), None)
         if made is None or not run.timings.us:
             self._bench.notes.append(f"no logic file ({run.failure}); see {folder / 'tensile.log'}")
@@ -177,7 +180,7 @@ class Tuning:
         # A folder of its own, as the merge takes a whole one and may rewrite what is in it.
         kept = self._folder / f"logic-{folder.name.rpartition('-')[2]}"
         kept.mkdir(exist_ok=True)
-        write_atomically(kept / made.name, with_true_cu_count(made.read_text(), self._study.part))
+        write_atomically(kept / made.name, with_true_cu_count(made.read_text(), self._setup.part))
         return self._folder / "winner.yaml", kept / made.name
 
 
@@ -190,13 +193,28 @@ class RoundConfig(NamedTuple):
 
 
 def write_rounds(
-    study: Study, start: Point, names: Sequence[str], tree: Tree | None, folder: Path
+    setup: RunSetup, start: Point, names: Sequence[str], tree: Tree | None, folder: Path
 ) -> list[RoundConfig]:
     """Each round's config as if the start were still the best."""
-    rounds = Rounds(study, start, names, partial(tree.distinct, study) if tree else list)
+    rounds = Rounds(setup, start, names, partial(tree.distinct, setup) if tree else list)
     written = []
     for name in names:
         kernels, path = list(rounds.around(start, [name])), folder / f"{name}.yaml"
-        write_atomically(path, study.config([start, *kernels]))
+        write_atomically(path, setup.config([start, *kernels]))
         written.append(RoundConfig(name, rounds.enumerated[name], len(kernels), str(path)))
     return written
+
+
+def advice(trajectory: Trajectory, part: Part) -> list[str]:
+    if trajectory.objection or trajectory.logic is None:
+        return [f"Do not deploy this kernel: {trajectory.objection}."]
+    folder = shlex.quote(str(trajectory.logic.parent.absolute()))
+    return [
+        "To deploy it, in your hipBLASLt checkout:",
+        f"1. Name {trajectory.logic.name} as the file for its problem type is named in",
+        f"   {_LOGIC}/{part.logic_folder}, if there is one.",
+        f"2. Merge: python tensilelite/Tensile/Utilities/merge.py THAT_FOLDER {folder} merged",
+        "   (TensileMergeLibrary.py in later trees), and copy the result over that folder.",
+        "3. Rebuild hipBLASLt. Indices change, so earlier exports no longer hold.",
+        "4. Capture and race again, to see that the new kernel is now the default.",
+    ]

@@ -11,7 +11,7 @@ from typing import Any
 from autotune.errors import InputError, warn
 from autotune.programs import run_tool
 from autotune.space.values import Point
-from autotune.tensilelite.config import Study
+from autotune.tensilelite.config import RunSetup
 
 _SCRIPT = Path(__file__).with_name("screen_script.py")
 _SECONDS = 900
@@ -52,9 +52,9 @@ class Tree:
                 )
             return json.loads(exchange.read_text())
 
-    def screen(self, study: Study, kernels: Sequence[Point]) -> list[Screened]:
-        request = {"problem_type": study.problem_type, "final_parameters": study.final_parameters}
-        answer = self._ask(request | {"isa": study.part.isa, "kernels": [k.data for k in kernels]})
+    def screen(self, setup: RunSetup, kernels: Sequence[Point]) -> list[Screened]:
+        request = {"problem_type": setup.problem_type, "final_parameters": setup.final_parameters}
+        answer = self._ask(request | {"isa": setup.part.isa, "kernels": [k.data for k in kernels]})
         if answer["trouble"]:
             warn(f"this tree can screen values only, not whole kernels: {answer['trouble']}")
         known = set(answer["known"])
@@ -69,10 +69,10 @@ class Tree:
             for kernel, verdict in zip(kernels, answer["verdicts"], strict=True)
         ]
 
-    def distinct(self, study: Study, kernels: Sequence[Point]) -> list[Point]:
+    def distinct(self, setup: RunSetup, kernels: Sequence[Point]) -> list[Point]:
         """Those that it accepts, and of those that derive to one solution the first."""
         kept: dict[object, Point] = {}
-        for each in self.screen(study, kernels):
+        for each in self.screen(setup, kernels):
             if each.reason is None:
                 kept.setdefault(each.name or each.kernel, each.kernel)
         return list(kept.values())

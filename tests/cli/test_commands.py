@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from autotune import Space
+from autotune.backends.compile_pool import POOL
+from autotune.backends.helpers import COMPILE_SERVER, SANDBOX_SERVER, stop_helpers
 from autotune.search.landscape import read_landscape
 from autotune.store.records import now
 from autotune.store.store import Store
@@ -134,10 +136,43 @@ def test_a_users_kernel_is_tuned_then_stored_then_retuned(cli, monkeypatch):
     assert first["source"] == ("device" if DEVICE == "cuda" else "interpreted")
     assert (first["library"] is not None) == (first["gbps"] is not None) == (DEVICE == "cuda")
     assert cli.json("tune", "mine.py:run", "n=100") == [first | {"raced": False}]
-    monkeypatch.setattr("autotune.runtime.tuner._PROCESS_BEGAN", now())
+    monkeypatch.setattr("autotune.runtime.lookup._PROCESS_BEGAN", now())
     out, err = cli("tune", "mine.py:run", "n=100", "--retune")
     assert "tried" in err and "stored" not in out
     assert ("INTERPRETED" in out) == (DEVICE == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "starts"),
+    [
+        ("tune gemm 16x64x32", False),
+        ("tune gemm 9x64x32", False),
+        ("tune mine.py:run n=100", False),
+        ("compare 16x64x32", False),
+        ("tune gemm 16x64x32 16x64x48", True),
+        ("tune gemm 16x64x32 --retune", True),
+        ("compare 16x8x32", True),
+    ],
+)
+def test_helpers_start_early_only_for_what_is_surely_new(cli, monkeypatch, arguments, starts):
+    started = []
+    monkeypatch.setattr("autotune.campaign.head_start.start_helpers", started.append)
+    for command in ("tune", "compare"):
+        monkeypatch.setattr(f"autotune.cli.{command}.run_campaign", lambda *arguments: [])
+    Store().save(a_record(a_problem(B=1, M=16, N=64, K=32)))
+    cli(*arguments.split())
+    assert bool(started) == starts
+
+
+@pytest.mark.gpu
+def test_no_helper_starts_when_all_is_stored(cli):
+    commands = [["tune", "gemm"], ["compare"]]
+    for is_stored in (False, True):
+        stop_helpers()
+        POOL.compiled.clear()
+        for command in commands:
+            cli(*command, "16x64x64", "9x64x64", "--budget", 3)
+        assert COMPILE_SERVER.is_running == SANDBOX_SERVER.is_running != is_stored
 
 
 @pytest.mark.launches

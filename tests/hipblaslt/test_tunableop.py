@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch.cuda import tunable
 from torch.overrides import TorchFunctionMode
 
-from autotune.campaign.operands import Operands
 from autotune.hipblaslt.formats.tunableop import TunableOpFile, signature
 from autotune.inputs.gemm import LAYOUTS, torch_gemm
 from autotune.inputs.tunableop import tunableop_demands
+from autotune.ops.gemm import Matmul
 from tests.support import a_race, run_python, write
 
 FP8 = {"c_type": "bf16", "d_type": "bf16", "scaleA": 1, "scaleB": 1}
@@ -84,7 +84,7 @@ class Products(TorchFunctionMode):
 def test_torchs_offline_tuner_rebuilds_our_operands_from_our_signature(gemm):
     with Products() as products:
         tunable._process_single_offline_gemm(signature(gemm), 0)
-    ours = Operands.of(replace(gemm, a_type="bf16_r"), "cpu")
+    ours = Matmul.from_log(replace(gemm, a_type="bf16_r"), "cpu")
     for theirs, operand in zip(products.operands, (ours.a, ours.b), strict=True):
         assert (theirs.shape, theirs.stride()) == (operand.shape, operand.stride())
     if gemm.scaleA:

@@ -2,9 +2,9 @@ import pytest
 import torch
 import triton
 
+from autotune.backends.no_device import CompileOnly
 from autotune.errors import InputError
 from autotune.kernels.scaled_gemm import fp8_dtypes, scaled_gemm, scaled_matmul
-from autotune.runtime.compiler.triton_api import offline
 from autotune.targets import target_named
 from tests.support import DEVICE, stored
 from tests.toys import meta
@@ -64,7 +64,7 @@ def test_the_default_accumulation_is_as_exact_as_torchs():
 )
 def test_bad_operands_are_refused(dtype, a_scale, message):
     a = meta(32, 32, dtype=dtype)
-    with offline(target_named("gfx942")), pytest.raises(InputError, match=message):
+    with CompileOnly(target_named("gfx942")).selected(), pytest.raises(InputError, match=message):
         scaled_matmul(a, a, a_scale, meta(1, dtype=torch.float32))
 
 

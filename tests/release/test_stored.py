@@ -8,19 +8,21 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from msgspec import structs
 
-from autotune.campaign.standing import Standing
+from autotune.backends.no_device import CompileOnly
 from autotune.files.text import read_text
 from autotune.hipblaslt.race import Race
 from autotune.kernels.gemm import gemm
 from autotune.kernels.scaled_gemm import scaled_gemm
-from autotune.runtime.compiler.pool import POOL
-from autotune.runtime.compiler.triton_api import offline
-from autotune.runtime.race import Effort
+from autotune.ops.comparison import StoredComparison
+from autotune.runtime.tuner import Tuner
 from autotune.search.landscape import read_landscape, write_landscape
-from autotune.store.records import Record
+from autotune.store.records import Problem, Record
 from autotune.store.store import Store
 from autotune.targets import target_named
+from autotune.tuning.bound_call import bind
+from autotune.tuning.search import SearchOptions
 from tests.release import program
 from tests.stand_ins import StandIn
 from tests.support import INTERPRETED
@@ -61,7 +63,7 @@ def files_in(folder):
 @pytest.mark.parametrize("machine", MACHINES)
 def test_each_file_is_saved_again_whole_and_under_its_own_name(machine, store_folder):
     released = Store(RELEASED / machine / "store")
-    for kind in (Record, Race, Standing):
+    for kind in (Record, Race, StoredComparison):
         for each in released.select(kind).values():
             Store().write(each)
     old, new = files_in(released.root), files_in(store_folder)
@@ -84,11 +86,9 @@ def test_a_programs_winners_are_still_hits(install):
 
 
 @pytest.mark.compiles
-def test_the_bundled_kernels_winners_on_an_h100_are_still_hits(install, monkeypatch):
+def test_the_bundled_kernels_winners_on_an_h100_are_still_hits(install):
     install("h100")
-    if triton.__file__ and "3.6" in next(Path(triton.__file__).parents[1].glob("triton-*")).name:
-        monkeypatch.setattr(POOL, "compile", None)
-    h100 = replace(target_named("sm_90"), name="NVIDIA H100 80GB HBM3")
+    h100 = CompileOnly(replace(target_named("sm_90"), name="NVIDIA H100 80GB HBM3"))
     a, w, c = meta(16, 4096), meta(4096, 4096), meta(16, 4096)
     x, v = (meta(rows, 4096, dtype=torch.float8_e4m3fn) for rows in (64, 4096))
     scale = meta(dtype=torch.float32)
@@ -110,10 +110,26 @@ def test_the_bundled_kernels_winners_on_an_h100_are_still_hits(install, monkeypa
         ),
     }
     for kernel, arguments in calls.items():
-        with offline(h100):
-            offer = kernel.tuner.offer(kernel.tuner.subject.call(arguments, {}))
-            choice = kernel.tuner.choose(offer, Effort())
+        with h100.selected():
+            bound = bind(kernel.tunable, kernel.tunable.call(arguments, {}), h100)
+            choice = Tuner().choose(bound, SearchOptions())
         assert (choice.lookup, choice.point.data) == ("hit", choice.result.config)
+
+
+def test_a_winner_of_an_empty_batch_counts_as_unchecked(store_folder):
+    shutil.copytree(RELEASED / "cpu/store", store_folder)
+    (path,) = store_folder.glob("double/n=100-*.json")
+    assert Store().select(Record)[path].results[0].flaws == {}
+    path.write_text(path.read_text().replace('"x": [100]', '"x": [0]'))
+    assert Store().select(Record)[path].results[0].flaws == {"x": "is empty"}
+
+
+def test_a_new_field_does_not_change_a_problems_id():
+    class Later(Problem, frozen=True, dict=True):
+        added: str = "in a later release"
+
+    for path, record in Store(RELEASED / "h100/store").select(Record).items():
+        assert Later(**structs.asdict(record.problem)).id in path.name
 
 
 def test_a_landscape_is_read_and_written_whole(tmp_path):

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from autotune.campaign.standing import Arm, Standing, Venue
 from autotune.inputs.gemm import torch_gemm
+from autotune.ops.comparison import Setup, StoredComparison, Timing
 from autotune.report.findings import drops_of, knobs_of
 from autotune.search.descent import Round
 from autotune.search.verdict import Gain
@@ -57,18 +57,22 @@ def a_search(text="qkv", **key):
     return record
 
 
-def a_standing(name, problems=(), **times):
+def a_comparison(name, problems=(), **times):
     arms = [
-        Arm(arm, [us * wobble for wobble in (1, 1.01, 0.99, 1, 1)]) for arm, us in times.items()
+        Timing(arm, [us * wobble for wobble in (1, 1.01, 0.99, 1, 1)]) for arm, us in times.items()
     ]
-    venue = Venue("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
+    setup = Setup("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
     gemm = torch_gemm(len(name), 8, 8)
-    Store().save(Standing(gemm, name, 32, venue, "compared", arms, problems=[*problems]))
+    Store().save(
+        StoredComparison(
+            gemm=gemm, name=name, count=32, setup=setup, arms=arms, problems=[*problems]
+        )
+    )
 
 
 def test_knobs_are_ranked_by_what_their_best_value_is_worth():
     knobs = knobs_of(a_search())
-    assert [(knob.name, knob.stake) for knob in knobs] == [("A", 1.3), ("B", 1)]
+    assert [(knob.name, knob.cost_without_best) for knob in knobs] == [("A", 1.3), ("B", 1)]
 
 
 def test_reasons_that_differ_in_their_numbers_are_one_cause():
@@ -76,10 +80,10 @@ def test_reasons_that_differ_in_their_numbers_are_one_cause():
     assert drops == [(2, "too large for the GPU"), (1, "the same code as another")]
 
 
-def test_the_page_shows_duels_ties_searches_and_races_and_needs_nothing_else(cli):
+def test_the_page_shows_comparisons_ties_searches_and_races_and_needs_nothing_else(cli):
     a_search(M=1)
-    a_standing("up", [a_search(M=2).problem.id], triton=10, library=10.02)
-    a_standing("down", triton=10, library=20, raced=8)
+    a_comparison("up", [a_search(M=2).problem.id], triton=10, library=10.02)
+    a_comparison("down", triton=10, library=20, raced=8)
     a_race(torch_gemm(4, 8, 16))
     counts = cli.json("report")
     assert (counts["searches"], counts["comparisons"], counts["races"]) == (2, 2, 1)
@@ -97,7 +101,7 @@ def test_the_page_shows_duels_ties_searches_and_races_and_needs_nothing_else(cli
 
 def test_users_text_stays_text(cli):
     a_search(HOSTILE, **{HOSTILE: HOSTILE})
-    a_standing(HOSTILE, triton=1, library=2)
+    a_comparison(HOSTILE, triton=1, library=2)
     cli("report", "-o", "page.html")
     page = Page("page.html")
     assert "script" not in page.tags and page.text.count(HOSTILE) > 8

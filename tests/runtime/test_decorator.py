@@ -54,7 +54,7 @@ def test_a_key_that_is_no_argument_is_named_and_ignored():
 
 
 @launches
-def test_the_list_is_raced_whole_and_best_config_follows_every_call():
+def test_the_list_is_tried_whole_and_best_config_follows_every_call():
     configs = blocks(16, 32, 64, 128)
     clock = Clock(lambda arguments: 1 + abs(arguments["BLOCK"] - arguments["n"]))
     kernel = autotune(configs, ["n"], **clock.options)(double)
@@ -203,7 +203,7 @@ def test_the_next_stored_config_steps_in_where_the_buckets_winner_is_not_allowed
 
 
 @launches
-def test_a_call_that_no_stored_config_suits_is_raced_on_its_own():
+def test_a_call_that_no_stored_config_suits_is_tuned_on_its_own():
     space = Space({"BLOCK": [4, 8, 64, 128]}, constraints=["(BLOCK > 8) == (n > 50)"])
     kernel = autotune(space=space, key=["n"], buckets={"n": "pow2"}, **Clock().options)(double)
     assert [run_double(kernel, n) for n in (64, 40, 64)] == [128, 8, 128]
@@ -222,7 +222,7 @@ def test_a_size_that_varies_widely_outside_the_key_is_named_once():
 
 @launches
 def test_a_key_that_keeps_retuning_is_named(monkeypatch):
-    monkeypatch.setattr("autotune.runtime.problems.CHURN", 2)
+    monkeypatch.setattr("autotune.runtime.key_warnings.MANY_VALUES", 2)
     kernel = autotune(blocks(16, 32), ["n"], **Clock().options)(double)
     with pytest.warns(AutotuneWarning, match="more than 2 values of n"):
         for n in (3, 4, 5):
@@ -264,7 +264,7 @@ def test_arguments_may_be_passed_in_any_way_from_call_to_call():
 
 
 @launches
-def test_heuristics_inside_see_each_layout_raced():
+def test_heuristics_inside_see_each_layout_tuned():
     inside = triton.heuristics({"FAULT": lambda a: "" if a["x"].is_contiguous() else "transposed"})
     kernel = autotune(blocks(16, 32), ["n"], **Clock().options)(inside(double))
     x, y = torch.ones(4, 4, device=DEVICE), torch.ones(4, 4, device=DEVICE)

@@ -1,7 +1,8 @@
-"""When a call is raced, and when the store answers."""
+"""When a call is tuned, and when the store answers."""
 
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ from autotune import AutotuneWarning, Budget, Space, autotune
 from autotune.store.records import Record, now
 from autotune.store.store import Store
 from autotune.store.table import write_table
-from tests.support import Clock, run_python, start_python, stored, write
-from tests.toys import blocks, double, run_double
+from tests.support import DEVICE, Clock, run_python, start_python, stored, write
+from tests.toys import blocks, double, over, run_double
 
 pytestmark = pytest.mark.launches
 
@@ -34,7 +35,7 @@ def test_editing_the_space_times_only_what_is_new_beside_the_incumbent(form):
     assert fresh([4, 8, 16, 32, 64], form=form) == (64, {4, 32, 64})
     assert fresh([8, 16, 32], form=form) == (32, set())
     assert fresh([8, 16], form=form) == (16, {8, 16})
-    # What was timed before, but never lost to the incumbent, is raced against it.
+    # What was timed before, but never lost to the incumbent, is timed against it.
     assert fresh([8, 16, 64], form=form) == (64, {16, 64})
 
 
@@ -44,7 +45,7 @@ def test_an_edit_does_not_reopen_what_the_budget_left_out():
     assert fresh([*sizes, 128], form="space", budget=8) == (128, {winner, 128})
 
 
-def test_another_dtype_constant_check_or_kernel_is_raced_again():
+def test_another_dtype_constant_check_or_kernel_is_tuned_again():
     @triton.jit
     def double(x, y, n, BLOCK: tl.constexpr):
         offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -66,7 +67,7 @@ def test_the_nearest_shapes_winner_is_tried_first():
     assert fresh(sizes, n=30, form="space", budget=2) == (128, {8, 128})
 
 
-def test_retune_races_each_key_once_and_retries_failures(monkeypatch):
+def test_retune_tunes_each_key_once_and_retries_failures(monkeypatch):
     broken = threading.Event()
     broken.set()
 
@@ -79,7 +80,7 @@ def test_retune_races_each_key_once_and_retries_failures(monkeypatch):
     assert run_double(autotune(configs, **Clock().options)(double)) == 32
 
     monkeypatch.setenv("AUTOTUNE_RETUNE", "1")
-    monkeypatch.setattr("autotune.runtime.tuner._PROCESS_BEGAN", now())
+    monkeypatch.setattr("autotune.runtime.lookup._PROCESS_BEGAN", now())
     kernel = autotune(configs, **(clock := Clock()).options)(double)
     assert [run_double(kernel, n) for n in (100, 101)] == [64, 64]
     assert clock.values() == {16, 32, 64} and clock.values("n") == {100}
@@ -110,23 +111,24 @@ def test_a_budget_of_seconds_cuts_a_round_short():
 
 
 def test_threads_tune_a_key_once():
-    if triton.knobs.runtime.interpret:
-        # The interpreter itself is not safe for threads, so this function launches nothing.
-        kernel = autotune(blocks(16, 32), **(clock := Clock()).options)(lambda x, config: None)
-        target, arguments = kernel, [torch.ones(1)]
-    else:
-        kernel = autotune(blocks(16, 32), **(clock := Clock()).options)(double)
-        target, arguments = run_double, [kernel]
-    threads = [threading.Thread(target=target, args=arguments) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    once = len(clock.timed)
+    one_at_a_time, all_ready = threading.RLock(), threading.Barrier(4)
+
+    def doubled(x, config):
+        with one_at_a_time:  # The interpreter is not safe for threads.
+            double[over(len(x))](x, y := torch.empty_like(x), len(x), **config.kwargs)
+        return y
+
+    def call(tuned, value):
+        all_ready.wait()
+        return tuned(torch.full((40,), value, device=DEVICE)).tolist()
+
+    tuned = autotune(blocks(16, 32), **(shared := Clock()).options)(doubled)
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(call, [tuned] * 4, [1.0, 2.0, 3.0, 4.0]))
+    assert results == [[value] * 40 for value in (2, 4, 6, 8)]
     Store().delete(Store().select(Record))
-    again = autotune(blocks(16, 32), **(clock := Clock()).options)(kernel.fn)
-    again(*arguments) if target is kernel else run_double(again)
-    assert once == len(clock.timed) > 0
+    autotune(blocks(16, 32), **(alone := Clock()).options)(doubled)(torch.ones(40, device=DEVICE))
+    assert len(shared.timed) == len(alone.timed) > 0
 
 
 def test_frozen_never_times_and_says_what_it_looked_for(monkeypatch):
@@ -155,12 +157,12 @@ SCRIPT = """
     import os, random, signal, sys
     import triton
     from autotune import autotune
-    from autotune.runtime.trace import REHEARSING
+    from autotune.tuning.dry_run import INTERCEPTOR
     from tests.support import Clock
     from tests.toys import blocks, double, run_double
 
     def die(arguments):
-        if not REHEARSING.get():
+        if INTERCEPTOR.get() is None:  # It is no dry run.
             os.kill(os.getpid(), signal.SIGKILL)
 
     deadly = [triton.Config({"BLOCK": 128}, pre_hook=die)] if "deadly" in sys.argv else []
@@ -171,7 +173,7 @@ SCRIPT = """
 """
 
 
-def test_processes_that_share_a_store_race_once_and_agree(tmp_path):
+def test_processes_that_share_a_store_tune_once_and_agree(tmp_path):
     script = write(tmp_path / "rank.py", SCRIPT)
     answers = [rank.communicate()[0].split() for rank in [start_python(script) for _ in range(3)]]
     assert len({winner for winner, _ in answers}) == 1

@@ -9,7 +9,7 @@ import yaml
 from autotune.errors import AutotuneWarning
 from autotune.inputs.gemm import torch_gemm
 from autotune.space.values import Point
-from autotune.tensilelite.config import Study, pinned
+from autotune.tensilelite.config import RunSetup, pinned
 from autotune.tensilelite.logic import with_true_cu_count
 from autotune.tensilelite.names import decode
 from autotune.tensilelite.parts import Part, find_part
@@ -126,9 +126,9 @@ def test_the_gpu_here_is_the_default_part(tmp_path, monkeypatch):
 
 def candidates(round_name, name=NAME, part=MI300X, gemm=None):
     decoded = decode(name)
-    study = Study(gemm or torch_gemm(512, 1024, 8192), decoded.problem_type, part)
+    setup = RunSetup(gemm or torch_gemm(512, 1024, 8192), decoded.problem_type, part)
     start = Point(pinned(decoded, part.arch))
-    return list(Rounds(study, start).around(start, [round_name]))
+    return list(Rounds(setup, start).around(start, [round_name]))
 
 
 def values(points, name):
@@ -176,19 +176,19 @@ def test_no_real_start_has_more_than_1800_candidates():
     for record in records("solutions.jsonl.gz")[::80]:
         if record["style"] != "custom":
             decoded, part = decode(record["name"], record["arch"]), Part(record["arch"], 256)
-            study = Study(torch_gemm(4096, 1024, 8192), decoded.problem_type, part)
+            setup = RunSetup(torch_gemm(4096, 1024, 8192), decoded.problem_type, part)
             start = Point(pinned(decoded, part.arch))
-            assert 100 < len(list(Rounds(study, start).around(start))) <= 1800
+            assert 100 < len(list(Rounds(setup, start).around(start))) <= 1800
 
 
 def test_a_tree_whose_inner_steps_differ_still_screens_values(tmp_path):
     (tmp_path / "Tensile" / "Common").mkdir(parents=True)
     valid = "validParameters = {'DepthU': [32, 64], 'MatrixInstruction': -1}"
     write(tmp_path / "Tensile" / "Common" / "ValidParameters.py", valid)
-    study = Study(torch_gemm(8, 8, 8), decode(NAME).problem_type, MI300X)
+    setup = RunSetup(torch_gemm(8, 8, 8), decode(NAME).problem_type, MI300X)
     kernels = [Point({"DepthU": depth, "Newer": 1}) for depth in (32, 48, 64)]
     with pytest.warns(AutotuneWarning) as warned:
-        assert Tree(tmp_path).distinct(study, kernels) == [{"DepthU": 32}, {"DepthU": 64}]
+        assert Tree(tmp_path).distinct(setup, kernels) == [{"DepthU": 32}, {"DepthU": 64}]
     assert "values only" in str(warned[0].message) and "lacks: Newer" in str(warned[1].message)
 
 
@@ -201,9 +201,9 @@ def test_real_tensilelite_gives_each_name_back_and_takes_every_round():
     with pytest.warns(AutotuneWarning, match="another kernel.*StaggerUMapping 0 for 3"):
         pin_starts([staggered], gemm_for(staggered), MI300X, workspace=2**26, tree=tree)
     for name in names[::100]:
-        study, (start,) = pin_starts([name], gemm_for(name), MI300X, workspace=2**26)
-        rounds = Rounds(study, start.kernel, ROUNDS)
-        first, *others = tree.screen(study, [start.kernel, *rounds.around(start.kernel)])
+        setup, (start,) = pin_starts([name], gemm_for(name), MI300X, workspace=2**26)
+        rounds = Rounds(setup, start.kernel, ROUNDS)
+        first, *others = tree.screen(setup, [start.kernel, *rounds.around(start.kernel)])
         assert first.name == name
         assert not [each.reason for each in others if "abort" in (each.reason or "")]
         assert sum(each.reason is None for each in others) > len(others) / 2

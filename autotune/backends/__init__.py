@@ -1,0 +1,1 @@
+"""Where a candidate runs: a GPU, Triton's interpreter, or a compiler with no device."""

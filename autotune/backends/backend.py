@@ -1,0 +1,72 @@
+"""What tuning asks of the place where its candidates run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+
+from autotune.backends import triton_api
+from autotune.backends.binary import Binary, summarise
+from autotune.backends.timing import EventTimer, Timer
+from autotune.backends.triton_api import Launch, Source
+from autotune.search.descent import DEFAULT_CONFIGS
+from autotune.targets import Target
+
+SELECTED: "ContextVar[Backend | None]" = ContextVar("backend", default=None)
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """The defaults suit a backend that compiles, and whose tensors are in the host's memory."""
+
+    target: Target
+
+    device: ClassVar[str] = "cpu"
+    """Where tensors must be, as torch names it."""
+    timer_name: ClassVar[str] = EventTimer.name
+    default_configs: ClassVar[int] = DEFAULT_CONFIGS
+    compiles: ClassVar[bool] = True
+    can_isolate: ClassVar[bool] = False
+
+    @abstractmethod
+    def new_timer(self) -> Timer: ...
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """Serve this thread's tuned calls and `current_target`. Other threads see no change."""
+        token = SELECTED.set(self)
+        try:
+            yield
+        finally:
+            SELECTED.reset(token)
+
+    def code_for(self, launch: Launch) -> Source | Binary | None:
+        """What a launch runs. It is compiled already only if Triton cannot say that beforehand."""
+        return triton_api.specialise(launch) or summarise(triton_api.compile_here(launch))
+
+    def loader_for(self, launch: Launch) -> Callable[[], Any] | None:
+        """A function that another process can call to get the kernel, with its grid bound."""
+        source = triton_api.specialise(launch)
+        return partial(triton_api.load, source, launch.extent) if source else None
+
+    def attach(self) -> None:  # noqa: B027
+        """Make this the device of a new process."""
+
+    def fatal_error(self) -> str | None:
+        """Wait for all launches. Returns the error after which nothing more can run, if any."""
+        return None
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def has_room(self, size: int) -> bool:
+        return True
+
+    def generators(self) -> list[torch.Generator]:
+        """The default random generators whose state can be read now."""
+        return [torch.default_generator]

@@ -1,0 +1,94 @@
+"""A GPU, through torch and Triton's own driver."""
+
+import functools
+from dataclasses import dataclass, replace
+from importlib import import_module
+
+import torch
+import triton
+
+from autotune.backends import triton_api
+from autotune.backends.backend import Backend
+from autotune.backends.timing import EventTimer, Timer
+from autotune.errors import one_line
+from autotune.targets import MIB, family_of
+
+
+@dataclass(frozen=True)
+class Gpu(Backend):
+    index: int
+
+    device = "cuda"
+    can_isolate = True
+
+    def new_timer(self) -> Timer:
+        size = max(2 * self.target.cache_bytes, 128 * MIB)
+        buffer = torch.zeros(size // 4, dtype=torch.float32, device="cuda")
+        return EventTimer(
+            functools.partial(torch.cuda.Event, enable_timing=True),
+            torch.cuda._sleep,
+            # Reading leaves clean lines. Dirty ones would be written back on the kernel's time.
+            functools.partial(torch.sum, buffer, 0, out=buffer.new_empty(())),
+        )
+
+    def attach(self) -> None:
+        torch.cuda.set_device(self.index)
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device="cuda"))
+        triton_api.prepare_to_compile(triton_api.gpu_target(self.target))
+        triton_api.device_limits(self.index)  # Loads the driver.
+
+    def fatal_error(self) -> str | None:
+        try:
+            torch.cuda.current_stream().synchronize()
+        except RuntimeError as error:
+            return one_line(error)
+        return None
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def has_room(self, size: int) -> bool:
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return size <= torch.cuda.mem_get_info()[0] + cached
+
+    def generators(self) -> list[torch.Generator]:
+        own = [] if self.is_capturing() else [torch.cuda.default_generators[self.index]]
+        return [*super().generators(), *own]
+
+
+@functools.cache
+def gpu_at(index: int) -> Gpu:
+    """With the device's own limits. It must be the current one."""
+    arch, wave_size, lds_bytes = triton_api.device_limits(index)
+    properties = torch.cuda.get_device_properties(index)
+    family = family_of(arch)
+    l2_bytes = getattr(properties, "L2_cache_size", 0)
+    target = replace(
+        family,
+        name=properties.name or arch,  # ROCm's torch sometimes has no name for a device.
+        wave_size=wave_size,
+        lds_bytes=lds_bytes,
+        cu_count=properties.multi_processor_count,
+        # AMD's devices report their L2, and have a larger cache behind it.
+        cache_bytes=max(l2_bytes, family.cache_bytes if family.vendor == "amd" else 0),
+    )
+    return Gpu(target, index)
+
+
+@functools.cache
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+@functools.cache
+def has_mixed_gpus() -> bool:
+    """Whether this process sees GPUs that cannot share winners."""
+    indices = range(torch.cuda.device_count() if has_gpu() else 0)
+    gpus = map(torch.cuda.get_device_properties, indices)
+    return len({(gpu.name, gpu.multi_processor_count) for gpu in gpus}) > 1
+
+
+def preload() -> None:
+    """Load all that a sandbox's worker needs, short of the GPU itself."""
+    import_module("autotune.workers.sandbox_worker")
+    import_module("autotune.backends.pickling")

@@ -1,0 +1,125 @@
+"""Timing fairly: in shuffled turns, warmed up, with a cold cache and without the host's time."""
+
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from autotune.search.bench import CONFIRM_SAMPLES, SWEEP_SAMPLES
+
+Name = TypeVar("Name", bound=Hashable)
+
+Reading = Callable[[], float]
+"""A time in microseconds, which may have to be waited for."""
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    """One way to compute something, as a timer sees it."""
+
+    run: Callable[[], object]
+    prepare: Callable[[], object] = lambda: None
+    """Runs before each sample, outside the timed span."""
+
+
+class Timer(ABC):
+    name: str
+    sweep_samples = 1
+    confirm_samples = 5
+
+    def measure(self, arms: Mapping[Name, Arm], samples: int) -> dict[Name, tuple[float, ...]]:
+        """Time each arm `samples` times. Every pass times each once."""
+        readings: dict[Name, list[Reading]] = {name: [] for name in arms}
+        shuffler = random.Random()  # Not the shared generator, which the caller may have seeded.
+        for _ in range(samples):
+            for name in shuffler.sample(list(arms), len(arms)):
+                readings[name].append(self._sample(arms[name]))
+        return {name: tuple(read() for read in readings[name]) for name in arms}
+
+    def warm_up(self, arm: Arm) -> None:  # noqa: B027
+        """Bring the device up to speed after it has been idle."""
+
+    @abstractmethod
+    def _sample(self, arm: Arm) -> Reading: ...
+
+
+class EventTimer(Timer):
+    """Events around single launches, each queued behind a flush of the last-level cache."""
+
+    name = "events, cold cache"
+    sweep_samples = SWEEP_SAMPLES
+    confirm_samples = CONFIRM_SAMPLES
+
+    _WARM_UP_SECONDS = 0.02
+    _LEAST_HEAD_START, _MOST_HEAD_START = 5e4, 5e6
+
+    def __init__(
+        self,
+        new_event: Callable[[], Any],
+        spin: Callable[[int], object],
+        flush_cache: Callable[[], object],
+    ) -> None:
+        self._new_event, self._spin, self._flush_cache = new_event, spin, flush_cache
+        self._head_start = self._LEAST_HEAD_START
+        """How many cycles the GPU spins for while the host launches."""
+
+    def warm_up(self, arm: Arm) -> None:
+        end = time.perf_counter() + self._WARM_UP_SECONDS
+        while time.perf_counter() < end:
+            self._sample(arm)()
+
+    def _sample(self, arm: Arm) -> Reading:
+        while True:
+            start, end = self._new_event(), self._new_event()
+            arm.prepare()
+            self._spin(int(self._head_start))
+            self._flush_cache()
+            start.record()
+            arm.run()
+            end.record()
+            # If the GPU is already at the start, it may have idled in the span, waiting for the
+            # host. No head start is enough for a function that itself waits for the GPU.
+            if not start.query():
+                # One slow launch must not lengthen all later samples.
+                self._head_start = max(self._LEAST_HEAD_START, self._head_start * 0.98)
+                break
+            if self._head_start >= self._MOST_HEAD_START:
+                break
+            self._head_start *= 2
+
+        def read() -> float:
+            end.synchronize()
+            return float(start.elapsed_time(end)) * 1e3
+
+        return read
+
+
+class WallClockTimer(Timer):
+    name = "wall clock"
+
+    def _sample(self, arm: Arm) -> Reading:
+        arm.prepare()
+        start = time.perf_counter()
+        arm.run()
+        elapsed = (time.perf_counter() - start) * 1e6
+        return lambda: elapsed
+
+
+class CustomTimer(Timer):
+    """The user's `do_bench`, which repeats the launch by itself and answers in milliseconds."""
+
+    name = "do_bench"
+
+    def __init__(self, do_bench: Callable[..., Any]) -> None:
+        self._do_bench = do_bench
+
+    def _sample(self, arm: Arm) -> Reading:
+        def run() -> None:
+            arm.prepare()
+            arm.run()
+
+        answer = self._do_bench(run, quantiles=(0.5, 0.2, 0.8))
+        median = float(answer[0] if isinstance(answer, list | tuple) else answer)
+        return lambda: max(median * 1e3, 1e-6)

@@ -1,0 +1,306 @@
+"""Every use of Triton's private API.
+
+Where a piece is missing from some release, the caller falls back on Triton's public `warmup`,
+which compiles in the calling process.
+"""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITCallable, JITFunction
+
+from autotune.targets import INTERPRETER, KNOBS, Target
+
+_jit_run = JITFunction.run
+_signature = functools.lru_cache(maxsize=1024)(inspect.signature)
+
+
+def is_interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One `kernel[grid](*args, **kwargs)`."""
+
+    kernel: Any
+    grid: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        """By name and in order, with defaults and without the compiler's options."""
+        own = {name: value for name, value in self.kwargs.items() if name in self.kernel.arg_names}
+        bound = _signature(self.kernel.fn).bind(*self.args, **own)
+        bound.apply_defaults()
+        return bound.arguments
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """The grid, in three dimensions."""
+        sizes = self.grid(self.arguments) if callable(self.grid) else self.grid
+        return (*map(int, sizes), 1, 1)[:3]
+
+    def run(self) -> Any:
+        return self.kernel.run(*self.args, grid=self.grid, warmup=False, **self.kwargs)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One specialisation of a kernel: all that is needed to compile it, with or without a GPU."""
+
+    key: str
+    kernel: Any
+    target: Any
+    signature: dict[str, Any]
+    constants: dict[Any, Any]
+    attributes: dict[Any, Any]
+    options: dict[str, Any]
+
+    @property
+    def id(self) -> tuple[str, str, str]:
+        return self.kernel.cache_key, str(self.target.arch), self.key
+
+    def compile(self, only_if_cached: bool = False) -> Any:
+        """A `CompiledKernel`, or None if it was wanted only from Triton's disk cache."""
+        kind = triton.compiler.ASTSource
+        if self.kernel.is_gluon():
+            kind = import_module("triton.experimental.gluon._runtime").GluonASTSource
+        source = kind(self.kernel, self.signature, self.constants, self.attributes)
+        if only_if_cached:
+            source.make_ir = _refuse_to_compile
+        with suppress(_WouldCompile):
+            return triton.compile(source, target=self.target, options=self.options)
+
+
+_loaded: dict[tuple[str, str, str], Any] = {}
+
+
+def load(source: Source, grid: tuple[int, ...]) -> Any:
+    if source.id not in _loaded:
+        _loaded[source.id] = source.compile()
+    return _loaded[source.id][grid]
+
+
+def specialise(launch: Launch) -> Source | None:
+    """What a launch would compile, or None if this Triton has no way to say."""
+    if not hasattr(kernel := launch.kernel, "_do_compile"):
+        return None
+    try:
+        _jit_run(_uncompiled_copy(kernel), *launch.args, grid=(1,), warmup=True, **launch.kwargs)
+    except _WouldCompile as found:
+        key, signature, _, constants, options, attributes, *_ = found.args
+        target = driver.active.get_current_target()
+        return Source(key, kernel, target, signature, constants, attributes, vars(options))
+    return None
+
+
+def compile_here(launch: Launch) -> Any:
+    return _jit_run(launch.kernel, *launch.args, grid=(1,), warmup=True, **launch.kwargs)
+
+
+class _WouldCompile(Exception):
+    """Carries the arguments of a compile out of Triton, in place of the compile."""
+
+
+def _refuse_to_compile(*arguments: Any) -> None:
+    raise _WouldCompile(*arguments)
+
+
+@functools.lru_cache(maxsize=1024)
+def _uncompiled_copy(kernel: Any) -> Any:
+    twin = copy.copy(kernel)
+    twin.device_caches = defaultdict(twin.create_binder)
+    twin.pre_run_hooks = []
+    twin._do_compile = _refuse_to_compile
+    return twin
+
+
+class _ThreadOverride:
+    """A value that replaces one of Triton's class attributes, but only for the thread that sets it.
+
+    The class is patched only while some thread has set one, so ordinary launches pay nothing.
+    """
+
+    def __init__(self, owner: Callable[[], type], name: str, wrap: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._wrap = owner, name, wrap
+        self._value: ContextVar[Any] = ContextVar(name, default=None)
+        self._lock = threading.Lock()
+        self._users = 0
+        self.get = self._value.get
+
+    @contextmanager
+    def set(self, value: Any) -> Iterator[None]:
+        with self._lock:
+            if value is not None and not self._users:
+                self._patched = owner = self._owner()
+                self._original = vars(owner)[self._name]
+                setattr(owner, self._name, self._wrap(self._original))
+            self._users += value is not None
+        token = self._value.set(value)
+        try:
+            yield
+        finally:
+            self._value.reset(token)
+            with self._lock:
+                self._users -= value is not None
+                if value is not None and not self._users:
+                    setattr(self._patched, self._name, self._original)
+
+
+def _kernel_class() -> Any:
+    if is_interpreting():
+        return import_module("triton.runtime.interpreter").InterpretedFunction
+    return JITFunction
+
+
+def _diverted(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if (receive := LAUNCH_RECEIVER.get()) is None:
+            return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        with LAUNCH_RECEIVER.set(None):
+            return None if warmup else receive(Launch(kernel, grid, args, kwargs))
+
+    return run
+
+
+LAUNCH_RECEIVER: _ThreadOverride = _ThreadOverride(_kernel_class, "run", _diverted)
+"""A function that is handed each `Launch` in place of its running."""
+DRIVER: _ThreadOverride = _ThreadOverride(
+    lambda: type(driver),
+    "active",
+    lambda original: property(lambda self: DRIVER.get() or original.fget(self)),
+)
+
+
+class OfflineDriver:
+    """As much of a driver as specialising and compiling ask for."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def get_current_target(self) -> Any:
+        return self.target
+
+    def get_current_device(self) -> str:
+        return str(self.target.arch)  # Kernels cache a backend for each device.
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+
+def gpu_target(target: Target) -> GPUTarget:
+    if target.vendor == "amd":
+        return GPUTarget("hip", target.arch, target.wave_size)
+    return GPUTarget("cuda", int(target.arch.removeprefix("sm_")), target.wave_size)
+
+
+def device_limits(index: int) -> tuple[str, int, int]:
+    """The current GPU's architecture, wave size and shared memory, as Triton's loader has them."""
+    gpu = driver.active.get_current_target()
+    arch = gpu.arch if gpu.backend == "hip" else f"sm_{gpu.arch}"
+    return arch, gpu.warp_size, driver.active.utils.get_device_properties(index)["max_shared_mem"]
+
+
+@functools.cache
+def compiler_options() -> frozenset[str]:
+    """The launch options of every installed backend."""
+    modules = [sys.modules[b.compiler.__module__] for b in triton.backends.backends.values()]
+    named = [v for m in modules for name, v in vars(m).items() if name.endswith("Options")]
+    classes = filter(dataclasses.is_dataclass, named)
+    return frozenset(field.name for each in classes for field in dataclasses.fields(each))
+
+
+@functools.cache
+def default_knobs(target: Target) -> dict[str, Any]:
+    """What the compiler takes each knob to be when a launch leaves it out."""
+    if target is INTERPRETER:
+        return {}
+    options = vars(triton.compiler.make_backend(gpu_target(target)).parse_options({}))
+    return {name: value for name, value in options.items() if name in KNOBS}
+
+
+def prepare_to_compile(target: Any = None) -> None:
+    """Fill the caches that a process's first compile would spend half a second on."""
+    import_module("triton.compiler.code_generator")
+    import_module("triton.runtime.cache").triton_key()
+    if target is not None:
+        triton.compiler.make_backend(target).hash()
+
+
+class TooLarge(Exception):
+    """Holds the shared memory that a kernel needs, in bytes."""
+
+
+def become_compile_worker(target: Any, lds_bytes: int) -> None:
+    """Compile for `target` from now on, and raise TooLarge for a kernel that cannot fit.
+
+    Shared memory is final once the module is handed to LLVM, and that is where most of the time
+    goes, the more so for an oversized kernel.
+    """
+    driver.set_active(OfflineDriver(target))
+    llvm = import_module("triton._C.libtriton").llvm
+    to_module = getattr(llvm, "to_module", None)
+    if to_module is None:
+        return
+
+    def checked(module: Any, *args: Any) -> Any:
+        if (needed := module.get_int_attr("ttg.shared") or 0) > lds_bytes:
+            raise TooLarge(needed)
+        return to_module(module, *args)
+
+    llvm.to_module = checked
+
+
+def is_jit(value: object) -> bool:
+    return isinstance(value, JITCallable) and hasattr(value, "fn")
+
+
+def portable_state(kernel: Any) -> dict[str, Any]:
+    """A jit function's fields, less its function and what belongs to this process.
+
+    Its hash is among them, so a copy files its binaries where the original will look for them.
+    """
+    local = {"fn", "__globals__", "_hash_lock", "used_global_vals", "device_caches"}
+    local |= {"pre_run_hooks", "launch_metadata", "CompiledKernel", "compile", "ASTSource"}
+    state = {name: value for name, value in vars(kernel).items() if name not in local}
+    return state | {"hash": kernel.cache_key}
+
+
+def restore_state(kernel: Any, state: dict[str, Any], function: FunctionType) -> None:
+    vars(kernel).update(state, fn=function, __globals__=function.__globals__)
+    vars(kernel).update(_hash_lock=threading.RLock(), used_global_vals={}, launch_metadata=None)
+
+
+@functools.cache
+def mend_interpreter() -> None:
+    """Let Triton 3.6 interpret loops with run-time bounds under numpy 2.4.
+
+    It calls `int` on one-element arrays, which numpy no longer allows.
+    """
+    interpreter = import_module("triton.runtime.interpreter")
+    patch_tensor = getattr(interpreter, "_patch_lang_tensor", None)
+    if patch_tensor is None or patch_tensor.__code__.co_varnames[:2] != ("tensor", "scope"):
+        return
+
+    def patched(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    vars(interpreter)["_patch_lang_tensor"] = patched

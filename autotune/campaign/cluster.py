@@ -1,0 +1,129 @@
+"""A Ray actor for each GPU of a cluster. Each keeps a store of its own, in a temporary folder."""
+
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+
+from autotune import settings
+from autotune.campaign.schedule import Worker
+from autotune.campaign.task import Reply, Task, reply_to
+from autotune.campaign.transfer import Files, SharedResults, pack, stored_files, unpack
+from autotune.errors import DeviceLost, InputError, one_line
+from autotune.store.store import Store
+
+_CONNECT_SECONDS = 5
+_LOCAL_VARIABLES = ("AUTOTUNE_CACHE_DIR", "AUTOTUNE_TABLE", "AUTOTUNE_WORKERS", settings.USAGE_LOG)
+
+
+@contextmanager
+def cluster_workers(address: str, task: Task[Any, Any], most: int) -> Iterator[list[Worker]]:
+    with redirect_stdout(sys.stderr):  # Ray prints its own messages there, from a thread.
+        _connect(address)
+        try:
+            if not (gpus := int(ray.cluster_resources().get("GPU", 0))):
+                raise InputError(f"the Ray cluster at {address} has no GPUs")
+            shared = SharedResults()
+            yield [RayWorker(task, shared) for _ in range(min(gpus, most))]
+        finally:
+            ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.port is not None:  # Ray would try again for minutes.
+            socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+        elif address not in ("auto", "local"):
+            raise ValueError("give auto, HOST:PORT or ray://HOST:PORT")
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot reach Ray at {address}: {cause}") from None
+
+
+class RayWorker:
+    def __init__(self, task: Task[Any, Any], shared: SharedResults) -> None:
+        self.name = "a Ray worker"
+        self._task = task
+        self._shared = shared
+        self._actor: Any = None
+
+    def start(self) -> Reply:
+        ours = {n: v for n, v in os.environ.items() if n.startswith("AUTOTUNE_")}
+        variables = {name: ours[name] for name in ours.keys() - _LOCAL_VARIABLES}
+        table = path.read_bytes() if (path := settings.table()) else None
+        self._seen = 0
+        self._actor = ray.remote(_Actor).options(num_gpus=1, num_cpus=0).remote()
+        try:
+            self.name = ray.get(self._actor.set_up.remote(replace(self._task), variables, table))
+        except RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise InputError(f"{cause}; each node needs this release of autotune") from None
+        return self.run(None)
+
+    def run(self, item: Any) -> Reply:
+        task = self._task
+        unseen, self._seen = self._shared.since(self._seen)
+        files = pack(task.folder, task.files(item))
+        try:
+            reply: Reply
+            running = self._actor.run.remote(item, unseen, files)
+            reply, results, written = ray.get(running, timeout=task.time_limit)
+        except GetTimeoutError:
+            raise task.timed_out() from None
+        except RayError as error:
+            raise DeviceLost(one_line(error)) from None
+        self._shared.add(results)
+        unpack(task.folder, written)
+        return reply
+
+    def stop(self) -> None:
+        if (actor := self._actor) is not None:
+            with suppress(RayError):
+                ray.get(actor.clean_up.remote(), timeout=1)
+            ray.kill(actor)
+
+
+class _Actor:
+    def set_up(self, task: Task[Any, Any], variables: dict[str, str], table: bytes | None) -> str:
+        """Returns the worker's name."""
+        self._home = Path(tempfile.mkdtemp(prefix="autotune-"))
+        self._callers_folder = task.folder
+        self._task = replace(task, folder=self._home / "files")
+        node_id = ray.get_runtime_context().get_node_id()
+        node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
+        os.environ.update(variables, AUTOTUNE_CACHE_DIR=str(self._home / "store"))
+        os.environ["LOCAL_WORLD_SIZE"] = str(int(node["Resources"]["GPU"]))
+        if table is not None:
+            unpack(self._home, {"table": table})
+            os.environ["AUTOTUNE_TABLE"] = str(self._home / "table")
+        return f"{node['NodeManagerHostname']} GPU {ray.get_gpu_ids()[0]}"
+
+    def run(self, item: Any, unseen: Files, files: Files) -> tuple[Reply, Files, Files]:
+        """A reply, with the results that were stored and the files that were written."""
+        task, store = self._task, Store()
+        unpack(store.root, unseen)
+        unpack(task.folder, files)
+        before = stored_files(store).items()
+        reply = reply_to(task, item)
+        if reply.error:  # It should name the caller's file, and not this copy.
+            cause = str(reply.error).replace(str(task.folder), str(self._callers_folder))
+            reply = replace(reply, error=type(reply.error)(cause))
+        changed = dict(stored_files(store).items() - before)
+        written = task.files(item) if task.writes_files else ()
+        return reply, pack(store.root, changed, float("inf")), pack(task.folder, written)
+
+    def clean_up(self) -> None:
+        shutil.rmtree(self._home, ignore_errors=True)

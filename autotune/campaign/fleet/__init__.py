@@ -1,1 +1,0 @@
-"""Running a task over many shapes: here, on each GPU of this machine, or on a Ray cluster."""

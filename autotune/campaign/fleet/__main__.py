@@ -1,3 +1,0 @@
-from autotune.campaign.fleet.local import main
-
-main()

@@ -1,0 +1,58 @@
+"""Timing every config of a space, to make a landscape that searches can be replayed on."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from autotune.backends.current import current_backend
+from autotune.errors import InputError
+from autotune.inputs.shape import Shape
+from autotune.ops.workload import Workload
+from autotune.search.bench import Outcome
+from autotune.search.landscape import as_recorded, read_landscape, write_landscape
+from autotune.space.space import list_points
+from autotune.space.values import Point
+from autotune.targets import INTERPRETER
+from autotune.tuning.bench import KernelBench
+from autotune.tuning.bound_call import BoundCall
+
+BATCH = 128
+
+
+class LandscapeWriter:
+    """Adds to a landscape file batch by batch. Rows that it already holds are not timed again."""
+
+    def __init__(self, path: Path, samples: int, on_batch: Callable[[str, int, int], None]) -> None:
+        if not path.parent.is_dir():
+            raise InputError(f"there is no folder {path.parent}")
+        self._path = path
+        self._samples = samples
+        self._on_batch = on_batch
+        self.landscape = read_landscape(path) if path.exists() else {}
+
+    def add(self, workload: Workload, shape: Shape) -> None:
+        backend = current_backend()
+        settings = [str(value).removeprefix("torch.") for value in workload.settings.values()]
+        # A landscape has no other place to say that its times are not a GPU's.
+        label = ["interpreted"] if backend.target is INTERPRETER else []
+
+        def time_all(bound: BoundCall) -> Point:
+            return self._add(bound, " ".join([*label, bound.tunable.name, *settings, shape.text]))
+
+        workload.run(shape, backend, time_all)
+
+    def _add(self, bound: BoundCall, problem: str) -> Point:
+        """Returns the call's fastest config, so that the workload can go on."""
+        domain = bound.domain
+        points = list_points(domain)
+        timings = self.landscape.setdefault(problem, {})
+        todo = [point for point in points if as_recorded(point) not in timings]
+        outcomes: dict[Point, Outcome] = {}
+        with KernelBench(bound).open(bound.options.isolate and bool(todo)) as bench:
+            for done in range(0, len(todo), BATCH):
+                outcomes |= bench.measure(todo[done : done + BATCH], self._samples)
+                for point, outcome in outcomes.items():
+                    timed = outcome.same_as or point
+                    timings[as_recorded(point)] = (bench.failure(timed) or outcomes[timed]).samples
+                write_landscape(self._path, self.landscape)
+                self._on_batch(problem, len(outcomes), len(todo))
+        return min(points, key=lambda p: min(timings[as_recorded(p)], default=float("inf")))

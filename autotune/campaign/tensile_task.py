@@ -1,0 +1,165 @@
+"""TensileLite's search, from a GEMM's race to its logic file, as a task for many GEMMs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from autotune import rocm, settings
+from autotune.campaign.race_task import MOST_RUNS, amd_gpus
+from autotune.campaign.task import Gpus, Task
+from autotune.errors import InputError
+from autotune.files.text import write_atomically
+from autotune.hipblaslt.program import BenchProgram
+from autotune.hipblaslt.race import Race
+from autotune.hipblaslt.racing import race_gemm
+from autotune.inputs.bench_commands import PROGRAM
+from autotune.inputs.demand import Demand
+from autotune.store.store import Store
+from autotune.tensilelite.config import RunSetup
+from autotune.tensilelite.names import arch_of
+from autotune.tensilelite.parts import Part, arch_named, find_part
+from autotune.tensilelite.runner import Runner, find_command
+from autotune.tensilelite.starts import Start, pin_starts
+from autotune.tensilelite.trajectory import (
+    KernelSearch,
+    RoundConfig,
+    Step,
+    Trajectory,
+    advice,
+    write_rounds,
+)
+from autotune.tensilelite.tree import Tree
+from autotune.terminal import duration, progress
+
+_WORTH_KEEPING = ("winner.yaml", "logic-*/*", "runs/*/*", "runs/*/out/3_LibraryLogic/*")
+
+
+class GemmFolder(NamedTuple):
+    demand: Demand
+    subfolder: str
+
+    def __str__(self) -> str:
+        return str(self.demand)
+
+
+class Searched(NamedTuple):
+    item: GemmFolder
+    part: Part
+    trajectory: Trajectory
+    """Its paths are relative to the task's folder, which a worker has elsewhere."""
+
+    def within(self, folder: Path) -> Trajectory:
+        config, logic = self.trajectory.config, self.trajectory.logic
+        return replace(self.trajectory, config=folder / config, logic=logic and folder / logic)
+
+
+@dataclass
+class TensileTask(Task[GemmFolder, Searched]):
+    starts: list[str] | None
+    rounds: list[str]
+    lean: bool
+    tree: Path | None
+    python: str
+    command: str | None
+    client: Path | None
+    bench: Path | None
+    logic: Path | None
+    arch: str | None
+    partition: str | None
+    cu_count: int | None
+    device: int | None
+    workspace: int | None
+    seconds: float
+    retune: bool
+
+    writes_files = True
+
+    @cached_property
+    def _tree(self) -> Tree | None:
+        return Tree(self.tree, self.python) if self.tree else None
+
+    def gpus(self) -> Gpus:
+        return amd_gpus(self.device)
+
+    def prepare(self) -> None:
+        self._runner(self.folder)
+
+    def _runner(self, folder: Path) -> Runner:
+        command, afresh = find_command(self.command, self._tree), self.retune or settings.retune()
+        return Runner(command, folder, self.seconds, self.client, afresh, progress)
+
+    def run(self, item: GemmFolder) -> Searched:
+        folder, race, device = self.folder / item.subfolder, None, self.device or 0
+        if self.bench is not None or rocm.find_program(PROGRAM) is not None:
+            bench = BenchProgram(self.bench, device)
+            race = race_gemm(item.demand, bench, self.workspace, report=progress)[0]
+        setup, starts = self._pin(item.demand, race, rocm.gpu_at(device))
+        folder.mkdir(parents=True, exist_ok=True)
+        tuning = KernelSearch(setup, self._runner(folder), self._tree, race, folder)
+        try:
+            with FileLock(folder / ".lock", timeout=0):
+                found = tuning.run(starts, self.rounds, _show_step)
+        except Timeout:
+            raise InputError(f"another search is running in {folder}") from None
+        config = found.config.relative_to(self.folder)
+        logic = found.logic and found.logic.relative_to(self.folder)
+        return Searched(item, setup.part, replace(found, config=config, logic=logic))
+
+    def receive(self, value: Searched) -> None:
+        lines = [*advice(value.within(self.folder), value.part), ""]
+        write_atomically(self.folder / value.item.subfolder / "advice.txt", "\n".join(lines))
+
+    def write_configs(self, item: GemmFolder) -> list[RoundConfig]:
+        """Write the rounds' configs, from a stored race if there is one. It needs no GPU."""
+        races = [
+            race for race in Store().select(Race).values() if race.gemm.id == item.demand.gemm.id
+        ]
+        fitting = [r for r in races if not self.arch or r.library.gfx == arch_named(self.arch)]
+        setup, starts = self._pin(item.demand, max(fitting, key=lambda r: r.date, default=None))
+        (folder := self.folder / item.subfolder).mkdir(parents=True, exist_ok=True)
+        return write_rounds(setup, starts[0].kernel, self.rounds, self._tree, folder)
+
+    def _pin(
+        self, demand: Demand, race: Race | None, here: rocm.Gpu | None = None
+    ) -> tuple[RunSetup, list[Start]]:
+        names = self.starts or (race and [each.name for each in race.replayed if each.name])
+        if not names:
+            raise InputError(
+                f"name a solution with --start, or let {PROGRAM} race for one (--bench)"
+            )
+        arch, cu_count, device = self.arch, self.cu_count, self.device or 0
+        if race is not None and not (arch or self.partition):
+            arch, cu_count = race.library.gfx, cu_count or race.library.cu_count
+        arch = arch or (here.arch if here else arch_of(names[0]))
+        return pin_starts(
+            names,
+            demand.gemm,
+            find_part(arch, self.partition, cu_count, device),
+            workspace=demand.workspace_bytes(self.workspace),
+            device=device,
+            lean=self.lean,
+            logic=self.logic,
+            tree=self._tree,
+        )
+
+    def cost(self, item: GemmFolder) -> float:
+        return item.demand.gemm.work.flops
+
+    def allowed_seconds(self) -> float:
+        return MOST_RUNS * self.seconds
+
+    def files(self, item: GemmFolder | None) -> Iterable[Path]:
+        """Enough to resume and to deploy. The built kernels stay where they were made."""
+        for pattern in _WORTH_KEEPING:
+            yield from (self.folder / item.subfolder).glob(pattern) if item else ()
+
+
+def _show_step(step: Step) -> None:
+    outcome = f"adopted {step.kernel}" if step.adopted else "kept"
+    progress(f"{step.round}: {step.timed} timed, {duration(step.us)}, {outcome}")
+    for note in step.notes:
+        progress(f"{step.round}: {note}")

@@ -1,0 +1,109 @@
+"""Tuning a workload for one shape, and timing its winners beside the vendor library."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from msgspec import structs
+
+from autotune.backends.current import current_backend
+from autotune.backends.timing import Arm
+from autotune.campaign.triton_task import TritonTask
+from autotune.errors import TuningError
+from autotune.inputs.shape import Shape
+from autotune.ops.comparison import compare
+from autotune.runtime.choice import Choice
+from autotune.search.verdict import judge
+from autotune.space.values import Point
+from autotune.store.records import Measurement, Problem, Result
+from autotune.store.store import Store
+from autotune.targets import INTERPRETER, Work
+from autotune.tuning.bench import KernelBench
+from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.options import call_by_name
+
+
+@dataclass(frozen=True)
+class TunedShape:
+    shape: Shape
+    problem: Problem
+    result: Result
+    work: Work
+    is_fresh: bool
+
+
+class TuneTask(TritonTask[Shape, list[TunedShape]]):
+    def check(self, items: Sequence[Shape]) -> None:
+        for shape in items:
+            self.workload.arguments(shape, "cuda")
+
+    def cost(self, item: Shape) -> float:
+        return math.prod(item.sizes.values())
+
+    def run(self, item: Shape) -> list[TunedShape]:
+        """One entry for each problem that the workload poses for this shape."""
+        chosen: dict[str, tuple[BoundCall, Choice]] = {}
+
+        def choose(bound: BoundCall) -> Point:
+            choice = self.winner_for(bound)
+            # A copy, since the original remembers the state from before the winner's launch.
+            chosen.setdefault(choice.problem.id, (replace(bound), choice))
+            return choice.point
+
+        returned = self.workload.run(item, backend := current_backend(), choose)
+        # The library does the work of the whole function, so it is no rival to one call of several.
+        is_rival = callable(returned) and len(chosen) == 1 and backend.target is not INTERPRETER
+        library: Any = returned if is_rival else None
+        return [_tuned_shape(item, *entry, library) for entry in chosen.values()]
+
+
+def _tuned_shape(
+    shape: Shape, bound: BoundCall, choice: Choice, library: Callable[[], object] | None
+) -> TunedShape:
+    result = choice.result
+    assert result is not None
+    is_this_call = result.sizes == bound.sizes and result.config == choice.point.data
+    if not is_this_call or (library is not None and result.library is None):
+        result = _timed_again(bound, choice, result, library)
+    result = structs.replace(result, name=shape.name or result.name)
+    if is_this_call and result != choice.result:
+        with Store().editing(choice.problem) as record:
+            if (stored := record.result_for(result.space)) and stored.config == result.config:
+                record.adopt(structs.replace(result, flaws=stored.flaws))
+    if bound.options.work is None:
+        work = Work(bytes=sum(tensor.nbytes for tensor in bound.call.tensors.values()))
+    else:
+        work = call_by_name(bound.options.work, bound.call.named)
+    return TunedShape(shape, choice.problem, result, work, choice.lookup == "raced")
+
+
+def _timed_again(
+    bound: BoundCall, choice: Choice, result: Result, library: Callable[[], object] | None
+) -> Result:
+    """A result with fresh figures for this very call."""
+    start = bound.domain.find(result.start) or bound.domain.start
+    # Only what the search has survived is launched here, so this needs no isolation.
+    has_start = result.gain is not None and start.data == result.start != choice.point.data
+    points = {"winner": choice.point} | ({"start": start} if has_start else {})
+    with KernelBench(bound).open() as bench:
+        bench.check([*points.values()])
+        if failure := bench.failure(choice.point):
+            if failure.status == "wrong":
+                with Store().editing(choice.problem) as record:
+                    record.add([Measurement(choice.point.data, "wrong", failure.reason)])
+            raise TuningError(f"the stored config {choice.point} fails here: {failure.reason}")
+        arms = {name: bench.arms[p] for name, p in points.items() if not bench.failure(p)}
+        comparison = compare(arms | ({"library": Arm(library)} if library else {}), bench.timer)
+    winner = comparison.arms[0]
+    tie = judge(winner.samples, winner.samples) if start == choice.point else None
+    return structs.replace(
+        result,
+        config=choice.point.data,
+        sizes=bound.sizes,
+        us=winner.us,
+        spread=winner.spread,
+        start=start.data,
+        gain=tie or comparison.gain("winner", "start"),
+        library=comparison.gain("winner", "library"),
+    )

@@ -1,0 +1,1 @@
+"""Keeping trials from changing what the caller can see, and wrong configs from winning."""

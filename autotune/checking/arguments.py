@@ -1,0 +1,60 @@
+"""Finding the tensors, flags and other values inside a call's arguments."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autotune.members import EVERY_FIELD, Names, members
+
+_NO_NAMES: Names = frozenset()
+
+
+def is_leaf(value: Any) -> bool:
+    """Whether a value counts whole, rather than by its members."""
+    if isinstance(value, torch.Tensor | int | float | str | enum.Enum | None):
+        return True
+    is_library_value = type(value).__module__.startswith(("triton.", "numpy"))
+    is_code = callable(value) and hasattr(value, "__name__")
+    return is_library_value or is_code or isinstance(value, torch.dtype)
+
+
+def walk(value: Any, path: str = "", names: Names = _NO_NAMES) -> Iterator[tuple[str, Any]]:
+    """A value and all that it holds, each with a path such as `state.sums[0]`."""
+    return _walk(value, path, names, set())
+
+
+def _walk(value: Any, path: str, names: Names, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    yield path, value
+    if not is_leaf(value) and id(value) not in seen:
+        seen.add(id(value))
+        is_container = isinstance(value, tuple | list | dict | set | frozenset)
+        for key, member in members(value, names).items():
+            yield from _walk(
+                member, path + (f"[{key}]" if is_container else f".{key}"), names, seen
+            )
+        if is_container:  # One may be passed twice, and then counts twice.
+            seen.remove(id(value))
+
+
+def tensor_of(value: Any) -> torch.Tensor | None:
+    """A tensor, or the one behind a descriptor or `triton.reinterpret`."""
+    if isinstance(value, torch.Tensor):
+        return value
+    base = getattr(value, "__dict__", {}).get("base")
+    return base if isinstance(base, torch.Tensor) else None
+
+
+def tensors_in(value: Any, path: str = "", names: Names = _NO_NAMES) -> dict[str, torch.Tensor]:
+    found = ((at, tensor_of(member)) for at, member in walk(value, path, names))
+    return {at: tensor for at, tensor in found if tensor is not None}
+
+
+def returned_tensors(value: Any, path: str) -> dict[str, torch.Tensor]:
+    return tensors_in(value, path, EVERY_FIELD)
+
+
+def argument_of(path: str) -> str:
+    """`xs` for `xs[0]`, and `state` for `state.total`."""
+    return path.partition("[")[0].partition(".")[0]

@@ -1,0 +1,125 @@
+"""Checking every output of one call, for each config."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autotune.checking.arguments import argument_of, returned_tensors
+from autotune.checking.closeness import mismatches, tolerance_for
+from autotune.checking.inconclusive import flaw_of, is_blank
+from autotune.checking.judges import Judge, ReferenceJudge, VoteJudge
+from autotune.checking.saved_tensors import Output, SavedTensors
+from autotune.errors import InputError, unknown
+from autotune.space.values import Point
+
+RETURNED = "return"
+"""The name of a tuned function's result."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What one launch of a config did."""
+
+    outputs: dict[str, Output]
+    overruns: bool
+    """Whether it writes beside a view that it is given."""
+
+
+class Checker:
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        chosen: bool | Collection[str],
+        tolerance: float | None,
+        inputs_hold_nan: Callable[[], bool],
+    ) -> None:
+        self._tensors, self._chosen, self._tolerance = tensors, chosen, tolerance
+        self._inputs_hold_nan = functools.cache(inputs_hold_nan)
+        self._judges: dict[str, Judge] = {}
+        self._has_reference = False
+        self._overruns: dict[Point, bool] = {}
+
+    def expect(self, reference: Callable[[], Any]) -> list[torch.Tensor]:
+        """Judge by a reference in place of the vote. Returns the arguments that it names."""
+        tensors = self._tensors
+        versions = {name: t._version for name, t in tensors.items() if not t.is_inference()}
+        returned = reference()
+        for name, version in versions.items():
+            if tensors[name]._version != version:
+                raise InputError(f"the reference changed {name}; it must work on a clone")
+        expected: dict[str, torch.Tensor] = {}
+        for name, value in (
+            returned if isinstance(returned, Mapping) else {RETURNED: returned}
+        ).items():
+            expected |= returned_tensors(value, name)
+        if not expected:
+            raise InputError("the reference must return {argument name: expected tensor}")
+        for name, tensor in expected.items():
+            if name in tensors and tensor.shape != tensors[name].shape:
+                shapes = f"{list(tensor.shape)}, and the argument's is {list(tensors[name].shape)}"
+                raise InputError(f"the reference's {name} has shape {shapes}")
+            if name not in tensors and argument_of(name) != RETURNED:
+                raise InputError(f"the reference returns an {unknown('tensor', name, tensors)}")
+            # A copy, since the reference may return one of the arguments that trials overwrite.
+            self._judges[name] = ReferenceJudge(
+                tensor.to(tensors.get(name, tensor).device, copy=True)
+            )
+        self._has_reference = True
+        return [tensors[name] for name in expected if name in tensors]
+
+    def submit(
+        self, point: Point, observe: Callable[[], Observation], instructions: list[str | None]
+    ) -> None:
+        """`instructions` are the matrix instructions of the config's code."""
+        seen, again = observe(), functools.cache(observe)
+        missing = {*map(argument_of, self._judges.keys() - seen.outputs.keys())}
+        if self._has_reference and RETURNED in missing:
+            raise InputError(
+                "the reference gives a result that the kernel does not return; "
+                "for outputs among the arguments, return {argument name: expected tensor}"
+            )
+        self._overruns[point] = seen.overruns
+        operands = {tensor.dtype for tensor in self._tensors.values()}
+        for name, output in seen.outputs.items():
+            is_chosen = self._chosen is True or argument_of(name) in (self._chosen or ())
+            if is_chosen and not self._has_reference and name not in self._judges:
+                self._judges[name] = VoteJudge(self._inputs_hold_nan)
+            if judge := self._judges.get(name):
+                tolerance = self._tolerance
+                if tolerance is None:
+                    tolerance = tolerance_for(output.values.dtype, operands, instructions)
+                judge.submit(point, output, tolerance, lambda name=name: again().outputs[name])  # type: ignore[misc]
+
+    def fault(self, point: Point) -> str | None:
+        """Why a config must not win, if it must not."""
+        if fault := self._output_fault(point):
+            return fault
+        within = (other for other, overruns in self._overruns.items() if not overruns)
+        if self._overruns.get(point) and not all(map(self._output_fault, within)):
+            return "it writes beside a view that other configs stay within"
+        return None
+
+    def _output_fault(self, point: Point) -> str | None:
+        faults = ((name, judge.fault(point)) for name, judge in self._judges.items())
+        return next((f"{name} {fault}" for name, fault in faults if fault), None)
+
+    def doubts(self, point: Point) -> dict[str, str]:
+        """The outputs on which a config without a fault is still unchecked, with the reasons."""
+        doubts = ((name, judge.doubt(point)) for name, judge in self._judges.items())
+        return {name: doubt for name, doubt in doubts if doubt}
+
+
+@functools.cache
+def load_checking_kernels(dtype: torch.dtype, device: torch.device) -> None:
+    """torch loads each of its kernels on first use. Have that happen while the workers start."""
+    with suppress(RuntimeError):  # torch does no arithmetic on some dtypes.
+        tensor = torch.ones(64, 64, dtype=dtype, device=device)
+        (saved := SavedTensors({"": tensor}, lambda size: True)).save(tensor)
+        output = saved.take_outputs(lambda: None, [""])[""]
+        mismatches(output.values, tensor, 0.1).any()
+        is_blank(output)
+        flaw_of(tensor)

@@ -1,0 +1,68 @@
+"""Running host code while seeing each of its launches and torch operations."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autotune.backends.triton_api import LAUNCH_RECEIVER, Launch
+from autotune.checking.arguments import tensors_in
+from autotune.checking.tensors import allocation_of
+
+_ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+class Observer(TorchDispatchMode):
+    """Serves one run. Memory that the run did not allocate is the caller's, wherever it is held."""
+
+    def __init__(self, fill: float) -> None:
+        """New floating-point memory gets `fill`, and other new memory gets zeros."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._fill = fill
+        self._allocated: set[int] = set()
+
+    def on_launch(self, launch: Launch) -> Any:
+        raise NotImplementedError
+
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """Called for every operator. `given` holds its arguments by name."""
+        raise NotImplementedError
+
+    def run(self, host_code: Callable[[], Any]) -> Any:
+        with LAUNCH_RECEIVER.set(self.on_launch), self:
+            return host_code()
+
+    def callers(self, value: Any) -> list[torch.Tensor]:
+        """Those of the tensors in a value that are the caller's."""
+        return [t for t in tensors_in(value).values() if allocation_of(t) not in self._allocated]
+
+    @staticmethod
+    def outputs(operator: Any, given: dict[str, Any]) -> list[Any]:
+        """The arguments that an operator writes to."""
+        formals = operator._schema.arguments
+        return [given.get(f.name) for f in formals if f.alias_info and f.alias_info.is_write]
+
+    @staticmethod
+    def touches_no_data(operator: Any) -> bool:
+        return bool(operator.is_view) or operator.overloadpacket.__name__ in _ALLOCATORS
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Else the first operation spends seconds on importing Dynamo.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = partial(func, *args, **(kwargs := kwargs or {}))
+        if LAUNCH_RECEIVER.get() != self.on_launch:  # It is our own work, or a nested search's.
+            return run()
+        given = dict(zip((formal.name for formal in func._schema.arguments), args, strict=False))
+        given |= kwargs
+        name = func.overloadpacket.__name__
+        # `torch.tensor` hands its new memory to `lift_fresh`.
+        old = {allocation_of(t) for t in tensors_in(given).values() if name != "lift_fresh"}
+        result = self.on_operation(func, given, run)
+        self._allocated |= {*map(allocation_of, tensors_in(result).values())} - old
+        if name in _ALLOCATORS:
+            result.fill_(self._fill if result.is_floating_point() else 0)
+        return result

@@ -1,0 +1,61 @@
+"""The memory that a tensor covers, and its layout."""
+
+from typing import NamedTuple
+
+import torch
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Span(NamedTuple):
+    """The addresses from a tensor's first byte to just past its last."""
+
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Span":
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        elements = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+        return cls(tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size())
+
+    def overlaps(self, other: "Span") -> bool:
+        return max(self.start, other.start) < min(self.end, other.end)
+
+
+def allocation_of(tensor: torch.Tensor) -> int:
+    """The address of the allocation that it is a view of."""
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+
+
+def whole_allocation(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def view_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+    """The same view, of another tensor's allocation. Autograd does not link it to either."""
+    place = int(tensor.storage_offset()), tensor.shape, tensor.stride()
+    return tensor.new_empty(0).set_(memory.untyped_storage(), *place)
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+
+
+def comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """torch does little arithmetic on 8-bit floats."""
+    return tensor.float() if tensor.element_size() == 1 and tensor.is_floating_point() else tensor
+
+
+def layout_of(tensor: torch.Tensor) -> str:
+    """A tensor's dtype and the order of its dimensions in memory, whatever their sizes."""
+    strides = tensor.stride()
+    moving = [axis for axis, size in enumerate(tensor.shape) if size != 1]
+    order = sorted(moving, key=lambda axis: -strides[axis])
+    if order == moving:
+        layout = "row-major"
+    else:
+        layout = "column-major" if tensor.ndim == 2 else "order " + ",".join(map(str, order))
+    if order and strides[order[-1]] != 1 and 1 not in strides:
+        layout += ", strided"
+    return f"{str(tensor.dtype).removeprefix('torch.')} {tensor.ndim}D {layout}"

@@ -1,0 +1,1 @@
+"""Operations, the arms that compute them, and the comparison of arms."""

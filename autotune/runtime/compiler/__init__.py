@@ -1,1 +1,0 @@
-"""Compiling in worker processes, and reading what the compiler made. None of it needs torch."""

@@ -1,3 +1,0 @@
-from autotune.runtime.compiler.server import main
-
-main()

@@ -1,0 +1,51 @@
+"""Finding a call's config among stored results."""
+
+from autotune.fingerprint import digest
+from autotune.runtime.choice import Choice
+from autotune.runtime.fallback import first_that_fits
+from autotune.store.records import Problem, Record, Result, now
+from autotune.store.store import Store
+from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.builder import Builder
+
+_PROCESS_BEGAN = now()
+
+Variant = str
+"""Names a problem of its own, for a call that its bucket's record cannot serve."""
+
+
+class Records:
+    """The records that this process has used. They serve even if the store cannot be written."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, Record] = {}
+
+    def look_up(
+        self, bound: BoundCall, problem: Problem, store: Store, retune: bool
+    ) -> Choice | Variant | None:
+        """None if the problem has yet to be tuned."""
+        space = bound.domain.outline()
+
+        def result_in(record: Record | None) -> Result | None:
+            result = record and record.result_for(space)
+            # What any process has tuned since this one began is fresh, so ranks that retune agree.
+            return result if result and (not retune or result.date >= _PROCESS_BEGAN) else None
+
+        if (result := result_in(self.by_id.get(problem.id))) is None:
+            self.by_id[problem.id] = store.load(problem)
+            result = result_in(self.by_id[problem.id])
+        return _choice(bound, self.by_id[problem.id], result) if result else None
+
+
+def _choice(bound: BoundCall, record: Record, result: Result) -> Choice | Variant:
+    builder, point = Builder(bound), bound.domain.find(result.config)
+    build = None if point is None else builder.trace(point)
+    if build is None or build.failure or build.trace.specialisation != result.specialisation:
+        point = first_that_fits(bound, [result.config, *record.runners_up()], record.rejected())
+    if point is None:
+        return digest([bound.sizes, builder.trace(bound.domain.start).trace.specialisation])
+    # A kernel that the search never launched, or has been edited since, was never checked.
+    kernels = builder.trace(point).trace.fingerprints
+    if result.kernels is not None and not kernels.issubset(result.kernels):
+        return digest([record.problem.variant, sorted(kernels)])
+    return Choice(point, record.problem, "hit", result)

@@ -1,1 +1,0 @@
-"""First launches in another process, where a crash or an endless kernel does no harm."""

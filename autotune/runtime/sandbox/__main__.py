@@ -1,3 +1,0 @@
-from autotune.runtime.sandbox.worker import main
-
-main()

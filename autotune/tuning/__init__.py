@@ -1,0 +1,1 @@
+"""One problem, from a call to a stored winner."""

@@ -1,0 +1,130 @@
+"""The bench that times a Triton kernel on a backend."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+
+from autotune import settings
+from autotune.backends.timing import Arm, CustomTimer, Timer
+from autotune.search.bench import ROUND_SIZE, Outcome
+from autotune.space.values import Point
+from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.options import call_by_name
+from autotune.tuning.trials import Trials
+
+SLOW_FACTOR = 1.5
+"""A config this many times slower than the best after one sample gets no more."""
+CONFIRMATION_US = 2e5
+"""Slow kernels get fewer samples, to keep a confirmation near this long."""
+FEWEST_CONFIRMATIONS = 11
+LIST_BATCH = 128
+"""Where all will be tried, there is nothing to learn from pausing often."""
+
+
+class KernelBench:
+    def __init__(
+        self,
+        bound: BoundCall,
+        recompile: bool = False,
+        watch: Callable[[Point], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """`watch` is entered around each point's first launch."""
+        self._bound, self._watch = bound, watch
+        self.trials = Trials(bound, recompile)
+        self.builder = self.trials.builder
+        self.arms: dict[Point, Arm] = {}
+        self._last_us: dict[Point, float] = {}
+        self._failed: dict[Point, Outcome] = {}
+        self._fastest_possible = 0.0
+        if bound.options.work is not None and bound.options.do_bench is None:
+            work = call_by_name(bound.options.work, bound.call.named)
+            self._fastest_possible = bound.backend.target.fastest_possible_us(work)
+
+    @cached_property
+    def timer(self) -> Timer:
+        do_bench = self._bound.options.do_bench
+        return CustomTimer(do_bench) if do_bench else self._bound.backend.new_timer()
+
+    @contextmanager
+    def open(self, isolate: bool = False) -> Iterator["KernelBench"]:
+        with self.trials.open(isolate):
+            self.trials.run_reference()
+            yield self
+
+    def take(
+        self, incumbent: Point, candidates: Iterator[Point], most: int, deadline: float
+    ) -> list[Point]:
+        """The first candidates to be compiled. The next few go on compiling during the round."""
+        if self._bound.options.tries_all:
+            return list(itertools.islice(candidates, LIST_BATCH))
+        count = min(most, ROUND_SIZE)
+        window = [incumbent, *itertools.islice(candidates, min(most, count + settings.workers()))]
+        ready = self.builder.compile_ahead(
+            [point for point in window if point not in self._failed], count + 1, deadline
+        )
+        return [point for point in window[1:] if point in ready or point in self._failed][:count]
+
+    def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
+        points = self.check(points, deadline)
+        samples = self._measure(points, 1)
+        best = min((min(times) for times in samples.values()), default=0)
+        close = [p for p in samples if samples[p][0] <= SLOW_FACTOR * best or p == points[0]]
+        if more := self.timer.sweep_samples - 1:
+            for point, times in self._measure(close, more, warm=True).items():
+                samples[point] += times
+        return self._outcomes(points, samples)
+
+    def confirm(self, points: Sequence[Point]) -> dict[Point, Outcome]:
+        pass_us = sum(self._last_us.get(point, 0) for point in points)
+        affordable = max(FEWEST_CONFIRMATIONS, int(CONFIRMATION_US / (pass_us or 1)))
+        return self.measure(points, min(self.timer.confirm_samples, affordable))
+
+    def measure(self, points: Sequence[Point], samples: int) -> dict[Point, Outcome]:
+        points = self.check(points)
+        return self._outcomes(points, self._measure(points, samples))
+
+    def check(self, points: Sequence[Point], deadline: float = float("inf")) -> list[Point]:
+        """Build and check the points that are new, and return those that are ready."""
+        builds = self.builder.build([p for p in points if p not in self._failed], deadline)
+        for point, build in builds.items():
+            if point in self.arms:
+                continue
+            if point != points[0] and time.monotonic() > deadline:
+                break
+            with nullcontext() if build.failure else self._watch(point):
+                if failure := build.failure or self.trials.first_launch(point, build):
+                    self._failed[point] = failure
+                else:
+                    self.arms[point] = self.trials.arm(build)
+        return [point for point in points if point in self.arms or point in self._failed]
+
+    def exclude(self, failures: Mapping[Point, Outcome]) -> None:
+        """Take these points' failures as known, and neither compile nor launch them."""
+        self._failed |= failures
+
+    def failure(self, point: Point) -> Outcome | None:
+        """Why a point that was tried is out. Later votes can still turn against it."""
+        if point not in self._failed and (fault := self.trials.checker.fault(point)):
+            return Outcome("wrong", fault)
+        return self._failed.get(point)
+
+    def _measure(
+        self, points: Sequence[Point], samples: int, warm: bool = False
+    ) -> dict[Point, tuple[float, ...]]:
+        arms = {point: self.arms[point] for point in points if self.failure(point) is None}
+        if arms and not warm:
+            self.timer.warm_up(next(iter(arms.values())))
+        return self.timer.measure(arms, samples)
+
+    def _outcomes(
+        self, points: Sequence[Point], samples: Mapping[Point, tuple[float, ...]]
+    ) -> dict[Point, Outcome]:
+        for point, times in samples.items():
+            self._last_us[point] = median = statistics.median(times)
+            if median < self._fastest_possible:
+                least = f"the {self._fastest_possible:.1f} us that the hardware's peak allows"
+                self._failed[point] = Outcome("wrong", f"took {median:.1f} us, less than {least}")
+        return {point: self.failure(point) or Outcome(samples=samples[point]) for point in points}

@@ -1,0 +1,112 @@
+"""One call, with its backend and the configs that are open to it there."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import triton
+
+from autotune.backends.backend import Backend
+from autotune.checking.host_state import HostState
+from autotune.errors import InputError
+from autotune.fingerprint import fingerprint
+from autotune.space.domain import Domain
+from autotune.space.list_domain import ListDomain
+from autotune.space.rules import LAUNCH_RULES
+from autotune.space.space import list_points, to_config
+from autotune.space.values import Point
+from autotune.targets import Target
+from autotune.tuning.options import Options
+from autotune.tuning.tunable import Call, Candidate, Tunable
+
+
+@dataclass(frozen=True)
+class BoundCall:
+    tunable: Tunable
+    call: Call
+    backend: Backend
+    domain: Domain
+    listed: Mapping[Point, triton.Config]
+    """The user's own `Config` objects, which carry hooks that no store could hold."""
+
+    @property
+    def options(self) -> Options:
+        return self.tunable.options
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        return self.call.sizes(self.options.key)
+
+    @cached_property
+    def host_state(self) -> HostState:
+        """As it is before the first run."""
+        tunable, options = self.tunable, self.options
+        hooks = (options.pre_hook, options.post_hook, *(c.pre_hook for c in self.listed.values()))
+        may_draw = tunable.has_host_code or options.reference or any(hooks)
+        generators = [random, np.random, *self.backend.generators()] if may_draw else []
+        return HostState((*self.call.named.values(),), tunable.function, tunable.names, generators)
+
+    def candidate(self, point: Point) -> Candidate:
+        config = self.listed.get(point) or to_config(point, self.backend.target)
+        return self.tunable.candidate(config, self.backend.target)
+
+    def launch(self, candidate: Candidate) -> Any:
+        call = self.call
+        return self.tunable.launcher(candidate, call)(call.args, call.kwargs, call.grid)
+
+
+def bind(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:
+    tunable.refuse_tuned_arguments(call)
+    options, target = tunable.options, backend.target
+    configs, regime = options.configs, None
+    if options.space is not None:
+        arguments = {n: v for n, v in call.named.items() if n not in options.tuned_names}
+        product = options.space.bind(target, arguments, tunable.parameters)
+        if not options.prune_configs_by:
+            return BoundCall(tunable, call, backend, product, {})
+        # Triton's pruning callbacks can only be given a list.
+        points = dict.fromkeys([product.start, *list_points(product)])
+        configs, regime = [to_config(point, target) for point in points], product.regime
+
+    listed = {point_of(config): config for config in configs}
+    kept = {point_of(config): config for config in prune(tunable, call, configs)}
+    reasons = {point: _unlaunchable(point, target) for point in kept}
+    reasons |= {point: "prune_configs_by" for point in listed if point not in kept}
+    domain = ListDomain(listed, reasons, fingerprint((*options.prune_configs_by.items(),)), regime)
+    return BoundCall(tunable, call, backend, domain, listed | kept)
+
+
+def point_of(config: triton.Config) -> Point:
+    values = config.all_kwargs()
+    if values.get("num_ctas") == 1:
+        del values["num_ctas"]
+    return Point(values | ({"pre_hook": config.pre_hook} if config.pre_hook else {}))
+
+
+def _unlaunchable(point: Point, target: Target) -> str | None:
+    scope = {**target.facts, "num_warps": point.get("num_warps", 4)}
+    return next((rule.name for rule in LAUNCH_RULES if not rule.holds(scope)), None)
+
+
+def prune(tunable: Tunable, call: Call, configs: Sequence[triton.Config]) -> list[triton.Config]:
+    """Apply `prune_configs_by` as Triton does: positional arguments in a dict, keywords apart."""
+    kept, options = list(configs), tunable.options
+    positional = dict(zip(tunable.parameters, call.args, strict=False))
+    keywords = {"grid": call.grid, "warmup": False, **call.kwargs}
+    if early_prune := options.prune_configs_by.get("early_config_prune"):
+        kept = list(early_prune(kept, positional, **keywords) or ())
+        if not kept:
+            raise InputError(f"early_config_prune left {tunable.name} no config")
+    if model := options.prune_configs_by.get("perf_model"):
+        top_k = options.prune_configs_by.get("top_k", 1.0)
+        if isinstance(top_k, float) and 0 < top_k <= 1:
+            top_k = max(1, int(len(configs) * top_k))
+        if not isinstance(top_k, int) or top_k < 1:
+            raise InputError(f"top_k must be a count, or a share up to 1.0, not {top_k!r}")
+        if len(kept) > top_k:
+            kept.sort(key=lambda config: model(**positional, **keywords, **config.all_kwargs()))
+            del kept[top_k:]
+    return kept

@@ -1,0 +1,136 @@
+"""From points to launchable code: trace, compile, and drop what is too large or seen before."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from autotune.backends.binary import Binary
+from autotune.backends.compile_pool import POOL
+from autotune.backends.triton_api import Launch, Source
+from autotune.errors import one_line
+from autotune.fingerprint import digest
+from autotune.search.bench import Outcome
+from autotune.space.values import Point, canonical, changes, show
+from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.dry_run import Trace, dry_run
+from autotune.tuning.tunable import Candidate
+
+
+@dataclass(frozen=True)
+class Build:
+    candidate: Candidate
+    trace: Trace = field(default_factory=Trace)
+    binaries: Sequence[Binary] = ()
+    failure: Outcome | None = None
+
+    @property
+    def identity(self) -> str | None:
+        """Equal for builds that run the same machine code, launched in the same way."""
+        is_broken = self.failure is not None and self.failure.status != "duplicate"
+        if is_broken or self.trace.is_partial or not self.binaries:
+            return None
+        return digest([[binary.digest for binary in self.binaries], self.trace.steps])
+
+
+class Builder:
+    """Builds the points of one call, each once."""
+
+    def __init__(
+        self,
+        bound: BoundCall,
+        launch: Callable[[Candidate], object] | None = None,
+        recompile: bool = False,
+    ) -> None:
+        self._bound = bound
+        self._lds_bytes = bound.backend.target.lds_bytes
+        self._launch = launch or bound.launch
+        self._recompile = recompile
+        self._originals: dict[str, Point] = {}
+        self._traced: dict[Point, Build] = {}
+        self.builds: dict[Point, Build] = {}
+
+    def build(self, points: Sequence[Point], deadline: float = float("inf")) -> dict[Point, Build]:
+        """Build points in parallel. Past the deadline, only the first is waited for."""
+        for point in self.compile_ahead(points, len(points), deadline):
+            if point not in self.builds:
+                self.builds[point] = self._finish(point, self._traced[point])
+        return {point: self.builds[point] for point in points if point in self.builds}
+
+    def compile_ahead(self, points: Sequence[Point], count: int, deadline: float) -> list[Point]:
+        """Wait until the first point and `count` in all are compiled, and return all that are."""
+        sources = {point: self.trace(point).trace.sources for point in points}
+        ids = {point: {source.id for source in each} for point, each in sources.items()}
+
+        def ready() -> list[Point]:
+            return [point for point in ids if ids[point] <= POOL.compiled.keys()]
+
+        def is_enough() -> bool:
+            found = ready()
+            is_time = len(found) >= count or time.monotonic() >= deadline
+            return is_time and found[:1] == [*points[:1]]
+
+        wanted = itertools.chain.from_iterable(sources.values())
+        POOL.compile(wanted, self._lds_bytes, is_enough, self._recompile)
+        if time.monotonic() >= deadline:
+            POOL.cancel()
+        return ready()
+
+    def trace(self, point: Point) -> Build:
+        """A build as far as it gets without compiling."""
+        if point not in self._traced:
+            candidate = self._bound.candidate(point)
+            try:
+                build = Build(candidate, dry_run(self._bound, lambda: self._launch(candidate)))
+            except Exception as error:
+                build = Build(candidate, failure=Outcome("compile_error", one_line(error)))
+            self._traced[point] = build
+        return self._traced[point]
+
+    def compile_unforeseen(self, launch: Launch) -> Outcome | None:
+        """Compile a launch that the dry run may have missed. Returns why it must not be made."""
+        code = self._bound.backend.code_for(launch)
+        if isinstance(code, Source):
+            POOL.compile([code], self._lds_bytes, recompile=self._recompile)
+        return self._failure(self._compiled(code)) if code else None
+
+    def _compiled(self, code: Source | Binary) -> Binary | Outcome:
+        return code if isinstance(code, Binary) else POOL.compiled[code.id]
+
+    def _failure(self, made: Binary | Outcome) -> Outcome | None:
+        if isinstance(made, Binary) and made.lds_bytes > self._lds_bytes:
+            needs = f"needs {made.lds_bytes:,} bytes of LDS, and the limit is {self._lds_bytes:,}"
+            return Outcome("too_large", needs)
+        return made if isinstance(made, Outcome) else None
+
+    def _finish(self, point: Point, build: Build) -> Build:
+        made = [*map(self._compiled, build.trace.code)]
+        failure = next(filter(None, map(self._failure, made)), build.failure)
+        build = replace(build, binaries=[m for m in made if isinstance(m, Binary)], failure=failure)
+        identity = build.identity
+        if identity is None or (original := self._originals.setdefault(identity, point)) == point:
+            return build
+        differences = changes(point.data, original.data)
+        reason = f"the same code and launch as with {show(differences or original.data)}"
+        return replace(build, failure=Outcome("duplicate", reason, same_as=original))
+
+    def inert_knobs(self) -> list[str]:
+        """The knobs that were moved alone to each of their values, and never changed the code."""
+        identities = {p: identity for p, b in self.builds.items() if (identity := b.identity)}
+        return [
+            axis
+            for axis, choices in self._bound.domain.choices().items()
+            if not self._bound.backend.target.lacks(axis) and _is_inert(axis, choices, identities)
+        ]
+
+
+def _is_inert(axis: str, choices: int, identities: dict[Point, str]) -> bool:
+    alike: defaultdict[str, list[Point]] = defaultdict(list)
+    for point in identities:
+        alike[canonical(point.data | {axis: None})].append(point)
+    groups = [group for group in alike.values() if len(group) > 1]
+    compared = {canonical(point.data.get(axis)) for group in groups for point in group}
+    return len(compared) == choices and all(
+        len({identities[point] for point in group}) == 1 for group in groups
+    )

@@ -1,0 +1,127 @@
+"""The decorator's arguments, checked once against what they decorate."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+import triton.testing
+
+from autotune.checking.checker import RETURNED
+from autotune.errors import InputError, unknown, warn
+from autotune.fingerprint import fingerprint
+from autotune.search.descent import Budget
+from autotune.space.keys import Bucket, bucket_function, is_number
+from autotune.space.space import Space
+from autotune.targets import Work
+
+Reference = Callable[..., Mapping[str, torch.Tensor] | torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Options:
+    configs: Sequence[triton.Config] = ()
+    space: Space | None = None
+    key: Sequence[str] = ()
+    buckets: Mapping[str, Bucket] = field(default_factory=dict)
+    budget: Budget | None = None
+    reference: Reference | None = None
+    check: bool | Sequence[str] = True
+    tolerance: float | None = None
+    isolate: bool = False
+    work: Callable[..., Work] | None = None
+    prune_configs_by: Mapping[str, Any] = field(default_factory=dict)
+    reset_to_zero: Sequence[str] = ()
+    restore_value: Sequence[str] = ()
+    pre_hook: Callable[..., object] | None = None
+    post_hook: Callable[..., object] | None = None
+    do_bench: Callable[..., Any] | None = None
+
+    @functools.cached_property
+    def bucket_functions(self) -> dict[str, Callable[[Any], Any]]:
+        return {name: bucket_function(name, bucket) for name, bucket in self.buckets.items()}
+
+    @functools.cached_property
+    def tuned_names(self) -> set[str]:
+        if self.space is not None:
+            return set(self.space.axis_names)
+        return {name for config in self.configs for name in config.kwargs}
+
+    @property
+    def tries_all(self) -> bool:
+        return self.space is None if self.budget is None else self.budget == Budget()
+
+    @property
+    def protected(self) -> list[str]:
+        return [*self.reset_to_zero, *self.restore_value]
+
+    @functools.cached_property
+    def check_digest(self) -> str:
+        chosen = self.check if isinstance(self.check, bool) else tuple(self.check)
+        return fingerprint((self.reference, chosen, self.tolerance))
+
+    def validate(self, name: str, parameters: list[str], knobs: Collection[str] | None) -> None:
+        """`knobs` are the names that a config may set, if they can be known."""
+        if self.space is not None:
+            if not isinstance(self.space, Space):
+                raise InputError("space= takes a Space; Space.load(path) reads one from YAML")
+            if self.configs:
+                raise InputError("give configs= or space=, not both")
+            self.space.check_names(parameters, knobs)
+        elif not all(isinstance(config, triton.Config) for config in self.configs):
+            raise InputError("configs= takes a list of triton.Config")
+        elif knobs is not None:
+            _require("knob", sorted(self.tuned_names), knobs)
+        for keyed in self.key:
+            if keyed not in parameters:
+                # Triton 3.6 ignores such names, and widely used kernels depend on that.
+                warn(f"{name}: key has an {unknown('argument', keyed, parameters)}")
+        _require("key in buckets=", list(self.bucket_functions), self.key)
+        _require("argument", self.protected, parameters)
+        if not isinstance(self.check, bool):
+            _require("output", self.check, [*parameters, RETURNED])
+        pruners = ("early_config_prune", "perf_model", "top_k")
+        _require("field of prune_configs_by", list(self.prune_configs_by), pruners)
+        if self.budget is not None and not isinstance(self.budget, Budget):
+            raise InputError("budget= takes a number of configs, or a Budget")
+        if self.tolerance is not None and not (is_number(self.tolerance) and self.tolerance >= 0):
+            raise InputError(f"tolerance= takes a relative error, not {self.tolerance!r}")
+        if self.reference is not None and self.check is False:
+            raise InputError("reference= would be ignored with check=False")
+
+
+def _require(what: str, names: Sequence[str], known: Any) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(unknown(what, name, known))
+
+
+def deprecated_timer(
+    warmup: float | None, rep: float | None, use_cuda_graph: bool
+) -> Callable[..., Any] | None:
+    """The `do_bench` that Triton's deprecated timing arguments stand for."""
+    if warmup is None and rep is None and not use_cuda_graph:
+        return None
+    message = "warmup, rep and use_cuda_graph are deprecated; without them tuning is much sooner"
+    warnings.warn(message, DeprecationWarning, stacklevel=3)
+    rep = 100 if rep is None else rep
+    if use_cuda_graph:
+        return functools.partial(triton.testing.do_bench_cudagraph, rep=rep)
+    warmup = 25 if warmup is None else warmup
+    return functools.partial(triton.testing.do_bench, warmup=warmup, rep=rep)
+
+
+def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Call a function with those of the arguments that it has parameters for."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return function(**arguments)
+    for name, parameter in parameters.items():
+        if name not in arguments and parameter.default is parameter.empty:
+            label = getattr(function, "__name__", "a function")
+            raise InputError(f"{label} asks for an {unknown('argument', name, arguments)}")
+    return function(**{name: value for name, value in arguments.items() if name in parameters})

@@ -1,0 +1,78 @@
+"""The problem that a call poses: the identity under which its results are stored."""
+
+import enum
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+
+from autotune.backends.timing import CustomTimer
+from autotune.checking.arguments import is_leaf, tensor_of, tensors_in, walk
+from autotune.checking.tensors import layout_of
+from autotune.errors import InputError, one_line
+from autotune.fingerprint import fingerprint
+from autotune.members import methods
+from autotune.space.values import encode
+from autotune.store.records import Problem
+from autotune.tuning.bound_call import BoundCall
+
+
+def problem_of(bound: BoundCall) -> Problem:
+    tunable, call, target = bound.tunable, bound.call, bound.backend.target
+    return Problem(
+        kernel=tunable.name,
+        key={name: _key_value(name, bound) for name in bound.options.key if name in call.named},
+        regime=bound.domain.regime,
+        operands={name: layout_of(tensor) for name, tensor in call.tensors.items()},
+        constants=dict(_constants(bound)),
+        code=tunable.code,
+        check=bound.options.check_digest,
+        device=target.name,
+        arch=target.arch,
+        cu_count=target.cu_count,
+        triton=triton.__version__,
+        timer=CustomTimer.name if bound.options.do_bench else bound.backend.timer_name,
+    )
+
+
+def _constants(bound: BoundCall) -> Iterator[tuple[str, Any]]:
+    """Whatever selects code, wherever the arguments hold it."""
+    call, options = bound.call, bound.options
+    for name, argument in call.named.items():
+        has_tensors = bool(call.tensors_of(name))
+        if name in options.tuned_names or (name in options.key and not has_tensors):
+            continue
+        if argument is None or (name in bound.tunable.constexprs and not has_tensors):
+            yield name, encode(argument)
+            continue
+        for path, value in walk(argument, name, call.names):
+            if _selects_code(value):
+                yield path, encode(value)
+            elif isinstance(value, functools.partial):
+                yield path, {"function": "partial", "code": fingerprint(value)}
+            elif not is_leaf(value):
+                for method, function in methods(type(value), call.names).items():
+                    yield f"{path}.{method}", encode(function)
+
+
+def _selects_code(value: Any) -> bool:
+    """Flags, names, dtypes and functions do. Numbers vary freely."""
+    if isinstance(value, enum.Enum):
+        return True
+    if not is_leaf(value) or tensor_of(value) is not None:
+        return False
+    data = encode(value)
+    is_named = isinstance(data, dict) and data.keys().isdisjoint({"object", "float"})
+    return is_named or isinstance(data, bool | str)
+
+
+def _key_value(name: str, bound: BoundCall) -> Any:
+    value = bound.call.named[name]
+    if bucket := bound.options.bucket_functions.get(name):
+        try:
+            value = bucket(value)
+        except Exception as error:
+            raise InputError(f"cannot bucket {name}={value!r}: {one_line(error)}") from error
+    shapes = [list(tensor.shape) for tensor in tensors_in(value, name, bound.call.names).values()]
+    return shapes or encode(value)

@@ -1,0 +1,163 @@
+"""One problem's search, begun from what the store knows and saved as it goes."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from msgspec import structs
+
+from autotune.backends.compile_pool import POOL
+from autotune.checking.inconclusive import NAN
+from autotune.checking.judges import QUORUM
+from autotune.errors import TuningError, warn
+from autotune.search.bench import Outcome
+from autotune.search.descent import Budget, Descent, Round, descend
+from autotune.search.ranking import Ranker
+from autotune.search.verdict import spread
+from autotune.space.keys import WARM_STARTS
+from autotune.space.values import Point, show
+from autotune.store.records import CRASHES, Measurement, Record, Result, now
+from autotune.store.store import Store
+from autotune.tuning.bench import KernelBench
+from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.history import History
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """How the command line wants a search run."""
+
+    retune: bool = False
+    recompile: bool = False
+    on_round: Callable[[Round], None] = lambda step: None
+
+
+def forget_inconclusive(record: Record, flaws: Mapping[str, str]) -> None:
+    """Drop what a search on inconclusive data found, other than configs that did fail on it."""
+    kept = CRASHES if NAN in flaws.values() else (*CRASHES, "wrong")
+    record.measurements = [each for each in record.measurements if each.status in kept]
+    record.results = []
+
+
+class Search:
+    def __init__(self, bound: BoundCall, store: Store, record: Record, how: SearchOptions) -> None:
+        """The caller holds the record's lock."""
+        self._bound, self._store, self._record, self._how = bound, store, record, how
+        self._domain, self._options = bound.domain, bound.options
+        past = Record(record.problem) if how.retune else record
+        if (crashed := store.crashed_config(record.problem)) is not None:
+            for each in (record, past):
+                each.add(
+                    [Measurement(crashed, "aborted", "the process died during its first launch")]
+                )
+            store.save(record)
+            store.clear_crash(record.problem)
+            warn(f"{record.kernel}: skipping {show(crashed)}, during which the last run died")
+        self._history = History(bound.domain, past)
+
+    def run(self) -> None:
+        """Search, and store the result as the newest."""
+        if (latest := self._history.latest) and self._history.is_still_best():
+            self._record.adopt(structs.replace(latest, space=self._domain.outline()))
+        else:
+            self._record.adopt(self._search())
+        self._store.save(self._record)
+
+    def _search(self) -> Result:
+        began, history, options = time.monotonic(), self._history, self._options
+        if self._bound.backend.compiles:
+            POOL.start()
+        bench = KernelBench(
+            self._bound,
+            self._how.recompile,
+            lambda point: self._store.launching(self._record.problem, point.data),
+        )
+        bench.exclude(history.rejected())  # Else the start would be launched, however old.
+
+        def on_sweep(outcomes: Mapping[Point, Outcome]) -> None:
+            self._note(bench, outcomes)
+            self._store.save(self._record)
+
+        with bench.open(options.isolate):
+            _ = bench.timer  # It takes a while to make, which passes while the workers start.
+            if options.reference is None and options.check:
+                # What was timed before is not timed again, but it votes on the new configs.
+                bench.check([*filter(None, [history.incumbent]), *history.timed[:QUORUM]])
+            try:
+                descent = descend(
+                    self._domain,
+                    bench,
+                    self._budget(),
+                    start=history.incumbent,
+                    warm=self._warm_starts()[:WARM_STARTS],
+                    ranker=None if options.tries_all else Ranker(self._domain),
+                    is_old=history.is_old,
+                    on_sweep=on_sweep,
+                    on_round=self._how.on_round,
+                )
+            except TuningError as error:
+                raise type(error)(f"{self._record.kernel}: {error}") from None
+            self._note(bench, descent.outcomes)
+            return self._result(bench, descent, began)
+
+    def _budget(self) -> Budget:
+        default = self._bound.backend.default_configs if self._options.space else None
+        budget = self._options.budget or Budget(default)
+        if budget.configs is None or self._history.latest:
+            return budget
+        # A killed search has spent part of its budget, and must still time the best that it saw.
+        least = min(budget.configs, WARM_STARTS + 1)
+        return replace(budget, configs=max(budget.configs - len(self._history.measured), least))
+
+    def _warm_starts(self) -> list[Point]:
+        if self._history.timed:
+            return self._history.contenders()
+        if self._options.tries_all:
+            return []
+        return self._domain.find_all(self._store.nearest_winners(self._record.problem))
+
+    def _note(self, bench: KernelBench, outcomes: Mapping[Point, Outcome]) -> None:
+        def measurement(point: Point) -> Measurement:
+            outcome = bench.failure(point) or outcomes[point]
+            times = [float(f"{sample:.6g}") for sample in outcome.samples]
+            same_as = outcome.same_as.data if outcome.same_as else None
+            return Measurement(point.data, outcome.status, outcome.reason, times, same_as)
+
+        self._record.add(map(measurement, outcomes))
+
+    def _result(self, bench: KernelBench, descent: Descent, began: float) -> Result:
+        best, builds = descent.best, bench.builder.builds
+        failures = {point: bench.failure(point) for point in descent.outcomes}
+        wrong = [(p, f.reason) for p, f in failures.items() if f and f.status == "wrong"]
+        notes = bench.trials.doubts(best)
+        if wrong:
+            notes.append(
+                f"{len(wrong)} wrong config(s) rejected; with {wrong[0][0]}, {wrong[0][1]}"
+            )
+        versions = {
+            "torch": torch.__version__,
+            "HIP": torch.version.hip,
+            "CUDA": torch.version.cuda,
+        }
+        return Result(
+            config=best.data,
+            sizes=self._bound.sizes,
+            us=descent.outcomes[best].time,
+            spread=spread(descent.outcomes[best].samples),
+            start=descent.start.data,
+            gain=descent.gain,
+            tried=len(descent.outcomes),
+            flaws=bench.trials.flaws(builds[best]),
+            seconds=round(time.monotonic() - began, 2),
+            date=now(),
+            notes=notes,
+            inert_knobs=bench.builder.inert_knobs(),
+            trajectory=descent.rounds,
+            space=self._domain.outline(),
+            specialisation=builds[best].trace.specialisation,
+            kernels=sorted(
+                {each for build in builds.values() for each in build.trace.fingerprints}
+            ),
+            software={name: str(version) for name, version in versions.items() if version},
+        )

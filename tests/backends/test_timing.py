@@ -1,0 +1,84 @@
+"""The event timer's logic, on a simulated GPU that runs its queue behind the host."""
+
+from collections import Counter
+
+import pytest
+
+from autotune.backends.timing import Arm, EventTimer
+
+CYCLES_PER_US = 1000
+
+
+class SimulatedGpu:
+    def __init__(self):
+        self.host_us = self.busy_until = 0.0
+        self.is_cache_warm = False
+        self.launched, self.spins = [], []
+        self.timer = EventTimer(lambda: Event(self), self.spin, self.flush)
+
+    def enqueue(self, us):
+        self.busy_until = max(self.busy_until, self.host_us) + us
+
+    def spin(self, cycles):
+        self.spins.append(cycles)
+        self.enqueue(cycles / CYCLES_PER_US)
+
+    def flush(self):
+        self.is_cache_warm = False
+
+    def kernel(self, name, us, host_us=1, waits=False):
+        def launch():
+            self.host_us = max(self.host_us, self.busy_until * waits) + host_us
+            self.launched.append(name)
+            self.enqueue(us / 2 if self.is_cache_warm else us)
+            self.is_cache_warm = True
+
+        return launch
+
+
+class Event:
+    def __init__(self, gpu):
+        self._gpu = gpu
+
+    def record(self):
+        self._gpu.enqueue(0)
+        self.us = self._gpu.busy_until
+
+    def query(self):
+        return self._gpu.host_us >= self.us
+
+    def synchronize(self):
+        self._gpu.host_us = max(self._gpu.host_us, self.us)
+
+    def elapsed_time(self, end):
+        return (end.us - self.us) / 1000
+
+
+@pytest.fixture
+def gpu():
+    return SimulatedGpu()
+
+
+def test_a_sample_is_cold_and_holds_neither_the_hosts_time_nor_the_preparation(gpu):
+    arm = Arm(gpu.kernel("slow to launch", 10, host_us=700), gpu.kernel("restore", 500))
+    assert gpu.timer.measure({0: arm}, 20)[0] == pytest.approx([10] * 20)
+    assert Counter(gpu.launched)["slow to launch"] > 20  # Some were thrown away.
+
+
+def test_every_pass_times_each_arm_once_in_a_new_order(gpu):
+    arms = {name: Arm(gpu.kernel(name, us)) for name, us in zip("abcd", (1, 2, 3, 4), strict=True)}
+    samples = gpu.timer.measure(arms, 30)
+    passes = [tuple(gpu.launched[start : start + 4]) for start in range(0, 120, 4)]
+    assert {tuple(sorted(each)) for each in passes} == {tuple("abcd")} and len(set(passes)) > 5
+    assert [samples[name] for name in "ad"] == [pytest.approx([us] * 30) for us in (1, 4)]
+
+
+def test_a_function_that_waits_for_the_gpu_is_still_timed(gpu):
+    (samples,) = gpu.timer.measure({0: Arm(gpu.kernel("waits", 10, waits=True))}, 3).values()
+    assert samples == pytest.approx([11] * 3)
+
+
+def test_one_slow_launch_does_not_lengthen_all_later_samples(gpu):
+    gpu.timer.measure({0: Arm(gpu.kernel("slow", 1, host_us=2000))}, 1)
+    gpu.timer.measure({0: Arm(gpu.kernel("quick", 1))}, 300)
+    assert gpu.spins[-1] == gpu.spins[0] < max(gpu.spins)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+import triton
+
+from autotune import Space, autotune
+from autotune.backends import triton_api
+from tests.toys import blocks, double, meta, over, plain_gemm
+
+pytestmark = pytest.mark.compiles
+
+TILE = {"BM": 128, "BN": 128, "BK": 64}
+
+
+def gemm_arguments(M=4096):
+    return meta(M, 4096), meta(4096, 4096), meta(M, 4096), M, 4096, 4096
+
+
+def probe_double(target="gfx942", grid=(1,), **offer):
+    x = torch.empty(4096)
+    return autotune(**offer)(double).probe(x, x, 4096, grid=grid, target=target)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        ("gfx942", "v_mfma_f32_32x32x8_bf16"),
+        ("gfx950", "v_mfma_f32_32x32x16_bf16"),
+        ("gfx90a", "v_mfma_f32_32x32x8bf16_1k"),
+        ("gfx1100", "v_wmma_f32_16x16x16_bf16"),
+        ("gfx1201", "v_wmma_f32_16x16x16_bf16"),
+        ("sm_90", "wgmma.mma_async"),
+    ],
+)
+def test_every_target_compiles_with_no_gpu(target, instruction):
+    config = triton.Config({"BM": 64, "BN": 64, "BK": 32, "waves_per_eu": 1}, num_stages=2)
+    (record,) = autotune([config])(plain_gemm).probe(*gemm_arguments(), target=target)
+    assert (record.config, record.status, record.spills) == (config, "ok", 0)
+    assert record.matrix_instruction.startswith(instruction)
+    assert record.lds_bytes > 0 and record.registers > 0
+
+
+def test_the_compiler_has_the_last_word_on_lds():
+    configs = [triton.Config(TILE, num_warps=8, num_stages=stages) for stages in (3, 4)]
+    fits, too_large = autotune(configs)(plain_gemm).probe(*gemm_arguments(), target="gfx942")
+    # Tile bytes times stages would have dropped the first, which fills the LDS exactly.
+    assert (fits.status, fits.lds_bytes) == ("ok", 65536)
+    assert (too_large.status, too_large.lds_bytes) == ("too_large", 98304)
+    assert "98,304" in too_large.reason
+
+
+def test_the_same_code_is_a_duplicate_and_an_idle_knob_is_named():
+    probe = probe_double(space=Space({"BLOCK": [256, 512], "num_stages": [1, 2]}))
+    assert sorted(record.status for record in probe) == ["duplicate"] * 2 + ["ok"] * 2
+    assert probe.inert_knobs == ["num_stages"]
+
+
+def test_waves_per_eu_is_no_duplicate_though_the_instructions_are_equal():
+    probe = probe_double(space=Space({"BLOCK": [256], "waves_per_eu": [1, 2]}))
+    assert [record.status for record in probe] == ["ok", "ok"]
+
+
+def test_a_knob_that_only_changes_the_grid_is_no_duplicate():
+    configs = [triton.Config({"BLOCK": 256, "FAULT": name}) for name in ("a", "bb")]
+    assert probe_double(configs=configs)[1].status == "duplicate"
+    assert probe_double(configs=configs, grid=lambda meta: (len(meta["FAULT"]),))[1].status == "ok"
+
+
+def test_a_function_whose_host_code_differs_is_no_duplicate():
+    @autotune(space=Space({"PAD": [0, 1], "UNUSED": [0, 1]}))
+    def padded(x, config):
+        x = torch.nn.functional.pad(x, (0, 16))[:-16] if config.kwargs["PAD"] else x
+        double[over(64)](x, x, 64, BLOCK=64)
+
+    assert padded.probe(torch.empty(64), target="gfx942").inert_knobs == ["UNUSED"]
+
+
+def test_every_dropped_config_has_its_reason():
+    configs = [*blocks(48, 64, 128), triton.Config({"BLOCK": 64}, num_warps=32)]
+    pruning = {"early_config_prune": lambda cs, _, **__: [c for c in cs if c is not configs[2]]}
+    records = {id(r.config): r for r in probe_double(configs=configs, prune_configs_by=pruning)}
+    found = [records[id(config)] for config in configs]
+    assert [record.status for record in found] == ["compile_error", "ok", "pruned", "pruned"]
+    assert "power of 2" in found[0].reason
+    assert [record.reason for record in found[2:]] == ["prune_configs_by", "at most 1024 threads"]
+
+
+def test_a_triton_without_the_private_hook_falls_back_on_warmup(monkeypatch):
+    monkeypatch.setattr(triton_api, "specialise", lambda *launch: None)
+    probe = probe_double(space=Space({"BLOCK": [256], "num_stages": [1, 2]}))
+    assert [record.status for record in probe] == ["ok", "duplicate"]
