@@ -18,12 +18,13 @@ from autotune.hipblaslt.race import Race
 from autotune.hipblaslt.racing import race_gemm
 from autotune.inputs.bench_commands import PROGRAM
 from autotune.inputs.demand import Demand
+from autotune.space.values import Point
 from autotune.store.store import Store
 from autotune.tensilelite.config import RunSetup
 from autotune.tensilelite.names import arch_of
 from autotune.tensilelite.parts import Part, arch_named, find_part
 from autotune.tensilelite.runner import Runner, find_command
-from autotune.tensilelite.starts import Start, pin_starts
+from autotune.tensilelite.starts import pin_starts
 from autotune.tensilelite.trajectory import (
     KernelSearch,
     RoundConfig,
@@ -121,11 +122,11 @@ class TensileTask(Task[GemmFolder, Searched]):
         fitting = [r for r in races if not self.arch or r.library.gfx == arch_named(self.arch)]
         setup, starts = self._pin(item.demand, max(fitting, key=lambda r: r.date, default=None))
         (folder := self.folder / item.subfolder).mkdir(parents=True, exist_ok=True)
-        return write_rounds(setup, starts[0].kernel, self.rounds, self._tree, folder)
+        return write_rounds(setup, starts[0], self.rounds, self._tree, folder)
 
     def _pin(
         self, demand: Demand, race: Race | None, here: rocm.Gpu | None = None
-    ) -> tuple[RunSetup, list[Start]]:
+    ) -> tuple[RunSetup, list[Point]]:
         names = self.starts or (race and [each.name for each in race.replayed if each.name])
         if not names:
             raise InputError(

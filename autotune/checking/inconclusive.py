@@ -41,7 +41,7 @@ def flaws_in(
 
     An accumulator starts as zeros, and unread padding may hold NaN, so neither counts.
     """
-    nans = {name: output.values != output.values for name, output in outputs.items()}
+    nans = {name: comparable(output.values).isnan() for name, output in outputs.items()}
     saw_nan = saw_nan or any(mask.any() for mask in nans.values())
     flaws = {
         name: flaw

@@ -36,6 +36,8 @@ def overrun_allocations(
     memories = {allocation_of(t): whole_allocation(t) for each in written.values() for t in each}
     if (size := sum(map(len, memories.values()))) > MAX_COPIED_BYTES or not has_room(3 * size):
         return []
+    if any(memory.is_pinned() for memory in memories.values()):  # A GPU could not reach a copy.
+        return []
     read = {allocation_of(t) for name in written if name in reads for t in written[name]}
     # A fill also shows the writes that happen to repeat what the memory holds, such as zeros.
     copies = {a: m.clone() if a in read else torch.full_like(m, _FILL) for a, m in memories.items()}

@@ -92,7 +92,7 @@ def pin(
         logic=logic,
         tree=Tree(tree, python) if tree else None,
     )
-    config = setup.config([start.kernel], logic=True)
+    config = setup.config([start], logic=True)
     if output is not None:
         write_atomically(output, config)
         progress(f"wrote {output}")

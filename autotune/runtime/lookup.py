@@ -3,6 +3,7 @@
 from autotune.fingerprint import digest
 from autotune.runtime.choice import Choice
 from autotune.runtime.fallback import first_that_fits
+from autotune.runtime.migration import migrated
 from autotune.store.records import Problem, Record, Result, now
 from autotune.store.store import Store
 from autotune.tuning.bound_call import BoundCall
@@ -26,15 +27,18 @@ class Records:
         """None if the problem has yet to be tuned."""
         space = bound.domain.outline()
 
-        def result_in(record: Record | None) -> Result | None:
-            result = record and record.result_for(space)
+        def result_in(record: Record) -> Result | None:
+            result = record.result_for(space)
             # What any process has tuned since this one began is fresh, so ranks that retune agree.
             return result if result and (not retune or result.date >= _PROCESS_BEGAN) else None
 
-        if (result := result_in(self.by_id.get(problem.id))) is None:
-            self.by_id[problem.id] = store.load(problem)
-            result = result_in(self.by_id[problem.id])
-        return _choice(bound, self.by_id[problem.id], result) if result else None
+        record = self.by_id.get(problem.id)
+        if record is None or result_in(record) is None:
+            record = store.load(problem)
+        if not (record.results or retune or bound.backend.is_capturing()):
+            record = migrated(bound, problem, store) or record
+        self.by_id[problem.id] = record
+        return _choice(bound, record, result) if (result := result_in(record)) else None
 
 
 def _choice(bound: BoundCall, record: Record, result: Result) -> Choice | Variant:

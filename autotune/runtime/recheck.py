@@ -9,7 +9,6 @@ from autotune.checking.inconclusive import flaw_of
 from autotune.runtime.choice import Choice
 from autotune.store.records import EMPTY
 from autotune.tuning.bound_call import bind
-from autotune.tuning.first_launch import Refused
 from autotune.tuning.trials import Trials
 from autotune.tuning.tunable import Call, Launcher, Tunable
 
@@ -30,10 +29,7 @@ def can_check_more(tunable: Tunable, call: Call, backend: Backend, choice: Choic
         return False
     trials = Trials(bind(tunable, call, backend))
     with trials.open():
-        try:
-            return remaining | {*trials.flaws(trials.builder.trace(choice.point))} < {*choice.flaws}
-        except Refused:
-            return False
+        return remaining | {*trials.flaws(trials.builder.trace(choice.point))} < {*choice.flaws}
 
 
 def watched(launch: Launcher, tunable: Tunable, choice: Choice, look_up: Launcher) -> Launcher:

@@ -175,8 +175,15 @@ class TunedKernel(Tuned):
 
 
 class TunedFunction(Tuned):
+    def __init__(self, tunable: Tunable) -> None:
+        super().__init__(tunable)
+        scope = self.base_fn.__qualname__.rpartition(".")[0]
+        is_in_class = bool(scope) and not scope.endswith("<locals>")
+        self._is_method = is_in_class or self.arg_names[:1] == ["self"]
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.dispatch(None, *args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        """A method is bound. A function that a class only keeps as an attribute is not."""
+        return MethodType(self, instance) if self._is_method and instance is not None else self

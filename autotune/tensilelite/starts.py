@@ -1,7 +1,6 @@
 """The kernels that a search may start from, pinned for one GEMM."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.errors import InputError, warn
@@ -13,12 +12,6 @@ from autotune.tensilelite.names import Decoded, decode
 from autotune.tensilelite.parts import Part
 from autotune.tensilelite.problem_type import fitted
 from autotune.tensilelite.tree import Tree
-
-
-@dataclass(frozen=True)
-class Start:
-    decoded: Decoded
-    kernel: Point
 
 
 def read_name(name: str, arch: str | None, logic: Path | None) -> Decoded:
@@ -36,9 +29,9 @@ def pin_starts(
     lean: bool = False,
     logic: Path | None = None,
     tree: Tree | None = None,
-) -> tuple[RunSetup, list[Start]]:
+) -> tuple[RunSetup, list[Point]]:
     """The names that can be pinned. The first of them decides the problem type."""
-    setup, starts, refusals = None, [], []
+    setup, starts, accepted, refusals = None, [], [], []
     for name in names:
         try:
             decoded = read_name(name, part.arch, logic)
@@ -57,14 +50,15 @@ def pin_starts(
             if screened.name and (changed := _changes(decoded, decode(screened.name))):
                 warn(f"this TensileLite derives another kernel from the pin: {changed}")
         setup = own
-        starts.append(Start(decoded, kernel))
+        starts.append(kernel)
+        accepted.append(decoded)
     if setup is None:
         raise InputError(
             refusals[0] if refusals else "the race left no named solution to start from"
         )
     for refusal in refusals:
         warn(refusal)
-    for decoded in (start.decoded for start in starts):
+    for decoded in accepted:
         if decoded.arch != part.arch:
             warn(f"the kernel is for {decoded.arch}, and is pinned for {part.arch}")
         if decoded.is_partial:

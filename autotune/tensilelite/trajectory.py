@@ -22,7 +22,6 @@ from autotune.tensilelite.names import describe
 from autotune.tensilelite.parts import Part
 from autotune.tensilelite.rounds import Rounds
 from autotune.tensilelite.runner import Runner
-from autotune.tensilelite.starts import Start
 from autotune.tensilelite.tree import Tree
 
 _LOGIC = "library/src/amd_detail/rocblaslt/src/Tensile/Logic/asm_full"
@@ -85,10 +84,10 @@ class KernelSearch:
         self._steps: list[Step] = []
 
     def run(
-        self, starts: Sequence[Start], names: Sequence[str], report: Callable[[Step], None]
+        self, starts: Sequence[Point], names: Sequence[str], report: Callable[[Step], None]
     ) -> Trajectory:
         bench = self._bench
-        begun = bench.measure("starts", [start.kernel for start in starts], PASSES)
+        begun = bench.measure("starts", starts, PASSES)
         if not begun:
             raise TuningError(f"no start can be built and run: {'; '.join(bench.notes)}")
         start = min(begun, key=lambda point: begun[point].time)

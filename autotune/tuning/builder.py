@@ -115,6 +115,10 @@ class Builder:
         reason = f"the same code and launch as with {show(differences or original.data)}"
         return replace(build, failure=Outcome("duplicate", reason, same_as=original))
 
+    def fingerprints(self) -> set[str]:
+        """Of all the kernels that the builds launch."""
+        return {each for build in self.builds.values() for each in build.trace.fingerprints}
+
     def inert_knobs(self) -> list[str]:
         """The knobs that were moved alone to each of their values, and never changed the code."""
         identities = {p: identity for p, b in self.builds.items() if (identity := b.identity)}

@@ -95,7 +95,7 @@ class _DryRun(Observer):
 
     def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
         self.trace.steps.append([str(operator), _geometry(list(given.values()))])
-        to_host = str(given.get("device")) == "cpu" and not self.touches_no_data(operator)
+        to_host = operator is torch.ops.aten._to_copy.default and str(given.get("device")) == "cpu"
         if self._has_skipped and (to_host or not _READS_DATA.isdisjoint(operator.tags)):
             self.trace.is_partial = True
         outputs, returns = self.outputs(operator, given), operator._schema.returns

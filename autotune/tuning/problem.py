@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import triton
+from msgspec.structs import replace
 
 from autotune.backends.timing import CustomTimer
 from autotune.checking.arguments import is_leaf, tensor_of, tensors_in, walk
@@ -33,6 +34,23 @@ def problem_of(bound: BoundCall) -> Problem:
         cu_count=target.cu_count,
         triton=triton.__version__,
         timer=CustomTimer.name if bound.options.do_bench else bound.backend.timer_name,
+    )
+
+
+def shallow_problem_of(bound: BoundCall, problem: Problem) -> Problem:
+    """As release 0.1 posed it, which did not look inside objects, or inside containers for code."""
+    named, constexprs = bound.call.named, bound.tunable.constexprs
+    operands = {path for name, value in named.items() for path in tensors_in(value, name)}
+    return replace(
+        problem,
+        operands={path: layout for path, layout in problem.operands.items() if path in operands},
+        constants={
+            name: data
+            for name, data in problem.constants.items()
+            if name in constexprs
+            or (name in named and not isinstance(named[name], enum.Enum | functools.partial))
+        },
+        code=fingerprint(bound.tunable.fn),
     )
 
 

@@ -156,8 +156,6 @@ class Search:
             trajectory=descent.rounds,
             space=self._domain.outline(),
             specialisation=builds[best].trace.specialisation,
-            kernels=sorted(
-                {each for build in builds.values() for each in build.trace.fingerprints}
-            ),
+            kernels=sorted(bench.builder.fingerprints()),
             software={name: str(version) for name, version in versions.items() if version},
         )

@@ -175,7 +175,10 @@ class Trials:
         empty = {name: EMPTY for name, tensor in self._tensors.items() if not tensor.numel()}
         if self._options.check is False or not self._tensors:
             return empty
-        outputs = self._observe(build).outputs
+        try:
+            outputs = self._observe(build).outputs
+        except Refused:  # It cannot serve this call at all.
+            return empty
         self._restore()
         inputs = {name: self._tensors[name] for name in sorted(self._read)}
         return empty | ({} if self._saved.oversized else flaws_in(inputs, outputs, self._saw_nan))

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from autotune import AutotuneWarning, autotune
 from autotune.store.records import Record
 from autotune.store.store import Store
-from tests.support import DEVICE, Clock
+from tests.support import DEVICE, Clock, stored
 from tests.toys import accumulate, blocks, double, over
 
 pytestmark = pytest.mark.launches
@@ -139,12 +139,12 @@ def test_tuning_leaves_what_one_launch_leaves(holder, views, steps, dtype, check
 
     Store().delete(Store().select(Record))
     tuned = autotune(blocks(8, 16, 32), check=check, **Clock().options)(host_code)
-    first, stored = (
+    first, again = (
         observe(tuned),
         observe(autotune(blocks(8, 16, 32), check=check, **Clock(None).options)(host_code)),
     )
     assert tuned.best_config.kwargs == {"BLOCK": 32}
-    assert first == stored == observe(lambda *a, **k: host_code(*a, **k, config=tuned.best_config))
+    assert first == again == observe(lambda *a, **k: host_code(*a, **k, config=tuned.best_config))
 
 
 def test_a_method_is_bound_and_its_objects_tensors_are_checked():
@@ -162,6 +162,28 @@ def test_a_method_is_bound_and_its_objects_tensors_are_checked():
     torch.compile(lambda: second.run(), backend="eager")()
     assert [each.y.unique().tolist() for each in (first, second)] == [[6], [10]]
     assert Doubler.run.best_config.kwargs == first.run.best_config.kwargs == {"BLOCK": 64}
+
+
+def test_a_function_that_a_class_only_keeps_is_not_bound():
+    @autotune(blocks(16), **Clock().options)
+    def negated(x, config):
+        return -x
+
+    assert type("Kernels", (), {"negated": negated})().negated(1) == -1
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint8, torch.int64, torch.uint32, torch.float8_e5m2, torch.float64]
+)
+def test_outputs_of_any_dtype_are_saved_and_checked(dtype):
+    @triton.jit
+    def copy(x, y, BLOCK: tl.constexpr):
+        offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + offsets, tl.load(x + offsets))
+
+    x, buffer = (torch.full((n,), fill, device=DEVICE).to(dtype) for n, fill in ((64, 1), (80, 0)))
+    autotune(blocks(16, 32, 64), **Clock().options)(copy)[over(64)](x, buffer[:64])
+    assert buffer.float().tolist() == [1] * 64 + [0] * 16 and stored()[0].results[0].flaws == {}
 
 
 CACHE = {}

@@ -10,6 +10,7 @@ import torch
 import triton
 from msgspec import structs
 
+from autotune import AutotuneWarning
 from autotune.backends.no_device import CompileOnly
 from autotune.files.text import read_text
 from autotune.hipblaslt.race import Race
@@ -23,13 +24,14 @@ from autotune.store.store import Store
 from autotune.targets import target_named
 from autotune.tuning.bound_call import bind
 from autotune.tuning.search import SearchOptions
-from tests.release import program
+from tests.release import deeper_program, program
+from tests.release.deeper_program import Plan
 from tests.stand_ins import StandIn
 from tests.support import INTERPRETED
 from tests.toys import meta
 
 RELEASED = Path(__file__).with_name("format_1")
-MACHINES = {"cpu": "table.json", "h100": "table.json.gz"}
+MACHINES = {"cpu": "table.json", "cpu_shallow": "table.json", "h100": "table.json.gz"}
 
 
 @pytest.fixture(params=["store", "table"])
@@ -83,6 +85,17 @@ def test_a_table_is_imported_and_exported_whole(cli, machine):
 def test_a_programs_winners_are_still_hits(install):
     install("cpu")
     assert program.run() == [64, 128, 128]
+
+
+@pytest.mark.launches
+@pytest.mark.skipif(not INTERPRETED, reason="the winners are the interpreter's")
+def test_a_winner_stored_under_a_less_exact_identity_serves_where_it_passes(install, monkeypatch):
+    install("cpu_shallow")
+    assert deeper_program.run(Plan.TILED, do_bench=pytest.fail) == 16
+    monkeypatch.setenv("AUTOTUNE_FROZEN", "0")
+    with pytest.warns(AutotuneWarning, match="1 wrong config"):
+        assert deeper_program.run(Plan.WHOLE, do_bench=lambda run, quantiles: 1) == 128
+    assert deeper_program.run(Plan.TILED, do_bench=pytest.fail) == 16
 
 
 @pytest.mark.compiles

@@ -202,8 +202,8 @@ def test_real_tensilelite_gives_each_name_back_and_takes_every_round():
         pin_starts([staggered], gemm_for(staggered), MI300X, workspace=2**26, tree=tree)
     for name in names[::100]:
         setup, (start,) = pin_starts([name], gemm_for(name), MI300X, workspace=2**26)
-        rounds = Rounds(setup, start.kernel, ROUNDS)
-        first, *others = tree.screen(setup, [start.kernel, *rounds.around(start.kernel)])
+        rounds = Rounds(setup, start, ROUNDS)
+        first, *others = tree.screen(setup, [start, *rounds.around(start)])
         assert first.name == name
         assert not [each.reason for each in others if "abort" in (each.reason or "")]
         assert sum(each.reason is None for each in others) > len(others) / 2
