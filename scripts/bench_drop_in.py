@@ -65,7 +65,7 @@ def matmul(
     tl.store(c + rows * stride_cm + columns * stride_cn, total, (rows < M) & (columns < N))
 
 
-def operands(M: int, N: int, K: int) -> tuple[Callable[..., object], tuple[object, ...]]:
+def operands(M: int, N: int, K: int) -> tuple[Callable[..., object], tuple[Any, ...]]:
     """The grid and the arguments of a launch."""
     a, w, c = (torch.randn(s, device="cuda").bfloat16() for s in ((M, K), (N, K), (M, N)))
     torch.cuda.synchronize()

@@ -1,9 +1,8 @@
-"""Trial launches of one call: they run its hooks, check its outputs and leave no trace."""
+"""Trial launches of one call: their outputs are checked, and their effects undone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from triton.runtime.errors import OutOfResources
@@ -12,7 +11,7 @@ from autotune.backends.timing import Arm
 from autotune.backends.triton_api import Launch
 from autotune.checking.arguments import argument_of, returned_tensors
 from autotune.checking.checker import RETURNED, Checker, Observation, load_checking_kernels
-from autotune.checking.inconclusive import flaws_in, holds_nan
+from autotune.checking.inconclusive import Inputs
 from autotune.checking.saved_tensors import Output, SavedTensors
 from autotune.errors import AutotuneError, DeviceLost, one_line, warn
 from autotune.search.bench import Outcome
@@ -21,9 +20,9 @@ from autotune.store.records import EMPTY
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.builder import Build, Builder
 from autotune.tuning.first_launch import FirstLaunch, Refused
+from autotune.tuning.hooks import Hooks
 from autotune.tuning.isolation import Isolation
 from autotune.tuning.options import call_by_name
-from autotune.tuning.tunable import Candidate
 
 
 class Trials:
@@ -32,13 +31,13 @@ class Trials:
         self._tensors = tensors = bound.call.tensors
         self._saved = SavedTensors(tensors, bound.backend.has_room)
         self._isolation: Isolation | None = None
-        self._last: Candidate | None = None
-        self._read: set[str] = set()
+        self._hooks = Hooks(bound)
+        self._inputs = Inputs(self._saved.restore)
         self._vetted: set[int] = set()
-        self._saw_nan = False
-        self.builder = Builder(bound, self._launch, recompile)
+        # Neither may refer back to this. A cycle would keep the caller's tensors alive.
+        self.builder = Builder(bound, self._hooks.launch, recompile)
         self.checker = Checker(
-            tensors, bound.options.check, bound.options.tolerance, self._holds_nan
+            tensors, bound.options.check, bound.options.tolerance, self._inputs.hold_nan
         )
 
     @contextmanager
@@ -62,8 +61,7 @@ class Trials:
 
     def _finish(self) -> None:
         try:
-            if self._options.pre_hook is not None and self._last is not None:
-                self._options.pre_hook(self._hook_arguments(self._last), reset_only=True)
+            self._hooks.reset()
         finally:
             self._saved.restore(oversized_too=True)
 
@@ -82,31 +80,14 @@ class Trials:
             for tensor in outputs:
                 self._saved.save(tensor)
 
-    def _launch(self, candidate: Candidate) -> Any:
-        """One launch between the tuner's hooks."""
-        self._last = candidate
-        if self._options.pre_hook is not None:
-            self._options.pre_hook(self._hook_arguments(candidate))
-        error = None
-        try:
-            return self._bound.launch(candidate)
-        except Exception as raised:
-            error = raised
-            raise
-        finally:
-            if self._options.post_hook is not None:
-                self._options.post_hook(self._hook_arguments(candidate), exception=error)
-
-    def _hook_arguments(self, candidate: Candidate) -> dict[str, Any]:
-        call = self._bound.call
-        return self._bound.tunable.hook_arguments(call.args, call.kwargs, candidate)
-
     def _restore(self, keep_new: bool = False) -> None:
         self._saved.restore()
         self._bound.host_state.restore(keep_new)
 
     def arm(self, build: Build) -> Arm:
-        return Arm(partial(self._launch, build.candidate), partial(self._restore, keep_new=True))
+        return Arm(
+            partial(self._hooks.launch, build.candidate), partial(self._restore, keep_new=True)
+        )
 
     def first_launch(self, point: Point, build: Build) -> Outcome | None:
         """Launch a build, and hand its outputs to the checker. Returns why it failed, if it did."""
@@ -142,7 +123,7 @@ class Trials:
         self._restore()
         observer = FirstLaunch(self._bound, self._saved, vet)
         with self._bound.host_state.restored():
-            returned = observer.run(partial(self._launch, build.candidate))
+            returned = observer.run(partial(self._hooks.launch, build.candidate))
             copies = {n: t.clone() for n, t in returned_tensors(returned, RETURNED).items()}
         self._vetted.add(id(build))
         return observer, copies
@@ -153,17 +134,13 @@ class Trials:
             self._saved.overlapping(observer.read),
             self._saved.names_of(observer.written),
         )
-        outputs = self._saved.take_outputs(partial(self._launch, build.candidate), written - read)
+        outputs = self._saved.take_outputs(
+            partial(self._hooks.launch, build.candidate), written - read
+        )
         for name, tensor in returned.items():
             outputs[name] = Output(tensor, torch.ones_like(tensor, dtype=torch.bool))
-        self._read |= self._saved.names_of(observer.read)
+        self._inputs.read |= {n: self._tensors[n] for n in self._saved.names_of(observer.read)}
         return Observation(outputs, observer.overruns)
-
-    def _holds_nan(self) -> bool:
-        """Asked only when configs disagree about NaN."""
-        self._restore()
-        self._saw_nan = holds_nan([self._tensors[name] for name in self._read])
-        return self._saw_nan
 
     def doubts(self, point: Point) -> list[str]:
         doubts = self.checker.doubts(point)
@@ -177,8 +154,8 @@ class Trials:
             return empty
         try:
             outputs = self._observe(build).outputs
-        except Refused:  # It cannot serve this call at all.
+        except AutotuneError:
+            raise
+        except (Refused, Exception):  # That the build fails on this data is conclusive.
             return empty
-        self._restore()
-        inputs = {name: self._tensors[name] for name in sorted(self._read)}
-        return empty | ({} if self._saved.oversized else flaws_in(inputs, outputs, self._saw_nan))
+        return empty | ({} if self._saved.oversized else self._inputs.flaws(outputs))

@@ -1,9 +1,11 @@
 """After tuning, all that the caller can see is as after one launch of the winner."""
 
 import dataclasses
+import gc
 import random
 import threading
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -184,6 +186,29 @@ def test_outputs_of_any_dtype_are_saved_and_checked(dtype):
     x, buffer = (torch.full((n,), fill, device=DEVICE).to(dtype) for n, fill in ((64, 1), (80, 0)))
     autotune(blocks(16, 32, 64), **Clock().options)(copy)[over(64)](x, buffer[:64])
     assert buffer.float().tolist() == [1] * 64 + [0] * 16 and stored()[0].results[0].flaws == {}
+
+
+def doubled_on_the_host(x, y, n, config):
+    double[over(n)](x, y, n, **config.kwargs)
+    if config.kwargs["BLOCK"] == 128 and y.sum().item():
+        raise ValueError("this config fails half way")
+
+
+@pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
+@pytest.mark.parametrize("reference", [None, lambda x: {"y": 2 * x}])
+@pytest.mark.parametrize("code", [double, doubled_on_the_host])
+def test_tensors_are_freed_with_no_help_from_the_garbage_collector(code, reference, request):
+    def call(n, fill):
+        x, y = torch.full((n,), fill, device=DEVICE), torch.zeros(n, device=DEVICE)
+        (tuned[over(n)] if code is double else tuned)(x, y, n)
+        return weakref.ref(x), weakref.ref(y)
+
+    configs = blocks(16, 32, 64, 128) + blocks(256, FAULT="edge")
+    tuned = autotune(configs, ["n"], reference=reference)(code)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    for n, fill in [(100, 1.0), (100, 1.0), (200, 0.0), (200, 1.0)]:
+        assert [each() for each in call(n, fill)] == [None, None]
 
 
 CACHE = {}
