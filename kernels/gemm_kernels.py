@@ -96,7 +96,7 @@ def pointer_gemm(
 
     With no batch its strides are None, and like a bias of None they leave no trace in the code.
     """
-    if OVERLAP:  # The sum starts up meanwhile. Unlike a single launch, that needs no counters.
+    if OVERLAP:  # The sum starts meanwhile. A fused sum would need counters kept for each stream.
         gdc_launch_dependents()
     tile, split = tl.program_id(0), tl.program_id(1)
     if CHIPLETS > 1:
@@ -170,6 +170,8 @@ def sum_splits(
     tl.store(c + row * stride_cm + columns * stride_cn, total.to(c.dtype.element_ty), columns < N)
 
 
+# On Hopper, Stream-K and warp specialisation were slower, and the latter gives NaN for some fp8
+# tiles with Triton 3.6.
 @triton.jit(do_not_specialize=["group_m"])
 def descriptor_gemm(
     a: tl.tensor_descriptor,

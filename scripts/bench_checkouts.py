@@ -50,12 +50,12 @@ def host_times() -> dict[str, float]:
 
 
 def measure(checkout: Path) -> Iterator[tuple[str, float]]:
-    for shape in ("2048x2048x2048", "16x8192x4096"):
-        _, seconds = run_fresh("-m", "autotune", "tune", "gemm", shape, "--json", checkout=checkout)
-        yield f"tune gemm {shape}, s", seconds
+    shapes = ("2048x2048x2048", "16x8192x4096")
+    _, seconds = run_fresh("-m", "autotune", "tune", "gemm", *shapes, "--json", checkout=checkout)
+    yield "tune gemm on two shapes, s", seconds
     for configs in ("72", "4"):
-        shapes, _ = run_fresh("-m", "scripts.bench_drop_in", "ours", configs, checkout=checkout)
-        for shape, result in zip(("first", "next"), shapes, strict=True):
+        results, _ = run_fresh("-m", "scripts.bench_drop_in", "ours", configs, checkout=checkout)
+        for shape, result in zip(("first", "next"), results, strict=True):
             yield f"{configs} configs, {shape} shape, s", result["s"]
     for name, ratio in run_fresh(__file__, checkout=checkout)[0].items():
         yield f"host time of {name}", ratio
@@ -68,6 +68,7 @@ def main(other: str, rounds: str = "3") -> None:
         for checkout in checkouts[:: -1 if turn % 2 else 1]:
             for name, figure in measure(checkout):
                 figures[name][checkout].append(figure)
+                print(f"{checkout.name}: {name}: {figure:.3f}", file=sys.stderr, flush=True)
     for name, row in figures.items():
         cells = [f"{statistics.median(v):.3f} ({min(v):.3f} to {max(v):.3f})" for v in row.values()]
         print(f"{name}: {' against '.join(cells)}")

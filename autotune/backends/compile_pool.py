@@ -61,7 +61,7 @@ class CompilePool:
                     )
                     self.compiled[local.id] = _compile(local)
                     continue
-                # This process will need the same to find the binaries, and has nothing else to do.
+                # Fill Triton's caches here while waiting: loading the binaries needs them too.
                 with suppress(Exception):
                     triton_api.prepare_to_compile(todo[0].target)
                 self._collect(0.1)

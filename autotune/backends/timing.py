@@ -53,7 +53,7 @@ class EventTimer(Timer):
     confirm_samples = CONFIRM_SAMPLES
 
     _WARM_UP_SECONDS = 0.02
-    _LEAST_HEAD_START, _MOST_HEAD_START = 5e4, 5e6
+    _LEAST_SPIN_CYCLES, _MOST_SPIN_CYCLES = 5e4, 5e6
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class EventTimer(Timer):
         flush_cache: Callable[[], object],
     ) -> None:
         self._new_event, self._spin, self._flush_cache = new_event, spin, flush_cache
-        self._head_start = self._LEAST_HEAD_START
+        self._spin_cycles = self._LEAST_SPIN_CYCLES
         """How many cycles the GPU spins for while the host launches."""
 
     def warm_up(self, arm: Arm) -> None:
@@ -74,20 +74,20 @@ class EventTimer(Timer):
         while True:
             start, end = self._new_event(), self._new_event()
             arm.prepare()
-            self._spin(int(self._head_start))
+            self._spin(int(self._spin_cycles))
             self._flush_cache()
             start.record()
             arm.run()
             end.record()
             # If the GPU is already at the start, it may have idled in the span, waiting for the
-            # host. No head start is enough for a function that itself waits for the GPU.
+            # host. No spin is long enough for a function that itself waits for the GPU.
             if not start.query():
                 # One slow launch must not lengthen all later samples.
-                self._head_start = max(self._LEAST_HEAD_START, self._head_start * 0.98)
+                self._spin_cycles = max(self._LEAST_SPIN_CYCLES, self._spin_cycles * 0.98)
                 break
-            if self._head_start >= self._MOST_HEAD_START:
+            if self._spin_cycles >= self._MOST_SPIN_CYCLES:
                 break
-            self._head_start *= 2
+            self._spin_cycles *= 2
 
         def read() -> float:
             end.synchronize()

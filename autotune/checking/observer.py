@@ -15,7 +15,7 @@ _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_s
 
 
 class Observer(TorchDispatchMode):
-    """Serves one run. Memory that the run did not allocate is the caller's, wherever it is held."""
+    """Memory that the observed run did not allocate is the caller's, wherever it is held."""
 
     def __init__(self, fill: float) -> None:
         """New floating-point memory gets `fill`, and other new memory gets zeros."""

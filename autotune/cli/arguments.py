@@ -56,7 +56,7 @@ Ray = Annotated[
 ]
 Configs = Annotated[int | None, typer.Option(help="Configs to try for each shape.")]
 Seconds = Annotated[float | None, typer.Option(help="Seconds to search each shape.")]
-Retune = Annotated[bool, typer.Option("--retune", help="Race again, whatever is stored.")]
+Retune = Annotated[bool, typer.Option("--retune", help="Measure again, whatever is stored.")]
 BenchPath = Annotated[Path | None, typer.Option("--bench", help="Where hipblaslt-bench is.")]
 Workspace = Annotated[
     int | None,

@@ -60,7 +60,7 @@ def show(
 def clear(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
-    """Delete stored results, so that they are raced again."""
+    """Delete stored results, so that they are measured again."""
     records, races = select(Record, kernel, shape), select(Race, kernel, shape)
     Store().delete({**records, **races, **select(StoredComparison, kernel, shape)})
     _count("cleared", len(records) + len(races), json)

@@ -22,7 +22,7 @@ def tune(
     seconds: arguments.Seconds = None,
     retune: arguments.Retune = False,
     recompile: Annotated[
-        bool, typer.Option("--recompile", help="Race again, and bypass Triton's binary cache.")
+        bool, typer.Option("--recompile", help="Tune again, and bypass Triton's binary cache.")
     ] = False,
     isolate: arguments.Isolate = True,
     ray: arguments.Ray = None,

@@ -1,1 +1,1 @@
-"""What this machine has and lacks, each lack with its remedy."""
+"""Checks of this machine, and a remedy for each problem that they find."""

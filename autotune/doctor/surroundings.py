@@ -19,7 +19,7 @@ from autotune.tensilelite.runner import find_command
 from autotune.tensilelite.tree import Tree
 
 _SERIAL = "launches wait for each other, so times include the host's"
-_SPOILERS = {
+_DISTORTING = {
     "TRITON_INTERPRET": "kernels run on the CPU",
     "TRITON_DEBUG": "kernels are compiled with assertions",
     "TRITON_ALWAYS_COMPILE": "what the workers compile is compiled again",
@@ -44,7 +44,7 @@ _SPOILERS = {
 }
 _OWN = {
     "AUTOTUNE_FROZEN": "nothing will be tuned",
-    "AUTOTUNE_RETUNE": "every process races again, and a campaign does not resume",
+    "AUTOTUNE_RETUNE": "every process tunes again, and a campaign does not resume",
 }
 
 
@@ -95,7 +95,7 @@ def check_store() -> Iterator[Finding]:
 
 def check_environment() -> Iterator[Finding]:
     found = []
-    for name, effect in (_SPOILERS | _OWN).items():
+    for name, effect in (_DISTORTING | _OWN).items():
         value = os.environ.get(name, "")
         if value.strip().lower() not in ("", "0", "false", "off", "no"):
             text, remedy = f"{name}={value}: {effect}", f"unset {name} while you tune"

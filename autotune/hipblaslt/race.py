@@ -22,7 +22,7 @@ class Solution(Struct, frozen=True):
     index: int
     name: str = ""
     raced_us: float | None = None
-    """From the race, which runs hot and picks the luckiest of many. It decides nothing."""
+    """From the race, where the best of many short timings is too low. It decides nothing."""
     us: float | None = None
     """The median of its replays."""
     spread: float | None = None

@@ -19,7 +19,7 @@ from autotune.targets import family_of
 
 FINALISTS = 3
 MOST_CHECKS = 32
-"""Half of a GEMM's solutions have been seen to be wrong, and skipped work looks fast."""
+"""Up to half of a GEMM's solutions can be wrong, and those that skip work rank first."""
 FIRST_REPLAYS = 3
 FINAL_REPLAYS = 9
 

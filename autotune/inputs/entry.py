@@ -1,4 +1,4 @@
-"""One shape as a list gives it, before anyone has said what its fields must be."""
+"""One shape as a list gives it, with its fields still as text."""
 
 import re
 from collections.abc import Iterable

@@ -31,7 +31,7 @@ def listed_demands(
 
 
 def typed_demand(entry: Entry, defaults: Mapping[str, str]) -> Demand:
-    """A shape from the command line, where an unknown name can only be a slip."""
+    """A shape from the command line, where an unknown name can only be a typo."""
     if unknown_names := [name for name in entry.fields if _column(name) not in _READ]:
         raise InputError(
             unknown("size", unknown_names[0], ["M", "N", "K", "batch", "bias", "count"])

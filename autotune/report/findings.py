@@ -32,7 +32,7 @@ class Knob:
 
 
 def knobs_of(record: Record) -> list[Knob]:
-    """Those that were timed at two values or more, the weightiest first."""
+    """Those that were timed at two values or more, the most important first."""
     times = {canonical(each.config): each.time for each in record.measurements}
     best: defaultdict[str, dict[str, float]] = defaultdict(dict)
     timed = [(times.get(canonical(m.same_as or m.config)), m.config) for m in record.measurements]

@@ -142,6 +142,7 @@ class Signatures:
     def _facts(self, kind: type, exact: bool) -> list[str]:
         """Expressions for what matters about an argument `{}` of a given type."""
         if issubclass(kind, Tensor):
+            # Without the alignment, a newly misaligned call would compile here, unchecked.
             geometry = ["{}.shape", "{}.stride()"] if exact or self._geometry else []
             device = ["{}.get_device()"] if has_mixed_gpus() else []
             return ["{}.dtype", "{}.data_ptr() & 15", *geometry, *device]

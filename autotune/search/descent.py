@@ -1,4 +1,4 @@
-"""Warm-start coordinate descent, with a floor: only a confirmed win replaces the incumbent."""
+"""Warm-start coordinate descent, in which only a confirmed win replaces the incumbent."""
 
 import itertools
 import math
@@ -172,11 +172,11 @@ class _Search:
         faster = itertools.takewhile(lambda point: point != incumbent, _ranked(outcomes))
         if finalists := list(faster)[:FINALISTS]:
             confirmed = self._confirm([incumbent, *finalists])
-            floor = confirmed[incumbent]
+            baseline = confirmed[incumbent]
             for point in _ranked(confirmed):
                 if (
-                    not floor.ok
-                    or judge(confirmed[point].samples, floor.samples).verdict == "faster"
+                    not baseline.ok
+                    or judge(confirmed[point].samples, baseline.samples).verdict == "faster"
                 ):
                     self.centre = point
                     break
@@ -203,11 +203,14 @@ class _Search:
                 raise TuningError(_nothing_ran(self.outcomes))
             self.centre = ranked[0]
             final = self._confirm([self.start, self.centre])
-        best, floor, gain = self.centre, final[self.start], None
-        if floor.ok:
-            if not final[best].ok or judge(final[best].samples, floor.samples).verdict != "faster":
+        best, baseline, gain = self.centre, final[self.start], None
+        if baseline.ok:
+            if (
+                not final[best].ok
+                or judge(final[best].samples, baseline.samples).verdict != "faster"
+            ):
                 best = self.start
-            gain = judge(final[best].samples, floor.samples)
+            gain = judge(final[best].samples, baseline.samples)
         self.rounds.append(Round("final", 0, best.data, final[best].time, best != self.centre))
         return Descent(best, self.start, gain, self.rounds, self.outcomes)
 

@@ -19,7 +19,7 @@ Place = tuple[int, ...]
 """A point, as the position of its value on each axis."""
 
 LEADERS = 4
-"""Moves start from this many of the fastest points, which may lie in different valleys."""
+"""Moves start from this many of the fastest points, which may be near different local optima."""
 MOVES = 1024
 FAR_POINTS = 1024
 MEMORY = 256

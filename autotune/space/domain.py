@@ -89,7 +89,7 @@ class Domain(ABC):
 
     @abstractmethod
     def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
-        """Whether `point` is known to have been on offer in an earlier version of the space."""
+        """Whether `point` is known to have been in an earlier version of the space."""
 
     def find_all(self, configs: Iterable[Mapping[str, Any]]) -> list[Point]:
         """The distinct allowed points that stored configs stand for, in their order."""

@@ -113,8 +113,8 @@ class Space:
                 raise InputError(unknown("axis", axis, self.axis_names))
         for axis, value in part.start.items():
             owners = self._parts if part is self._base else (part,)
-            offers = [(self._base.axes | owner.axes).get(axis, ()) for owner in owners]
-            if not any(_among(value, values) for values in offers):
+            allowed = [(self._base.axes | owner.axes).get(axis, ()) for owner in owners]
+            if not any(_among(value, values) for values in allowed):
                 raise InputError(f"the start's {axis}={show(encode(value))} is not on that axis")
         if tuned := set(part.when.reads) & set(self.axis_names):
             raise InputError(f"regime {part.name!r} is chosen before {min(tuned)} has a value")
@@ -197,7 +197,7 @@ class Space:
         are skipped, and the regimes that remain possible are joined.
         """
         self._check_knob_spelling()
-        if target is None:
+        if target is None:  # By name, since this layer must not import the backends.
             target = import_module("autotune").current_target()
         target = target_named(target)
         scope = {**target.facts, **arguments}

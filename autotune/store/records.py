@@ -189,7 +189,7 @@ class Record(Struct):
         """Where both have a winner, the other's is used, so that all who import it agree."""
         for result in reversed(other.results):
             self.adopt(result)
-        # Wrong once is wrong for good: other inputs may just have hidden the fault.
+        # A config stays wrong even if it passed elsewhere: other inputs may hide the fault.
         self.add([*other.measurements, *(m for m in self.measurements if m.status == "wrong")])
 
 

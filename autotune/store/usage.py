@@ -9,6 +9,7 @@ from autotune import settings
 from autotune.space.values import Data
 
 Lookup = Literal["hit", "raced", "nearest", "untuned"]
+"""`verify --json` prints these. There, "raced" means tuned by this call."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Use:
     key: Data
     device: str
     lookup: Lookup
-    """All but a hit are misses: tuned on the spot, or served by a stopgap."""
+    """All but a hit are misses."""
     config: Data
 
     @property

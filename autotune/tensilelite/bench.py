@@ -88,7 +88,7 @@ class TensileBench:
         return outcomes
 
     def _is_wrong(self, point: Point) -> bool:
-        """Wrong once is wrong for good: a kernel with a data race passes most of the time."""
+        """One failure is final, since a kernel with a data race passes most of the time."""
         return self.names.get(point) in self._wrong
 
     def _incumbent(self, point: Point, outcomes: dict[Point, Outcome]) -> Outcome:
@@ -111,7 +111,7 @@ class TensileBench:
             self.notes.append(f"{run.failure}{kept}; see {folder / 'tensile.log'}")
 
     def _resolve(self, name: str, points: Sequence[Point]) -> Point | None:
-        """A name pinned again. What names hide, such as K, comes from the likest point."""
+        """A name pinned again. What names hide, such as K, comes from the most similar point."""
         try:
             named = pinned(decode(name), self._setup.part.arch)
         except InputError as error:

@@ -21,8 +21,8 @@ _TYPES = (
     ),
     re.compile(rf"(?P<DataType>{_INPUT})"),
 )
-_UNSPOKEN = {"I8": "I8 I", "B8": "B S", "B8N": "B S", "B8F8": "B S", "B8F8N": "B S"}
-"""The output and compute types that go unsaid, where they are not the input's."""
+_IMPLIED = {"I8": "I8 I", "B8": "B S", "B8N": "B S", "B8F8": "B S", "B8F8N": "B S"}
+"""The output and compute types that a name omits, where they are not the input's."""
 
 _PLAIN: ProblemType = {
     "UseBias": 0,
@@ -91,7 +91,7 @@ def read_prefix(prefix: str) -> tuple[ProblemType, list[str]]:
     if not layout or not types:
         raise InputError(f"{prefix[:60]!r} is not the layout and types of a GEMM")
     math = types["DataType"]
-    output, compute = _UNSPOKEN.get(math, f"{math} {math}").split()
+    output, compute = _IMPLIED.get(math, f"{math} {math}").split()
     problem: ProblemType = {"OperationType": "GEMM", "Batched": True}
     problem |= {"TransposeA": layout[1] == "lik", "TransposeB": layout[2] == "jlk"}
     problem |= {"DataType": math, "DestDataType": output, "ComputeDataType": compute}

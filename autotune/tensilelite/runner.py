@@ -1,4 +1,4 @@
-"""Running TensileLite: each time in a fresh folder, under a limit, and never twice for nothing."""
+"""Running TensileLite: each time in a fresh folder, under a limit, and reusing finished runs."""
 
 import itertools
 import os
@@ -69,7 +69,7 @@ class Runner:
         self._numbers = itertools.count(1)
 
     def run(self, label: str, setup: RunSetup, config: str) -> tuple[Run, Path]:
-        """A run and its folder. The search is repeatable, so a killed one meets its runs again."""
+        """A run and its folder. The search is repeatable, so a resumed one finds its runs."""
         gpu = rocm.gpu_at(setup.device)
         identity = digest([config, self._command, gpu and gpu.name])
         stem = f"{next(self._numbers):02}-{label}-{identity[:8]}"

@@ -118,7 +118,7 @@ class KernelSearch:
         against_library = [
             self._against(label, rival, best, final[best]) for label, rival in rivals
         ]
-        config, logic = self._leave(best)
+        config, logic = self._write_winner(best)
         return Trajectory(
             bench.names[start],
             bench.names[best],
@@ -168,7 +168,7 @@ class KernelSearch:
         verdict = verdict_on(math.log(speedup), math.log1p(TOOL_GAP))
         return Gain(f"{label} in hipblaslt-bench", rival.us, speedup, TOOL_GAP, verdict)
 
-    def _leave(self, best: Point) -> tuple[Path, Path | None]:
+    def _write_winner(self, best: Point) -> tuple[Path, Path | None]:
         config = self._setup.config([best], logic=True)
         write_atomically(self._folder / "winner.yaml", config)
         run, folder = self._runner.run("logic", self._setup, config)

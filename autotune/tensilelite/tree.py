@@ -1,4 +1,4 @@
-"""The user's TensileLite tree, as the judge of which candidates are worth a place in a run."""
+"""The user's TensileLite tree, which screens candidates before a run."""
 
 import json
 import sys

@@ -21,7 +21,7 @@ CONFIRMATION_US = 2e5
 """Slow kernels get fewer samples, to keep a confirmation near this long."""
 FEWEST_CONFIRMATIONS = 11
 LIST_BATCH = 128
-"""Where all will be tried, there is nothing to learn from pausing often."""
+"""When all configs will be tried, small batches gain nothing."""
 
 
 class KernelBench:

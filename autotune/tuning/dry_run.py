@@ -79,7 +79,7 @@ def dry_run(bound: BoundCall, host_code: Callable[[], object]) -> Trace:
 
 class _DryRun(Observer):
     def __init__(self, backend: Backend) -> None:
-        super().__init__(fill=0)  # A skipped kernel may owe new memory its indices.
+        super().__init__(fill=0)  # Zero is a safe index, where a skipped kernel would write one.
         self._backend = backend
         self._has_skipped = False
         self.trace = Trace()

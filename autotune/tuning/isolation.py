@@ -13,23 +13,21 @@ from autotune.errors import one_line, warn
 from autotune.search.bench import Outcome
 from autotune.workers.sandbox import Sandbox, Unavailable, as_view
 
-_resting: list[Sandbox] = []
+_idle: list[Sandbox] = []
 """Searches often come in a row, and a new GPU context takes seconds."""
 
 
 class Isolation:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        while _resting and not _resting[-1].wake(backend):
-            _resting.pop()
-        self._sandbox: Sandbox | None = (
-            _resting.pop() if _resting else Sandbox(SANDBOX_SERVER, backend)
-        )
+        while _idle and not _idle[-1].wake(backend):
+            _idle.pop()
+        self._sandbox: Sandbox | None = _idle.pop() if _idle else Sandbox(SANDBOX_SERVER, backend)
 
     def close(self) -> None:
         if self._sandbox is not None:
             self._sandbox.rest()
-            _resting.append(self._sandbox)
+            _idle.append(self._sandbox)
 
     def vet(self, launch: Launch, unchanging: Collection[int]) -> Outcome | None:
         """Why a launch must not be made. The `unchanging` allocations are sent only once."""

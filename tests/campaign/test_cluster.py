@@ -82,7 +82,7 @@ def on_cluster(address, *arguments):
     return json.loads(done.stdout), done.stderr
 
 
-def test_results_come_home_though_a_worker_is_killed_and_are_not_raced_again(address, tmp_path):
+def test_results_come_home_though_a_worker_is_killed_and_are_not_tuned_again(address, tmp_path):
     write(tmp_path / "beside.py", BESIDE)
     workload = write(tmp_path / "mine.py", WORKLOAD.format(folder=str(tmp_path)))
     shapes = ["16x8192x4096", "16x16384x4096", "2048x2048x2048"]

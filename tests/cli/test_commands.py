@@ -130,9 +130,9 @@ def test_real_gluon_aborts_are_survived_and_the_space_is_narrowed(cli):
 
 @pytest.mark.launches
 def test_a_users_kernel_is_tuned_then_stored_then_retuned(cli, monkeypatch):
-    first, bucket_mate = cli.json("tune", "mine.py:run", "n=100", "n=128")
-    assert (first["raced"], bucket_mate["raced"]) == (True, False)
-    assert (first["sizes"]["n"], bucket_mate["sizes"]["n"]) == (100, 128)
+    first, same_bucket = cli.json("tune", "mine.py:run", "n=100", "n=128")
+    assert (first["raced"], same_bucket["raced"]) == (True, False)
+    assert (first["sizes"]["n"], same_bucket["sizes"]["n"]) == (100, 128)
     assert first["source"] == ("device" if DEVICE == "cuda" else "interpreted")
     assert (first["library"] is not None) == (first["gbps"] is not None) == (DEVICE == "cuda")
     assert cli.json("tune", "mine.py:run", "n=100") == [first | {"raced": False}]

@@ -64,10 +64,10 @@ def test_the_list_is_tried_whole_and_best_config_follows_every_call():
 
 
 @launches
-@pytest.mark.parametrize("offer", [{"configs": blocks(16)}, {"space": Space({"BLOCK": [16]})}])
-def test_one_config_means_no_timing(offer):
+@pytest.mark.parametrize("given", [{"configs": blocks(16)}, {"space": Space({"BLOCK": [16]})}])
+def test_one_config_means_no_timing(given):
     clock = Clock()
-    assert run_double(autotune(**offer, key=["n"], **clock.options)(double)) == 16
+    assert run_double(autotune(**given, key=["n"], **clock.options)(double)) == 16
     assert not clock.timed and not stored()
 
 
@@ -232,11 +232,12 @@ def test_a_key_that_keeps_retuning_is_named(monkeypatch):
 @launches
 @pytest.mark.parametrize("passed", [{"BLOCK": 16}, {"num_warps": 8}])
 @pytest.mark.parametrize(
-    "offer", [{"configs": blocks(16)}, {"configs": blocks(16, 32)}, {"space": Space({"BLOCK": 16})}]
+    "given",
+    [{"configs": blocks(16)}, {"configs": blocks(16, 32)}, {"space": Space({"BLOCK": 16})}],
 )
-def test_a_call_cannot_pass_what_a_config_sets(offer, passed):
+def test_a_call_cannot_pass_what_a_config_sets(given, passed):
     with pytest.raises(InputError, match=f"{next(iter(passed))} is tuned"):
-        run_double(autotune(**offer)(double), **passed)
+        run_double(autotune(**given)(double), **passed)
 
 
 @launches

@@ -22,11 +22,11 @@ def nearest_to_n():
 
 
 @pytest.mark.parametrize(
-    "offer", [{"configs": blocks(16, 32, 64)}, {"space": Space({"BLOCK": [16, 32, 64]})}]
+    "candidates", [{"configs": blocks(16, 32, 64)}, {"space": Space({"BLOCK": [16, 32, 64]})}]
 )
-def test_one_dynamic_graph_runs_each_sizes_stored_winner(offer):
+def test_one_dynamic_graph_runs_each_sizes_stored_winner(candidates):
     clock, graphs = nearest_to_n(), []
-    kernel = autotune(**offer, key=["n"], buckets={"n": "pow2"}, **clock.options)(double)
+    kernel = autotune(**candidates, key=["n"], buckets={"n": "pow2"}, **clock.options)(double)
 
     def model(x):
         y = torch.empty_like(x)

@@ -22,8 +22,8 @@ pytestmark = pytest.mark.launches
 def fresh(sizes, kernel=double, n=100, form="list", call=None, **options):
     """Decorate anew, as another process would. Returns the winner and what was timed."""
     clock = Clock()
-    offer = {"configs": blocks(*sizes)} if form == "list" else {"space": Space({"BLOCK": sizes})}
-    tuned = autotune(**offer, key=["n"], **clock.options, **options)(kernel)
+    given = {"configs": blocks(*sizes)} if form == "list" else {"space": Space({"BLOCK": sizes})}
+    tuned = autotune(**given, key=["n"], **clock.options, **options)(kernel)
     return run_double(tuned, n, **call or {}), clock.values()
 
 

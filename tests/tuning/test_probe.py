@@ -15,9 +15,9 @@ def gemm_arguments(M=4096):
     return meta(M, 4096), meta(4096, 4096), meta(M, 4096), M, 4096, 4096
 
 
-def probe_double(target="gfx942", grid=(1,), **offer):
+def probe_double(target="gfx942", grid=(1,), **candidates):
     x = torch.empty(4096)
-    return autotune(**offer)(double).probe(x, x, 4096, grid=grid, target=target)
+    return autotune(**candidates)(double).probe(x, x, 4096, grid=grid, target=target)
 
 
 @pytest.mark.parametrize(
