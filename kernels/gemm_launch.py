@@ -37,13 +37,15 @@ def output_for(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """`out` or a new tensor, once the shapes are known to agree."""
-    is_paired = a.ndim == b.ndim and a.ndim in (2, 3) and a.shape[:-2] == b.shape[:-2]
-    if not is_paired or a.shape[-1] != b.shape[-2]:
-        raise InputError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
-    whole = (*a.shape[:-1], b.shape[-1])
+    left, right = tuple(a.shape), tuple(b.shape)  # Slices of a torch.Size are slow to make.
+    is_paired = len(left) == len(right) and len(left) in (2, 3) and left[:-2] == right[:-2]
+    if not is_paired or left[-1] != right[-2]:
+        raise InputError(f"cannot multiply shapes {list(left)} and {list(right)}")
+    whole = (*left[:-1], right[-1])
     for name, given, shape in (("out", out, whole), ("bias", bias, whole[-1:])):
-        wanted = (shape, dtype, a.device)
-        if given is not None and (given.shape, given.dtype, given.device) != wanted:
+        if given is None:
+            continue
+        if (given.shape, given.dtype, given.device) != (shape, dtype, a.device):
             raise InputError(f"{name} must be {dtype} of shape {list(shape)}, on {a.device}")
     return a.new_empty(whole, dtype=dtype) if out is None else out
 
@@ -51,12 +53,14 @@ def output_for(
 def is_describable(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> bool:
     """Tensor descriptors need matrices whose contiguous rows start on 16-byte boundaries."""
 
-    def fits(matrix: torch.Tensor) -> bool:
-        pitch, step = matrix.stride()
+    def fits(matrix: torch.Tensor, may_transpose: bool) -> bool:
+        (pitch, step), (height, width) = matrix.stride(), matrix.shape
+        if may_transpose and step != 1:  # As `_as_rows` would, without the cost of a new tensor.
+            pitch, step, width = step, pitch, height
         aligned = matrix.data_ptr() % 16 == 0 and pitch * matrix.itemsize % 16 == 0
-        return aligned and step == 1 and pitch >= matrix.shape[1]
+        return aligned and step == 1 and pitch >= width
 
-    return c.ndim == 2 and fits(c) and fits(_as_rows(a)) and fits(_as_rows(b))
+    return c.ndim == 2 and fits(c, False) and fits(a, True) and fits(b, True)
 
 
 def _as_rows(matrix: torch.Tensor) -> torch.Tensor:

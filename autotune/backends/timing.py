@@ -1,5 +1,6 @@
 """Timing fairly: in shuffled turns, warmed up, with a cold cache and without the host's time."""
 
+import math
 import random
 import time
 from abc import ABC, abstractmethod
@@ -64,10 +65,14 @@ class EventTimer(Timer):
         self._new_event, self._spin, self._flush_cache = new_event, spin, flush_cache
         self._spin_cycles = self._LEAST_SPIN_CYCLES
         """How many cycles the GPU spins for while the host launches."""
+        self._busy_at = -math.inf
 
     def warm_up(self, arm: Arm) -> None:
-        end = time.perf_counter() + self._WARM_UP_SECONDS
-        while time.perf_counter() < end:
+        """For as long as the GPU may have been idle, up to a limit. It launches at least once."""
+        now = time.perf_counter()
+        end = now + min(now - self._busy_at, self._WARM_UP_SECONDS)
+        self._sample(arm)()
+        while self._busy_at < end:
             self._sample(arm)()
 
     def _sample(self, arm: Arm) -> Reading:
@@ -91,6 +96,7 @@ class EventTimer(Timer):
 
         def read() -> float:
             end.synchronize()
+            self._busy_at = time.perf_counter()
             return float(start.elapsed_time(end)) * 1e3
 
         return read

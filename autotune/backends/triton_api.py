@@ -12,7 +12,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
@@ -146,22 +146,30 @@ class _ThreadOverride:
         self.get = self._value.get
 
     @contextmanager
-    def set(self, value: Any) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
+        """Keep the patch in place. Python stops caching lookups on a class that changes often."""
         with self._lock:
-            if value is not None and not self._users:
+            if not self._users:
                 self._patched = owner = self._owner()
                 self._original = vars(owner)[self._name]
                 setattr(owner, self._name, self._wrap(self._original))
-            self._users += value is not None
-        token = self._value.set(value)
+            self._users += 1
         try:
             yield
         finally:
-            self._value.reset(token)
             with self._lock:
-                self._users -= value is not None
-                if value is not None and not self._users:
+                self._users -= 1
+                if not self._users:
                     setattr(self._patched, self._name, self._original)
+
+    @contextmanager
+    def set(self, value: Any) -> Iterator[None]:
+        token = self._value.set(value)
+        try:
+            with nullcontext() if value is None else self.installed():
+                yield
+        finally:
+            self._value.reset(token)
 
 
 def _kernel_class() -> Any:

@@ -26,10 +26,8 @@ def overrun_allocations(
 
     It is tried on copies. In the real memory, its writes could not be told from another thread's.
     """
-    whole = {allocation_of(view): whole_allocation(view) for view in views}
-    for view in views:
-        if view.nbytes == view.untyped_storage().nbytes() and 0 not in view.stride():
-            whole.pop(allocation_of(view), None)
+    covered = {allocation_of(view) for view in views if _covers_allocation(view)}
+    whole = {a: whole_allocation(v) for v in views if (a := allocation_of(v)) not in covered}
     if not whole:
         return []
     written = {name: tensors_in(launch.arguments[name]).values() for name in writes}
@@ -52,6 +50,10 @@ def overrun_allocations(
         for memory in (before, copies):
             bits(view_like(view, memory[allocation_of(view)])).fill_(0)
     return [memory for a, memory in whole.items() if not torch.equal(copies[a], before[a])]
+
+
+def _covers_allocation(view: torch.Tensor) -> bool:
+    return view.nbytes == view.untyped_storage().nbytes() and 0 not in view.stride()
 
 
 def _on_copies(value: Any, copies: dict[int, torch.Tensor]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import triton
 from torch import compiler
+from torch.compiler import is_dynamo_compiling
 
 from autotune.backends.current import current_backend, current_target
 from autotune.backends.triton_api import LAUNCH_RECEIVER
@@ -152,7 +153,7 @@ class TunedKernel(Tuned):
         self.traceable = Traceable(tunable, self.dispatch)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return functools.partial(self.dispatch, grid)
         return MethodType(self.dispatch, grid)  # The cheapest way to bind one argument.
 

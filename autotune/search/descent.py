@@ -174,10 +174,7 @@ class _Search:
             confirmed = self._confirm([incumbent, *finalists])
             baseline = confirmed[incumbent]
             for point in _ranked(confirmed):
-                if (
-                    not baseline.ok
-                    or judge(confirmed[point].samples, baseline.samples).verdict == "faster"
-                ):
+                if not baseline.ok or _beats(confirmed[point], baseline):
                     self.centre = point
                     break
         held = self.outcomes[self.centre]
@@ -205,14 +202,15 @@ class _Search:
             final = self._confirm([self.start, self.centre])
         best, baseline, gain = self.centre, final[self.start], None
         if baseline.ok:
-            if (
-                not final[best].ok
-                or judge(final[best].samples, baseline.samples).verdict != "faster"
-            ):
+            if not _beats(final[best], baseline):
                 best = self.start
             gain = judge(final[best].samples, baseline.samples)
         self.rounds.append(Round("final", 0, best.data, final[best].time, best != self.centre))
         return Descent(best, self.start, gain, self.rounds, self.outcomes)
+
+
+def _beats(outcome: Outcome, baseline: Outcome) -> bool:
+    return outcome.ok and judge(outcome.samples, baseline.samples).verdict == "faster"
 
 
 def _distinct(points: Iterable[Point]) -> Iterator[Point]:

@@ -20,7 +20,7 @@ from autotune.space.space import list_points, to_config
 from autotune.space.values import Point
 from autotune.targets import Target
 from autotune.tuning.options import Options
-from autotune.tuning.tunable import Call, Candidate, Tunable
+from autotune.tuning.tunable import Call, Candidate, Launcher, Tunable
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,14 @@ class BoundCall:
         return self.tunable.candidate(config, self.backend.target)
 
     def launch(self, candidate: Candidate) -> Any:
-        call = self.call
-        return self.tunable.launcher(candidate, call)(call.args, call.kwargs, call.grid)
+        call, launchers = self.call, self._launchers
+        if candidate not in launchers:
+            launchers[candidate] = self.tunable.launcher(candidate, call)
+        return launchers[candidate](call.args, call.kwargs, call.grid)
+
+    @cached_property
+    def _launchers(self) -> dict[Candidate, Launcher]:
+        return {}
 
 
 def bind(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:

@@ -50,7 +50,7 @@ def shallow_problem_of(bound: BoundCall, problem: Problem) -> Problem:
             if name in constexprs
             or (name in named and not isinstance(named[name], enum.Enum | functools.partial))
         },
-        code=fingerprint(bound.tunable.fn),
+        code=bound.tunable.shallow_code,
     )
 
 

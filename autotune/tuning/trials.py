@@ -8,7 +8,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from autotune.backends.timing import Arm
-from autotune.backends.triton_api import Launch
+from autotune.backends.triton_api import LAUNCH_RECEIVER, Launch
 from autotune.checking.arguments import argument_of, returned_tensors
 from autotune.checking.checker import RETURNED, Checker, Observation, load_checking_kernels
 from autotune.checking.inconclusive import Inputs
@@ -44,7 +44,7 @@ class Trials:
     def open(self, isolate: bool = False) -> Iterator[None]:
         """However this ends, all that the caller can see is left as it was found."""
         backend, state = self._bound.backend, self._bound.host_state
-        with torch.no_grad():
+        with torch.no_grad(), LAUNCH_RECEIVER.installed():
             self._isolation = Isolation(backend) if isolate and backend.can_isolate else None
             try:
                 for path, tensor in self._tensors.items():

@@ -15,7 +15,7 @@ import triton
 from autotune.backends import triton_api
 from autotune.checking.arguments import tensor_of, tensors_in, walk
 from autotune.errors import InputError
-from autotune.fingerprint import deep_fingerprint
+from autotune.fingerprint import deep_fingerprint, fingerprint
 from autotune.members import Names
 from autotune.space.values import encode
 from autotune.targets import KNOBS, Target
@@ -55,7 +55,7 @@ class Call:
         return {name: encode(self.named[name]) for name in keyed} | shapes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """A config as the user knows it, and as it is launched on this target."""
 
@@ -92,6 +92,11 @@ class Tunable(ABC):
     def _code_and_names(self) -> tuple[str, Names]:
         """Read at the first call, when the helpers below the kernel have been defined."""
         return deep_fingerprint(self.fn)
+
+    @cached_property
+    def shallow_code(self) -> str:
+        """As release 0.1 read it, without the code in containers and objects."""
+        return fingerprint(self.fn)
 
     @property
     def code(self) -> str:

@@ -82,3 +82,14 @@ def test_one_slow_launch_does_not_lengthen_all_later_samples(gpu):
     gpu.timer.measure({0: Arm(gpu.kernel("slow", 1, host_us=2000))}, 1)
     gpu.timer.measure({0: Arm(gpu.kernel("quick", 1))}, 300)
     assert gpu.spins[-1] == gpu.spins[0] < max(gpu.spins)
+
+
+def test_a_warm_up_lasts_as_long_as_the_gpu_was_idle_up_to_a_limit(gpu, monkeypatch):
+    monkeypatch.setattr("autotune.backends.timing.time.perf_counter", lambda: gpu.host_us / 1e6)
+    arm, launches = Arm(gpu.kernel("a millisecond", 1000)), []
+    for idle_ms in (1000, 0, 5, 1000):
+        gpu.host_us += 1000 * idle_ms
+        gpu.launched.clear()
+        gpu.timer.warm_up(arm)
+        launches.append(len(gpu.launched))
+    assert launches == [20, 1, 5, 20]
