@@ -88,12 +88,10 @@ class KernelBench:
 
     def check(self, points: Sequence[Point], deadline: float = float("inf")) -> list[Point]:
         """Build and check the points that are new, and return those that are ready."""
-        builds = self.builder.build([p for p in points if p not in self._failed], deadline)
-        for point, build in builds.items():
-            if point in self.arms:
+        wanted = [point for point in points if point not in self._failed]
+        for point, build in self.builder.build_each(wanted, deadline):
+            if point in self.arms or (point != points[0] and time.monotonic() > deadline):
                 continue
-            if point != points[0] and time.monotonic() > deadline:
-                break
             with nullcontext() if build.failure else self._watch(point):
                 if failure := build.failure or self.trials.first_launch(point, build):
                     self._failed[point] = failure

@@ -1,10 +1,11 @@
 """From points to launchable code: trace, compile, and drop what is too large or seen before."""
 
-import itertools
+import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from autotune.backends.binary import Binary
 from autotune.backends.compile_pool import POOL
@@ -51,31 +52,49 @@ class Builder:
         self._traced: dict[Point, Build] = {}
         self.builds: dict[Point, Build] = {}
 
-    def build(self, points: Sequence[Point], deadline: float = float("inf")) -> dict[Point, Build]:
-        """Build points in parallel. Past the deadline, only the first is waited for."""
-        for point in self.compile_ahead(points, len(points), deadline):
-            if point not in self.builds:
-                self.builds[point] = self._finish(point, self._traced[point])
-        return {point: self.builds[point] for point in points if point in self.builds}
+    def build(self, points: Sequence[Point], deadline: float = math.inf) -> dict[Point, Build]:
+        return dict(self.build_each(points, deadline))
+
+    def build_each(self, points: Sequence[Point], deadline: float) -> Iterator[tuple[Point, Build]]:
+        """Yield builds in order, while the later ones go on compiling.
+
+        Past the deadline, only the first is waited for.
+        """
+
+        def is_enough(point: Point) -> bool:
+            return self._is_compiled(point) or (point != points[0] and time.monotonic() >= deadline)
+
+        sources = self._sources(points)
+        if deadline == math.inf:  # All will be compiled. A slow one that starts last ends late.
+            sources.sort(key=_compile_cost, reverse=True)
+        for point in dict.fromkeys(points):
+            if not is_enough(point):
+                POOL.compile(sources, self._lds_bytes, partial(is_enough, point), self._recompile)
+            if self._is_compiled(point):
+                if point not in self.builds:
+                    self.builds[point] = self._finish(point, self._traced[point])
+                yield point, self.builds[point]
+        if time.monotonic() >= deadline:
+            POOL.cancel()
 
     def compile_ahead(self, points: Sequence[Point], count: int, deadline: float) -> list[Point]:
         """Wait until the first point and `count` in all are compiled, and return all that are."""
-        sources = {point: self.trace(point).trace.sources for point in points}
-        ids = {point: {source.id for source in each} for point, each in sources.items()}
-
-        def ready() -> list[Point]:
-            return [point for point in ids if ids[point] <= POOL.compiled.keys()]
 
         def is_enough() -> bool:
-            found = ready()
-            is_time = len(found) >= count or time.monotonic() >= deadline
-            return is_time and found[:1] == [*points[:1]]
+            ready = [*filter(self._is_compiled, points)]
+            is_time = len(ready) >= count or time.monotonic() >= deadline
+            return is_time and ready[:1] == [*points[:1]]
 
-        wanted = itertools.chain.from_iterable(sources.values())
-        POOL.compile(wanted, self._lds_bytes, is_enough, self._recompile)
+        POOL.compile(self._sources(points), self._lds_bytes, is_enough, self._recompile)
         if time.monotonic() >= deadline:
             POOL.cancel()
-        return ready()
+        return [*filter(self._is_compiled, points)]
+
+    def _sources(self, points: Sequence[Point]) -> list[Source]:
+        return [source for point in points for source in self.trace(point).trace.sources]
+
+    def _is_compiled(self, point: Point) -> bool:
+        return all(source.id in POOL.compiled for source in self.trace(point).trace.sources)
 
     def trace(self, point: Point) -> Build:
         """A build as far as it gets without compiling."""
@@ -127,6 +146,12 @@ class Builder:
             for axis, choices in self._bound.domain.choices().items()
             if not self._bound.backend.target.lacks(axis) and _is_inert(axis, choices, identities)
         ]
+
+
+def _compile_cost(source: Source) -> float:
+    """A guess, for ordering only: compile time grows with a thread's share of the tile."""
+    sizes = [value for value in source.constants.values() if isinstance(value, int) and value > 1]
+    return sum(map(math.log2, sizes)) - math.log2(source.options["num_warps"])
 
 
 def _is_inert(axis: str, choices: int, identities: dict[Point, str]) -> bool:

@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 
 from autotune import AutotuneWarning, Space, autotune
 from autotune.backends.compile_pool import POOL
+from autotune.backends.helpers import COMPILE_SERVER
 from autotune.backends.no_device import CompileOnly
 from autotune.targets import target_named
 from autotune.tuning.bound_call import bind
@@ -81,6 +82,28 @@ def test_a_round_does_not_wait_for_a_slow_compile(monkeypatch, tmp_path):
         ready = builder.compile_ahead(points, 2, float("inf"))
     POOL.cancel()
     assert [point["HOW"] for point in ready] == ["first", "third"]
+
+
+def test_a_build_can_be_checked_while_later_ones_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOTUNE_WORKERS", "2")
+    with building(["early", str(tmp_path / "hangs")]) as (builder, points):
+        point, build = next(builder.build_each(points, float("inf")))
+    still_compiling = len(COMPILE_SERVER.pending)
+    POOL.cancel()
+    assert (point["HOW"], build.failure) == ("early", None) and still_compiling
+
+
+def test_the_largest_share_of_a_tile_starts_compiling_first(monkeypatch):
+    @triton.jit
+    def in_order(x, BLOCK: tl.constexpr):
+        tl.store(x + tl.arange(0, BLOCK), 1.0)
+
+    monkeypatch.setenv("AUTOTUNE_WORKERS", "1")
+    probe(in_order, BLOCK=[64, 256], num_warps=[1, 2])
+    written = Path(triton.knobs.cache.dir).glob("*/in_order.ttgir")
+    texts = [path.read_text() for path in sorted(written, key=lambda p: p.stat().st_mtime_ns)]
+    order = [("tensor<256x" in text, '"ttg.num-warps" = 1' in text) for text in texts]
+    assert order == [(True, True), (True, False), (False, True), (False, False)]
 
 
 def test_a_compile_that_hangs_is_tried_once_more_and_then_remembered(monkeypatch, tmp_path):
