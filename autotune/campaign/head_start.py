@@ -1,6 +1,9 @@
-"""Starting the helper processes before torch loads, but only if there is sure to be a search."""
+"""What a tuning command does before it loads Triton, so as to end sooner."""
 
+import gc
+import sys
 from collections.abc import Iterable, Mapping
+from importlib import import_module
 
 from autotune import settings
 from autotune.backends.helpers import start_helpers
@@ -11,7 +14,7 @@ from autotune.store.store import Store
 def start_helpers_if_needed(
     kernel: str, shapes: Iterable[Mapping[str, int]], retune: bool, isolate: bool
 ) -> None:
-    """In any other case they start at the first miss. Only the store's file names are read."""
+    """Start them while torch loads, if the store's file names show that there will be a search."""
     if settings.frozen():
         return
     names = " ".join(path.name for path in Store().paths(Record.PATTERN))
@@ -20,3 +23,13 @@ def start_helpers_if_needed(
     is_new = not names or any("N={N},K={K}".format(**sizes) not in names for sizes in exact)
     if retune or settings.retune() or (is_new and not settings.table()):
         start_helpers(isolate)
+
+
+def load_torch() -> None:
+    """Keep torch's objects out of garbage collection: scanning them slows tuning and the exit.
+
+    Triton must load later. Its bindings report as leaks whatever is not collected at exit.
+    """
+    import_module("torch")
+    if "triton" not in sys.modules:
+        gc.freeze()

@@ -1,6 +1,5 @@
 """Running a task over items wherever there are GPUs, and saying how it goes."""
 
-import gc
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from importlib.util import find_spec
@@ -24,7 +23,6 @@ def run_campaign(
 
     An item that fails does not stop the others. Its error is raised at the end.
     """
-    gc.freeze()  # Scanning torch's objects would slow each full collection, and the exit.
     values: dict[int, Value] = {}
     errors: list[tuple[str, AutotuneError]] = []
     try:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from autotune.campaign.head_start import start_helpers_if_needed
+from autotune.campaign.head_start import load_torch, start_helpers_if_needed
 from autotune.campaign.run import run_campaign
 from autotune.cli import arguments
 from autotune.errors import TuningError
@@ -54,6 +54,7 @@ def compare(
     if ray is None:
         sizes = (each.sizes if isinstance(each, Shape) else each.gemm.torch_sizes for each in items)
         start_helpers_if_needed(kernel, sizes, retune, isolate)
+    load_torch()
 
     from autotune.campaign.compare_task import CompareTask
     from autotune.campaign.triton_task import locate_kernel

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.campaign.head_start import start_helpers_if_needed
+from autotune.campaign.head_start import load_torch, start_helpers_if_needed
 from autotune.campaign.run import run_campaign
 from autotune.cli import arguments
 from autotune.inputs.arguments import shapes_from
@@ -41,6 +41,7 @@ def tune(
         start_helpers_if_needed(
             kernel, (shape.sizes for shape in todo), retune or recompile, isolate
         )
+    load_torch()
 
     from autotune.campaign.triton_task import locate_kernel
     from autotune.campaign.tune_task import TunedShape, TuneTask

@@ -10,7 +10,7 @@ from autotune.backends.helpers import COMPILE_SERVER, SANDBOX_SERVER, stop_helpe
 from autotune.search.landscape import read_landscape
 from autotune.store.records import now
 from autotune.store.store import Store
-from tests.support import CHECKOUT, DEVICE, a_problem, a_record, write
+from tests.support import CHECKOUT, DEVICE, a_problem, a_record, run_python, write
 
 WORKLOAD = """
     import torch
@@ -162,6 +162,12 @@ def test_helpers_start_early_only_for_what_is_surely_new(cli, monkeypatch, argum
     Store().save(a_record(a_problem(B=1, M=16, N=64, K=32)))
     cli(*arguments.split())
     assert bool(started) == starts
+
+
+@pytest.mark.launches
+def test_triton_reports_no_leaks_when_a_command_exits():
+    run = run_python("-m", "autotune", "tune", "gemm", "16x16x16", "--budget", 2)
+    assert "winner" in run.stdout and "leaked" not in run.stderr
 
 
 @pytest.mark.gpu
