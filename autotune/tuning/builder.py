@@ -52,8 +52,8 @@ class Builder:
         self._traced: dict[Point, Build] = {}
         self.builds: dict[Point, Build] = {}
 
-    def build(self, points: Sequence[Point], deadline: float = math.inf) -> dict[Point, Build]:
-        return dict(self.build_each(points, deadline))
+    def build(self, points: Sequence[Point]) -> dict[Point, Build]:
+        return dict(self.build_each(points, math.inf))
 
     def build_each(self, points: Sequence[Point], deadline: float) -> Iterator[tuple[Point, Build]]:
         """Yield builds in order, while the later ones go on compiling.

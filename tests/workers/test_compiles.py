@@ -117,7 +117,7 @@ def test_a_compile_that_hangs_is_tried_once_more_and_then_remembered(monkeypatch
 def test_a_deadline_abandons_all_but_the_first_compile(tmp_path):
     hows = ["prompt", str(tmp_path / "attempts")]
     with building(hows) as (builder, points):
-        builds = builder.build(points, deadline=time.monotonic())
+        builds = dict(builder.build_each(points, deadline=time.monotonic()))
     assert [point["HOW"] for point in builds] == ["prompt"]
 
 
