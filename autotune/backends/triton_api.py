@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import math
 import sys
 import threading
 from collections import defaultdict
@@ -56,6 +57,10 @@ class Launch:
         """The grid, in three dimensions."""
         sizes = self.grid(self.arguments) if callable(self.grid) else self.grid
         return (*map(int, sizes), 1, 1)[:3]
+
+    @property
+    def programs(self) -> int:
+        return math.prod(self.extent)
 
     def run(self) -> Any:
         return self.kernel.run(*self.args, grid=self.grid, warmup=False, **self.kwargs)

@@ -8,12 +8,13 @@ from autotune.errors import InputError
 from autotune.inputs.shape import Shape
 from autotune.ops.workload import Workload
 from autotune.search.bench import Outcome
-from autotune.search.landscape import as_recorded, read_landscape, write_landscape
+from autotune.search.landscape import Recording, as_recorded, read_landscape, write_landscape
 from autotune.space.space import list_points
 from autotune.space.values import Point
 from autotune.targets import INTERPRETER
 from autotune.tuning.bench import KernelBench
 from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.grids import ProgramCounter
 
 BATCH = 128
 
@@ -44,7 +45,10 @@ class LandscapeWriter:
         """Returns the call's fastest config, so that the workload can go on."""
         domain = bound.domain
         points = list_points(domain)
-        timings = self.landscape.setdefault(problem, {})
+        recording = self.landscape.setdefault(problem, Recording())
+        counts = zip(points, ProgramCounter(bound)(points), strict=True)
+        recording.programs |= {as_recorded(p): count for p, count in counts if count is not None}
+        recording.cus, timings = bound.backend.target.cu_count, recording.timings
         todo = [point for point in points if as_recorded(point) not in timings]
         outcomes: dict[Point, Outcome] = {}
         with KernelBench(bound).open(bound.options.isolate and bool(todo)) as bench:

@@ -17,8 +17,8 @@ _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_s
 class Observer(TorchDispatchMode):
     """Memory that the observed run did not allocate is the caller's, wherever it is held."""
 
-    def __init__(self, fill: float) -> None:
-        """New floating-point memory gets `fill`, and other new memory gets zeros."""
+    def __init__(self, fill: float | None) -> None:
+        """New floating-point memory gets `fill`, and other new memory zeros, unless that is None."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._fill = fill
         self._allocated: set[int] = set()
@@ -63,6 +63,6 @@ class Observer(TorchDispatchMode):
         old = {allocation_of(t) for t in tensors_in(given).values() if name != "lift_fresh"}
         result = self.on_operation(func, given, run)
         self._allocated |= {*map(allocation_of, tensors_in(result).values())} - old
-        if name in _ALLOCATORS:
+        if name in _ALLOCATORS and self._fill is not None:
             result.fill_(self._fill if result.is_floating_point() else 0)
         return result

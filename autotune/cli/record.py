@@ -32,8 +32,8 @@ def record(
     for shape in todo:
         writer.add(workload, shape)
     summary = [
-        {"problem": name, "points": len(timings), "failed": sum(not t for t in timings.values())}
-        for name, timings in writer.landscape.items()
+        {"problem": name, "points": len(r.timings), "failed": [*r.timings.values()].count(())}
+        for name, r in writer.landscape.items()
     ]
     if json:
         print_json(summary)

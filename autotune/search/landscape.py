@@ -2,7 +2,8 @@
 
 A landscape is a CSV file, gzipped or plain, with the columns `problem`, one for each axis, and
 `us_1`, `us_2`... A row with no timing is a config that failed. A combination with no row is
-outside the space.
+outside the space. The optional columns `info_programs` and `info_cus` give each row's grid size
+and the GPU's number of CUs.
 """
 
 import csv
@@ -11,6 +12,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,43 +22,62 @@ from autotune.files.text import write_atomically
 from autotune.space.values import Point, show
 
 Timings = dict[Point, tuple[float, ...]]
-Landscape = dict[str, Timings]
-"""Each problem's timings, in microseconds."""
+
+_PROGRAMS, _CUS = "info_programs", "info_cus"
+
+
+@dataclass
+class Recording:
+    """One problem's rows."""
+
+    timings: Timings = field(default_factory=dict)
+    """In microseconds."""
+    programs: dict[Point, int] = field(default_factory=dict)
+    cus: int | None = None
+
+
+Landscape = dict[str, Recording]
 
 
 def read_landscape(path: Path) -> Landscape:
     header, rows = read_rows(path, _is_header, "the columns problem and us_1")
     timed = [index for index, name in enumerate(header) if _is_timing(name)]
     timed.sort(key=lambda index: int(re.sub(r"\D", "", header[index])))
-    problem = [name.lower() for name in header].index("problem")
-    axes = {name: i for i, name in enumerate(header) if i != problem and i not in timed}
+    own = {n.lower(): i for i, n in enumerate(header) if n.lower() in ("problem", _PROGRAMS, _CUS)}
+    axes = {name: i for i, name in enumerate(header) if i not in (*own.values(), *timed)}
     if not rows or not axes:
         raise InputError(f"{path} holds no {'axes' if rows else 'configs'}")
     landscape: Landscape = {}
     for line, cells in rows:
-        if not cells[problem]:
-            raise InputError(f"{path}, line {line}: the row names no problem")
+        where, given = f"{path}, line {line}", {n: cells[i] for n, i in own.items() if cells[i]}
+        if "problem" not in given:
+            raise InputError(f"{where}: the row names no problem")
         for axis, i in axes.items():
             if cells[i][:1].isdigit() and isinstance(_value(cells[i]), str):
-                raise InputError(f"{path}, line {line}: {axis} is {cells[i]!r}, which is no number")
+                raise InputError(f"{where}: {axis} is {cells[i]!r}, which is no number")
         point = Point({axis: _value(cells[i]) for axis, i in axes.items() if cells[i]})
-        samples = tuple(_time(cells[i], f"{path}, line {line}") for i in timed if cells[i])
-        timings = landscape.setdefault(cells[problem], {})
-        timings[point] = timings.get(point, ()) + samples
+        recording = landscape.setdefault(given["problem"], Recording())
+        samples = tuple(_time(cells[i], where) for i in timed if cells[i])
+        recording.timings[point] = recording.timings.get(point, ()) + samples
+        if _PROGRAMS in given:
+            recording.programs[point] = _count(_PROGRAMS, given[_PROGRAMS], where)
+        if _CUS in given:
+            recording.cus = _count(_CUS, given[_CUS], where)
     return landscape
 
 
 def write_landscape(path: Path, landscape: Landscape) -> None:
-    rows = [(name, *entry) for name, timings in landscape.items() for entry in timings.items()]
-    axes = list(dict.fromkeys(axis for _, point, _ in rows for axis in point))
-    columns = max([1, *(len(samples) for _, _, samples in rows)])
+    rows = [(name, each, point) for name, each in landscape.items() for point in each.timings]
+    axes = list(dict.fromkeys(axis for _, _, point in rows for axis in point))
+    columns = max([1, *(len(each.timings[point]) for _, each, point in rows)])
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["problem", *axes, *(f"us_{n + 1}" for n in range(columns))])
-    for problem, point, samples in rows:
+    writer.writerow(["problem", *axes, _PROGRAMS, _CUS, *(f"us_{n + 1}" for n in range(columns))])
+    for problem, recording, point in rows:
         values = [_cell(point.data[axis]) if axis in point else "" for axis in axes]
-        times = [f"{sample:.6g}" for sample in samples]
-        writer.writerow([problem, *values, *times, *[""] * (columns - len(times))])
+        grid = [recording.programs.get(point), recording.cus]
+        times = [f"{sample:.6g}" for sample in recording.timings[point]]
+        writer.writerow([problem, *values, *grid, *times, *[""] * (columns - len(times))])
     write_atomically(path, text.getvalue())
 
 
@@ -96,6 +117,12 @@ def _value(cell: str) -> Any:
         if math.isfinite(number := float(cell)):
             return int(number) if number.is_integer() else number
     return {"true": True, "false": False, "none": None}.get(cell.lower(), cell)
+
+
+def _count(column: str, cell: str, where: str) -> int:
+    if type(count := _value(cell)) is not int or count < 0:
+        raise InputError(f"{where}: {column} is {cell!r}, which is no count")
+    return count
 
 
 def _time(cell: str, where: str) -> float:
