@@ -1,4 +1,4 @@
-"""Attention with split keys: the kernel of `data/attention_H100.csv.gz`, which is no GEMM.
+"""Attention with split keys: the kernel of `data/attention_H200.csv.gz`, which is no GEMM.
 
 Recorded by `autotune record scripts/attention.py:run scripts/data/attention_shapes.csv`.
 """

@@ -18,7 +18,7 @@ class Observer(TorchDispatchMode):
     """Memory that the observed run did not allocate is the caller's, wherever it is held."""
 
     def __init__(self, fill: float | None) -> None:
-        """New floating-point memory gets `fill`, and other new memory zeros, unless that is None."""
+        """Unless `fill` is None, new floating-point memory gets it, and other new memory zeros."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._fill = fill
         self._allocated: set[int] = set()
