@@ -55,7 +55,7 @@ def tuned_calls(checkout: str) -> dict[str, Callable[[], object]]:
     configs = [triton.Config({"BM": 128, "BN": 128, "BK": k}, 8, 4) for k in (32, 64)]
     kernel = autotune(configs, key=["M", "N", "K"])(matmul)
     # Winners differ in their number of launches, so both checkouts get the same few to choose from.
-    space = Space({"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": [32, 64]})
+    space = Space({"BLOCK_M": [64], "BLOCK_N": [64], "BLOCK_K": [32, 64]})
     gemm.gemm = autotune(space=space, key=["B", "M", "N", "K"])(gemm.gemm.fn)
     calls: dict[str, Callable[[], object]] = {
         "a tuned launch": lambda: kernel[grid](*arguments),

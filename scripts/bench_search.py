@@ -1,70 +1,88 @@
-"""The search on recorded landscapes, beside random sampling and a descent with no model.
+"""The search on recorded landscapes, each problem held out in turn, beside random sampling.
 
 Run as `python -m scripts.bench_search BUDGET SEEDS LANDSCAPE...`. It needs no GPU.
 """
 
+import math
 import random
 import statistics
 import sys
-import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from itertools import product
 from pathlib import Path
 
-from autotune.search.descent import Budget, descend
+from autotune.search.descent import Budget
 from autotune.search.landscape import Landscape, Timings, read_landscape
-from autotune.search.ranking import Ranker
-from autotune.search.replay import RecordedBench, replay
-from autotune.space.space import Space
-from autotune.space.values import Point
-from autotune.targets import target_named
+from autotune.search.replay import Replay, Replayer
+
+WITH_HISTORY = 30
+
+Figure = tuple[str, float, int]
+"""A way to search, its pick's time over the best point's, and the configs that it tried."""
 
 
-def searched(
-    landscapes: list[Landscape], budget: int, seeds: range, use_model: bool
-) -> list[float]:
-    return [
-        each.time / each.best_time
-        for landscape in landscapes
-        for seed in seeds
-        for each in replay(landscape, Budget(budget), seed, use_model)
-    ]
+def held_out(
+    landscape: Landscape, problems: list[str], past: Replayer, seed: int
+) -> Iterator[tuple[str, Replayer]]:
+    """Each problem, with a history of all the others in which it played no part.
+
+    Half the problems share the searches of the other half, which saves most of the work.
+    """
+    if len(problems) == 1:
+        yield problems[0], past
+        return
+    halves = problems[::2], problems[1::2]
+    for searched, unseen in (halves, halves[::-1]):
+        replayer = Replayer(seed, past.searched)
+        for problem in searched:
+            replayer.search(problem, landscape[problem], None)
+        yield from held_out(landscape, unseen, replayer, seed)
 
 
 def sampled(timings: Timings, budget: int, seed: int) -> float:
     """Random sampling, which is even granted each point's true time."""
-    times = [statistics.median(each) if each else float("inf") for each in timings.values()]
+    times = [statistics.median(each) if each else math.inf for each in timings.values()]
     return min(random.Random(seed).sample(times, min(budget, len(times)))) / min(times)
 
 
-class Bowl(dict[Point, tuple[float, ...]]):
-    def __missing__(self, point: Point) -> tuple[float, ...]:
-        return (1 + sum((value - 7) ** 2 for value in point.values()),)
+read_once = cache(read_landscape)
 
 
-def seconds_in_a_million_points(budget: int) -> float:
-    space = Space({axis: range(10) for axis in "ABCDEF"}, constraints=["A * B + C < 70"])
-    began = time.process_time()
-    domain = space.bind(target_named("gfx942"), {})
-    descend(domain, RecordedBench(Bowl(), 0), Budget(budget), ranker=Ranker(domain))
-    return time.process_time() - began
+def figures(job: tuple[Path, int, int]) -> list[Figure]:
+    path, budget, seed = job
+    landscape, found = read_once(path), list[Figure]()
 
+    def note(way: str, replay: Replay) -> None:
+        found.append((way, replay.time / replay.best_time, replay.tried))
 
-def summary(ratios: list[float]) -> str:
-    mean = statistics.geometric_mean(ratios)
-    far = f"{sum(ratio > 1.06 for ratio in ratios)} of {len(ratios)} beyond 1.06x"
-    return f"{mean:.3f}x the best point's time (geomean), {max(ratios):.3f}x at worst, {far}"
+    problems = random.Random(seed).sample(list(landscape), len(landscape))
+    for problem, past in held_out(landscape, problems, Replayer(seed), seed):
+        recording = landscape[problem]
+        found.append(("At random", sampled(recording.timings, budget, seed), budget))
+        note("No history", Replayer(seed).search(problem, recording, Budget(budget)))
+        if past.searched:
+            for way, limit in (("History", Budget(WITH_HISTORY)), ("History, no budget", None)):
+                note(way, Replayer(seed, past.searched).search(problem, recording, limit))
+            note("History, no timing", past.predict(problem, recording))
+    return found
 
 
 def main(budget: int, seeds: range, paths: list[Path]) -> None:
-    landscapes = [read_landscape(path) for path in paths]
-    problems = [timings for landscape in landscapes for timings in landscape.values()]
-    print(f"{len(problems)} problems, {len(seeds)} seeds, {budget} configs each")
-    began = time.process_time()
-    ratios = searched(landscapes, budget, seeds, use_model=True)
-    seconds = (time.process_time() - began) / len(ratios)
-    print(f"The search: {summary(ratios)}; {seconds:.2f} s of CPU a problem")
-    print(f"With no model: {summary(searched(landscapes, budget, seeds, use_model=False))}")
-    print(f"At random: {summary([sampled(p, budget, seed) for p in problems for seed in seeds])}")
-    print(f"In a million points: {seconds_in_a_million_points(budget):.2f} s of CPU")
+    ratios, tried = defaultdict(list), defaultdict(list)
+    with ProcessPoolExecutor() as pool:
+        for job in pool.map(figures, product(paths, [budget], seeds)):
+            for way, ratio, count in job:
+                ratios[way].append(ratio)
+                tried[way].append(count)
+    for way, each in ratios.items():
+        print(
+            f"{way}, {statistics.median(tried[way]):.0f} configs (median): "
+            f"{statistics.geometric_mean(each):.3f}x the best (geomean), {max(each):.3f}x at "
+            f"worst, {sum(ratio > 1.06 for ratio in each)} of {len(each)} beyond 1.06x"
+        )
 
 
 if __name__ == "__main__":

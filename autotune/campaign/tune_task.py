@@ -1,7 +1,7 @@
 """Tuning a workload for one shape, and timing its winners beside the vendor library."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from autotune.inputs.shape import Shape
 from autotune.ops.comparison import compare
 from autotune.runtime.choice import Choice
 from autotune.search.verdict import judge
+from autotune.space.keys import sizes_across
 from autotune.space.values import Point
 from autotune.store.records import Measurement, Problem, Result
 from autotune.store.store import Store
@@ -33,7 +34,10 @@ class TunedShape:
     is_fresh: bool
 
 
+@dataclass
 class TuneTask(TritonTask[Shape, list[TunedShape]]):
+    whole_buckets: bool = False
+
     def check(self, items: Sequence[Shape]) -> None:
         for shape in items:
             self.workload.arguments(shape, "cuda")
@@ -43,6 +47,13 @@ class TuneTask(TritonTask[Shape, list[TunedShape]]):
 
     def run(self, item: Shape) -> list[TunedShape]:
         """One entry for each problem that the workload poses for this shape."""
+        tuned, others = self._tune(item)
+        for shape in others if self.whole_buckets else ():
+            tuned += self._tune(shape, only_fresh=True)[0]
+        return tuned
+
+    def _tune(self, item: Shape, only_fresh: bool = False) -> tuple[list[TunedShape], list[Shape]]:
+        """Also gives shapes from across the buckets that this one fell in."""
         chosen: dict[str, tuple[BoundCall, Choice]] = {}
 
         def choose(bound: BoundCall) -> Point:
@@ -55,7 +66,18 @@ class TuneTask(TritonTask[Shape, list[TunedShape]]):
         # The library does the work of the whole function, so it is no rival to one call of several.
         is_rival = callable(returned) and len(chosen) == 1 and backend.target is not INTERPRETER
         library: Any = returned if is_rival else None
-        return [_tuned_shape(item, *entry, library) for entry in chosen.values()]
+        shown = [e for e in chosen.values() if not only_fresh or e[1].lookup == "raced"]
+        others = [shape for bound, _ in chosen.values() for shape in _across_buckets(item, bound)]
+        return [_tuned_shape(item, *entry, library) for entry in shown], others
+
+
+def _across_buckets(shape: Shape, bound: BoundCall) -> Iterator[Shape]:
+    """Only a size that the kernel is passed as it is, under the same name, can be varied."""
+    for name, bucket in bound.options.bucket_functions.items():
+        for given, size in shape.sizes.items():
+            if given.lower() == name.lower() and bound.sizes.get(name) == size:
+                for other in sizes_across(bucket, size):
+                    yield replace(shape, sizes=shape.sizes | {given: other})
 
 
 def _tuned_shape(
@@ -69,7 +91,9 @@ def _tuned_shape(
     result = structs.replace(result, name=shape.name or result.name)
     if is_this_call and result != choice.result:
         with Store().editing(choice.problem) as record:
-            if (stored := record.result_for(result.space)) and stored.config == result.config:
+            if (
+                stored := record.result_for(result.space, result.baseline)
+            ) and stored.config == result.config:
                 record.adopt(structs.replace(result, flaws=stored.flaws))
     if bound.options.work is None:
         work = Work(bytes=sum(tensor.nbytes for tensor in bound.call.tensors.values()))
@@ -82,7 +106,7 @@ def _timed_again(
     bound: BoundCall, choice: Choice, result: Result, library: Callable[[], object] | None
 ) -> Result:
     """A result with fresh figures for this very call."""
-    start = bound.domain.find(result.start) or bound.domain.start
+    start = bound.find(result.start) or bound.domain.start
     # Only what the search has survived is launched here, so this needs no isolation.
     has_start = result.gain is not None and start.data == result.start != choice.point.data
     points = {"winner": choice.point} | ({"start": start} if has_start else {})
@@ -105,5 +129,6 @@ def _timed_again(
         spread=winner.spread,
         start=start.data,
         gain=tie or comparison.gain("winner", "start"),
+        against=result.against if start.data == result.start else "start",
         library=comparison.gain("winner", "library"),
     )

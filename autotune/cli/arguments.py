@@ -1,11 +1,13 @@
 """Arguments that several commands take."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from autotune.errors import InputError
+from autotune.inputs.baselines import read_baseline
 from autotune.search.descent import Budget
 from autotune.space.space import Space
 from autotune.targets import MIB
@@ -91,6 +93,17 @@ def device_from(device: int | None, ray: str | None) -> int | None:
     if device is not None and ray is not None:
         raise InputError("--device names a GPU of this machine, and --ray lets the cluster choose")
     return device
+
+
+def baseline_from(name: str | None) -> dict[Any, Any] | str | None:
+    """A function is left for each worker to import."""
+    if name is None:
+        return None
+    return (
+        str(Path(name).absolute())
+        if re.search(r"\.py(:\w+)?$", name)
+        else read_baseline(Path(name))
+    )
 
 
 def space_from(path: Path | None) -> Space | None:

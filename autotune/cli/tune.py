@@ -20,6 +20,17 @@ def tune(
     layout: arguments.Layout = None,
     budget: arguments.Configs = None,
     seconds: arguments.Seconds = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="What you run today: a config or a table by size in JSON, or FILE.py:FUNCTION.",
+        ),
+    ] = None,
+    whole_buckets: Annotated[
+        bool,
+        typer.Option("--whole-buckets", help="Also tune other sizes of a bucket that need it."),
+    ] = False,
     retune: arguments.Retune = False,
     recompile: Annotated[
         bool, typer.Option("--recompile", help="Tune again, and bypass Triton's binary cache.")
@@ -36,6 +47,7 @@ def tune(
         "isolate": isolate,
         "space": arguments.space_from(space),
         "budget": arguments.budget_from(budget, seconds),
+        "baseline": arguments.baseline_from(baseline),
     }
     if ray is None:
         start_helpers_if_needed(
@@ -53,4 +65,5 @@ def tune(
         else:
             print_tuned(tuned)
 
-    run_campaign(TuneTask(*locate_kernel(kernel), options, retune, recompile), todo, ray, show)
+    task = TuneTask(*locate_kernel(kernel), options, retune, recompile, whole_buckets)
+    run_campaign(task, todo, ray, show)

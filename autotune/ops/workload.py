@@ -106,6 +106,8 @@ def load_workload(
 ) -> Workload:
     """A bundled operation by name, or `FILE.py:FUNCTION`."""
     settings = {"dtype": None if dtype is None else _dtype(dtype), "layout": layout}
+    if isinstance(baseline := overrides.get("baseline"), str):
+        overrides["baseline"] = _find(baseline)
     return Workload(name, _find(name), _given(settings), _given(overrides))
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import to_builtins
 
 from autotune.space.values import show
-from autotune.store.records import Problem, Record
+from autotune.store.records import Problem, Record, Result
 from autotune.store.usage import Use
 from autotune.terminal import duration, print_table, say
 
@@ -67,17 +67,32 @@ def print_tuned(tuned: Sequence["TunedShape"]) -> None:
     def label(each: "TunedShape") -> str:
         return f"{each.problem.kernel} " * several + str(each.shape)
 
+    heading = min((each.result.against for each in tuned), default="start")
+
+    def gain(result: Result) -> str:
+        other = f" (vs {result.against})" * (result.against != heading)
+        return f"{result.gain}{other}" if result.gain else "start fails"
+
     for line in dict.fromkeys(provenance(each.problem) for each in tuned):
         say(line)
     print_table(
-        ["shape", ">time", ">spread", ">rate", "vs start", ">library", "vs library", ">tuned in"],
+        [
+            "shape",
+            ">time",
+            ">spread",
+            ">rate",
+            f"vs {heading}",
+            ">library",
+            "vs library",
+            ">tuned in",
+        ],
         (
             (
                 label(each),
                 duration(each.result.us),
                 f"{each.result.spread:.1%}",
                 _rate(each),
-                each.result.gain or "start fails",
+                gain(each.result),
                 duration(each.result.library.baseline_us if each.result.library else None),
                 each.result.library,
                 f"{each.result.seconds:.1f} s" if each.is_fresh else "stored",
@@ -129,9 +144,11 @@ def print_record(record: Record) -> None:
     say(f"{problem.kernel} {show(problem.key | problem.constants)}: {provenance(problem)}")
     say("; ".join(f"{name}: {layout}" for name, layout in problem.operands.items()))
     for result in record.results[:1]:
-        gain = result.gain or "which fails"
+        gain = f"against the {result.against}, {result.gain or 'which fails'}"
         say(f"winner: {show(result.config)}")
-        say(f"{duration(result.us)}, spread {result.spread:.1%}; against the start, {gain}")
+        say(
+            f"{duration(result.us)}, spread {result.spread:.1%}; {gain}"
+        )
         for note in result.remarks:
             say(note)
         say()
@@ -153,6 +170,7 @@ def print_record(record: Record) -> None:
 _LOOKUPS = {
     "hit": "hit",
     "raced": "missed, then tuned",
+    "predicted": "MISSED, used a predicted config",
     "nearest": "MISSED, used the nearest winner",
     "untuned": "MISSED, ran untuned",
 }

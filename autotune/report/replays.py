@@ -12,12 +12,12 @@ def replay_json(replay: Replay) -> dict[str, Any]:
     return {
         "problem": replay.problem,
         "source": "replay",
-        "best": replay.descent.best.data,
-        "tried": len(replay.descent.outcomes),
+        "best": replay.pick.data,
+        "tried": replay.tried,
         "points": replay.points,
         "us": replay.time,
         "best_recorded_us": replay.best_time,
-        "trajectory": replay.descent.rounds,
+        "trajectory": replay.descent.rounds if replay.descent else [],
     }
 
 
@@ -29,11 +29,11 @@ def print_replays(replays: Sequence[Replay]) -> None:
         (
             (
                 replay.problem,
-                f"{len(replay.descent.outcomes)} of {replay.points}",
+                f"{replay.tried} of {replay.points}",
                 duration(replay.time),
-                replay.descent.gain or "start fails",
+                (replay.descent.gain or "start fails") if replay.descent else "predicted",
                 f"{ratio:.3f}x",
-                replay.descent.best,
+                replay.pick,
             )
             for replay, ratio in zip(replays, ratios, strict=True)
         ),

@@ -12,6 +12,7 @@ from autotune.search.descent import Budget
 from autotune.space.keys import Bucket
 from autotune.space.space import Space
 from autotune.targets import Work
+from autotune.tuning.baseline import Baseline
 from autotune.tuning.options import Options, Reference, deprecated_timer
 from autotune.tuning.tunable import Function, Kernel
 
@@ -38,6 +39,7 @@ def autotune(
     tolerance: float | None = None,
     isolate: bool = False,
     work: Callable[..., Work] | None = None,
+    baseline: Baseline | None = None,
 ) -> Callable[[Any], Any]:
     """Tune a jit kernel, or a Python function with a `config` parameter, on its first call.
 
@@ -49,7 +51,7 @@ def autotune(
         buckets: For names in `key`, `"pow2"`, a list of upper bounds or a function. The values in
             one bucket share a winner.
         budget: A number of configs, or a `Budget`. By default a list is tried whole, and a space
-            is given 100 configs.
+            is given up to 100 configs. A larger budget goes on from the stored search.
         reference: Takes the call's arguments by name and returns `{argument name: expected}`.
             Without it, configs are checked against each other.
         check: The outputs to compare, or False to compare none.
@@ -58,6 +60,8 @@ def autotune(
             or an endless kernel. Starting that process takes a few seconds.
         work: Takes the call's arguments by name and returns its `Work`, for rates and as a guard
             against impossible times.
+        baseline: What you run today: a config, a function from the call's arguments to a config,
+            or `{size: config}`. It is always timed, and stays unless the winner beats it.
     """
     if callable(configs) or hasattr(configs, "run"):
         raise InputError("autotune takes arguments: write @autotune(space=..., key=[...])")
@@ -74,6 +78,7 @@ def autotune(
         tolerance=tolerance,
         isolate=isolate,
         work=work,
+        baseline=baseline,
         prune_configs_by=prune_configs_by or {},
         reset_to_zero=_names(reset_to_zero),
         restore_value=_names(restore_value),

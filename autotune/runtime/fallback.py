@@ -1,15 +1,17 @@
 """The config for a call that has no usable winner, where nothing may be timed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from msgspec import structs
 
 from autotune.errors import TuningError, warn
 from autotune.runtime.choice import Choice
+from autotune.runtime.prediction import Predictor
 from autotune.space.values import Data, Point, canonical, show
 from autotune.store.records import Problem, Record
-from autotune.store.store import Store
+from autotune.store.store import Store, winners_of
+from autotune.store.usage import Lookup
 from autotune.tuning.bench import KernelBench
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.builder import Builder
@@ -18,32 +20,65 @@ MOST_TRIED = 8
 """How many stored configs are compiled for a call, in search of one that can serve it."""
 
 
-def fallback(bound: BoundCall, problem: Problem, store: Store, reason: str) -> Choice:
-    """The nearest stored winner, or else an untuned config, but none that is known to fail."""
-    domain, own = bound.domain, {problem.id, structs.replace(problem, variant=None).id}
-    same_code = [s for s in store.summaries(problem.kernel) if s.problem.code == problem.code]
-    barred = {text for each in same_code if each.problem.id in own for text in each.rejected}
-    barred.add(canonical(store.crashed_config(problem)))
-    # One that fails on another call may well fail on this one, so it is the last resort.
-    suspect = barred.union(*(each.rejected for each in same_code))
-    stored = [*store.load(problem).runners_up(), *store.nearest_winners(problem)]
-    point = None
-    for skipped in (suspect, barred):
-        untuned = (point.data for point in domain.allowed(domain.around(domain.start)))
-        point = point or first_that_fits(bound, stored, skipped)
-        point = point or first_that_fits(bound, untuned, skipped)
-    operands = ", ".join(f"{name}: {layout}" for name, layout in problem.operands.items())
-    miss = (
-        f"{problem.kernel} has no stored winner for {show(problem.key | problem.constants)} "
-        f"({operands}) on {problem.device} with Triton {problem.triton} in {store.root}, and "
-        f"{reason}"
-    )
-    if point is None and domain.start.text in barred:
-        raise TuningError(f"{miss}; the configs that could stand in are known to fail")
-    point = point or domain.start
-    is_stored = point in domain.find_all(stored)
-    warn(f"{miss}; using {'the nearest stored' if is_stored else 'an untuned'} config, {point}")
-    return Choice(point, problem, "nearest" if is_stored else "untuned")
+_SOURCES: dict[Lookup, str] = {
+    "predicted": "a config predicted from the nearest stored results",
+    "nearest": "the nearest stored config",
+    "untuned": "an untuned config",
+}
+
+Pick = Callable[[BoundCall, Iterable[Data], Collection[str]], Point | None]
+
+
+class Fallbacks:
+    def __init__(self) -> None:
+        self._predictor = Predictor()
+
+    def serve(self, bound: BoundCall, problem: Problem, store: Store, reason: str) -> Choice:
+        operands = ", ".join(f"{name}: {layout}" for name, layout in problem.operands.items())
+        miss = (
+            f"{problem.kernel} has no stored winner for {show(problem.key | problem.constants)} "
+            f"({operands}) on {problem.device} with Triton {problem.triton} in {store.root}, and "
+            f"{reason}"
+        )
+        if (choice := self.choose(bound, problem, store, first_that_fits)) is None:
+            raise TuningError(f"{miss}; the configs that could stand in are known to fail")
+        warn(f"{miss}; using {_SOURCES[choice.lookup]}, {choice.point}")
+        return choice
+
+    def choose(self, bound: BoundCall, problem: Problem, store: Store, pick: Pick) -> Choice | None:
+        """The likeliest config that is not known to fail."""
+        domain, own = bound.domain, {problem.id, structs.replace(problem, variant=None).id}
+        nearest = store.nearest(problem)
+        same_code = [each for each in nearest if each.problem.code == problem.code]
+        barred = {text for each in same_code if each.problem.id in own for text in each.rejected}
+        barred.add(canonical(store.crashed_config(problem)))
+        # One that fails on another call may well fail on this one, so it is the last resort.
+        suspect = barred.union(*(each.rejected for each in same_code))
+
+        def sources() -> Iterator[tuple[Lookup, Iterable[Data]]]:
+            yield "nearest", store.load(problem).runners_up()
+            yield "predicted", self._predictor.best_first(bound, problem, nearest)
+            yield "untuned", filter(None, [bound.baseline_data])
+            yield "nearest", winners_of(nearest)
+            yield "untuned", (point.data for point in domain.allowed(domain.around(domain.start)))
+
+        for skipped in (suspect, barred):
+            for lookup, configs in sources():
+                if (point := pick(bound, configs, skipped)) is not None:
+                    return Choice(point, problem, lookup)
+        return None if domain.start.text in barred else Choice(domain.start, problem, "untuned")
+
+
+def first_allowed(
+    bound: BoundCall, configs: Iterable[Data], skipped: Collection[str] = ()
+) -> Point | None:
+    return next(_allowed(bound, configs, skipped), None)
+
+
+def _allowed(
+    bound: BoundCall, configs: Iterable[Data], skipped: Collection[str]
+) -> Iterator[Point]:
+    return (p for p in map(bound.find, configs) if p is not None and p.text not in skipped)
 
 
 def first_that_fits(
@@ -51,8 +86,7 @@ def first_that_fits(
 ) -> Point | None:
     """The first config that this call's constraints allow and whose code for it fits the GPU."""
     builder = Builder(bound)
-    points = (p for p in map(bound.domain.find, configs) if p is not None and p.text not in skipped)
-    for point in points:
+    for point in _allowed(bound, configs, skipped):
         if builder.build([point])[point].failure is None:
             return point
         if len(builder.builds) >= MOST_TRIED:
@@ -63,7 +97,9 @@ def first_that_fits(
 def first_that_passes(bound: BoundCall, choice: Choice, record: Record) -> Choice:
     """Check a winner and its runners-up on this call's data, without timing them."""
     assert choice.result is not None
-    points = bound.domain.find_all([choice.point.data, *record.runners_up()])[:MOST_TRIED]
+    points = [*dict.fromkeys([choice.point, *bound.domain.find_all(record.runners_up())])][
+        :MOST_TRIED
+    ]
     with KernelBench(bound).open() as bench:
         failures = {point: bench.failure(point) for point in bench.check(points)}
     point = next((point for point, failure in failures.items() if failure is None), None)

@@ -4,10 +4,12 @@ from autotune.fingerprint import digest
 from autotune.runtime.choice import Choice
 from autotune.runtime.fallback import first_that_fits
 from autotune.runtime.migration import migrated
+from autotune.space.values import Point
 from autotune.store.records import Problem, Record, Result, now
 from autotune.store.store import Store
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.builder import Builder
+from autotune.tuning.history import unspent_budget
 
 _PROCESS_BEGAN = now()
 
@@ -22,15 +24,22 @@ class Records:
         self.by_id: dict[str, Record] = {}
 
     def look_up(
-        self, bound: BoundCall, problem: Problem, store: Store, retune: bool
+        self, bound: BoundCall, problem: Problem, store: Store, retune: bool, may_tune: bool
     ) -> Choice | Variant | None:
-        """None if the problem has yet to be tuned."""
+        """None if the problem has yet to be tuned.
+
+        Where it `may_tune`, that includes a new baseline and a larger budget.
+        """
         space = bound.domain.outline()
 
         def result_in(record: Record) -> Result | None:
-            result = record.result_for(space)
+            result = record.result_for(space, bound.baseline_data)
+            if not may_tune:
+                return result or record.result_for(space)
             # What any process has tuned since this one began is fresh, so ranks that retune agree.
-            return result if result and (not retune or result.date >= _PROCESS_BEGAN) else None
+            if result is None or (retune and result.date < _PROCESS_BEGAN):
+                return None
+            return None if unspent_budget(bound, record) else result
 
         record = self.by_id.get(problem.id)
         if record is None or result_in(record) is None:
@@ -41,11 +50,18 @@ class Records:
         return _choice(bound, record, result) if (result := result_in(record)) else None
 
 
+def winner_of(bound: BoundCall, record: Record, result: Result) -> Point | None:
+    """A baseline from outside the space serves only the calls whose baseline it is."""
+    is_open = result.config == bound.baseline_data or not record.is_outside(result.config)
+    return bound.find(result.config) if is_open else None
+
+
 def _choice(bound: BoundCall, record: Record, result: Result) -> Choice | Variant:
-    builder, point = Builder(bound), bound.domain.find(result.config)
+    builder, point = Builder(bound), winner_of(bound, record, result)
     build = None if point is None else builder.trace(point)
     if build is None or build.failure or build.trace.specialisation != result.specialisation:
-        point = first_that_fits(bound, [result.config, *record.runners_up()], record.rejected())
+        winner = [] if point is None else [point.data]
+        point = first_that_fits(bound, [*winner, *record.runners_up()], record.rejected())
     if point is None:
         return digest([bound.sizes, builder.trace(bound.domain.start).trace.specialisation])
     # A kernel that the search never launched, or has been edited since, was never checked.

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from autotune.backends.current import current_backend, current_target
 from autotune.backends.triton_api import LAUNCH_RECEIVER
+from autotune.runtime.prediction import Prediction
 from autotune.runtime.recheck import watched
 from autotune.runtime.signatures import Signatures, summary
 from autotune.runtime.traceable import Traceable
@@ -20,6 +21,7 @@ from autotune.runtime.tuner import Tuner
 from autotune.targets import Target, target_named
 from autotune.tuning.bound_call import bind, prune
 from autotune.tuning.dry_run import INTERCEPTOR, calls_intercepted
+from autotune.tuning.options import names_read
 from autotune.tuning.probe import Probe, probe
 from autotune.tuning.tunable import Launcher, Tunable
 
@@ -54,6 +56,7 @@ class Tuned:
             self._exact.update(*(rule.reads for rule in options.space.rules))
         if options.prune_configs_by:
             self._exact.update(tunable.parameters)
+        self._exact.update(names_read(options.baseline_function, tunable.parameters))
         # A kernel is told its sizes and strides as numbers. Only host code can ask a tensor.
         self.dispatch = self._dispatcher(
             Signatures(tunable.parameters, self._exact, tunable.has_host_code, self._summary)
@@ -81,6 +84,11 @@ class Tuned:
         """Compile the configs for `target` and run nothing. CPU or meta tensors will do."""
         call = self.tunable.call(args, kwargs, grid)
         return probe(self.tunable, call, target_named(target or current_target()), limit, knobs)
+
+    def predict(self, *args: Any, grid: Any = (1,), **kwargs: Any) -> Prediction:
+        """The stored winner for a call, or else the model's pick. Nothing compiles or runs."""
+        call = self.tunable.call(args, kwargs, grid)
+        return self.tuner.predict(bind(self.tunable, call, current_backend()))
 
     def _summary(self, value: Any, exact: bool) -> Hashable:
         return summary(value, exact, self.tunable.names)

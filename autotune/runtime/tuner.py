@@ -10,10 +10,12 @@ from msgspec import structs
 from autotune import settings
 from autotune.backends.backend import Backend
 from autotune.errors import TuningError, warn
+from autotune.runtime import buckets
 from autotune.runtime.choice import Choice
-from autotune.runtime.fallback import fallback, first_that_passes
+from autotune.runtime.fallback import Fallbacks, first_allowed, first_that_fits, first_that_passes
 from autotune.runtime.key_warnings import KeyWarnings
-from autotune.runtime.lookup import Records, Variant
+from autotune.runtime.lookup import Records, Variant, winner_of
+from autotune.runtime.prediction import Prediction
 from autotune.runtime.recheck import can_check_more
 from autotune.space.values import Point, show
 from autotune.store.records import Problem, Result
@@ -41,18 +43,24 @@ class Answer:
 class Tuner:
     def __init__(self) -> None:
         self._records = Records()
+        self._fallbacks = Fallbacks()
         self._key_warnings = KeyWarnings()
         self._ever_rejected = cache(_ever_rejected)
 
     def serve(self, tunable: Tunable, call: Call, backend: Backend) -> Answer:
         """The config for a program's call."""
-        configs = tunable.options.configs
-        if len(configs) == 1 and not self._is_suspect(tunable, point_of(configs[0])):
+        configs, has_baseline = tunable.options.configs, tunable.options.baseline is not None
+        if (
+            len(configs) == 1
+            and not has_baseline
+            and not self._is_suspect(tunable, point_of(configs[0]))
+        ):
             tunable.refuse_tuned_arguments(call)
             return Answer(tunable.candidate(configs[0], backend.target))
         bound = bind(tunable, call, backend)
         domain = bound.domain
-        if len([*islice(domain.allowed(domain.around(domain.start)), 2)]) == 1:
+        points = {*islice(domain.allowed(domain.around(domain.start)), 2), bound.baseline}
+        if len(points - {None}) == 1:
             if self._is_suspect(tunable, domain.start):
                 _refuse_if_wrong(bound, domain.start)
             return Answer(bound.candidate(domain.start))
@@ -67,14 +75,49 @@ class Tuner:
         """A lone config needs no lookup, unless the store has something against it."""
         return point.text in self._ever_rejected(tunable.name)
 
+    def predict(self, bound: BoundCall) -> Prediction:
+        """What a frozen call would try first. Nothing is compiled, launched or stored."""
+        problem, store = problem_of(bound), Store()
+        record = store.load(problem)
+        result = record.result_for(bound.domain.outline())
+        if result and (point := winner_of(bound, record, result)):
+            return Prediction(bound.candidate(point).config, "hit")
+        if (choice := self._fallbacks.choose(bound, problem, store, first_allowed)) is None:
+            raise TuningError(f"{problem.kernel}: every config is known to fail for this call")
+        return Prediction(bound.candidate(choice.point).config, choice.lookup)
+
     def choose(self, bound: BoundCall, how: SearchOptions) -> Choice:
-        problem = problem_of(bound)
+        choice = self._choose_in_bucket(bound, how)
+        problem = choice.problem
+        note_use(Use(problem.kernel, problem.key, problem.device, choice.lookup, choice.point.data))
+        return choice
+
+    def _choose_in_bucket(self, bound: BoundCall, how: SearchOptions) -> Choice:
+        """The first of the bucket's parts whose winner is good at this size, or a new part."""
+        first = choice = self._choose_variant(bound, problem_of(bound), how)
+        doubted = []
+        while choice.result is not None and not choice.flaws:
+            record = self._records.by_id[choice.problem.id]
+            if not (configs := buckets.substitutes(bound, record, choice.result, choice.point)):
+                break
+            gap = buckets.doublings_between(bound, choice.problem, choice.result)
+            doubted.append((gap, choice, configs))
+            part = buckets.part_of(first.problem, len(doubted) + 1)
+            if len(doubted) == buckets.MOST_PARTS or not self._can_serve(bound, part):
+                _, nearest, configs = min(doubted, key=lambda each: each[0])
+                return replace(nearest, point=first_that_fits(bound, configs) or nearest.point)
+            choice = self._choose_variant(bound, part, how)
+        return choice
+
+    def _can_serve(self, bound: BoundCall, problem: Problem) -> bool:
+        if not _why_not_to_tune(bound.backend):
+            return True
+        return self._records.look_up(bound, problem, Store(), False, may_tune=False) is not None
+
+    def _choose_variant(self, bound: BoundCall, problem: Problem, how: SearchOptions) -> Choice:
         for _ in range(_MOST_VARIANTS):
             found = self._choose_under(bound, problem, how)
             if isinstance(found, Choice):
-                note_use(
-                    Use(problem.kernel, problem.key, problem.device, found.lookup, found.point.data)
-                )
                 return found
             if found == problem.variant:
                 break
@@ -89,7 +132,7 @@ class Tuner:
     ) -> Choice | Variant:
         store, records, barred = Store(), self._records, _why_not_to_tune(bound.backend)
         retune = not barred and (how.retune or how.recompile or settings.retune())
-        found = records.look_up(bound, problem, store, retune)
+        found = records.look_up(bound, problem, store, retune, may_tune=not barred)
         unchecked = None
         if isinstance(found, Choice) and can_check_more(
             bound.tunable, bound.call, bound.backend, found
@@ -98,9 +141,9 @@ class Tuner:
             if barred:
                 return first_that_passes(bound, unchecked, record)
         elif found is not None or barred:
-            return found or fallback(bound, problem, store, str(barred))
+            return found or self._fallbacks.serve(bound, problem, store, str(barred))
         with _SEARCHING, store.lock(problem):
-            found = records.look_up(bound, problem, store, retune)
+            found = records.look_up(bound, problem, store, retune, may_tune=True)
             if found is not None and found != unchecked:
                 return found  # Another thread or process tuned it while this one waited.
             record = store.load(problem)
@@ -108,7 +151,7 @@ class Tuner:
                 forget_inconclusive(record, unchecked.flaws)
             Search(bound, store, record, replace(how, retune=retune)).run()
             records.by_id[problem.id] = record
-        found = records.look_up(bound, problem, store, retune=False)
+        found = records.look_up(bound, problem, store, retune=False, may_tune=False)
         assert found is not None
         return replace(found, lookup="raced") if isinstance(found, Choice) else found
 
@@ -140,7 +183,7 @@ def _announce(tunable: Tunable, problem: Problem, result: Result) -> None:
         warn(f"{problem.kernel}: {note}")
     if settings.printing():
         gain = result.gain
-        verdict = f", {gain.speedup:.2f}x the start: {gain.verdict}" if gain else ""
+        verdict = f", {gain.speedup:.2f}x the {result.against}: {gain.verdict}" if gain else ""
         print(
             f"autotune: {problem.kernel} {show(problem.key)} on {problem.device}: tried "
             f"{result.tried} configs in {result.seconds:.1f} s; best config selected: "

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from autotune.search.experience import NO_FIGURES, Figures
 from autotune.space.values import Point
 
 ROUND_SIZE = 8
@@ -34,6 +35,7 @@ class Outcome:
     samples: tuple[float, ...] = ()
     same_as: Point | None = None
     """The point that a duplicate repeats."""
+    figures: Figures = NO_FIGURES
 
     @property
     def ok(self) -> bool:

@@ -7,12 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct, field
 
 from autotune.errors import InputError, TuningError
-from autotune.search.bench import Bench, Outcome
+from autotune.search.bench import ROUND_SIZE, Bench, Outcome
 from autotune.search.verdict import Gain, judge
 from autotune.space.keys import is_number
 from autotune.space.values import Data, Point
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 
 DEFAULT_CONFIGS = 100
 FINALISTS = 3
+FEWEST_CONFIGS, MOST_CONFIGS = 16, 48
+"""For a search that may stop early."""
+LEAST_EXPECTED_GAIN = 0.01
+"""Between those limits, it stops after a round from which the model expected less than this."""
 
 
 class Searchable(Protocol):
@@ -64,6 +69,7 @@ class Round(Struct, frozen=True):
 class Descent:
     best: Point
     start: Point
+    """What the winner had to beat: the baseline, if there is one that runs."""
     gain: Gain | None
     """The winner against the start, or None if the start cannot run."""
     rounds: list[Round]
@@ -77,17 +83,22 @@ def descend(
     budget: Budget,
     *,
     start: Point | None = None,
+    baseline: Point | None = None,
     warm: Iterable[Point] = (),
     ranker: "Ranker | None" = None,
     once: bool = False,
+    may_stop_early: bool = False,
     is_old: Callable[[Point], bool] = lambda point: False,
     on_sweep: Callable[[Mapping[Point, Outcome]], None] = lambda outcomes: None,
     on_round: Callable[[Round], None] = lambda step: None,
 ) -> Descent:
     """Search `domain` from `start`, trying the `warm` points first and no point that `is_old`.
 
-    Each of the domain's rounds runs, and then, unless that is to happen only `once`, rounds in
-    which all axes may move. Candidates come in the `ranker`'s order, and then nearest first.
+    Each of the domain's rounds runs, unless the `ranker` has learned from enough other problems
+    to do without them. Then, unless that is to happen only `once`, come rounds in which all axes
+    may move. Candidates come in the ranker's order, and then nearest first.
+
+    The winner must beat `baseline`, which need not be in the domain, or else the start.
     """
     start = domain.start if start is None else start
     deadline = time.monotonic() + (budget.seconds or math.inf)
@@ -95,31 +106,50 @@ def descend(
         bench, start, budget.configs or sys.maxsize, deadline, ranker, on_sweep, on_round
     )
 
+    @cache
+    def broken_preferences(point: Point) -> int | None:
+        """None for a point that is not to be tried."""
+        is_open = domain.rejection(point) is None and not is_old(point)
+        return domain.broken_preferences(point) if is_open else None
+
+    def admits(point: Point, preferred_only: bool = True) -> bool:
+        most = broken_by(search.centre) if preferred_only else math.inf
+        broken = broken_preferences(point)
+        return broken is not None and broken <= most and search.is_untried(point)
+
     def candidates(axes: Sequence[str] | None, preferred_only: bool = True) -> Iterator[Point]:
-        most = domain.broken_preferences(search.centre) if preferred_only else math.inf
-
-        def admits(point: Point) -> bool:
-            is_new = search.is_untried(point) and not is_old(point)
-            return (
-                is_new
-                and domain.rejection(point) is None
-                and domain.broken_preferences(point) <= most
-            )
-
+        is_open = partial(admits, preferred_only=preferred_only)
         if ranker is not None:
-            yield from ranker.rank(search.centre, axes, admits)
-        yield from filter(admits, domain.around(search.centre, axes))
+            yield from ranker.rank(search.centre, axes, is_open)
+        yield from filter(is_open, domain.around(search.centre, axes))
 
+    def next_round() -> bool:
+        # The model smooths over a lone fast config, so the last round looks next to the incumbent.
+        is_last = ranker is not None and not is_experienced and search.room <= ROUND_SIZE
+        neighbours = ranker.neighbours(search.centre, admits) if ranker and is_last else ()
+        return (
+            search.run_round("neighbours", neighbours)
+            or search.run_round("all", candidates(None))
+            or search.run_round("all", candidates(None, preferred_only=False))
+        )
+
+    def is_done() -> bool:
+        if not (may_stop_early and ranker and is_experienced):
+            return False
+        hopes_little = ranker.expected_gain < LEAST_EXPECTED_GAIN
+        return len(search.outcomes) >= (FEWEST_CONFIGS if hopes_little else MOST_CONFIGS)
+
+    broken_by = cache(domain.broken_preferences)
+    is_experienced = ranker is not None and ranker.is_experienced
     search.run_round("warm start", filter(search.is_untried, warm))
-    for position, (name, axes) in enumerate(domain.rounds.items()):
-        search.run_round(name, candidates(axes), rounds_left=len(domain.rounds) - position)
+    rounds = {} if is_experienced else domain.rounds
+    for position, (name, axes) in enumerate(rounds.items()):
+        search.run_round(name, candidates(axes), rounds_left=len(rounds) - position)
     if not once:
-        while search.run_round("all", candidates(None)) or search.run_round(
-            "all", candidates(None, preferred_only=False)
-        ):
+        while not is_done() and next_round():
             pass
         search.rematch()
-    return search.conclude()
+    return search.conclude(baseline)
 
 
 @dataclass
@@ -172,9 +202,8 @@ class _Search:
         faster = itertools.takewhile(lambda point: point != incumbent, _ranked(outcomes))
         if finalists := list(faster)[:FINALISTS]:
             confirmed = self._confirm([incumbent, *finalists])
-            baseline = confirmed[incumbent]
             for point in _ranked(confirmed):
-                if not baseline.ok or _beats(confirmed[point], baseline):
+                if not confirmed[incumbent].ok or _beats(confirmed[point], confirmed[incumbent]):
                     self.centre = point
                     break
         held = self.outcomes[self.centre]
@@ -192,21 +221,29 @@ class _Search:
         if self.ranker is not None:
             self.ranker.learn(outcomes)
 
-    def conclude(self) -> Descent:
-        """Time the winner beside the start once more, and keep the start unless the win holds."""
-        final = self._confirm([self.start, self.centre])
-        while not (final[self.centre].ok or final[self.start].ok):
+    def conclude(self, baseline: Point | None) -> Descent:
+        """Time the winner beside what it has to beat once more, and keep it if the win holds."""
+        floor = self._floor(baseline)
+        final = self._confirm([floor, self.centre])
+        while not (final[self.centre].ok or final[floor].ok):
             if not (ranked := _ranked(self.outcomes)):
                 raise TuningError(_nothing_ran(self.outcomes))
             self.centre = ranked[0]
-            final = self._confirm([self.start, self.centre])
-        best, baseline, gain = self.centre, final[self.start], None
-        if baseline.ok:
-            if not _beats(final[best], baseline):
-                best = self.start
-            gain = judge(final[best].samples, baseline.samples)
+            final = self._confirm([floor, self.centre])
+        best, gain = self.centre, None
+        if final[floor].ok:
+            if not _beats(final[best], final[floor]):
+                best = floor
+            gain = judge(final[best].samples, final[floor].samples)
         self.rounds.append(Round("final", 0, best.data, final[best].time, best != self.centre))
-        return Descent(best, self.start, gain, self.rounds, self.outcomes)
+        return Descent(best, floor, gain, self.rounds, self.outcomes)
+
+    def _floor(self, baseline: Point | None) -> Point:
+        """The baseline or the point that it duplicates, unless it fails. Otherwise the start."""
+        if baseline is None:
+            return self.start
+        outcome = self._confirm([baseline])[baseline]
+        return baseline if outcome.ok else outcome.same_as or self.start
 
 
 def _beats(outcome: Outcome, baseline: Outcome) -> bool:

@@ -35,6 +35,16 @@ def bucket_function(name: str, bucket: Bucket) -> Callable[[Any], Any]:
     return lambda value: labels[bisect.bisect_left(bounds, value)]
 
 
+def sizes_across(bucket: Callable[[Any], Any], size: int, count: int = 8) -> list[int]:
+    """Other sizes from all over a size's bucket, the largest first, within a factor of two."""
+    own = bucket(size)
+    below, above = range(-(-size // 2), size + 1), range(size, 2 * size + 1)
+    low = below[bisect.bisect_left(below, True, key=lambda each: bucket(each) == own)]
+    high = above[bisect.bisect_left(above, True, key=lambda each: bucket(each) != own) - 1]
+    spread = (high - (high - low + 1) * step // count for step in range(count))
+    return [each for each in dict.fromkeys(spread) if each != size]
+
+
 def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 

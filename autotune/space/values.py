@@ -16,6 +16,7 @@ Data = dict[str, Any]
 """Names and their encoded values, such as a config or a key."""
 
 _LAYOUT_HOMES = ("language", "language.amd")
+_to_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def encode(value: Any) -> Any:
@@ -82,7 +83,7 @@ def _pick(what: str, name: Any, choices: Mapping[str, Any]) -> Any:
 
 def canonical(data: Any) -> str:
     """Encoded data as text that tells `1` from `True` and `"1"`."""
-    return json.dumps(data, sort_keys=True)
+    return _to_sorted_json(data)
 
 
 def text_of(value: Any) -> str:

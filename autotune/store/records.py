@@ -6,7 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from autotune.fingerprint import digest
 from autotune.search.bench import Status
 from autotune.search.descent import Round
+from autotune.search.experience import NO_FIGURES, Figures
 from autotune.search.verdict import Gain
 from autotune.space.keys import distance
 from autotune.space.values import Data, canonical, show
@@ -47,7 +48,7 @@ class Problem(Struct, frozen=True, dict=True):
     triton: str
     timer: str
     variant: str | None = None
-    """Set for calls that none of their bucket's stored configs could serve."""
+    """Set for calls that none of their bucket's stored configs could serve, or serve well."""
 
     @cached_property
     def id(self) -> str:
@@ -73,6 +74,9 @@ class Measurement(Struct, frozen=True):
     us: list[float] = []
     same_as: Data | None = None
     """The config that a duplicate was timed as."""
+    figures: Figures = NO_FIGURES
+    is_outside: bool = False
+    """Whether it is a baseline that the space does not hold."""
 
     @property
     def time(self) -> float | None:
@@ -88,6 +92,7 @@ class Result(Struct, frozen=True):
     us: float
     spread: float
     start: Data
+    """The config that the winner had to beat."""
     gain: Gain | None
     """None if the start config cannot run."""
     tried: int
@@ -109,6 +114,9 @@ class Result(Struct, frozen=True):
     """The fingerprints of the kernels that were launched, however the host code reached them."""
     flaws: dict[str, str] | None = None
     """By tensor, what about the call's data kept the check from telling right from wrong."""
+    baseline: Data | None = None
+    against: Literal["start", "baseline"] = "start"
+    """What `start` and `gain` refer to. It is the start if the baseline failed."""
 
     @property
     def knob_notes(self) -> list[str]:
@@ -126,7 +134,7 @@ class Record(Struct):
 
     problem: Problem
     results: list[Result] = []
-    """One for each version of the space, the newest first."""
+    """One for each version of the space and each baseline, the newest first."""
     measurements: list[Measurement] = []
 
     def __post_init__(self) -> None:
@@ -150,9 +158,10 @@ class Record(Struct):
         keys = [self.problem.key, *(result.sizes for result in self.results)]
         return any(sizes.items() <= key.items() for key in keys)
 
-    def result_for(self, space: Data) -> Result | None:
-        """None too if its winner has since been found wrong."""
-        result = next((result for result in self.results if result.space == space), None)
+    def result_for(self, space: Data, baseline: Data | None = None) -> Result | None:
+        """None too if its winner has since been found wrong. With no baseline, any will do."""
+        found = (r for r in self.results if r.space == space and baseline in (None, r.baseline))
+        result = next(found, None)
         return None if result is None or self.is_rejected(result.config) else result
 
     def rejected(self) -> dict[str, Measurement]:
@@ -165,16 +174,23 @@ class Record(Struct):
     def is_rejected(self, config: Data) -> bool:
         return canonical(config) in self.rejected()
 
+    def is_outside(self, config: Data) -> bool:
+        return any(m.is_outside and m.config == config for m in self.measurements)
+
+    def timed(self) -> list[Measurement]:
+        """Of the configs in the space, fastest first."""
+        timed = [m for m in self.measurements if m.us and not m.is_outside]
+        return sorted(timed, key=lambda m: m.time or 0)
+
     def fastest_configs(self) -> list[Data]:
-        """The configs that were timed, fastest first."""
-        timed = [m for m in self.measurements if m.us]
-        return [m.config for m in sorted(timed, key=lambda m: m.time or 0)]
+        return [m.config for m in self.timed()]
 
     def runners_up(self) -> list[Data]:
         """The timed configs in order, with their duplicates: those may differ for another call."""
         duplicates = defaultdict(list)
         for m in self.measurements:
-            duplicates[canonical(m.same_as)].append(m.config)
+            if m.same_as and not m.is_outside:
+                duplicates[canonical(m.same_as)].append(m.config)
         return [c for each in self.fastest_configs() for c in (each, *duplicates[canonical(each)])]
 
     def add(self, measurements: Iterable[Measurement]) -> None:
@@ -183,7 +199,10 @@ class Record(Struct):
         self.measurements = list(by_config.values())
 
     def adopt(self, result: Result) -> None:
-        self.results = [result, *(old for old in self.results if old.space != result.space)]
+        others = (
+            r for r in self.results if (r.space, r.baseline) != (result.space, result.baseline)
+        )
+        self.results = [result, *others]
 
     def merge(self, other: "Record") -> None:
         """Where both have a winner, the other's is used, so that all who import it agree."""

@@ -3,9 +3,9 @@
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -43,6 +43,8 @@ class Summary(NamedTuple):
     problem: Problem
     winner: Data | None
     rejected: set[str]
+    record: Callable[[], Record | None]
+    """Reads the whole record, which is shared and must not be edited."""
 
 
 class Store:
@@ -136,18 +138,18 @@ class Store:
 
     def summaries(self, kernel: str) -> list[Summary]:
         """Of all of a kernel's records, in the table and in the folder."""
-        found = [_summary(record) for record in self._table.values() if record.kernel == kernel]
+        shipped = [key for key, record in self._table.items() if record.kernel == kernel]
+        found = [_summary(self._table[key], partial(self._table.get, key)) for key in shipped]
         for path in self.paths(_pattern_of(kernel)):
             with suppress(OSError):  # Cleared by another process meanwhile.
                 found += filter(None, [_summary_at(path, path.stat().st_mtime_ns)])
         return found
 
-    def nearest_winners(self, problem: Problem) -> list[Data]:
-        """The kernel's stored winners, from any GPU or Triton, the most similar problem's first."""
+    def nearest(self, problem: Problem) -> list[Summary]:
+        """Of the kernel's records from any GPU or Triton, the most similar problem's first."""
         others = sorted(self.summaries(problem.kernel), key=lambda s: problem.distance(s.problem))
         # The interpreter's times, and its checks, say nothing about a GPU.
-        usable = (s for s in others if problem.is_interpreted or not s.problem.is_interpreted)
-        return [summary.winner for summary in usable if summary.winner is not None]
+        return [s for s in others if problem.is_interpreted or not s.problem.is_interpreted]
 
     @contextmanager
     def launching(self, problem: Problem, config: Data) -> Iterator[None]:
@@ -181,14 +183,24 @@ def _pattern_of(kernel: str) -> str:
     return Record.PATTERN.replace("*", kernel_folder(kernel), 1)
 
 
-def _summary(record: Record) -> Summary:
+def winners_of(summaries: Iterable[Summary]) -> list[Data]:
+    return [summary.winner for summary in summaries if summary.winner is not None]
+
+
+def _summary(record: Record, read: Callable[[], Record | None]) -> Summary:
     rejected = record.rejected()
-    winners = (r.config for r in record.results if canonical(r.config) not in rejected)
-    return Summary(record.problem, next(winners, None), {*rejected})
+    configs = (result.config for result in record.results)
+    winners = (c for c in configs if canonical(c) not in rejected and not record.is_outside(c))
+    return Summary(record.problem, next(winners, None), {*rejected}, read)
 
 
 @lru_cache(maxsize=2**16)
 def _summary_at(path: Path, modified: int) -> Summary | None:
     """Cached, so that tuning n shapes reads n files and not n squared."""
-    record = read_if_usable(path, Record)
-    return _summary(record) if record else None
+    read = partial(_record_at, path, modified)
+    return _summary(record, read) if (record := read()) else None
+
+
+@lru_cache(maxsize=128)
+def _record_at(path: Path, modified: int) -> Record | None:
+    return read_if_usable(path, Record)

@@ -8,7 +8,7 @@ from typing import Literal
 from autotune import settings
 from autotune.space.values import Data
 
-Lookup = Literal["hit", "raced", "nearest", "untuned"]
+Lookup = Literal["hit", "raced", "predicted", "nearest", "untuned"]
 """`verify --json` prints these. There, "raced" means tuned by this call."""
 
 

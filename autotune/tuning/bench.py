@@ -5,13 +5,16 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 
 from autotune import settings
 from autotune.backends.timing import Arm, CustomTimer, Timer
 from autotune.search.bench import ROUND_SIZE, Outcome
+from autotune.search.experience import Figures
 from autotune.space.values import Point
 from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.grids import ProgramCounter
 from autotune.tuning.options import call_by_name
 from autotune.tuning.trials import Trials
 
@@ -35,6 +38,7 @@ class KernelBench:
         self._bound, self._watch = bound, watch
         self.trials = Trials(bound, recompile)
         self.builder = self.trials.builder
+        self.count_programs = ProgramCounter(bound)
         self.arms: dict[Point, Arm] = {}
         self._last_us: dict[Point, float] = {}
         self._failed: dict[Point, Outcome] = {}
@@ -125,4 +129,16 @@ class KernelBench:
             if median < self._fastest_possible:
                 least = f"the {self._fastest_possible:.1f} us that the hardware's peak allows"
                 self._failed[point] = Outcome("wrong", f"took {median:.1f} us, less than {least}")
-        return {point: self.failure(point) or Outcome(samples=samples[point]) for point in points}
+        return {
+            point: replace(
+                self.failure(point) or Outcome(samples=samples[point]), figures=self._figures(point)
+            )
+            for point in points
+        }
+
+    def _figures(self, point: Point) -> Figures:
+        """Of several launches, the most that any needs."""
+        binaries = build.binaries if (build := self.builder.builds.get(point)) else ()
+        lds_bytes = max((binary.lds_bytes for binary in binaries), default=None)
+        registers = max((binary.registers or 0 for binary in binaries), default=0)
+        return Figures(self.count_programs([point])[0], lds_bytes, registers or None)

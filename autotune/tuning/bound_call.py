@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +17,9 @@ from autotune.space.domain import Domain
 from autotune.space.list_domain import ListDomain
 from autotune.space.rules import LAUNCH_RULES
 from autotune.space.space import list_points, to_config
-from autotune.space.values import Point
+from autotune.space.values import Data, Point
 from autotune.targets import Target
-from autotune.tuning.options import Options
+from autotune.tuning.options import Options, call_by_name
 from autotune.tuning.tunable import Call, Candidate, Launcher, Tunable
 
 
@@ -31,6 +31,8 @@ class BoundCall:
     domain: Domain
     listed: Mapping[Point, triton.Config]
     """The user's own `Config` objects, which carry hooks that no store could hold."""
+    baseline: Point | None = None
+    """It may lie outside the domain."""
 
     @property
     def options(self) -> Options:
@@ -40,6 +42,10 @@ class BoundCall:
     def sizes(self) -> dict[str, Any]:
         return self.call.sizes(self.options.key)
 
+    @property
+    def baseline_data(self) -> Data | None:
+        return None if self.baseline is None else self.baseline.data
+
     @cached_property
     def host_state(self) -> HostState:
         """As it is before the first run."""
@@ -48,6 +54,13 @@ class BoundCall:
         may_draw = tunable.has_host_code or options.reference or any(hooks)
         generators = [random, np.random, *self.backend.generators()] if may_draw else []
         return HostState((*self.call.named.values(),), tunable.function, tunable.names, generators)
+
+    def find(self, config: Data) -> Point | None:
+        """The baseline or the allowed point that a stored config stands for."""
+        return self.baseline if config == self.baseline_data else self.domain.find(config)
+
+    def is_outside(self, point: Point) -> bool:
+        return point == self.baseline and self.domain.find(point.data) != point
 
     def candidate(self, point: Point) -> Candidate:
         config = self.listed.get(point) or to_config(point, self.backend.target)
@@ -66,6 +79,26 @@ class BoundCall:
 
 def bind(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:
     tunable.refuse_tuned_arguments(call)
+    bound = _bind_domain(tunable, call, backend)
+    return bound if tunable.options.baseline is None else _with_baseline(bound)
+
+
+def _with_baseline(bound: BoundCall) -> BoundCall:
+    given = call_by_name(bound.options.baseline_function, bound.call.named)
+    if given is None:
+        return bound
+    bound.options.check_baseline(given, bound.tunable.knobs)
+    config = (
+        given if isinstance(given, triton.Config) else to_config(Point(given), bound.backend.target)
+    )
+    point = point_of(config)
+    near = bound.domain.find(point.data)
+    if near is not None and point_of(bound.candidate(near).config) == point:
+        return replace(bound, baseline=near)
+    return replace(bound, listed={**bound.listed, point: config}, baseline=point)
+
+
+def _bind_domain(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:
     options, target = tunable.options, backend.target
     configs, regime = options.configs, None
     if options.space is not None:

@@ -1,17 +1,34 @@
 """What a problem's earlier searches mean for the next one."""
 
 from autotune.search.bench import Outcome
-from autotune.space.domain import Domain
+from autotune.search.descent import Budget
 from autotune.space.values import Point, canonical
 from autotune.store.records import CRASHES, Record
+from autotune.tuning.bound_call import BoundCall
+
+
+def unspent_budget(bound: BoundCall, record: Record) -> Budget | None:
+    """What a given budget leaves after a record's searches, if there is more to try with it."""
+    if (budget := bound.options.budget) is None or not record.results:
+        return None
+    configs = budget.configs and budget.configs - len(record.measurements)
+    seconds = budget.seconds and budget.seconds - sum(each.seconds for each in record.results)
+    if any(left is not None and left <= 0 for left in (configs, seconds)):
+        return None
+    domain, measured = bound.domain, {canonical(each.config) for each in record.measurements}
+    centre = domain.find(record.results[0].config) or domain.start
+    is_spent = all(point.text in measured for point in domain.allowed(domain.around(centre)))
+    return None if is_spent else Budget(configs, seconds)
 
 
 class History:
-    def __init__(self, domain: Domain, record: Record) -> None:
-        self._domain = domain
+    def __init__(self, bound: BoundCall, record: Record) -> None:
+        self._bound = bound
+        self._domain = domain = bound.domain
+        self.unspent = unspent_budget(bound, record)
         self.latest = record.results[0] if record.results else None
-        is_usable = self.latest and not record.is_rejected(self.latest.config)
-        self.incumbent = domain.find(self.latest.config) if self.latest and is_usable else None
+        winners = (r.config for r in record.results[:1] if not record.is_outside(r.config))
+        self.incumbent = next((domain.find(c) for c in winners if not record.is_rejected(c)), None)
         self.timed = domain.find_all(record.fastest_configs())
         """The allowed points that have a time, fastest first."""
         self._results = list(record.results)
@@ -25,7 +42,8 @@ class History:
         """Whether an earlier search has dealt with a point, if only by passing it over."""
         past = self.measured.get(point.text)
         if past is None:
-            return any(self._domain.was_in(result.space, point) for result in self._results)
+            passed_over = (self._domain.was_in(result.space, point) for result in self._results)
+            return self.unspent is None and any(passed_over)
         if past.same_as is not None:
             return self._domain.find(past.same_as) is not None
         return past.status != "launch_error"  # That may have been a passing lack of memory.
@@ -41,14 +59,16 @@ class History:
         """Whether the latest winner is allowed, and no other allowed point is new to it."""
         if self.latest is None or self.incumbent is None:
             return False
+        if (baseline := self._bound.baseline) and baseline.data != self.latest.baseline:
+            return False
         others = self._domain.allowed(self._domain.around(self.incumbent))
         unchanged = self.incumbent.data == self.latest.config
         return unchanged and not self.contenders() and all(map(self.is_old, others))
 
     def rejected(self) -> dict[Point, Outcome]:
-        """The allowed points that are known to crash, hang or be wrong."""
+        """The allowed points, or the baseline, that are known to crash, hang or be wrong."""
         failures = [m for m in self.measured.values() if m.status in (*CRASHES, "wrong")]
-        found = ((self._domain.find(m.config), m) for m in failures)
+        found = ((self._bound.find(m.config), m) for m in failures)
         return {
             point: Outcome(m.status, m.reason)
             for point, m in found

@@ -18,6 +18,7 @@ from autotune.search.descent import Budget
 from autotune.space.keys import Bucket, bucket_function, is_number
 from autotune.space.space import Space
 from autotune.targets import Work
+from autotune.tuning.baseline import AnyConfig, Baseline, as_function, check_config, configs_in
 
 Reference = Callable[..., Mapping[str, torch.Tensor] | torch.Tensor]
 
@@ -34,6 +35,7 @@ class Options:
     tolerance: float | None = None
     isolate: bool = False
     work: Callable[..., Work] | None = None
+    baseline: Baseline | None = None
     prune_configs_by: Mapping[str, Any] = field(default_factory=dict)
     reset_to_zero: Sequence[str] = ()
     restore_value: Sequence[str] = ()
@@ -50,6 +52,20 @@ class Options:
         if self.space is not None:
             return set(self.space.axis_names)
         return {name for config in self.configs for name in config.kwargs}
+
+    @functools.cached_property
+    def baseline_function(self) -> Callable[..., AnyConfig | None]:
+        if self.baseline is None:
+            return lambda: None
+        sizes = sorted([*self.buckets, *self.key], key=lambda name: name != "M")
+        return as_function(self.baseline, sizes)
+
+    def check_baseline(self, config: object, knobs: Collection[str] | None) -> None:
+        if self.space is None:
+            axes = {name: value for each in self.configs for name, value in each.kwargs.items()}
+        else:
+            axes = {name: self.space.values_of(name)[0] for name in self.space.axis_names}
+        check_config(config, axes, knobs)
 
     @property
     def tries_all(self) -> bool:
@@ -92,6 +108,8 @@ class Options:
             raise InputError(f"tolerance= takes a relative error, not {self.tolerance!r}")
         if self.reference is not None and self.check is False:
             raise InputError("reference= would be ignored with check=False")
+        for config in [] if self.baseline is None else configs_in(self.baseline):
+            self.check_baseline(config, knobs)
 
 
 def _require(what: str, names: Sequence[str], known: Any) -> None:
@@ -115,13 +133,18 @@ def deprecated_timer(
     return functools.partial(triton.testing.do_bench, warmup=warmup, rep=rep)
 
 
+def names_read(function: Callable[..., Any], names: Collection[str]) -> list[str]:
+    """Those of the names that a function has parameters for."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return [name for name in names if takes_any or name in parameters]
+
+
 def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """Call a function with those of the arguments that it has parameters for."""
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return function(**arguments)
-    for name, parameter in parameters.items():
-        if name not in arguments and parameter.default is parameter.empty:
+    for name, each in inspect.signature(function).parameters.items():
+        is_required = each.default is each.empty and each.kind is not each.VAR_KEYWORD
+        if is_required and each.kind is not each.VAR_POSITIONAL and name not in arguments:
             label = getattr(function, "__name__", "a function")
             raise InputError(f"{label} asks for an {unknown('argument', name, arguments)}")
-    return function(**{name: value for name, value in arguments.items() if name in parameters})
+    return function(**{name: arguments[name] for name in names_read(function, arguments)})

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from msgspec import structs
@@ -18,10 +19,11 @@ from autotune.search.verdict import spread
 from autotune.space.keys import WARM_STARTS
 from autotune.space.values import Point, show
 from autotune.store.records import CRASHES, Measurement, Record, Result, now
-from autotune.store.store import Store
+from autotune.store.store import Store, Summary, winners_of
 from autotune.tuning.bench import KernelBench
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.history import History
+from autotune.tuning.learning import experience_of, stored_experience
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class Search:
             store.save(record)
             store.clear_crash(record.problem)
             warn(f"{record.kernel}: skipping {show(crashed)}, during which the last run died")
-        self._history = History(bound.domain, past)
+        self._history = History(bound, past)
+        self._past = past.measurements
 
     def run(self) -> None:
         """Search, and store the result as the newest."""
@@ -90,8 +93,10 @@ class Search:
                     bench,
                     self._budget(),
                     start=history.incumbent,
-                    warm=self._warm_starts()[:WARM_STARTS],
-                    ranker=None if options.tries_all else Ranker(self._domain),
+                    baseline=self._bound.baseline,
+                    warm=self._warm_starts(),
+                    ranker=None if options.tries_all else self._ranker(bench),
+                    may_stop_early=options.budget is None,
                     is_old=history.is_old,
                     on_sweep=on_sweep,
                     on_round=self._how.on_round,
@@ -104,25 +109,55 @@ class Search:
     def _budget(self) -> Budget:
         default = self._bound.backend.default_configs if self._options.space else None
         budget = self._options.budget or Budget(default)
+        if self._continued and (unspent := self._history.unspent):
+            # The incumbent is timed again, and counts as one of this search's configs.
+            return replace(unspent, configs=unspent.configs and unspent.configs + 1)
         if budget.configs is None or self._history.latest:
             return budget
         # A killed search has spent part of its budget, and must still time the best that it saw.
         least = min(budget.configs, WARM_STARTS + 1)
         return replace(budget, configs=max(budget.configs - len(self._history.measured), least))
 
+    @cached_property
+    def _continued(self) -> Result | None:
+        """The stored search that this one goes on from, with a larger budget."""
+        if self._history.unspent is None:
+            return None
+        return self._record.result_for(self._domain.outline(), self._bound.baseline_data)
+
+    @cached_property
+    def _others(self) -> list[Summary]:
+        """With `retune`, this problem's earlier winner is the first of them."""
+        return self._store.nearest(self._record.problem)
+
+    def _ranker(self, bench: KernelBench) -> Ranker:
+        problem = self._record.problem
+        own = experience_of(problem, self._bound.sizes, self._past)
+        others = stored_experience(each for each in self._others if each.problem != problem)
+        return Ranker(self._domain, own, others, bench.count_programs)
+
     def _warm_starts(self) -> list[Point]:
+        """The baseline's neighbourhood is searched too, if the space holds a point like it."""
+        baseline = self._domain.find_all(filter(None, [self._bound.baseline_data]))
+        baseline = [point for point in baseline if not self._history.is_old(point)]
         if self._history.timed:
-            return self._history.contenders()
+            return [*baseline, *self._history.contenders()[:WARM_STARTS]]
         if self._options.tries_all:
             return []
-        return self._domain.find_all(self._store.nearest_winners(self._record.problem))
+        return [*baseline, *self._domain.find_all(winners_of(self._others))[:WARM_STARTS]]
 
     def _note(self, bench: KernelBench, outcomes: Mapping[Point, Outcome]) -> None:
         def measurement(point: Point) -> Measurement:
             outcome = bench.failure(point) or outcomes[point]
-            times = [float(f"{sample:.6g}") for sample in outcome.samples]
-            same_as = outcome.same_as.data if outcome.same_as else None
-            return Measurement(point.data, outcome.status, outcome.reason, times, same_as)
+            return Measurement(
+                point.data,
+                outcome.status,
+                outcome.reason,
+                [float(f"{sample:.6g}") for sample in outcome.samples],
+                outcome.same_as.data if outcome.same_as else None,
+                outcomes[point].figures,
+                self._bound.is_outside(point),
+            )
 
         self._record.add(map(measurement, outcomes))
 
@@ -135,6 +170,10 @@ class Search:
             notes.append(
                 f"{len(wrong)} wrong config(s) rejected; with {wrong[0][0]}, {wrong[0][1]}"
             )
+        baseline, earlier = self._bound.baseline, self._continued
+        failure = bench.failure(baseline) if baseline else None
+        if has_failed := failure is not None and failure.same_as is None:
+            notes.append(f"the baseline, {baseline}, fails: {failure and failure.reason}")
         versions = {
             "torch": torch.__version__,
             "HIP": torch.version.hip,
@@ -147,15 +186,17 @@ class Search:
             spread=spread(descent.outcomes[best].samples),
             start=descent.start.data,
             gain=descent.gain,
-            tried=len(descent.outcomes),
+            tried=len(self._record.measurements if earlier else descent.outcomes),
             flaws=bench.trials.flaws(builds[best]),
-            seconds=round(time.monotonic() - began, 2),
+            seconds=round(time.monotonic() - began + (earlier.seconds if earlier else 0), 2),
             date=now(),
             notes=notes,
             inert_knobs=bench.builder.inert_knobs(),
-            trajectory=descent.rounds,
+            trajectory=[*(earlier.trajectory if earlier else ()), *descent.rounds],
             space=self._domain.outline(),
             specialisation=builds[best].trace.specialisation,
-            kernels=sorted(bench.builder.fingerprints()),
+            kernels=sorted({*bench.builder.fingerprints(), *((earlier and earlier.kernels) or ())}),
             software={name: str(version) for name, version in versions.items() if version},
+            baseline=self._bound.baseline_data,
+            against="baseline" if baseline and not has_failed else "start",
         )

@@ -15,7 +15,7 @@ from autotune import AutotuneWarning, autotune
 from autotune.errors import TuningError
 from autotune.runtime import recheck
 from autotune.store.records import Measurement
-from autotune.store.store import Store
+from autotune.store.store import Store, winners_of
 from autotune.store.table import read_table, write_table
 from tests.support import DEVICE, Clock, a_problem, a_record, stored, write
 from tests.toys import blocks, double, over
@@ -154,14 +154,14 @@ def test_a_tables_winner_that_is_wrong_here_is_not_served(tmp_path):
     Store().save(own)
     Store().merge(read_table(tmp_path / "table.json")[shipped.problem.id])
     assert stored()[0].result_for(shipped.results[0].space) is None
-    assert Store().nearest_winners(a_problem(M=2)) == []
+    assert winners_of(Store().nearest(a_problem(M=2))) == []
 
 
 def test_the_interpreters_winners_never_serve_a_gpu():
     interpreted = a_problem(device="interpreter", M=1)
     Store().save(a_record(interpreted, BLOCK=1))
-    assert Store().nearest_winners(a_problem(M=1)) == []
-    assert Store().nearest_winners(replace(interpreted, key={"M": 2})) == [{"BLOCK": 1}]
+    assert winners_of(Store().nearest(a_problem(M=1))) == []
+    assert winners_of(Store().nearest(replace(interpreted, key={"M": 2}))) == [{"BLOCK": 1}]
 
 
 class Plan(enum.Enum):

@@ -14,7 +14,7 @@ from tests.search.test_descent import SyntheticBench, domain_of
 
 def search(domain, true_time, budget, seed=0):
     bench = SyntheticBench(true_time, noise=0.005, seed=seed)
-    return descend(domain, bench, Budget(budget), ranker=Ranker(domain, seed))
+    return descend(domain, bench, Budget(budget), ranker=Ranker(domain, seed=seed))
 
 
 def two_basins(point):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from autotune import AutotuneWarning
 from autotune.errors import StoreError
 from autotune.store.records import Record
-from autotune.store.store import Store
+from autotune.store.store import Store, winners_of
 from autotune.store.table import read_table, write_table
 from tests.support import a_problem, a_record, start_python, stored, write
 
@@ -50,7 +50,7 @@ def test_winners_come_nearest_first_and_from_any_gpu():
     for M, device in [(4096, "MI300X"), (64, "H100"), (32, "MI300X")]:
         store.save(a_record(a_problem(device=device, M=M), BLOCK=M))
     store.save(a_record(a_problem("other", M=64), BLOCK=0))
-    assert [c["BLOCK"] for c in store.nearest_winners(a_problem(M=64))] == [32, 64, 4096]
+    assert [c["BLOCK"] for c in winners_of(store.nearest(a_problem(M=64)))] == [32, 64, 4096]
 
 
 def test_nothing_outside_the_store_is_written_or_deleted(tmp_path, store_folder):
@@ -75,7 +75,7 @@ def test_a_table_is_imported_or_used_where_it_lies(tmp_path, monkeypatch):
 
     monkeypatch.setenv("AUTOTUNE_TABLE", str(table))
     assert Store(tmp_path / "empty").load(shipped.problem) == shipped
-    assert Store(tmp_path / "empty").nearest_winners(a_problem(M=5)) == [{"BLOCK": 2}]
+    assert winners_of(Store(tmp_path / "empty").nearest(a_problem(M=5))) == [{"BLOCK": 2}]
     with pytest.raises(StoreError, match="damaged"):
         read_table(write(tmp_path / "bad.json", '{"format": 1}'))
 
@@ -83,7 +83,7 @@ def test_a_table_is_imported_or_used_where_it_lies(tmp_path, monkeypatch):
 WRITER = """
     import itertools, sys
     from autotune.store.records import Measurement, Problem
-    from autotune.store.store import Store
+    from autotune.store.store import Store, winners_of
 
     store = Store()
     for step in range(40) if sys.argv[2] == "finish" else itertools.count():

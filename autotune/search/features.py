@@ -1,0 +1,193 @@
+"""A config and its problem as numbers, chosen so that one shape's timings say much of another's.
+
+Nothing is declared for a kernel. Which axes are tiles, and which tiles divide the grid, is worked
+out from their names, their values and the numbers of programs that they launch.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.search.experience import Example, Experience
+from autotune.space.keys import is_number, next_pow2
+from autotune.targets import KNOBS
+
+Floats = NDArray[np.floating[Any]]
+
+FIRST_WEIGHTS = {
+    "axis": 0.3,
+    "axis value": 0.03,
+    "axis is a power of two": 0.1,
+    "tile per warp": 0.3,
+    "tile": 0.05,
+    "bytes staged": 0.2,
+    "lds_bytes": 0.02,
+    "registers": 0.1,
+    "programs per CU": 0.06,
+    "idle CUs": 0.5,
+    "waves": 0.2,
+    "fill of the last wave": 1.0,
+    "padding": 0.1,
+    "work per program": 0.03,
+    "size": 0.001,
+    "work": 0.002,
+    "label": 0.1,
+    "problem": 0.02,
+}
+"""How much a difference in each kind of feature is thought to matter, until timings show. Those
+that are sizes or counts are in doublings."""
+
+_TILE_NAME = re.compile(r"block|tile|^b[a-z]$", re.IGNORECASE)
+_LEAST_TILE = 16
+_GRID_SLOPE = -0.15
+"""A tile divides the grid if doubling it takes at least this many doublings off the programs."""
+_USUAL_CUS = 128
+
+
+class Features:
+    """A row for each example of each problem, in order. The first problem's axes are `axes`."""
+
+    def __init__(self, axes: Mapping[str, Sequence[Any]], problems: Sequence[Experience]) -> None:
+        self._axes, self._problems = axes, problems
+        self._examples: list[Example] = [each for p in problems for each in p.examples]
+        self.owners = np.repeat(np.arange(len(problems)), [len(p.examples) for p in problems])
+        """Each row's problem."""
+        self._values = {axis: [e.config.get(axis) for e in self._examples] for axis in axes}
+        self._logs = {
+            axis: _logs(self._values[axis])
+            for axis, values in axes.items()
+            if all(is_number(value) and value > 0 for value in values)
+        }
+        self._sizes = {
+            name: _logs([each.sizes.get(name) for each in problems])[self.owners]
+            for name in problems[0].sizes
+        }
+        self._figures = np.log2(
+            np.array([each.figures for each in self._examples], float).reshape(-1, 3).clip(1)
+        ).T
+        self._tiles = [axis for axis in self._logs if _is_tile(axis, axes[axis])]
+        self._grid_tiles = self._find_grid_tiles()
+        self._steps = {
+            tile: np.log2(np.ceil(np.exp2(self._sizes[size] - self._logs[tile]) - 1e-9).clip(1))
+            for tile in self._tiles
+            if (size := _size_of(tile, self._sizes))
+        }
+
+    def loads(self) -> Floats:
+        """Programs per CU. A persistent kernel's tiles count as programs."""
+        tiles = self._sum(self._steps, self._grid_tiles)
+        splits = self._sum(self._logs, [axis for axis in self._logs if "split" in axis.lower()])
+        programs = np.maximum(self._completed(self._figures[0], tiles + splits), tiles)
+        cus = np.array([each.cus or _USUAL_CUS for each in self._problems])[self.owners]
+        return np.asarray(np.exp2(programs).round().clip(1) / cus)
+
+    def columns(self) -> dict[tuple[str, str], Floats]:
+        """By kind and name. Each kind is in `FIRST_WEIGHTS`."""
+        columns: dict[tuple[str, str], Floats] = {}
+        for axis, values in self._axes.items():
+            columns["axis value", axis] = _one_hot(self._values[axis])
+            if all(map(is_number, values)) and len(values) > 1:
+                numbers = _numbers(self._values[axis], values[0])
+                ordered = sorted(values)
+                places = np.interp(numbers, ordered, range(len(ordered)))
+                columns["axis", axis] = places / max(len(ordered) - 1, 2)
+                columns["axis is a power of two", axis] = 1.0 * (np.frexp(numbers)[0] <= 0.5)
+        columns |= {("size", name): logs for name, logs in self._sizes.items()}
+        for name in self._problems[0].labels:
+            labels = _one_hot([each.labels.get(name) for each in self._problems])
+            columns["label", name] = labels[self.owners]
+        derived = {
+            "problem": _one_hot(range(len(self._problems)))[self.owners],
+            **self._of_code(),
+            **self._of_grid(),
+        }
+        return columns | {(kind, ""): column for kind, column in derived.items()}
+
+    def _of_code(self) -> dict[str, Floats]:
+        """What one program holds."""
+        nothing = self._sum({}, [])
+        area = self._sum(self._logs, self._grid_tiles)
+        edges = np.logaddexp2.reduce([nothing, *(self._logs[tile] for tile in self._grid_tiles)])
+        depth = self._sum(self._logs, [*{*self._tiles} - {*self._grid_tiles}, "num_stages"])
+        return {
+            "tile": area,
+            "tile per warp": area - self._sum(self._logs, ["num_warps"]),
+            "bytes staged": edges + depth,
+            "lds_bytes": self._completed(self._figures[1], nothing),
+            "registers": self._completed(self._figures[2], nothing),
+        }
+
+    def _of_grid(self) -> dict[str, Floats]:
+        """How the programs fill the GPU."""
+        work = self._sum(self._sizes, [*self._sizes])
+        if np.isnan(self._figures[0]).all() and not self._steps:
+            return {"work": work}
+        doublings = np.log2(loads := self.loads())
+        sizes = [_size_of(tile, self._sizes) or "" for tile in self._steps]
+        covered = self._sum(self._steps, self._tiles) + self._sum(self._logs, [*self._steps])
+        return {
+            "work": work,
+            "programs per CU": doublings,
+            "idle CUs": doublings.clip(max=0),
+            "waves": doublings.clip(0, 2),
+            "fill of the last wave": loads / np.ceil(loads),
+            "padding": covered - self._sum(self._sizes, sizes),
+            "work per program": work - doublings,
+        }
+
+    def _find_grid_tiles(self) -> list[str]:
+        slopes = self._slopes(self._figures[0], [*self._logs.values(), *self._sizes.values()])
+        by_axis = dict(zip(self._logs, slopes, strict=False))
+        counted = [tile for tile in self._tiles if by_axis[tile] < _GRID_SLOPE]
+        return counted or [tile for tile in self._tiles if tile[-1] not in "Kk"]
+
+    def _completed(self, known: Floats, guess: Floats) -> Floats:
+        """Where a figure is unknown, the guess, corrected by its errors on the other rows."""
+        if (is_unknown := np.isnan(known)).all():
+            return guess
+        if not is_unknown.any():
+            return known
+        terms = [*self._logs.values(), *self._sizes.values()]
+        fitted = guess + self._slopes(known - guess, terms) @ np.reshape(terms, (-1, len(guess)))
+        return np.where(is_unknown, fitted + np.nanmean(known - fitted), known)
+
+    @staticmethod
+    def _slopes(figure: Floats, terms: Sequence[Floats]) -> Floats:
+        """By ridge regression, over the rows in which the figure is known."""
+        is_known = ~np.isnan(figure)
+        design = np.reshape(terms, (-1, len(figure)))[:, is_known]
+        design = design - design.sum(1, keepdims=True) / max(1, is_known.sum())
+        return np.linalg.solve(design @ design.T + np.eye(len(design)), design @ figure[is_known])
+
+    def _sum(self, logs: Mapping[str, Floats], names: Sequence[str]) -> Floats:
+        return sum((logs[name] for name in names if name in logs), np.zeros(len(self.owners)))
+
+
+def _is_tile(axis: str, values: Sequence[Any]) -> bool:
+    looks_like_one = all(value >= _LEAST_TILE and value == next_pow2(value) for value in values)
+    return axis not in KNOBS and (looks_like_one or _TILE_NAME.search(axis) is not None)
+
+
+def _size_of(tile: str, sizes: Mapping[str, Any]) -> str | None:
+    """The size that a tile is named after: `M` for `BLOCK_M`, `BLOCK_SIZE_M` or `BM`."""
+    ending = re.sub(r"^(block|tile|b(?=.$))_?(size)?_?", "", tile.lower())
+    return next((name for name in sizes if name.lower() == ending), None)
+
+
+def _numbers(values: Sequence[Any], otherwise: float) -> Floats:
+    return np.array([v if type(v) in (int, float) else otherwise for v in values], float)
+
+
+def _logs(values: Sequence[Any]) -> Floats:
+    """A value that is missing, as another regime's axis is, counts as 1."""
+    return np.asarray(np.log2(_numbers(values, 1).clip(1e-9)))
+
+
+def _one_hot(values: Sequence[Any]) -> Floats:
+    """Two rows that differ are 1 apart."""
+    codes: dict[str, int] = {}
+    places = [codes.setdefault(text, len(codes)) for text in map(repr, values)]
+    return np.asarray(np.eye(len(codes))[places] * 0.5**0.5)
