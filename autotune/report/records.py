@@ -146,9 +146,7 @@ def print_record(record: Record) -> None:
     for result in record.results[:1]:
         gain = f"against the {result.against}, {result.gain or 'which fails'}"
         say(f"winner: {show(result.config)}")
-        say(
-            f"{duration(result.us)}, spread {result.spread:.1%}; {gain}"
-        )
+        say(f"{duration(result.us)}, spread {result.spread:.1%}; {gain}")
         for note in result.remarks:
             say(note)
         say()

@@ -97,7 +97,7 @@ class Tuner:
         first = choice = self._choose_variant(bound, problem_of(bound), how)
         doubted = []
         while choice.result is not None and not choice.flaws:
-            record = self._records.by_id[choice.problem.id]
+            record = self._records.by_id.get(choice.problem.id) or Store().load(choice.problem)
             if not (configs := buckets.substitutes(bound, record, choice.result, choice.point)):
                 break
             gap = buckets.doublings_between(bound, choice.problem, choice.result)

@@ -75,6 +75,7 @@ class Features:
             for tile in self._tiles
             if (size := _size_of(tile, self._sizes))
         }
+        self._has_grid = bool(self._steps) or not np.isnan(self._figures[0]).all()
 
     def loads(self) -> Floats:
         """Programs per CU. A persistent kernel's tiles count as programs."""
@@ -83,6 +84,18 @@ class Features:
         programs = np.maximum(self._completed(self._figures[0], tiles + splits), tiles)
         cus = np.array([each.cus or _USUAL_CUS for each in self._problems])[self.owners]
         return np.asarray(np.exp2(programs).round().clip(1) / cus)
+
+    def waste(self) -> Floats:
+        """The logarithm of a first guess at the time, up to a constant for each problem.
+
+        A wave takes as long however empty it is. Padding costs only a kernel that is bound by
+        arithmetic, and reading operands again only one that is bound by memory, so each counts
+        half.
+        """
+        if not self._has_grid:
+            return self._sum({}, [])
+        doublings = (self._padding() + self._edges() - self._area()) / 2
+        return np.asarray(np.log(2) * doublings - np.log(_fill(self.loads())))
 
     def columns(self) -> dict[tuple[str, str], Floats]:
         """By kind and name. Each kind is in `FIRST_WEIGHTS`."""
@@ -108,14 +121,12 @@ class Features:
 
     def _of_code(self) -> dict[str, Floats]:
         """What one program holds."""
-        nothing = self._sum({}, [])
-        area = self._sum(self._logs, self._grid_tiles)
-        edges = np.logaddexp2.reduce([nothing, *(self._logs[tile] for tile in self._grid_tiles)])
+        nothing, area = self._sum({}, []), self._area()
         depth = self._sum(self._logs, [*{*self._tiles} - {*self._grid_tiles}, "num_stages"])
         return {
             "tile": area,
             "tile per warp": area - self._sum(self._logs, ["num_warps"]),
-            "bytes staged": edges + depth,
+            "bytes staged": self._edges() + depth,
             "lds_bytes": self._completed(self._figures[1], nothing),
             "registers": self._completed(self._figures[2], nothing),
         }
@@ -123,20 +134,30 @@ class Features:
     def _of_grid(self) -> dict[str, Floats]:
         """How the programs fill the GPU."""
         work = self._sum(self._sizes, [*self._sizes])
-        if np.isnan(self._figures[0]).all() and not self._steps:
+        if not self._has_grid:
             return {"work": work}
         doublings = np.log2(loads := self.loads())
-        sizes = [_size_of(tile, self._sizes) or "" for tile in self._steps]
-        covered = self._sum(self._steps, self._tiles) + self._sum(self._logs, [*self._steps])
         return {
             "work": work,
             "programs per CU": doublings,
             "idle CUs": doublings.clip(max=0),
             "waves": doublings.clip(0, 2),
-            "fill of the last wave": loads / np.ceil(loads),
-            "padding": covered - self._sum(self._sizes, sizes),
+            "fill of the last wave": _fill(loads),
+            "padding": self._padding(),
             "work per program": work - doublings,
         }
+
+    def _area(self) -> Floats:
+        return self._sum(self._logs, self._grid_tiles)
+
+    def _edges(self) -> Floats:
+        edges = [self._logs[tile] for tile in self._grid_tiles]
+        return np.asarray(np.logaddexp2.reduce([self._sum({}, []), *edges]))
+
+    def _padding(self) -> Floats:
+        sizes = [_size_of(tile, self._sizes) or "" for tile in self._steps]
+        covered = self._sum(self._steps, self._tiles) + self._sum(self._logs, [*self._steps])
+        return covered - self._sum(self._sizes, sizes)
 
     def _find_grid_tiles(self) -> list[str]:
         slopes = self._slopes(self._figures[0], [*self._logs.values(), *self._sizes.values()])
@@ -164,6 +185,10 @@ class Features:
 
     def _sum(self, logs: Mapping[str, Floats], names: Sequence[str]) -> Floats:
         return sum((logs[name] for name in names if name in logs), np.zeros(len(self.owners)))
+
+
+def _fill(loads: Floats) -> Floats:
+    return np.asarray(loads / np.ceil(loads))
 
 
 def _is_tile(axis: str, values: Sequence[Any]) -> bool:

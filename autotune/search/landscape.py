@@ -70,7 +70,9 @@ def write_landscape(path: Path, landscape: Landscape) -> None:
     rows = [(name, each, point) for name, each in landscape.items() for point in each.timings]
     axes = list(dict.fromkeys(axis for _, _, point in rows for axis in point))
     columns = max([1, *(len(each.timings[point]) for _, each, point in rows)])
-    info = [_PROGRAMS, _CUS] if any(each.programs or each.cus for each in landscape.values()) else []
+    info = (
+        [_PROGRAMS, _CUS] if any(each.programs or each.cus for each in landscape.values()) else []
+    )
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["problem", *axes, *info, *(f"us_{n + 1}" for n in range(columns))])

@@ -52,6 +52,8 @@ class Model:
             features = Features(self._axes, problems)
             columns, timed = features.columns(), slice(len(candidates), None)
             owners = features.owners[timed]
+            trend = _trend(features, len(candidates))
+            costs -= trend[timed]
             offsets = (owners[:, None] == owners) * np.where(owners, _OFFSET, _OWN_OFFSET)
             offsets += _NOISE * np.eye(len(owners))
             rows = np.column_stack([*columns.values()])
@@ -66,23 +68,25 @@ class Model:
                 factors = _learned(factors, groups, *given)
                 self._log_factors = dict(zip(columns, factors, strict=True))
             rows = (rows * np.exp(factors / 2)[groups]).astype(np.float32)
-            return Guesses(rows[: len(candidates)], rows[timed], costs, offsets, owners == 0)
+            return Guesses(rows, trend, costs, offsets, owners == 0)
 
 
 class Guesses:
-    """What the timed rows say of the candidates."""
+    """What the timed rows, which come last, say of the candidates. `costs` lack the trend."""
 
     def __init__(
-        self, candidates: Floats, timed: Floats, costs: Floats, offsets: Floats, is_own: Any
+        self, rows: Floats, trend: Floats, costs: Floats, offsets: Floats, is_own: Any
     ) -> None:
+        candidates, timed = np.split(rows, [-len(costs)])
+        candidate_trend, timed_trend = np.split(trend, [-len(costs)])
         self._candidates, self._mean = candidates, costs.mean()
         self._among = _likeness(timed, timed) + offsets
         self._between = _likeness(candidates, timed)
         self._between[:, is_own] += _OWN_OFFSET
         pull = np.linalg.solve(self._among, costs - self._mean)
         self._scale = math.sqrt((costs - self._mean) @ pull / len(costs)) or 1.0
-        self.costs: Floats = self._mean + self._between @ pull.astype(np.float32)
-        smoothed = (costs - _NOISE * pull)[is_own]
+        self.costs: Floats = candidate_trend + self._mean + self._between @ pull.astype(np.float32)
+        smoothed = (timed_trend + costs - _NOISE * pull)[is_own]
         self._to_beat = smoothed.min() if len(smoothed) else self.costs.min()
 
     def relative_times(self) -> list[float]:
@@ -127,6 +131,15 @@ def _costs(problem: Experience) -> Floats:
     times = np.array([each.us for each in problem.examples])
     times = times.clip(max=times[np.isfinite(times)].max())  # A failure is as bad as the worst.
     return np.asarray(np.log(times / times.min() - 1 + NEAR_BEST))
+
+
+def _trend(features: Features, candidates: int) -> Floats:
+    """Each row's waste beyond its problem's fastest. The process learns only what that leaves."""
+    waste, owners = features.waste(), features.owners
+    fastest = waste[candidates + np.searchsorted(owners[candidates:], owners)]
+    if owners[candidates] != 0:  # Nothing is timed yet.
+        fastest[:candidates] = waste[:candidates].min()
+    return np.asarray(waste - fastest)
 
 
 def _learned(factors: Floats, groups: Any, rows: Floats, costs: Floats, offsets: Floats) -> Floats:

@@ -44,8 +44,8 @@ BESIDE = """
     LANDSCAPE = read_landscape(FOLDER / "gemm_H100.csv.gz")
 
     def tuned_on_recorded_times(problem, on_sample):
-        rows = [(point, times) for point, times in LANDSCAPE[problem].items() if times][::40]
-        configs = [triton.Config({"us": statistics.median(times)}) for _, times in rows]
+        rows = [*filter(None, LANDSCAPE[problem].timings.values())][::40]
+        configs = [triton.Config({"us": statistics.median(times)}) for times in rows]
         samples, latest = itertools.count(), []
 
         def do_bench(run, quantiles):

@@ -186,8 +186,8 @@ def test_a_space_is_recorded_resumed_and_replayed(cli):
     def record(axes):
         write(Path("space.yaml"), f"axes: {{BLOCK: {axes}}}")
         cli("record", "mine.py:run", "n=100", "--space", "space.yaml", "-o", "l.csv.gz")
-        (timings,) = read_landscape(Path("l.csv.gz")).values()
-        return {point["BLOCK"]: samples for point, samples in timings.items()}
+        (recording,) = read_landscape(Path("l.csv.gz")).values()
+        return {point["BLOCK"]: samples for point, samples in recording.timings.items()}
 
     first, second = record([32, 64]), record([32, 48, 64, 128])
     assert first.items() < second.items()

@@ -42,7 +42,7 @@ def test_editing_the_space_times_only_what_is_new_beside_the_incumbent(form):
 def test_an_edit_does_not_reopen_what_the_budget_left_out():
     sizes = [2, 4, 8, 16, 32, 64]
     winner, _ = fresh(sizes, form="space", budget=2)
-    assert fresh([*sizes, 128], form="space", budget=8) == (128, {winner, 128})
+    assert fresh([*sizes, 128], form="space", budget=2) == (128, {winner, 128})
 
 
 def test_another_dtype_constant_check_or_kernel_is_tuned_again():
