@@ -14,7 +14,7 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 
-from autotune.search.descent import Budget
+from autotune.search.descent import DEFAULT_CONFIGS, Budget
 from autotune.search.landscape import Landscape, Timings, read_landscape
 from autotune.search.replay import Replay, Replayer
 
@@ -38,7 +38,7 @@ def held_out(
     for searched, unseen in (halves, halves[::-1]):
         replayer = Replayer(seed, past.searched)
         for problem in searched:
-            replayer.search(problem, landscape[problem], None)
+            replayer.search(problem, landscape[problem], Budget(DEFAULT_CONFIGS))
         yield from held_out(landscape, unseen, replayer, seed)
 
 

@@ -1,6 +1,6 @@
 # The space of the bundled GEMM. Rules read the axes, the call's arguments (the batch B, M,
-# N, K, describable) and the target. AMD's ranges cover every bf16 config that AMD ships for aiter's
-# Triton GEMM.
+# N, K, describable) and the target. AMD's ranges cover the bf16 configs that AMD ships for aiter's
+# Triton GEMM, and a search on gfx942 or gfx950 starts from the nearest of them.
 
 axes:
   GROUP_M: [1, 4, 8, 16]
@@ -36,17 +36,18 @@ rounds:
   order: [GROUP_M, cache_modifier]
 
 start: {SPLIT_K: 1, GROUP_M: 8, matrix_instr_nonkdim: 16}
+starts: gemm_starts.csv
 
 regimes:
   amd-decode:
     when: vendor == 'amd' and M <= 64
     axes:
       BLOCK_M: [1, 4, 8, 16, 32, 64]
-      BLOCK_N: [4, 16, 32, 64, 128]
+      BLOCK_N: [4, 16, 32, 64, 128, 256]
       BLOCK_K: [64, 128, 256, 512, 1024]
       num_warps: [1, 2, 4, 8]
       num_stages: [1, 2, 3]
-      GROUP_M: [1, 4, 8]
+      GROUP_M: [1, 2, 4, 8]
       cache_modifier: ["", .cg]
     start: {BLOCK_M: 16, BLOCK_N: 32, BLOCK_K: 256, num_warps: 4, GROUP_M: 1, cache_modifier: .cg}
 
@@ -58,6 +59,7 @@ regimes:
       BLOCK_K: [32, 64, 128, 256, 512]
       num_warps: [2, 4, 8]
       num_stages: [1, 2, 3]
+      GROUP_M: [1, 2, 4, 8, 16]
       cache_modifier: ["", .cg]
     start: {BLOCK_M: 128, BLOCK_N: 128, BLOCK_K: 64, num_warps: 8, GROUP_M: 4}
 

@@ -4,7 +4,7 @@
 axes:
   GROUP_M: [1, 4, 8, 16]
   SPLIT_K: [1, 2, 3, 4, 8, 16]
-  waves_per_eu: [0, 1, 2, 4]
+  waves_per_eu: [0, 1, 2, 4, 6, 8]
   matrix_instr_nonkdim: [16, 32]
   kpack: [1, 2]
 
@@ -31,28 +31,30 @@ rounds:
   matrix: [matrix_instr_nonkdim, kpack, waves_per_eu]
 
 start: {SPLIT_K: 1, GROUP_M: 8, matrix_instr_nonkdim: 16}
+starts: scaled_gemm_starts.csv
 
 regimes:
   amd-decode:
     when: vendor == 'amd' and M <= 64
     axes:
       BLOCK_M: [16, 32, 64]
-      BLOCK_N: [16, 32, 64, 128]
+      BLOCK_N: [16, 32, 64, 128, 256]
       BLOCK_K: [128, 256, 512, 1024]
       num_warps: [1, 2, 4, 8]
       num_stages: [1, 2, 3]
-      GROUP_M: [1]
+      GROUP_M: [1, 2, 4, 8]
       cache_modifier: ["", .cg]
     start: {BLOCK_M: 16, BLOCK_N: 32, BLOCK_K: 512, num_warps: 4, GROUP_M: 1, cache_modifier: .cg}
 
   amd-prefill:
     when: vendor == 'amd'
     axes:
-      BLOCK_M: [32, 64, 128, 256]
+      BLOCK_M: [16, 32, 64, 128, 256]
       BLOCK_N: [16, 32, 64, 128, 256]
-      BLOCK_K: [64, 128, 256, 512]
-      num_warps: [4, 8]
+      BLOCK_K: [64, 128, 256, 512, 1024]
+      num_warps: [1, 2, 4, 8]
       num_stages: [1, 2, 3]
+      GROUP_M: [1, 2, 4, 8, 16]
     start: {BLOCK_M: 128, BLOCK_N: 128, BLOCK_K: 128, num_warps: 8, GROUP_M: 4}
 
   decode:

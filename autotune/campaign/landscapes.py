@@ -9,7 +9,7 @@ from autotune.inputs.shape import Shape
 from autotune.ops.workload import Workload
 from autotune.search.bench import Outcome
 from autotune.search.landscape import Recording, as_recorded, read_landscape, write_landscape
-from autotune.space.space import list_points
+from autotune.space.listing import list_points
 from autotune.space.values import Point
 from autotune.targets import INTERPRETER
 from autotune.tuning.bench import KernelBench

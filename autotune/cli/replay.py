@@ -6,7 +6,7 @@ import typer
 from autotune.cli import arguments
 from autotune.errors import InputError
 from autotune.report.replays import print_replays, replay_json
-from autotune.search.descent import Budget
+from autotune.search.descent import DEFAULT_CONFIGS, Budget
 from autotune.search.landscape import read_landscape
 from autotune.search.replay import Replayer
 from autotune.spaces import FOLDER
@@ -35,7 +35,7 @@ def replay(
     replayer = Replayer(seed)
     for problem in earlier:
         if problem not in landscape:
-            replayer.search(problem, earlier[problem], None)
+            replayer.search(problem, earlier[problem], Budget(DEFAULT_CONFIGS))
     limit = Budget(budget) if budget else None
     replays = [
         replayer.predict(*each) if budget == 0 else replayer.search(*each, limit)

@@ -2,9 +2,12 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from autotune.errors import InputError
 from autotune.files.text import read_text
@@ -86,6 +89,16 @@ def parse_size(text: str, where: str) -> int:
     if (match := grouped or plain) and (size := int(re.sub(r"\D", "", match[1]))):
         return size
     raise InputError(f"{where}: {text!r} is not a positive whole number")
+
+
+def parse_value(cell: str) -> Any:
+    """A number, a boolean, None or text. What is in single quotes is text."""
+    if len(cell) > 1 and cell[0] == cell[-1] == "'":
+        return cell[1:-1]
+    with suppress(ValueError):
+        if math.isfinite(number := float(cell)):
+            return int(number) if number.is_integer() else number
+    return {"true": True, "false": False, "none": None}.get(cell.lower(), cell)
 
 
 def parse_switch(text: str, where: str) -> bool:

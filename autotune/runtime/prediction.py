@@ -1,7 +1,6 @@
 """The model's pick for a call, among the configs that have compiled and passed for other calls."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import triton
 
@@ -16,10 +15,12 @@ from autotune.tuning.grids import ProgramCounter
 from autotune.tuning.learning import experience_of, rescaled, stored_experience
 
 
-class Prediction(NamedTuple):
-    config: triton.Config
-    lookup: Lookup
-    """Where it came from: "predicted" by the model, a "hit" in the store, and so on."""
+class Prediction(triton.Config):  # type: ignore[misc]
+    """Its `lookup` says where it came from: "predicted", a "hit" in the store, and so on."""
+
+    def __init__(self, config: triton.Config, lookup: Lookup) -> None:
+        self.__dict__.update(vars(config))
+        self.kwargs, self.lookup = dict(config.kwargs), lookup
 
 
 class Predictor:
@@ -53,7 +54,7 @@ def _predict(
         shared = ("code", "device", "arch", "triton")
         return all(getattr(summary.problem, name) == getattr(problem, name) for name in shared)
 
-    others = stored_experience(filter(is_alike, nearest))
+    others = stored_experience([*filter(is_alike, nearest)], problem)
     # What fits the GPU for one dtype may not for another.
-    same_labels = [each for each in others if each.labels == here.labels]
-    return Ranker(bound.domain, here, others, ProgramCounter(bound)).predict(same_labels or others)
+    others = [each for each in others if each.labels == here.labels] or others
+    return Ranker(bound.domain, here, others, ProgramCounter(bound)).predict()

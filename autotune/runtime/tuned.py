@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -68,7 +68,7 @@ class Tuned:
         return getattr(self._thread, "latest", self._latest)
 
     @property
-    def configs(self) -> list[triton.Config]:
+    def configs(self) -> Sequence[triton.Config]:
         """The list that was given, or all that a space allows on the current GPU."""
         return self.space.configs() if self.space else list(self.tunable.options.configs)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.files.delimited import read_rows
+from autotune.files.delimited import parse_value, read_rows
 from autotune.files.text import write_atomically
 from autotune.space.values import Point, show
 
@@ -53,9 +53,9 @@ def read_landscape(path: Path) -> Landscape:
         if "problem" not in given:
             raise InputError(f"{where}: the row names no problem")
         for axis, i in axes.items():
-            if cells[i][:1].isdigit() and isinstance(_value(cells[i]), str):
+            if cells[i][:1].isdigit() and isinstance(parse_value(cells[i]), str):
                 raise InputError(f"{where}: {axis} is {cells[i]!r}, which is no number")
-        point = Point({axis: _value(cells[i]) for axis, i in axes.items() if cells[i]})
+        point = Point({axis: parse_value(cells[i]) for axis, i in axes.items() if cells[i]})
         recording = landscape.setdefault(given["problem"], Recording())
         samples = tuple(_time(cells[i], where) for i in timed if cells[i])
         recording.timings[point] = recording.timings.get(point, ()) + samples
@@ -86,7 +86,7 @@ def write_landscape(path: Path, landscape: Landscape) -> None:
 
 def as_recorded(point: Point) -> Point:
     """A point as it reads back from a file, where layouts and dtypes are text."""
-    return Point({axis: _value(_cell(value)) for axis, value in point.data.items()})
+    return Point({axis: parse_value(_cell(value)) for axis, value in point.data.items()})
 
 
 def sizes_of(problem: str) -> Mapping[str, Any]:
@@ -107,23 +107,14 @@ def _cell(data: Any) -> str:
         # Quotes keep text from being read as a number here, or as a formula by a spreadsheet.
         return (
             data
-            if re.fullmatch(r"[A-Za-z_.][\w.]*", data) and _value(data) == data
+            if re.fullmatch(r"[A-Za-z_.][\w.]*", data) and parse_value(data) == data
             else f"'{data}'"
         )
     return show([data])[1:-1]
 
 
-def _value(cell: str) -> Any:
-    if len(cell) > 1 and cell[0] == cell[-1] == "'":
-        return cell[1:-1]
-    with suppress(ValueError):
-        if math.isfinite(number := float(cell)):
-            return int(number) if number.is_integer() else number
-    return {"true": True, "false": False, "none": None}.get(cell.lower(), cell)
-
-
 def _count(column: str, cell: str, where: str) -> int:
-    if type(count := _value(cell)) is not int or count < 0:
+    if type(count := parse_value(cell)) is not int or count < 0:
         raise InputError(f"{where}: {column} is {cell!r}, which is no count")
     return count
 

@@ -94,18 +94,20 @@ class Ranker:
         new = (point for point in dict.fromkeys(points) if point.text not in self._examples)
         if pool := [*filter(admits, new)]:
             self.expected_gain = 0
-            for position, (row, gain) in enumerate(self._guess(pool, learn=True).best_first()):
+            guesses = self._model.guess(self.experience, self._candidates(pool), learn=True)
+            for position, (row, gain) in enumerate(guesses.best_first()):
                 self.expected_gain += gain * (position < ROUND_SIZE)
                 yield pool[row]
 
     def _fastest(self) -> list[Data]:
         return [each.config for each in self.experience.examples if math.isfinite(each.us)]
 
-    def predict(self, problems: Sequence[Experience]) -> Experience:
-        """The likeliest allowed points that ran for `problems`. A time of 1 is the best's."""
-        if not (points := self._shortlist(problems, SHORTLIST)):
+    def predict(self) -> Experience:
+        """The likeliest allowed points that ran for other problems. A time of 1 is the best's."""
+        if not (points := self._shortlist(SHORTLIST, self._model.predict)):
             return replace(self._own, examples=[])
-        times = zip(points, self._guess(points, learn=False).relative_times(), strict=True)
+        guesses = self._model.predict(self.experience, self._candidates(points))
+        times = zip(points, guesses.relative_times(), strict=True)
         examples = [Example(p.data, time, Figures(self._programs[p])) for p, time in times]
         return replace(self._own, examples=sorted(examples, key=lambda each: each.us))
 
@@ -113,9 +115,11 @@ class Ranker:
     def experience(self) -> Experience:
         return replace(self._own, examples=sorted(self._examples.values(), key=lambda e: e.us))
 
-    def _shortlist(self, problems: Sequence[Experience], count: int) -> list[Point]:
-        """By estimated grids. Counting the programs of all would take too long."""
-        examples = (each for problem in reversed(problems) for each in problem.examples)
+    def _shortlist(
+        self, count: int, guess: Callable[[Experience, Sequence[Example]], Guesses]
+    ) -> list[Point]:
+        """Of other problems' configs, by estimated grids. Counting all would take too long."""
+        examples = (each for problem in reversed(self._model.others) for each in problem.examples)
         ran = {repr(each.config): each for each in examples if math.isfinite(each.us)}
         candidates = [
             Example(config, math.nan, Figures(None, *figures[1:]))
@@ -124,7 +128,7 @@ class Ranker:
         if not candidates:
             return []
         points: dict[Point, None] = {}
-        for row in self._model.guess(self.experience, candidates, learn=False).costs.argsort():
+        for row in guess(self.experience, candidates).costs.argsort():
             if (point := self._domain.find(candidates[row].config)) is not None:
                 # The compiler's figures seldom change with the problem.
                 self._compiled[point] = candidates[row].figures
@@ -133,18 +137,17 @@ class Ranker:
                 break
         return list(points)
 
-    def _guess(self, points: Sequence[Point], learn: bool) -> Guesses:
+    def _candidates(self, points: Sequence[Point]) -> list[Example]:
         new = [point for point in points if point not in self._programs]
         self._programs |= zip(new, self._count_programs(new), strict=True)
         figures = (
             Figures(self._programs[p], *self._compiled.get(p, NO_FIGURES)[1:]) for p in points
         )
-        candidates = [Example(p.data, math.nan, f) for p, f in zip(points, figures, strict=True)]
-        return self._model.guess(self.experience, candidates, learn)
+        return [Example(p.data, math.nan, f) for p, f in zip(points, figures, strict=True)]
 
     @cached_property
     def _known(self) -> list[Point]:
-        return self._shortlist(self._model.others, KNOWN_POINTS)
+        return self._shortlist(KNOWN_POINTS, self._model.guess)
 
     @cached_property
     def _far(self) -> list[Point]:

@@ -68,7 +68,7 @@ class Replayer:
         """As on a GPU, a pick that does not compile gives way to the next."""
         domain, own = _RecordedSpace(problem, recording.timings), _describe(problem, recording)
         others = self._nearest(domain, own)[0]
-        guess = Ranker(domain, own, others, partial(_programs, recording)).predict(others)
+        guess = Ranker(domain, own, others, partial(_programs, recording)).predict()
         points = domain.find_all(each.config for each in guess.examples)
         for point in itertools.chain(points, [domain.start], recording.timings):
             if recording.timings[point]:

@@ -42,6 +42,11 @@ class Domain(ABC):
     def start(self) -> Point: ...
 
     @property
+    def starts(self) -> Sequence[Point]:
+        """The start, and then other points that are known to be good for calls like this."""
+        return [self.start]
+
+    @property
     def rounds(self) -> Mapping[str, tuple[str, ...]]:
         return {}
 

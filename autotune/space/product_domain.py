@@ -11,10 +11,10 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.space.domain import Domain, RuleShares
-from autotune.space.keys import is_number
+from autotune.space.keys import WARM_STARTS, is_number
 from autotune.space.rounds import complete_rounds
 from autotune.space.rules import Rule
-from autotune.space.values import Point, canonical, encode
+from autotune.space.values import Data, Point, canonical, encode
 
 SCAN_LIMIT = 4096
 """The most points that one look around a centre visits, so that no space is built in full."""
@@ -33,10 +33,12 @@ class ProductDomain(Domain):
         scope: Mapping[str, Any] | None = None,
         rounds: Mapping[str, tuple[str, ...]] | None = None,
         start: Mapping[str, Any] | None = None,
+        starts: Sequence[Data] = (),
         regime: str | None = None,
     ) -> None:
         self._axes = axes
         self.regime = regime
+        self._starts = starts
         self.constraints = constraints
         self.preferences = preferences
         self._scope = scope or {}
@@ -62,6 +64,17 @@ class ProductDomain(Domain):
 
     @cached_property
     def start(self) -> Point:
+        return next(self._allowed_starts(), None) or self._own_start()
+
+    @property
+    def starts(self) -> Sequence[Point]:
+        nearest = itertools.islice(self._allowed_starts(), WARM_STARTS)
+        return [*dict.fromkeys([*nearest, self._own_start()])]
+
+    def _allowed_starts(self) -> Iterator[Point]:
+        return filter(None, map(self.find, self._starts))
+
+    def _own_start(self) -> Point:
         """The start config if this call allows it, else the nearest point that it does allow."""
         near = self.around(self.declared_start)
         for point in self.allowed(itertools.chain(near, self.sample(COUNT_LIMIT, 0))):
@@ -110,12 +123,12 @@ class ProductDomain(Domain):
         return sorted(costs, key=lambda move: move[0])
 
     def rejection(self, point: Mapping[str, Any]) -> str | None:
-        return next((rule.name for rule in self.constraints if not self._holds(rule, point)), None)
+        return next((rule.name for rule in self.constraints if not self.holds(rule, point)), None)
 
     def broken_preferences(self, point: Point) -> int:
-        return sum(not self._holds(rule, point) for rule in self.preferences)
+        return sum(not self.holds(rule, point) for rule in self.preferences)
 
-    def _holds(self, rule: Rule, point: Mapping[str, Any]) -> bool:
+    def holds(self, rule: Rule, point: Mapping[str, Any]) -> bool:
         key = (rule, repr([point[name] for name in rule.reads if name in self.axes]))
         if key not in self._verdicts:
             self._verdicts[key] = rule.holds({**self._scope, **point})

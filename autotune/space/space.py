@@ -2,28 +2,22 @@
 
 import itertools
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InputError, closest, errors_at, unknown
-from autotune.space.domain import Domain
 from autotune.space.product_domain import ProductDomain
 from autotune.space.rounds import Rounds, named_rounds
 from autotune.space.rules import LAUNCH_RULES, Condition, Conditions, Rule, rules_from
-from autotune.space.values import Point, distinct, encode, show, text_of
+from autotune.space.starts import Starts
+from autotune.space.values import distinct, encode, show, text_of
 from autotune.space.yaml_file import read_space
 from autotune.targets import FACTS, KNOBS, Target, target_named
 
 if TYPE_CHECKING:
     import triton
-
-MAX_LISTED = 200_000
-"""The largest product that `Space.configs` will walk."""
-
-CONFIG_FIELDS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
-"""The knobs that `triton.Config` takes by keyword. AMD's travel in its positional dict."""
 
 _KNOB_DEFAULTS = {
     "num_warps": 4,
@@ -73,6 +67,8 @@ class Space:
         rounds: Groups of axes that are searched together. Other axes are grouped by their names.
         start: The config to beat. An axis that it leaves out starts in the middle.
         regimes: Variations on the space for different kinds of call.
+        starts: Configs that won elsewhere, each with the arguments and target facts that it won
+            for. The nearest that a call allows replaces `start`, and the next are tried first.
     """
 
     def __init__(
@@ -84,6 +80,7 @@ class Space:
         rounds: Rounds = (),
         start: Mapping[str, Any] | None = None,
         regimes: Iterable[Regime] = (),
+        starts: Iterable[Mapping[str, Any]] = (),
     ) -> None:
         self._base = Regime(
             "default", axes=axes, constraints=constraints, prefer=prefer, rounds=rounds, start=start
@@ -99,6 +96,7 @@ class Space:
             raise InputError("a space needs at least one axis")
         for part in self._parts:
             self._check_mentions(part)
+        self._starts = Starts(starts, self.axis_names)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Space":
@@ -136,6 +134,7 @@ class Space:
             self._check_knob_spelling()
         for rule in self.rules:
             rule.require([*self.axis_names, *arguments, *FACTS, *_KNOB_DEFAULTS, "num_stages"])
+        self._starts.require([*arguments, *FACTS])
 
     def _check_knob_spelling(self) -> None:
         # With no kernel to ask, only a near miss is safe to refuse: NUM_WARPS may be a parameter.
@@ -169,7 +168,7 @@ class Space:
         }
         defaults = _KNOB_DEFAULTS | {"num_stages": target.default_stages}
         scope = {**defaults, **target.facts, **arguments}
-        starts = [*defaults.items(), *self._base.start.items(), *regime.start.items()]
+        start = [*defaults.items(), *self._base.start.items(), *regime.start.items()]
         # A rule about an axis that only other regimes have says nothing about this one.
         absent = set(self.axis_names) - axes.keys() - scope.keys()
 
@@ -184,18 +183,21 @@ class Space:
             preferences=applicable(itertools.chain(*(part.prefer for part in parts))),
             scope=scope,
             rounds=self._base.rounds | regime.rounds,
-            start={axis: value for axis, value in starts if _among(value, axes.get(axis, ()))},
+            start={axis: value for axis, value in start if _among(value, axes.get(axis, ()))},
+            starts=self._starts.nearest_first(scope),
             regime=regime.name if self.regimes else None,
         )
 
     def configs(
         self, target: str | Target | None = None, /, **arguments: Any
-    ) -> list["triton.Config"]:
-        """Every allowed config, as a list for plain `triton.autotune`.
+    ) -> Sequence["triton.Config"]:
+        """Every allowed config, for plain `triton.autotune`: a list, or past 200,000 a sequence.
 
         The target defaults to the current GPU. Rules that need an argument which is not given
         are skipped, and the regimes that remain possible are joined.
         """
+        from autotune.space.all_configs import all_configs
+
         self._check_knob_spelling()
         if target is None:  # By name, since this layer must not import the backends.
             target = import_module("autotune").current_target()
@@ -208,26 +210,7 @@ class Space:
                 domains.append(self._product(regime, target, arguments, skip_undecidable=True))
                 if decidable:
                     break
-        points = list_points(*(domain for domain in domains if domain.axes))
-        return [to_config(point, target) for point in points]
-
-
-def list_points(*domains: Domain) -> list[Point]:
-    """All allowed points, for the few uses that cannot do without a list."""
-    if (size := sum(domain.size for domain in domains)) > MAX_LISTED:
-        raise InputError(
-            f"the space has {size:,} points, too many to list (the limit is {MAX_LISTED:,}); "
-            "narrow it, or let @autotune(space=...) search it"
-        )
-    return list(dict.fromkeys(p for each in domains for p in each.allowed(each.points())))
-
-
-def to_config(point: Point, target: Target) -> "triton.Config":
-    import triton
-
-    fields = {"num_stages": target.default_stages}
-    fields |= {name: point[name] for name in CONFIG_FIELDS if name in point}
-    return triton.Config({a: v for a, v in point.items() if a not in CONFIG_FIELDS}, **fields)
+        return all_configs([domain for domain in domains if domain.axes], target)
 
 
 def _mapping(what: str, given: Mapping[str, Any] | None) -> dict[str, Any]:

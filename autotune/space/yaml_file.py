@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from autotune.errors import InputError, unknown, warn
+from autotune.files.delimited import parse_value, read_rows
 from autotune.files.text import read_text, write_atomically
 from autotune.files.yaml_nodes import compose, construct, errors_located
 from autotune.space.product_domain import ProductDomain
@@ -23,14 +24,28 @@ def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """The space's own fields, and each regime's by name."""
     text = read_text(path, MAX_BYTES)
     with errors_located(path):
-        fields = _section("a space", construct(compose(text, MAX_VALUES)), (*_FIELDS, "regimes"))
+        document = construct(compose(text, MAX_VALUES))
+        fields = _section("a space", document, (*_FIELDS, "regimes", "starts"))
         regimes = fields.pop("regimes", {})
         if not isinstance(regimes, dict):
             raise InputError("regimes must be a mapping of names to regimes")
-        return fields, {
+        regimes = {
             str(name): _section(f"regime {name!r}", regime, (*_FIELDS, "when"))
             for name, regime in regimes.items()
         }
+    if isinstance(starts := fields.get("starts"), str):
+        sections = [each.get("axes") for each in (fields, *regimes.values())]
+        axes = {axis for each in sections if isinstance(each, dict) for axis in each}
+        fields["starts"] = _read_starts(path.parent / starts, axes)
+    return fields, regimes
+
+
+def _read_starts(path: Path, axes: set[str]) -> list[dict[str, Any]]:
+    header, rows = read_rows(path, lambda cells: not axes.isdisjoint(cells), "an axis of the space")
+    return [
+        {name: parse_value(cell) for name, cell in zip(header, cells, strict=True) if cell}
+        for _, cells in rows
+    ]
 
 
 def write_space(path: Path, domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> None:

@@ -15,8 +15,8 @@ from autotune.errors import InputError
 from autotune.fingerprint import fingerprint
 from autotune.space.domain import Domain
 from autotune.space.list_domain import ListDomain
+from autotune.space.listing import list_points, to_config
 from autotune.space.rules import LAUNCH_RULES
-from autotune.space.space import list_points, to_config
 from autotune.space.values import Data, Point
 from autotune.targets import Target
 from autotune.tuning.options import Options, call_by_name

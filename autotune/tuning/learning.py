@@ -39,9 +39,11 @@ def experience_of(
     return Experience(numbers, labels, problem.cu_count, sorted(examples, key=lambda e: e.us))
 
 
-def stored_experience(summaries: Iterable[Summary]) -> list[Experience]:
+def stored_experience(summaries: Sequence[Summary], problem: Problem) -> list[Experience]:
     """Of the first few records that have timings. Those of an empty batch say nothing."""
-    records = (record for summary in summaries if (record := summary.record()))
+    # Another regime's configs lack axes that `problem` has, and mislead the model about them.
+    same_regime = [each for each in summaries if each.problem.regime == problem.regime]
+    records = (record for summary in same_regime or summaries if (record := summary.record()))
     useful = (
         record
         for record in records

@@ -133,7 +133,7 @@ class Search:
     def _ranker(self, bench: KernelBench) -> Ranker:
         problem = self._record.problem
         own = experience_of(problem, self._bound.sizes, self._past)
-        others = stored_experience(each for each in self._others if each.problem != problem)
+        others = stored_experience([s for s in self._others if s.problem != problem], problem)
         return Ranker(self._domain, own, others, bench.count_programs)
 
     def _warm_starts(self) -> list[Point]:
@@ -144,7 +144,9 @@ class Search:
             return [*baseline, *self._history.contenders()[:WARM_STARTS]]
         if self._options.tries_all:
             return []
-        return [*baseline, *self._domain.find_all(winners_of(self._others))[:WARM_STARTS]]
+        winners = self._domain.find_all(winners_of(self._others))[:WARM_STARTS]
+        starts = [point for point in self._domain.starts if not self._history.is_old(point)]
+        return [*baseline, *winners, *starts]
 
     def _note(self, bench: KernelBench, outcomes: Mapping[Point, Outcome]) -> None:
         def measurement(point: Point) -> Measurement:

@@ -1,0 +1,87 @@
+"""What `Space.configs` gives. A space of millions is held as one number for each config."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+import triton
+from numpy.typing import NDArray
+
+from autotune.space.listing import MAX_LISTED, refuse_beyond, to_config
+from autotune.space.product_domain import ProductDomain
+from autotune.space.values import Point
+from autotune.targets import Target
+
+MAX_PRODUCT = 50_000_000
+
+Mask = NDArray[np.bool_]
+"""Says which points of a domain are allowed. It has a dimension for each axis."""
+
+
+def all_configs(domains: Sequence[ProductDomain], target: Target) -> Sequence[triton.Config]:
+    """A list, unless that would be too long. A config that two domains allow comes once."""
+    refuse_beyond(MAX_PRODUCT, sum(domain.size for domain in domains))
+    masks = [_allowed(domain) for domain in domains]
+    for later, domain in enumerate(domains):
+        for earlier in range(later):
+            _remove_shared(domain, masks[later], domains[earlier], masks[earlier])
+    configs = _LazyConfigs(domains, masks, target)
+    return list(configs) if len(configs) <= MAX_LISTED else configs
+
+
+class _LazyConfigs(Sequence[triton.Config]):
+    """Makes each config when it is asked for."""
+
+    def __init__(self, domains: Sequence[ProductDomain], masks: list[Mask], target: Target) -> None:
+        self._domains, self._target = domains, target
+        self._numbers = [np.flatnonzero(mask) for mask in masks]
+        self._firsts = [0, *itertools.accumulate(map(len, self._numbers))]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> triton.Config: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[triton.Config]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        position = range(len(self))[index]
+        if isinstance(position, range):
+            return [self[each] for each in position]
+        part = bisect.bisect_right(self._firsts, position) - 1
+        number = int(self._numbers[part][position - self._firsts[part]])
+        return to_config(_point_numbered(self._domains[part], number), self._target)
+
+
+def _point_numbered(domain: ProductDomain, number: int) -> Point:
+    chosen = dict.fromkeys(domain.axes)
+    for axis, values in reversed([*domain.axes.items()]):
+        number, position = divmod(number, len(values))
+        chosen[axis] = values[position]
+    return Point(chosen)
+
+
+def _allowed(domain: ProductDomain) -> Mask:
+    """Each rule is evaluated once for the values that it reads, if earlier rules left them."""
+    mask = np.ones([*map(len, domain.axes.values())], bool)
+    for rule in domain.constraints:
+        unread = tuple(at for at, axis in enumerate(domain.axes) if axis not in rule.reads)
+        holds = np.array(mask.any(unread, keepdims=True))
+        for place in np.argwhere(holds).tolist():
+            pairs = zip(domain.axes.items(), place, strict=True)
+            holds[tuple(place)] = domain.holds(rule, {a: values[at] for (a, values), at in pairs})
+        mask &= holds
+    return mask
+
+
+def _remove_shared(domain: ProductDomain, mask: Mask, other: ProductDomain, taken: Mask) -> None:
+    if domain.axes.keys() != other.axes.keys():
+        return
+    shared = {a: [t for t in at if t in other.positions[a]] for a, at in domain.positions.items()}
+    here, there = (
+        np.ix_(*([each.positions[axis][text] for text in shared[axis]] for axis in domain.axes))
+        for each in (domain, other)
+    )
+    mask[here] &= ~taken.transpose([[*other.axes].index(axis) for axis in domain.axes])[there]
