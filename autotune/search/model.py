@@ -21,7 +21,7 @@ LEAST_MEMORY = 192
 OWN_MEMORY = 256
 NEAR_BEST = 0.1
 """Costs are the logarithm of the loss to the best plus this, which magnifies the close calls."""
-NEAR_BEST_UNTIMED = 0.5
+NEAR_BEST_UNTIMED = 0.25
 """The same for a pick that runs untimed. A search can afford a miss, but this pays for it."""
 
 _OWN_EXAMPLE_WORTH = 8

@@ -4,6 +4,7 @@ import ast
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -68,6 +69,14 @@ class Rule:
             return bool(self._test(**{name: scope[name] for name in self.reads}))
         except Exception as error:
             raise InputError(f"rule {self.name!r} failed: {one_line(error)}") from error
+
+    def decide(self, scope: Mapping[str, Any]) -> bool | None:
+        """None if the answer needs a name that `scope` lacks. `False and M` needs no M."""
+        if scope.keys() >= set(self.reads):
+            return self.holds(scope)
+        with suppress(Exception):
+            return bool(self._test(**{name: scope[name] for name in self.reads if name in scope}))
+        return None
 
     def require(self, names: Iterable[str]) -> None:
         """Refuse a rule that reads anything but `names`."""

@@ -205,11 +205,10 @@ class Space:
         scope = {**target.facts, **arguments}
         domains = []
         for regime in self._parts:
-            decidable = scope.keys() >= set(regime.when.reads)
-            if not decidable or regime.when.holds(scope):
+            if (holds := regime.when.decide(scope)) is not False:
                 domains.append(self._product(regime, target, arguments, skip_undecidable=True))
-                if decidable:
-                    break
+            if holds:
+                break
         return all_configs([domain for domain in domains if domain.axes], target)
 
 
