@@ -16,6 +16,8 @@ TOLERATED_LOSS = 1.05
 """To another config that the search timed."""
 TOLERATED_WASTE = 1.2
 """To a time that is in proportion to the sizes. The search may not have timed what would win."""
+TRUSTED_DOUBLINGS = 2
+"""Between sizes that are further apart, grids alone do not say what wins."""
 
 
 def part_of(problem: Problem, number: int) -> Problem:
@@ -43,7 +45,8 @@ def substitutes(bound: BoundCall, record: Record, result: Result, point: Point) 
         fastest = min(each.us for each, _ in scaled)
         loss = fastest * own / (scaled[0][0].us * scaled[0][1])
         growth = math.prod(here.sizes.values()) / math.prod(there.sizes.values())
-        if loss <= TOLERATED_LOSS and own / growth <= TOLERATED_WASTE:
+        is_near = distance(here.sizes, there.sizes) <= TRUSTED_DOUBLINGS
+        if loss <= TOLERATED_LOSS and own / growth <= TOLERATED_WASTE and is_near:
             return []
         if loss <= TOLERATED_LOSS:
             return [point.data]

@@ -1,3 +1,6 @@
+import itertools
+import math
+
 import pytest
 
 from autotune import Budget
@@ -63,3 +66,32 @@ def test_a_replay_keeps_its_budget_warm_starts_and_repeats_by_seed():
     assert [len(each.descent.outcomes) for each in first] == [60] * 3
     assert [each.descent.rounds[0].name for each in first[:2]] == ["tile", "warm start"]
     assert all(each.best_time <= each.time < 1.25 * each.best_time for each in first)
+
+
+def tiled(M):
+    """A GEMM's tiles on 132 CUs. Each takes time for its area and its edges."""
+    recording = Recording(cus=132)
+    for rows, columns, stages in itertools.product(*[(16, 32, 64, 128, 256)] * 2, range(1, 7)):
+        point = Point({"BLOCK_M": rows, "BLOCK_N": columns, "num_stages": stages})
+        recording.programs[point] = programs = math.ceil(M / rows) * (4096 // columns)
+        each = (rows * columns + 32 * (rows + columns)) * (1 + (stages - 4) ** 2 / 20)
+        recording.timings[point] = (math.ceil(programs / 132) * each,)
+    return f"M={M} N=4096", recording
+
+
+def test_after_other_shapes_a_search_stops_early_and_a_prediction_is_close():
+    replayer = Replayer(0)
+    tried = [replayer.search(*tiled(M), None).tried for M in (16, 2048, 128, 512)]
+    assert tried[:3] == [100] * 3 and tried[3] <= 48
+    for M in (64, 256, 1024):
+        guess = replayer.predict(*tiled(M))
+        assert guess.tried == 0 and guess.time <= 1.1 * guess.best_time
+
+
+def test_replay_searches_a_history_first_and_predicts_with_no_budget(cli, tmp_path):
+    write_landscape(tmp_path / "new.csv", dict([tiled(256)]))
+    write_landscape(tmp_path / "old.csv", dict(map(tiled, (32, 128, 256, 1024))))
+    for budget in (0, 10):
+        [replay] = cli.json("replay", "new.csv", "--history", "old.csv", "--budget", budget)
+        assert (replay["problem"], replay["tried"]) == ("M=256 N=4096", budget)
+    assert "--history" in cli("replay", "new.csv", "--budget", 0, status=2).err

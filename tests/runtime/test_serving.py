@@ -1,0 +1,112 @@
+"""Predictions and buckets on gfx942's 304 CUs, for a kernel that takes as long as its waves."""
+
+import pytest
+import torch
+import triton
+
+from autotune import AutotuneWarning, Space, autotune
+from autotune.runtime.buckets import MOST_PARTS
+from autotune.space.keys import bucket_function, sizes_across
+from autotune.targets import target_named
+from tests.stand_ins.backends import StandInGpu
+from tests.support import Clock, stored, write
+from tests.toys import double, over
+
+pytestmark = pytest.mark.compiles
+
+CUS, BLOCKS = 304, [64, 128, 256, 512, 1024, 2048]
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    with (backend := StandInGpu(target_named("gfx942"))).selected():
+        yield backend
+    double.device_caches.clear()
+
+
+def time_of(n, block):
+    return triton.cdiv(triton.cdiv(n, block), CUS) * (block + 32)
+
+
+def loss(n, block):
+    return time_of(n, block) / min(time_of(n, each) for each in BLOCKS)
+
+
+def waves():
+    return Clock(lambda arguments: time_of(arguments["n"], arguments["BLOCK"]))
+
+
+def tuned(clock, **options):
+    options = {"key": ["n"], "check": False, **clock.options, **options}
+    return autotune(space=Space({"BLOCK": BLOCKS}), **options)(double)
+
+
+def launch(kernel, n):
+    kernel[over(n)](torch.ones(n), torch.ones(n), n)
+    return kernel.best_config.kwargs["BLOCK"]
+
+
+def predict(kernel, n):
+    return kernel.predict(torch.ones(n), torch.ones(n), n, grid=over(n))
+
+
+def test_a_prediction_follows_the_grid_and_launches_nothing(gpu):
+    assert predict(tuned(Clock(None)), 4096).lookup == "untuned"
+    for block in (64, 256, 1024):
+        launch(tuned(waves()), block * CUS)
+    gpu.launched.clear()
+    kernel = tuned(Clock(None))
+    hit, miss = predict(kernel, 256 * CUS), predict(kernel, 512 * CUS)
+    assert isinstance(miss, triton.Config) and hit == triton.Config({"BLOCK": 256}, num_stages=2)
+    assert (hit.lookup, miss.lookup, miss.kwargs) == ("hit", "predicted", {"BLOCK": 512})
+    assert not gpu.launched and len(stored()) == 3
+
+
+def test_a_frozen_miss_is_predicted_from_a_table_alone(cli, monkeypatch, tmp_path):
+    for block in (64, 256, 1024):
+        launch(tuned(waves()), block * CUS)
+    cli("cache", "export", "table.json")
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "empty"))
+    monkeypatch.setenv("AUTOTUNE_TABLE", "table.json")
+    monkeypatch.setenv("AUTOTUNE_FROZEN", "1")
+    with pytest.warns(AutotuneWarning, match="a config predicted"):
+        assert launch(tuned(Clock(None)), 512 * CUS) == 512
+    assert not (tmp_path / "empty").exists()
+
+
+def test_a_bucket_is_split_where_one_config_cannot_serve_it():
+    full, one_more = 256 * CUS, 256 * CUS + 16
+    kernel = tuned(waves(), buckets={"n": "pow2"})
+    assert launch(kernel, full) == 256 and loss(one_more, 256) > 1.1
+    assert launch(kernel, full - 160) == 256 and len(stored()) == 1
+    assert loss(one_more, launch(kernel, one_more)) == 1 and len(stored()) == 2
+    later = tuned(Clock(None), buckets={"n": "pow2"})
+    assert [loss(n, launch(later, n)) for n in (one_more, full)] == [1, 1]
+
+
+def test_however_sizes_vary_a_bucket_is_tuned_a_few_times():
+    kernel = tuned(clock := waves(), buckets={"n": [2**20]})
+    losses = [loss(n, launch(kernel, n)) for n in range(2**14, 2**19, 16 * 1171)]
+    assert 1 < len(clock.values("n")) <= MOST_PARTS
+    assert sum(losses) / len(losses) < 1.05
+
+
+def test_the_sizes_across_a_bucket_stay_in_it():
+    assert sizes_across(bucket_function("M", "pow2"), 96, 4) == [128, 112, 80]
+    assert sizes_across(bucket_function("M", "pow2"), 1) == []
+    assert sizes_across(bucket_function("M", [8]), 100, 2) == [200, 125]
+
+
+def test_tune_can_cover_whole_buckets_and_names_its_baseline(cli, tmp_path):
+    source = """
+        from tests.runtime.test_serving import launch, tuned, waves
+
+        def run(n):
+            launch(tuned(waves(), buckets={"n": "pow2"}), n)
+    """
+    write(tmp_path / "mine.py", source)
+    write(tmp_path / "today.json", '{"BLOCK": 64}')
+    full = 256 * CUS
+    rows = cli.json("tune", "mine.py:run", f"n={full}", "--whole-buckets", "--baseline=today.json")
+    assert 1 < len(rows) <= MOST_PARTS and {row["against"] for row in rows} == {"baseline"}
+    assert all(2**16 < row["sizes"]["n"] <= 2**17 for row in rows)

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from autotune import Space, autotune
+from autotune.errors import InputError
+from autotune.space.yaml_file import read_space
+from autotune.spaces import FOLDER
+from autotune.targets import target_named
+from tests.support import Clock, write
+from tests.toys import double, run_double
+
+AXES = {"BLOCK": [16, 32, 64, 128, 256]}
+ROWS = [
+    {"arch": "gfx942", "M": 16, "BLOCK": 16},
+    {"arch": "gfx942", "M": 256, "BLOCK": 128},
+    {"arch": "gfx942", "M": 4096, "BLOCK": 256},
+    {"arch": "gfx950", "M": 256, "BLOCK": 32},
+]
+
+
+def starts(space, arch, **arguments):
+    return [point["BLOCK"] for point in space.bind(target_named(arch), arguments).starts]
+
+
+def test_the_nearest_allowed_row_for_the_gpu_is_the_start_and_the_spaces_own_comes_last():
+    space = Space(AXES, constraints=["BLOCK <= M"], starts=ROWS)
+    assert starts(space, "gfx942", M=2000) == [256, 128, 16, 64]
+    assert starts(space, "gfx942", M=100) == [16, 64]
+    assert starts(space, "sm_90", M=256) == [64]
+
+
+def test_a_file_of_starts_lies_beside_its_space(tmp_path):
+    write(tmp_path / "won.csv", "# Ours\ndtype;M;BLOCK\ntorch.float16;;32\n;8;128\n")
+    space = Space.load(write(tmp_path / "s.yaml", f"axes: {AXES}\nstarts: won.csv"))
+    assert starts(space, "gfx942", M=4096, dtype=torch.float16) == [32, 128, 64]
+    assert starts(space, "gfx942", M=4096, dtype=torch.float32) == [128, 64]
+    write(tmp_path / "won.csv", "M,BLOK\n8,128\n")
+    with pytest.raises(InputError, match=r"won\.csv: found no header row with an axis"):
+        Space.load(tmp_path / "s.yaml")
+
+
+def test_a_misspelt_name_is_refused():
+    with pytest.raises(InputError, match="starts: unknown name 'BLOK'"):
+        autotune(space=Space(AXES, starts=[{"n": 1, "BLOK": 16}]))(double)
+    with pytest.raises(InputError, match="list of mappings"):
+        Space(AXES, starts="won.csv")
+
+
+@pytest.mark.launches
+def test_a_search_tries_the_starts_first():
+    space = Space(AXES, starts=[{"n": 128, "BLOCK": 16}, {"n": 1, "BLOCK": 256}])
+    clock = Clock()
+    assert run_double(autotune(space=space, key=["n"], budget=2, **clock.options)(double)) == 256
+    assert clock.values() == {16, 256}
+
+
+@pytest.mark.parametrize("name", ["gemm", "scaled_gemm"])
+def test_a_bundled_space_starts_at_the_config_that_amd_ships_for_the_shape(name):
+    space, (fields, _) = Space.load(FOLDER / f"{name}.yaml"), read_space(FOLDER / f"{name}.yaml")
+    rows = [row for row in fields["starts"] if "N" in row]
+    assert len(rows) > 30
+    for row in rows:
+        sizes = {size: row[size] for size in "MNK"}
+        start = space.bind(target_named(row["arch"]), {"B": 1, **sizes}).start
+        assert all(row.get(axis, value) == value for axis, value in start.items()), row
