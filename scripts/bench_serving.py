@@ -47,12 +47,10 @@ def arguments(shape: Shape) -> tuple[Any, ...]:
     return a, weights.T, c, None, 1, *shape, is_describable(a, weights.T, c)
 
 
-def pick(
-    store: Path, shape: Shape, frozen: bool = False, budget: Budget | None = None
-) -> triton.Config:
-    """The config that a new process would launch."""
+def new_kernel(store: Path, frozen: bool = False, budget: Budget | None = None) -> Any:
+    """As a new process would have it."""
     os.environ.update(AUTOTUNE_CACHE_DIR=str(store), AUTOTUNE_FROZEN=str(int(frozen)))
-    kernel = autotune(
+    return autotune(
         space=gemm.SPACE,
         key=["B", "M", "N", "K"],
         buckets={"B": "pow2", "M": "pow2"},
@@ -60,8 +58,19 @@ def pick(
         work=work,
         budget=budget,
     )(gemm.gemm.fn)
+
+
+def pick(store: Path, shape: Shape, **options: Any) -> triton.Config:
+    kernel = new_kernel(store, **options)
     kernel(*arguments(shape))
     return kernel.best_config
+
+
+def ms_to_predict(store: Path, shape: Shape) -> float:
+    kernel, given = new_kernel(store), arguments(shape)
+    began = time.perf_counter()
+    kernel.predict(*given)
+    return 1e3 * (time.perf_counter() - began)
 
 
 def seconds_to_tune(store: Path, shape: Shape) -> float:
@@ -95,7 +104,9 @@ def losses(history: Path, shape: Shape) -> Iterator[tuple[str, float]]:
     for size in sizes:
         picks = {("tuned", size): tuned[size]}
         for first in set(sizes) - {size}:
-            picks["first raced at another M, frozen", first] = pick(stores[first], size, True)
+            picks["first raced at another M, frozen", first] = pick(
+                stores[first], size, frozen=True
+            )
             picks["first raced at another M", first] = pick(copy_of(stores[first]), size)
             picks["the first M's winner", first] = tuned[first]
         if size == shape:
@@ -125,6 +136,8 @@ def main(path: str, folder: Path) -> None:
     tune_all(f"the first {len(first)} shapes", folder / "first", first)
     tune_all(f"{len(second)} more shapes", copy_of(folder / "first"), second)
     tune_all("those from an empty store, compiled", folder / "second", second)
+    ms = [ms_to_predict(folder / "first", shape) for shape in second]
+    print(f"a prediction: {statistics.median(ms):.0f} ms (median), {max(ms):.0f} ms at most")
     ratios = defaultdict(list)
     for history, unseen in ((folder / "first", second), (folder / "second", first)):
         for way, ratio in (loss for shape in unseen for loss in losses(history, shape)):
