@@ -36,21 +36,21 @@ def substitutes(bound: BoundCall, record: Record, result: Result, point: Point) 
     counted = [each for each in record.measurements if each.figures.programs]
     there = experience_of(problem, result.sizes, counted)
     scaled = rescaled(bound, here, there)
-    own = next((ratio for each, ratio in scaled if each.config == point.data), None)
-    if all(ratio == 1 for _, ratio in scaled):
+    if all(slowdown.by_programs == 1 for _, slowdown in scaled):
         return []
-    scaled = sorted(scaled, key=lambda pair: pair[0].us * pair[1])
-    if own is not None:
-        # The verdict preferred the winner to any config that looked faster in one sweep.
-        fastest = min(each.us for each, _ in scaled)
-        loss = fastest * own / (scaled[0][0].us * scaled[0][1])
-        growth = math.prod(here.sizes.values()) / math.prod(there.sizes.values())
-        is_near = distance(here.sizes, there.sizes) <= TRUSTED_DOUBLINGS
-        if loss <= TOLERATED_LOSS and own / growth <= TOLERATED_WASTE and is_near:
-            return []
-        if loss <= TOLERATED_LOSS:
-            return [point.data]
-    return [each.config for each, _ in scaled]
+    own = next((slowdown for each, slowdown in scaled if each.config == point.data), None)
+    # The verdict preferred the winner to any config that looked faster in one sweep.
+    tolerated = min(each.us for each, _ in scaled) / TOLERATED_LOSS
+    if own is None or any(e.us * s.likely < tolerated * own.likely for e, s in scaled):
+        return [each.config for each, _ in scaled]
+    growth = math.prod(here.sizes.values()) / math.prod(there.sizes.values())
+    is_in_doubt = (
+        any(e.us * s.by_waves < tolerated * own.by_waves for e, s in scaled)
+        or own.by_waves > TOLERATED_WASTE * max(growth, 1)
+        or own.likely > TOLERATED_WASTE * growth
+        or distance(here.sizes, there.sizes) > TRUSTED_DOUBLINGS
+    )
+    return [point.data] if is_in_doubt else []
 
 
 def doublings_between(bound: BoundCall, problem: Problem, result: Result) -> float:

@@ -43,8 +43,7 @@ class Predictor:
             self._predicted[key] = len(nearest), guess
         if guess.sizes == here.sizes:
             return [each.config for each in guess.examples]
-        scaled = sorted(rescaled(bound, here, guess), key=lambda pair: pair[0].us * pair[1])
-        return [each.config for each, _ in scaled]
+        return [each.config for each, _ in rescaled(bound, here, guess)]
 
 
 def _predict(

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.search.experience import Example, Experience, Figures
 from autotune.search.model import NEAREST
-from autotune.search.scaling import time_ratios
+from autotune.search.scaling import Slowdown, slowdowns
 from autotune.space.keys import is_number
 from autotune.space.values import canonical
 from autotune.store.records import EMPTY, Measurement, Problem, Record
@@ -59,15 +59,16 @@ def stored_experience(summaries: Sequence[Summary], problem: Problem) -> list[Ex
 
 def rescaled(
     bound: BoundCall, here: Experience, known: Experience
-) -> Sequence[tuple[Example, float]]:
-    """The fastest examples that this call allows, and the factor by which its size slows each."""
+) -> list[tuple[Example, Slowdown]]:
+    """The fastest examples that this call allows, with their slowdowns, in their order for it."""
     timed = (each for each in known.examples if math.isfinite(each.us))
     found = ((each, bound.domain.find(each.config)) for each in timed)
     allowed = list(islice(((each, point) for each, point in found if point), RESCALED))
     examples, counts = [each for each, _ in allowed], ProgramCounter(bound)([p for _, p in allowed])
     moved = [e._replace(figures=Figures(n)) for e, n in zip(examples, counts, strict=True)]
     before, after = replace(known, examples=examples), replace(here, examples=moved)
-    return list(zip(examples, time_ratios(bound.domain.axes, before, after), strict=True))
+    pairs = zip(examples, slowdowns(bound.domain.axes, before, after), strict=True)
+    return sorted(pairs, key=lambda pair: pair[0].us * pair[1].likely)
 
 
 def _was_empty(record: Record) -> bool:
