@@ -43,6 +43,8 @@ def substitutes(bound: BoundCall, record: Record, result: Result, point: Point) 
     tolerated = min(each.us for each, _ in scaled) / TOLERATED_LOSS
     if own is None or any(e.us * s.likely < tolerated * own.likely for e, s in scaled):
         return [each.config for each, _ in scaled]
+    if point.data != result.config:  # A runner-up that stands in is never doubted without a rival.
+        return []
     growth = math.prod(here.sizes.values()) / math.prod(there.sizes.values())
     is_in_doubt = (
         any(e.us * s.by_waves < tolerated * own.by_waves for e, s in scaled)

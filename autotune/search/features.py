@@ -42,7 +42,7 @@ that are sizes or counts are in doublings."""
 
 _TILE_NAME = re.compile(r"block|tile|^b[a-z]$", re.IGNORECASE)
 _LEAST_TILE = 16
-_GRID_SLOPE = -0.15
+_GRID_SLOPE = -0.25
 """A tile divides the grid if doubling it takes at least this many doublings off the programs."""
 _USUAL_CUS = 128
 
@@ -68,33 +68,32 @@ class Features:
         self._figures = np.log2(
             np.array([each.figures for each in self._examples], float).reshape(-1, 3).clip(1)
         ).T
+        self._cus = np.array([each.cus or _USUAL_CUS for each in problems])[self.owners]
         self._tiles = [axis for axis in self._logs if _is_tile(axis, axes[axis])]
-        self._grid_tiles = self._find_grid_tiles()
         self._steps = {
             tile: np.log2(np.ceil(np.exp2(self._sizes[size] - self._logs[tile]) - 1e-9).clip(1))
             for tile in self._tiles
             if (size := _size_of(tile, self._sizes))
         }
+        self._grid_tiles = self._find_grid_tiles()
         self._has_grid = bool(self._steps) or not np.isnan(self._figures[0]).all()
 
     def loads(self) -> Floats:
         """Programs per CU. A persistent kernel's tiles count as programs."""
         tiles = self._sum(self._steps, self._grid_tiles)
-        splits = self._sum(self._logs, [axis for axis in self._logs if "split" in axis.lower()])
-        programs = np.maximum(self._completed(self._figures[0], tiles + splits), tiles)
-        cus = np.array([each.cus or _USUAL_CUS for each in self._problems])[self.owners]
-        return np.asarray(np.exp2(programs).round().clip(1) / cus)
+        programs = self._completed(np.maximum(self._figures[0], tiles), tiles + self._splits())
+        return np.asarray(np.exp2(programs).round().clip(1) / self._cus)
 
     def waste(self) -> Floats:
         """The logarithm of a first guess at the time, up to a constant for each problem.
 
         A wave takes as long however empty it is. Padding costs only a kernel that is bound by
-        arithmetic, and reading operands again only one that is bound by memory, so each counts
-        half.
+        arithmetic. Reading operands again, or adding up a split's parts, costs only one that is
+        bound by memory. So each counts half.
         """
         if not self._has_grid:
             return self._sum({}, [])
-        doublings = (self._padding() + self._edges() - self._area()) / 2
+        doublings = (self._padding() + self._edges() - self._area() + self._splits()) / 2
         return np.asarray(np.log(2) * doublings - np.log(_fill(self.loads())))
 
     def columns(self) -> dict[tuple[str, str], Floats]:
@@ -160,10 +159,18 @@ class Features:
         return covered - self._sum(self._sizes, sizes)
 
     def _find_grid_tiles(self) -> list[str]:
-        slopes = self._slopes(self._figures[0], [*self._logs.values(), *self._sizes.values()])
+        """All but a reduction's, which is called K, unless the counted grids say otherwise."""
+        by_name = [tile for tile in self._tiles if tile[-1] not in "Kk"]
+        expected = self._splits() + sum(self._steps.get(t, -self._logs[t]) for t in by_name)
+        # A persistent kernel's grid stops at a multiple of the CUs, whatever its tiles are.
+        is_capped = np.exp2(self._figures[0]).round() % self._cus == 0
+        errors = np.where(is_capped, np.nan, self._figures[0] - expected)
+        slopes = self._slopes(errors, [*self._logs.values(), *self._sizes.values()])
         by_axis = dict(zip(self._logs, slopes, strict=False))
-        counted = [tile for tile in self._tiles if by_axis[tile] < _GRID_SLOPE]
-        return counted or [tile for tile in self._tiles if tile[-1] not in "Kk"]
+        return [tile for tile in self._tiles if by_axis[tile] - (tile in by_name) < _GRID_SLOPE]
+
+    def _splits(self) -> Floats:
+        return self._sum(self._logs, [axis for axis in self._logs if "split" in axis.lower()])
 
     def _completed(self, known: Floats, guess: Floats) -> Floats:
         """Where a figure is unknown, the guess, corrected by its errors on the other rows."""

@@ -21,8 +21,6 @@ LEAST_MEMORY = 192
 OWN_MEMORY = 256
 NEAR_BEST = 0.1
 """Costs are the logarithm of the loss to the best plus this, which magnifies the close calls."""
-NEAR_BEST_UNTIMED = 0.25
-"""The same for a pick that runs untimed. A search can afford a miss, but this pays for it."""
 
 _OWN_EXAMPLE_WORTH = 8
 _NOISE = 0.003
@@ -42,25 +40,14 @@ class Model:
         self._log_factors: dict[tuple[str, str], float] = {}
         """What the timings have made of each first weight."""
 
-    def predict(self, own: Experience, candidates: Sequence[Example]) -> "Guesses":
-        return self.guess(own, candidates, near_best=NEAR_BEST_UNTIMED)
-
-    def guess(
-        self,
-        own: Experience,
-        candidates: Sequence[Example],
-        learn: bool = False,
-        near_best: float = NEAR_BEST,
-    ) -> "Guesses":
+    def guess(self, own: Experience, candidates: Sequence[Example], learn: bool) -> "Guesses":
         """This or another problem must have a time. With `learn`, the weights are fitted first."""
         own = _thinned(own, OWN_MEMORY) if _has_a_time(own) else replace(own, examples=())
         # The more that this problem's own timings say, the less is needed of the others'.
         room = max(LEAST_MEMORY, MEMORY - _OWN_EXAMPLE_WORTH * len(own.examples))
         others = [_thinned(each, room // len(self.others)) for each in self.others]
         problems = [replace(own, examples=[*candidates, *own.examples]), *others]
-        costs = np.concatenate(
-            [_costs(each, near_best) for each in (own, *others) if each.examples]
-        )
+        costs = np.concatenate([_costs(each) for each in (own, *others) if each.examples])
         with _one_thread():
             features = Features(self._axes, problems)
             columns, timed = features.columns(), slice(len(candidates), None)
@@ -81,24 +68,18 @@ class Model:
                 factors = _learned(factors, groups, *given)
                 self._log_factors = dict(zip(columns, factors, strict=True))
             rows = (rows * np.exp(factors / 2)[groups]).astype(np.float32)
-            return Guesses(rows, trend, costs, offsets, owners == 0, near_best)
+            return Guesses(rows, trend, costs, offsets, owners == 0)
 
 
 class Guesses:
     """What the timed rows, which come last, say of the candidates. `costs` lack the trend."""
 
     def __init__(
-        self,
-        rows: Floats,
-        trend: Floats,
-        costs: Floats,
-        offsets: Floats,
-        is_own: Any,
-        near_best: float,
+        self, rows: Floats, trend: Floats, costs: Floats, offsets: Floats, is_own: Any
     ) -> None:
         candidates, timed = np.split(rows, [-len(costs)])
         candidate_trend, timed_trend = np.split(trend, [-len(costs)])
-        self._candidates, self._mean, self._near_best = candidates, costs.mean(), near_best
+        self._candidates, self._mean = candidates, costs.mean()
         self._among = _likeness(timed, timed) + offsets
         self._between = _likeness(candidates, timed)
         self._between[:, is_own] += _OWN_OFFSET
@@ -109,7 +90,7 @@ class Guesses:
         self._to_beat = smoothed.min() if len(smoothed) else self.costs.min()
 
     def relative_times(self) -> list[float]:
-        return [math.exp(cost) + 1 - self._near_best for cost in self.costs]
+        return [math.exp(cost) + 1 - NEAR_BEST for cost in self.costs]
 
     def best_first(self) -> Iterator[tuple[int, float]]:
         """Each candidate's position, by expected improvement, with that as a share of the time.
@@ -126,7 +107,7 @@ class Guesses:
             hopes = _log_improvement(gains, self._scale * np.sqrt(doubts.clip(1e-9)))
             row = int(np.where(is_open, hopes, -np.inf).argmax())
             is_open[row] = False
-            yield row, self._near_best * math.exp(hopes[row])
+            yield row, NEAR_BEST * math.exp(hopes[row])
             with _one_thread():
                 shared = _likeness(self._candidates, self._candidates[[row]])[:, 0] + _OWN_OFFSET
                 shared -= explained[:, row] @ explained + picks[:, row] @ picks
@@ -146,10 +127,10 @@ def _thinned(problem: Experience, count: int) -> Experience:
     return replace(problem, examples=[examples[i + round(gap)] for i, gap in enumerate(gaps)])
 
 
-def _costs(problem: Experience, near_best: float) -> Floats:
+def _costs(problem: Experience) -> Floats:
     times = np.array([each.us for each in problem.examples])
     times = times.clip(max=times[np.isfinite(times)].max())  # A failure is as bad as the worst.
-    return np.asarray(np.log(times / times.min() - 1 + near_best))
+    return np.asarray(np.log(times / times.min() - 1 + NEAR_BEST))
 
 
 def _trend(features: Features, candidates: int) -> Floats:

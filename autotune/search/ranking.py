@@ -94,8 +94,7 @@ class Ranker:
         new = (point for point in dict.fromkeys(points) if point.text not in self._examples)
         if pool := [*filter(admits, new)]:
             self.expected_gain = 0
-            guesses = self._model.guess(self.experience, self._candidates(pool), learn=True)
-            for position, (row, gain) in enumerate(guesses.best_first()):
+            for position, (row, gain) in enumerate(self._guess(pool, learn=True).best_first()):
                 self.expected_gain += gain * (position < ROUND_SIZE)
                 yield pool[row]
 
@@ -104,10 +103,9 @@ class Ranker:
 
     def predict(self) -> Experience:
         """The likeliest allowed points that ran for other problems. A time of 1 is the best's."""
-        if not (points := self._shortlist(SHORTLIST, self._model.predict)):
+        if not (points := self._shortlist(SHORTLIST)):
             return replace(self._own, examples=[])
-        guesses = self._model.predict(self.experience, self._candidates(points))
-        times = zip(points, guesses.relative_times(), strict=True)
+        times = zip(points, self._guess(points, learn=False).relative_times(), strict=True)
         examples = [Example(p.data, time, Figures(self._programs[p])) for p, time in times]
         return replace(self._own, examples=sorted(examples, key=lambda each: each.us))
 
@@ -115,9 +113,7 @@ class Ranker:
     def experience(self) -> Experience:
         return replace(self._own, examples=sorted(self._examples.values(), key=lambda e: e.us))
 
-    def _shortlist(
-        self, count: int, guess: Callable[[Experience, Sequence[Example]], Guesses]
-    ) -> list[Point]:
+    def _shortlist(self, count: int) -> list[Point]:
         """Of other problems' configs, by estimated grids. Counting all would take too long."""
         examples = (each for problem in reversed(self._model.others) for each in problem.examples)
         ran = {repr(each.config): each for each in examples if math.isfinite(each.us)}
@@ -128,7 +124,7 @@ class Ranker:
         if not candidates:
             return []
         points: dict[Point, None] = {}
-        for row in guess(self.experience, candidates).costs.argsort():
+        for row in self._model.guess(self.experience, candidates, learn=False).costs.argsort():
             if (point := self._domain.find(candidates[row].config)) is not None:
                 # The compiler's figures seldom change with the problem.
                 self._compiled[point] = candidates[row].figures
@@ -137,17 +133,18 @@ class Ranker:
                 break
         return list(points)
 
-    def _candidates(self, points: Sequence[Point]) -> list[Example]:
+    def _guess(self, points: Sequence[Point], learn: bool) -> Guesses:
         new = [point for point in points if point not in self._programs]
         self._programs |= zip(new, self._count_programs(new), strict=True)
         figures = (
             Figures(self._programs[p], *self._compiled.get(p, NO_FIGURES)[1:]) for p in points
         )
-        return [Example(p.data, math.nan, f) for p, f in zip(points, figures, strict=True)]
+        candidates = [Example(p.data, math.nan, f) for p, f in zip(points, figures, strict=True)]
+        return self._model.guess(self.experience, candidates, learn)
 
     @cached_property
     def _known(self) -> list[Point]:
-        return self._shortlist(KNOWN_POINTS, self._model.guess)
+        return self._shortlist(KNOWN_POINTS)
 
     @cached_property
     def _far(self) -> list[Point]:

@@ -110,3 +110,11 @@ def test_tune_can_cover_whole_buckets_and_names_its_baseline(cli, tmp_path):
     rows = cli.json("tune", "mine.py:run", f"n={full}", "--whole-buckets", "--baseline=today.json")
     assert 1 < len(rows) <= MOST_PARTS and {row["against"] for row in rows} == {"baseline"}
     assert all(2**16 < row["sizes"]["n"] <= 2**17 for row in rows)
+
+
+def test_a_runner_up_steps_in_with_no_search_where_the_winner_is_not_allowed():
+    space, clock = Space({"BLOCK": [4, 8, 16, 32]}, constraints=["n % BLOCK == 0"]), Clock()
+    options = {"key": ["n"], "buckets": {"n": "pow2"}, "check": False, **clock.options}
+    kernel = autotune(space=space, **options)(double)
+    assert [launch(kernel, n) for n in (64, 48, 40)] == [32, 16, 8]
+    assert clock.values("n") == {64}
