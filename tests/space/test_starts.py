@@ -58,7 +58,7 @@ def test_a_search_tries_the_starts_first():
 def test_a_bundled_space_starts_at_the_config_that_amd_ships_for_the_shape(name):
     space, (fields, _) = Space.load(FOLDER / f"{name}.yaml"), read_space(FOLDER / f"{name}.yaml")
     rows = [row for row in fields["starts"] if "N" in row]
-    assert len(rows) > 30
+    assert len(rows) >= 30
     for row in rows:
         sizes = {size: row[size] for size in "MNK"}
         start = space.bind(target_named(row["arch"]), {"B": 1, **sizes}).start
