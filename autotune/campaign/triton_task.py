@@ -20,7 +20,7 @@ from autotune.terminal import duration, progress
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.search import SearchOptions
 
-_CODE = ("*.py", "*.yaml", "*.yml")
+_CODE = ("*.py", "*.yaml", "*.yml", "*starts.csv")
 
 
 def locate_kernel(kernel: str) -> tuple[Path, str]:

@@ -1,11 +1,17 @@
 """Configs that won elsewhere, each with the call and the GPU that it won for."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError, unknown
+from autotune.files.delimited import parse_value, split_rows
+from autotune.files.text import read_text
 from autotune.space.keys import distance, is_number
 from autotune.space.values import Data, Point
+
+MAX_BYTES = 2**20
 
 
 class Starts:
@@ -41,6 +47,29 @@ class Starts:
 
         suitable = [row for row in self._rows if suits(row[1])]
         return [config for config, _ in sorted(suitable, key=lambda row: distance(row[1], here))]
+
+
+def read_starts(path: Path, axes: set[str]) -> list[dict[str, Any]]:
+    def is_header(cells: list[str]) -> bool:
+        return not axes.isdisjoint(cells)
+
+    wanted = f"an axis of the space ({', '.join(sorted(axes))})"
+    header, lines = split_rows(path, read_text(path, MAX_BYTES), is_header, wanted)
+    if not lines:
+        raise InputError(f"{path} holds no configs")
+    rows = {line: dict(zip(header, cells, strict=True)) for line, cells in lines}
+    numeric = {name for row in rows.values() for name in row if row[name][:1].isdigit()}
+    for line, row in rows.items():
+        for name in filter(numeric.__contains__, row):
+            if _is_unclear_number(row[name]):
+                raise InputError(f"{path}, line {line}: {name} is {row[name]!r}, no plain number")
+    return [{n: parse_value(cell) for n, cell in row.items() if cell} for row in rows.values()]
+
+
+def _is_unclear_number(cell: str) -> bool:
+    """A spreadsheet may write 2880 as 2.880."""
+    is_bare_text = cell != "" and parse_value(cell) == cell
+    return is_bare_text or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) is not None
 
 
 def _plain(value: Any) -> float | str:

@@ -7,11 +7,11 @@ from typing import Any
 import yaml
 
 from autotune.errors import InputError, unknown, warn
-from autotune.files.delimited import parse_value, read_rows
 from autotune.files.text import read_text, write_atomically
 from autotune.files.yaml_nodes import compose, construct, errors_located
 from autotune.space.product_domain import ProductDomain
 from autotune.space.rules import LAUNCH_RULES, Rule
+from autotune.space.starts import read_starts
 from autotune.space.values import decode, encode
 
 MAX_BYTES = 2**20
@@ -36,16 +36,8 @@ def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     if isinstance(starts := fields.get("starts"), str):
         sections = [each.get("axes") for each in (fields, *regimes.values())]
         axes = {axis for each in sections if isinstance(each, dict) for axis in each}
-        fields["starts"] = _read_starts(path.parent / starts, axes)
+        fields["starts"] = read_starts(path.parent / starts, axes)
     return fields, regimes
-
-
-def _read_starts(path: Path, axes: set[str]) -> list[dict[str, Any]]:
-    header, rows = read_rows(path, lambda cells: not axes.isdisjoint(cells), "an axis of the space")
-    return [
-        {name: parse_value(cell) for name, cell in zip(header, cells, strict=True) if cell}
-        for _, cells in rows
-    ]
 
 
 def write_space(path: Path, domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> None:

@@ -34,9 +34,22 @@ def test_a_file_of_starts_lies_beside_its_space(tmp_path):
     space = Space.load(write(tmp_path / "s.yaml", f"axes: {AXES}\nstarts: won.csv"))
     assert starts(space, "gfx942", M=4096, dtype=torch.float16) == [32, 128, 64]
     assert starts(space, "gfx942", M=4096, dtype=torch.float32) == [128, 64]
-    write(tmp_path / "won.csv", "M,BLOK\n8,128\n")
-    with pytest.raises(InputError, match=r"won\.csv: found no header row with an axis"):
-        Space.load(tmp_path / "s.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("M,BLOK\n8,128", r"no header row with an axis of the space \(BLOCK\)"),
+        ("M,BLOCK", "holds no configs"),
+        ("M;BLOCK\n2.880;128", r"line 2: M is '2\.880'"),
+        ("M;BLOCK\n2,880;128", "line 2: M is '2,880'"),
+        ("M,BLOCK\n8,128\n16,n/a", "line 3: BLOCK is 'n/a'"),
+    ],
+)
+def test_a_bad_file_of_starts_is_refused_with_its_cause(tmp_path, text, message):
+    write(tmp_path / "won.csv", text)
+    with pytest.raises(InputError, match=message):
+        Space.load(write(tmp_path / "s.yaml", f"axes: {AXES}\nstarts: won.csv"))
 
 
 def test_a_misspelt_name_is_refused():
