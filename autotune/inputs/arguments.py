@@ -15,7 +15,7 @@ from autotune.inputs.gemm import torch_gemm
 from autotune.inputs.gemm_files import read_demands
 from autotune.inputs.gemm_lists import typed_demand
 from autotune.inputs.lists import read_entries
-from autotune.inputs.models import DEFAULT_BATCHES, Serving
+from autotune.inputs.models.entries import DEFAULT_BATCHES, Serving
 from autotune.inputs.shape import Shape, parse_shape, shapes_of
 
 

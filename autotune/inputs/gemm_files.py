@@ -13,7 +13,7 @@ from autotune.inputs.demand import Demand, ranked
 from autotune.inputs.gemm_lists import listed_demands
 from autotune.inputs.lists import kind_of, read_entries
 from autotune.inputs.logs import read_logs
-from autotune.inputs.models import Serving
+from autotune.inputs.models.entries import Serving
 from autotune.inputs.tunableop import tunableop_demands
 
 _BENCH_OUTPUT = re.compile(r"transA,transB,|hipBLASLt version:|Git Version:|Query device success")

@@ -8,10 +8,12 @@ from typing import Literal
 
 from autotune.errors import InputError
 from autotune.files.delimited import split_rows
-from autotune.files.text import read_text
+from autotune.files.text import open_text, read_text
+from autotune.files.yaml_nodes import compose, errors_located
 from autotune.inputs.entry import TIMES, Entry, entry_of, field_name
-from autotune.inputs.models import Serving
-from autotune.inputs.nested_lists import nested_entries
+from autotune.inputs.models.config import ModelConfig
+from autotune.inputs.models.entries import Serving
+from autotune.inputs.nested_lists import model_in, nested_entries
 
 MAX_BYTES = 8 * 2**20
 MAX_SHAPES = 50_000
@@ -25,11 +27,27 @@ _TYPED = re.compile(
 )
 _LOOKS_LIKE_SIZES = re.compile(rf"\d *{TIMES} *\d+ *{TIMES}|(?<!\w){_SIZE} *{TIMES} *{_SIZE}\b|=")
 _YAML_LINE = re.compile(r"\s*(?:-(?:\s|$)|---|[^:,;]+:(?:\s|$))")
+_JSON_OBJECT = re.compile(r"(?:\s*(?://|#|```).*\n)*\s*\{")
 _LONGEST_LINE = 1000
 
 
+def read_model(path: Path) -> ModelConfig | None:
+    """None for any other file, however large."""
+    with open_text(path) as file:
+        if not _JSON_OBJECT.match(file.read(2**16)):
+            return None
+    text = _read(path)
+    with errors_located(path):
+        root = compose(text)
+    return model_in(path, root)
+
+
+def _read(path: Path) -> str:
+    return re.sub(r"(?m)^ *//", "# ", read_text(path, MAX_BYTES))  # A comment, as in JSONC.
+
+
 def read_entries(path: Path, serving: Serving) -> list[Entry]:
-    text = re.sub(r"(?m)^ *//", "# ", read_text(path, MAX_BYTES))  # A comment, as in JSONC.
+    text = _read(path)
     kind = kind_of(text)
     if kind == "nested":
         found = nested_entries(path, text, serving)

@@ -10,7 +10,8 @@ import yaml
 from autotune.errors import InputError
 from autotune.files.yaml_nodes import MAX_VALUES, compose, construct, errors_located, line_of
 from autotune.inputs.entry import TIMES, Entry, entry_of, field_name, typed_pairs
-from autotune.inputs.models import Serving, is_model, model_entries
+from autotune.inputs.models.config import ModelConfig, is_model
+from autotune.inputs.models.entries import Serving, model_entries
 
 Fields = dict[str, str]
 Nodes = dict[str, yaml.Node]
@@ -25,12 +26,17 @@ def nested_entries(path: Path, text: str, serving: Serving) -> Iterator[Entry]:
         text = re.sub(r"(?m)^ *\{", "- {", text)
     with errors_located(path):
         root = compose(text)
-    if isinstance(root, yaml.MappingNode) and is_model(key.value for key, _ in root.value):
-        with errors_located(path):
-            config = construct(root)
-        yield from model_entries(path, config, serving)
+    if config := model_in(path, root):
+        yield from model_entries(config, serving)
     elif root is not None:
         yield from _Walk(path).entries(root, {})
+
+
+def model_in(path: Path, root: yaml.Node | None) -> ModelConfig | None:
+    if not (isinstance(root, yaml.MappingNode) and is_model(key.value for key, _ in root.value)):
+        return None
+    with errors_located(path):
+        return ModelConfig(path, construct(root))
 
 
 class _Walk:

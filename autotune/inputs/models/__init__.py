@@ -1,0 +1,1 @@
+"""A Hugging Face `config.json`: its layers, fused and sharded as vLLM serves them."""

@@ -1,0 +1,155 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.inputs.test_model_families import QWEN3_5
+from tests.inputs.test_models import LLAMA_8B
+from tests.support import outside_data
+
+pytestmark = pytest.mark.filterwarnings("default::autotune.AutotuneWarning")
+
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+GLM = LLAMA_8B | {"model_type": "glm4_moe", "n_routed_experts": 128, "n_shared_experts": 1}
+GLM |= {"moe_intermediate_size": 1408, "num_experts_per_tok": 8, "first_k_dense_replace": 1}
+
+
+def run(cli, config, *options, status=0):
+    Path("config.json").write_text(json.dumps(config))
+    return cli("model", "config.json", "--list", *options, status=status)
+
+
+def files(cli, config, *options, quantised=None, op=None):
+    out = run(cli, config | {"quantization_config": quantised}, "--json", *options).out
+    return [row for row in json.loads(out) if op in (None, row["op"])]
+
+
+def compressed(kind, bits, inputs, strategy="channel"):
+    tensors = {"type": kind, "num_bits": bits, "strategy": strategy}
+    group = {"targets": ["Linear"], "weights": tensors, "input_activations": inputs and tensors}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+def test_published_models_give_the_names_of_the_files_that_are_shipped_for_them(cli):
+    models = json.loads(outside_data("serving/models.json").read_text())
+    cases = [(each["config"], case) for each in models for case in (each, *each["variants"])]
+    assert len(cases) > 10
+    for config, case in cases:
+        server, shipped = case.get("engine", "vllm"), case["moe_file"] or {}
+        device = shipped.get("name", "").partition("device_name=")[2].split(",")[0]
+        options = ["--for", server, "--tp", case["tp"], *["--ep"] * (case["ep"] > 1)]
+        options += ["--device-name", device.removesuffix(".json")]
+        rows = json.loads(run(cli, config, "--json", *options).out)
+        dense = sorted([row["N"], row["K"]] for row in rows if row["op"] == "block_fp8")
+        assert dense == sorted(case["block_fp8"] + case["block_fp8_unconfirmed"])
+        moe = [row for row in rows if row["op"] == "moe"]
+        assert [{key: row[key] for key in case["moe"]} for row in moe] == [case["moe"]] * bool(
+            shipped
+        )
+        assert shipped.get("engine") != server or moe[0]["file"] == shipped["name"]
+
+
+@pytest.mark.parametrize(
+    ("server", "options", "quantised", "name"),
+    [
+        ("vllm", [], None, "E=128,N=704,device_name=NVIDIA_H200"),
+        ("vllm", ["--ep"], compressed("int", 8, True), "E=64,N=1408,device_name=NVIDIA_H200"),
+        (
+            *("vllm", [], BLOCK_FP8),
+            "E=128,N=704,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[64,64]",
+        ),
+        (
+            *("sglang", ["--ep"], BLOCK_FP8),
+            "E=64,N=1408,device_name=NVIDIA_H200_NVL,dtype=fp8_w8a8,block_shape=[128, 128]",
+        ),
+        (
+            *("sglang", [], compressed("float", 8, True)),
+            "E=129,N=704,device_name=NVIDIA_H200_NVL,dtype=fp8_w8a8,per_channel_quant=True",
+        ),
+        (
+            *("sglang", [], compressed("int", 4, None, "group") | {"ignore": ["re:.*shared.*"]}),
+            "E=128,N=352,device_name=NVIDIA_H200_NVL,dtype=int4_w4a16",
+        ),
+    ],
+)
+def test_each_server_names_the_experts_file_in_its_own_way(cli, server, options, quantised, name):
+    options = ["--for", server, "--tp", 2, "--device-name", "NVIDIA H200 NVL", *options]
+    [row] = files(cli, GLM, *options, quantised=quantised, op="moe")
+    assert (row["file"], row["K"]) == (f"{name}.json", 4096)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "has_attention"),
+    [
+        (["self_attn"], False),
+        (["model.layers.*.self_attn"], False),
+        (["re:.*self_attn.*"], False),
+        (
+            [
+                f"model.language_model.layers.{n}.self_attn.{x}_proj"
+                for n in range(32)
+                for x in "qo"
+            ],
+            False,
+        ),
+        (["model.layers.0.self_attn", "mlp.gate", "vision_model.layers.*.self_attn"], True),
+    ],
+)
+def test_modules_that_stay_unquantised_need_no_file(cli, ignored, has_attention):
+    rows = files(cli, LLAMA_8B, quantised=BLOCK_FP8 | {"modules_to_not_convert": ignored})
+    expected = ["qkv_proj", "o_proj"] * has_attention + ["gate_up_proj", "down_proj"]
+    assert [name for row in rows for name in row["projections"]] == expected
+
+
+def test_aiter_has_a_file_for_each_dense_shape_and_dtype(cli):
+    quark = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}
+    options = ["--for", "aiter", "--device-name", "AMD Instinct MI355X"]
+    rows = files(cli, LLAMA_8B, *options, quantised=quark | {"exclude": ["*mlp*"]})
+    assert [row["op"] for row in rows] == ["mxfp4"] * 2 + ["gemm"] * 3
+    assert [rows[0]["file"], rows[-1]["file"]] == [
+        "gfx950/triton/gemm/gemm_afp4wfp4/GEMM-AFP4WFP4-N=6144-K=4096.json",
+        "gemm/gfx950-GEMM-A16W16-N=128256-K=4096.json",
+    ]
+
+
+def test_what_no_file_would_help_is_said(cli):
+    assert "reads no tuned file" in run(cli, LLAMA_8B).out
+    out, err = run(cli, QWEN3_5 | {"quantization_config": {"quant_method": "mxfp4"}})
+    assert "mxfp4 experts are left out" in err and "E=" not in out
+
+
+def test_a_log_names_the_files_that_its_server_missed(cli):
+    moe = "E=8,N=1792,device_name=AMD_Instinct_MI300X"
+    dense = "N=2112,K=7168,device_name=,dtype=fp8_w8a8,block_shape=[128, 128].json"
+    missed = "config. Performance might be sub-optimal! Config file not found at"
+    Path("serve.log").write_text(
+        "{'args': 1}\n"
+        f"\x1b[33mWARNING\x1b[0m Using default MoE {missed} /a/{moe}.json, /b/{moe}.json\n"
+        f"[TP1] Using default MoE kernel {missed} /c/{moe}_down.json, you can create them\n"
+        f"[TP0] Using default W8A8 Block FP8 kernel {missed} /d/{dense}\n"
+        "Using configuration from /e/E=16,N=64,device_name=X.json for MoE layer.\n"
+    )
+    rows = cli.json("model", "serve.log", "--list")
+    assert [(row["op"], row["E"], row["N"], row["K"], row["file"]) for row in rows] == [
+        ("moe", 8, 1792, None, f"{moe}.json"),
+        ("block_fp8", None, 2112, 7168, dense),
+    ]
+    Path("serve.log").write_text("INFO: ready: all is well\n" * 400_000)
+    assert "no log with a line" in cli("model", "serve.log", "--list", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        (LLAMA_8B, ["--for", "vlm"], "unknown server 'vlm'"),
+        (LLAMA_8B, ["--ep"], "has none"),
+        (LLAMA_8B, ["--for", "aiter", "--device-name", "H100"], "H100 is neither"),
+        (LLAMA_8B | {"num_hidden_layers": 10**9}, [], "limit of 1,000 layers"),
+        (LLAMA_8B | {"quantization_config": {"weight_block_size": [0, 128]}}, [], "block_size"),
+        (LLAMA_8B | {"quantization_config": {"ignore": ["re:("]}}, [], "quantization_config"),
+        (GLM | {"num_experts_per_tok": None}, [], "does not give num_experts_per_tok"),
+        ({"1": {"BLOCK_SIZE_M": 16}}, [], "is no model's config.json"),
+    ],
+)
+def test_what_cannot_be_worked_out_is_refused(cli, config, options, message):
+    assert message in run(cli, config, *options, status=2).err
