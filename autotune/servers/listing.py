@@ -1,5 +1,6 @@
 """From a model's config or a server's log to the tuned files that the server would read."""
 
+import re
 from pathlib import Path
 
 from autotune.errors import InputError, unknown
@@ -13,6 +14,7 @@ from autotune.servers.tuned_files import ANY_DEVICE, Deployment, TunedFile, merg
 
 SERVERS = {"vllm": vllm.tuned_files, "sglang": sglang.tuned_files, "aiter": aiter.tuned_files}
 
+_MISS = re.compile(r"Using\sdefault")
 _LONGEST_LINE = 2**14
 
 
@@ -20,7 +22,7 @@ def missed_in_log(path: Path) -> list[TunedFile]:
     """The files for lack of which vLLM or SGLang used a default config."""
     with open_text(path) as file:
         lines = iter(lambda: file.readline(_LONGEST_LINE), "")
-        misses = (uncoloured(line) for line in lines if "Using default" in line)
+        misses = (uncoloured(line) for line in lines if _MISS.search(line))
         return merged(each for line in misses for each in files_named_in(line))
 
 

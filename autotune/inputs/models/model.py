@@ -120,7 +120,7 @@ class Model:
     def _latent_attention(self, layer: Layer) -> Iterator[_Weight]:
         size = layer.config.size
         heads = self.shard(size("num_attention_heads"), "attention heads")
-        plain, rotary = size("qk_nope_head_dim"), size("qk_rope_head_dim", 0)
+        plain, rotary = size("qk_nope_head_dim"), size("qk_rope_head_dim")
         queries, keys, value = size("q_lora_rank", 0), size("kv_lora_rank"), size("v_head_dim")
         first, second = ("qkv_a_proj", "q_b_proj") if queries else ("kv_a_proj", "q_proj")
         yield first, queries + keys + rotary, self.hidden
