@@ -4,7 +4,6 @@ Run as `python -m scripts.bench_serving SHAPES.csv`, with the columns M, N and K
 empty caches. No shape is in the store when it is judged.
 """
 
-import csv
 import os
 import random
 import shutil
@@ -26,6 +25,7 @@ import triton
 from autotune import autotune
 from autotune.backends.current import current_backend
 from autotune.backends.timing import Arm
+from autotune.inputs.arguments import shapes_from
 from autotune.kernels import gemm
 from autotune.kernels.gemm_launch import is_describable, work
 
@@ -154,8 +154,7 @@ def tune_all(name: str, store: Path, shapes: list[Shape]) -> None:
 
 
 def read_halves(path: str) -> tuple[list[Shape], list[Shape]]:
-    with Path(path).open(newline="") as file:
-        shapes = [Shape(*(int(row[size]) for size in "MNK")) for row in csv.DictReader(file)]
+    shapes = [Shape(**each.sizes) for each in shapes_from([path], None, None, None)]
     random.Random(0).shuffle(shapes)
     return shapes[::2], shapes[1::2]
 

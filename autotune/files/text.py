@@ -52,6 +52,12 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     return text
 
 
+def read_head(path: Path) -> str:
+    """Enough of a file of any size to tell its kind."""
+    with open_text(path) as file:
+        return decode_text(file.read(2**16).encode())
+
+
 def decode_text(data: bytes) -> str:
     text = (
         _decode(data).replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")

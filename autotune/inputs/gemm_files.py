@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from autotune.errors import InputError, errors_at
-from autotune.files.text import decode_text, open_text, read_text
+from autotune.files.text import read_head, read_text
 from autotune.inputs.bench_output import output_demands
 from autotune.inputs.demand import Demand, ranked
 from autotune.inputs.gemm_lists import listed_demands
@@ -44,8 +44,7 @@ def read_demands(
 
 
 def _read_list(path: Path, defaults: Mapping[str, str], serving: Serving) -> list[Demand]:
-    with open_text(path) as file:
-        head = decode_text(file.read(2**16).encode())
+    head = read_head(path)
     if "TunableOp_" in head:
         return tunableop_demands(path, read_text(path))
     if _BENCH_OUTPUT.search(head):

@@ -8,7 +8,7 @@ from typing import Literal
 
 from autotune.errors import InputError
 from autotune.files.delimited import split_rows
-from autotune.files.text import open_text, read_text
+from autotune.files.text import read_head, read_text
 from autotune.files.yaml_nodes import compose, errors_located
 from autotune.inputs.entry import TIMES, Entry, entry_of, field_name
 from autotune.inputs.models.config import ModelConfig
@@ -27,15 +27,14 @@ _TYPED = re.compile(
 )
 _LOOKS_LIKE_SIZES = re.compile(rf"\d *{TIMES} *\d+ *{TIMES}|(?<!\w){_SIZE} *{TIMES} *{_SIZE}\b|=")
 _YAML_LINE = re.compile(r"\s*(?:-(?:\s|$)|---|[^:,;]+:(?:\s|$))")
-_JSON_OBJECT = re.compile(r"(?:\s*(?://|#|```).*\n)*\s*\{")
 _LONGEST_LINE = 1000
 
 
 def read_model(path: Path) -> ModelConfig | None:
     """None for any other file, however large."""
-    with open_text(path) as file:
-        if not _JSON_OBJECT.match(file.read(2**16)):
-            return None
+    _, first_line = next(_content(read_head(path)), (0, ""))
+    if not first_line.lstrip().startswith("{"):
+        return None
     text = _read(path)
     with errors_located(path):
         root = compose(text)

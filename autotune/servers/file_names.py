@@ -22,11 +22,17 @@ class FileNames:
     """Between a block's two sizes."""
 
     def moe(
-        self, E: int, N: int, K: int, topk: int, dtype: str | None, scheme: Scheme | None
+        self,
+        E: int,
+        N: int,
+        K: int,
+        topk: int,
+        dtype: str | None,
+        block: tuple[int, int] | None,
+        is_per_channel: bool = False,
     ) -> TunedFile:
-        block = scheme.block if scheme else None
         name = f"E={E},N={N},{self._ending(dtype, block)}"
-        name += ",per_channel_quant=True" if scheme and scheme.is_per_channel else ""
+        name += ",per_channel_quant=True" if is_per_channel else ""
         return TunedFile("moe", f"{name}.json", N, K, E, topk, dtype, block, ("experts",))
 
     def block_fp8(self, served: Deployment, among: Iterable[Projection]) -> Iterator[TunedFile]:

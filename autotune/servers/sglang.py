@@ -1,7 +1,6 @@
 """The tuned files that SGLang looks for when it serves a model with its default options."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from autotune.servers.file_names import FileNames, moe_dtype
 from autotune.servers.tuned_files import Deployment, TunedFile
@@ -14,7 +13,7 @@ def tuned_files(served: Deployment) -> Iterator[TunedFile]:
     fused = int(_fuses_shared_expert(served))
     for scheme in served.expert_schemes():
         if (dtype := moe_dtype(served, scheme)) not in _MOE_DTYPES:
-            served.leave_out("experts", scheme, "SGLang")
+            served.leave_out_experts(scheme, "SGLang")
             continue
         experts = model.experts()
         if served.is_expert_parallel:
@@ -23,9 +22,9 @@ def tuned_files(served: Deployment) -> Iterator[TunedFile]:
             E, N = experts.number, model.shard(experts.width, "columns of an expert")
         if dtype == "int4_w4a16":
             N //= 2  # It counts bytes.
-        if scheme and not scheme.quantises_inputs:
-            scheme = replace(scheme, is_per_channel=False)
-        yield names.moe(E + fused, N, model.hidden, experts.topk + fused, dtype, scheme)
+        block = scheme.block if scheme else None
+        per_channel = scheme is not None and scheme.is_per_channel and scheme.quantises_inputs
+        yield names.moe(E + fused, N, model.hidden, experts.topk + fused, dtype, block, per_channel)
     dense = (each for each in model.projections() if not (fused and each.name.startswith("shared")))
     yield from names.block_fp8(served, dense)
 

@@ -44,10 +44,10 @@ class Deployment:
         layers = self.model.sparse_layers
         return self.quantisation.schemes("experts", layers) if layers else []
 
-    def leave_out(self, what: str, scheme: Scheme | None, server: str) -> None:
+    def leave_out_experts(self, scheme: Scheme | None, server: str) -> None:
         weights = scheme.weights if scheme else "unquantised"
         path = self.model.config.path
-        warn(f"{path}: its {weights} {what} are left out: {server} has no tuned file for them")
+        warn(f"{path}: its {weights} experts are left out: {server} has no tuned file for them")
 
 
 def merged(files: Iterable[TunedFile]) -> list[TunedFile]:

@@ -30,7 +30,7 @@ def _moe(served: Deployment, names: FileNames) -> Iterator[TunedFile]:
     model = served.model
     for scheme in served.expert_schemes():
         if (dtype := moe_dtype(served, scheme)) not in _MOE_DTYPES:
-            served.leave_out("experts", scheme, "vLLM")
+            served.leave_out_experts(scheme, "vLLM")
             continue
         experts = model.experts()
         if served.is_expert_parallel:  # If they do not divide, the first GPUs hold one more.
@@ -38,9 +38,9 @@ def _moe(served: Deployment, names: FileNames) -> Iterator[TunedFile]:
             N = experts.width
         else:
             counts, N = {experts.number}, model.shard(experts.width, "columns of an expert")
-        named = scheme and Scheme(scheme.weights, block=_fitted_block(scheme, N, model.hidden))
+        block = _fitted_block(scheme, N, model.hidden) if scheme else None
         for E in sorted(counts):
-            yield names.moe(E, N, model.hidden, experts.topk, _MOE_DTYPES[dtype], named)
+            yield names.moe(E, N, model.hidden, experts.topk, _MOE_DTYPES[dtype], block)
 
 
 def _fitted_block(scheme: Scheme, N: int, K: int) -> tuple[int, int] | None:

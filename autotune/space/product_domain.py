@@ -64,16 +64,17 @@ class ProductDomain(Domain):
 
     @cached_property
     def start(self) -> Point:
-        return next(self._allowed_starts(), None) or self._own_start()
+        return next(self._allowed_starts(), None) or self._own_start
 
     @property
     def starts(self) -> Sequence[Point]:
         nearest = itertools.islice(self._allowed_starts(), WARM_STARTS)
-        return [*dict.fromkeys([*nearest, self._own_start()])]
+        return [*dict.fromkeys([*nearest, self._own_start])]
 
     def _allowed_starts(self) -> Iterator[Point]:
         return filter(None, map(self.find, self._starts))
 
+    @cached_property
     def _own_start(self) -> Point:
         """The start config if this call allows it, else the nearest point that it does allow."""
         near = self.around(self.declared_start)

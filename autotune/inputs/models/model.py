@@ -34,7 +34,6 @@ class Experts(NamedTuple):
     width: int
     topk: int
     shared_width: int
-    layers: tuple[int, ...]
 
 
 class Model:
@@ -84,7 +83,7 @@ class Model:
         is_own = self.config.get("moe_intermediate_size") is not None
         width = size("moe_intermediate_size" if is_own else "intermediate_size")
         number, topk = size("num_experts"), size("num_experts_per_tok")
-        return Experts(number, width, topk, self._shared_width(), self.sparse_layers)
+        return Experts(number, width, topk, self._shared_width())
 
     def shard(self, size: int, what: str) -> int:
         if size % self.tp:
