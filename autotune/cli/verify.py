@@ -17,6 +17,7 @@ from autotune.report.records import print_uses, use_json
 from autotune.report.tuned_files import print_reads
 from autotune.servers.reads import Read, reads_watched
 from autotune.settings import USAGE_LOG
+from autotune.space.values import show
 from autotune.store.usage import Use, read_uses
 from autotune.terminal import print_json
 
@@ -27,6 +28,9 @@ def verify(
         list[Path] | None,
         typer.Option(help="By default what the environment names, or else the last export."),
     ] = None,
+    fail_on_miss: Annotated[
+        bool, typer.Option("--fail-on-miss", help="Fail if any key had no stored winner.")
+    ] = False,
     json: arguments.Json = False,
 ) -> None:
     """Run a workload, and show whether it uses the tuned configs, solutions and files."""
@@ -51,6 +55,12 @@ def verify(
         print_reads(reads)
     if status:
         raise TuningError(f"the workload failed with exit status {status}")
+    if fail_on_miss and (missed := [use for use in uses if use.lookup != "hit"]):
+        first, reason = missed[0], missed[0].reason or "it was left to Triton's tuner"
+        raise TuningError(
+            f"{len(missed)} of {len(uses)} lookups missed; the first, "
+            f"{first.kernel} {show(first.key)}, because {reason}"
+        )
     if fault := _fault(uses, rows, reads):
         raise TuningError(fault)
 

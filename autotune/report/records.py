@@ -124,6 +124,8 @@ def summary_json(record: Record) -> dict[str, Any]:
     return {
         "source": source_of(record.problem),
         **to_builtins(record.problem),
+        "version": record.problem.version,
+        "date": result and result.date,
         "config": result and result.config,
         "us": result and result.us,
         "measurements": len(record.measurements),
@@ -132,19 +134,28 @@ def summary_json(record: Record) -> dict[str, Any]:
 
 def print_summaries(summaries: Sequence[dict[str, Any]]) -> None:
     print_table(
-        ["kernel", "key", "device", "triton", ">time", "winner"],
+        ["kernel", "version", "key", "device", "triton", "tuned (UTC)", ">time", "winner"],
         (
             (
                 summary["kernel"],
+                summary["version"],
                 show(summary["key"]),
                 summary["device"],
                 summary["triton"],
+                summary["date"] and summary["date"][:16].replace("T", " "),
                 duration(summary["us"]),
                 "unfinished" if summary["config"] is None else show(summary["config"]),
             )
-            for summary in summaries
+            for summary in _by_version(summaries)
         ),
     )
+
+
+def _by_version(summaries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A version's records together, and the version that was tuned last at the end."""
+    by_date = sorted(summaries, key=lambda each: each["date"] or "")
+    latest = {each["code"]: place for place, each in enumerate(by_date)}
+    return sorted(summaries, key=lambda each: (each["kernel"], latest[each["code"]]))
 
 
 def print_record(record: Record) -> None:
@@ -195,3 +206,6 @@ def print_uses(uses: Sequence[Use]) -> None:
             for use in sorted(uses, key=lambda use: use.kernel)
         ),
     )
+    misses = (f"{u.kernel} {show(u.key)} missed because {u.reason}" for u in uses if u.reason)
+    for line in dict.fromkeys(misses):
+        say(line)

@@ -9,6 +9,7 @@ from autotune.errors import TuningError, advise, warn
 from autotune.runtime.choice import Choice
 from autotune.runtime.prediction import Predictor
 from autotune.space.values import Data, Point, canonical, show
+from autotune.store.misses import why_missed
 from autotune.store.records import Problem, Record
 from autotune.store.store import Store, winners_of
 from autotune.store.usage import Lookup
@@ -41,9 +42,10 @@ class Fallbacks:
             f"({operands}) on {problem.device} with Triton {problem.triton}{switches} in "
             f"{store.root}, and {reason}"
         )
+        why = f"It missed because {why_missed(problem, store.summaries(problem.kernel))}"
         if (choice := self.choose(bound, problem, store, first_that_fits)) is None:
-            raise TuningError(f"{miss}; the configs that could stand in are known to fail")
-        advise(f"{miss}; using {_SOURCES[choice.lookup]}, {choice.point}")
+            raise TuningError(f"{miss}; the configs that could stand in are known to fail. {why}")
+        advise(f"{miss}; using {_SOURCES[choice.lookup]}, {choice.point}. {why}")
         return choice
 
     def choose(self, bound: BoundCall, problem: Problem, store: Store, pick: Pick) -> Choice | None:

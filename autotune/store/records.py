@@ -60,6 +60,11 @@ class Problem(Struct, frozen=True, dict=True):
         return digest({name: getattr(self, name) for name in names})
 
     @property
+    def version(self) -> str:
+        """Tells one edit of a kernel from another."""
+        return self.code[:8]
+
+    @property
     def is_interpreted(self) -> bool:
         return self.device == INTERPRETER.name
 

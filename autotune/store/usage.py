@@ -21,6 +21,8 @@ class Use:
     lookup: Lookup
     """All but a hit are misses."""
     config: Data
+    reason: str | None = None
+    """Why it missed."""
 
     @property
     def is_tuned(self) -> bool:

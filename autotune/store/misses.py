@@ -1,0 +1,59 @@
+"""Why a problem has no stored winner: how it differs from the most similar one that has."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from autotune.space.values import show
+from autotune.store.records import Problem
+from autotune.store.summary import Summary
+
+OTHER_SPACE = "its space or list of configs has changed"
+
+
+def why_missed(problem: Problem, stored: Iterable[Summary]) -> str:
+    """`stored` are the kernel's records."""
+    tuned = [each.problem for each in stored if each.winner is not None]
+    if not tuned:
+        return "the kernel has no stored winners"
+    if not (same_key := [each for each in tuned if each.key == problem.key]):
+        nearest = min(tuned, key=problem.distance)
+        return f"this key was never tuned, and the nearest that was is {show(nearest.key)}"
+    return ", and ".join(min((differences(each, problem) for each in same_key), key=len))
+
+
+def differences(stored: Problem, wanted: Problem) -> list[str]:
+    """What keeps one's winner from serving the other, which has the same key."""
+    is_same_gpu = _gpu(stored) == _gpu(wanted)
+    causes = {
+        f"it was tuned on {_gpu(stored)}, and this is {_gpu(wanted)}": not is_same_gpu,
+        f"it was tuned with Triton {stored.triton}, and this is {wanted.triton}": (
+            stored.triton != wanted.triton
+        ),
+        f"the kernel has been edited, from version {stored.version} to {wanted.version}": (
+            stored.code != wanted.code
+        ),
+        "its reference, check or tolerance has changed": stored.check != wanted.check,
+        # Another GPU has another timer and regime anyway.
+        f"it was timed by {stored.timer!r}": is_same_gpu and stored.timer != wanted.timer,
+        f"it was tuned in regime {stored.regime}": is_same_gpu and stored.regime != wanted.regime,
+    }
+    found = [cause for cause, holds in causes.items() if holds]
+    for field in ("operands", "constants", "switches"):
+        found += _changed(getattr(stored, field) or {}, getattr(wanted, field) or {})
+    if not found and stored.variant != wanted.variant:
+        return ["what was tuned in its bucket cannot serve this call"]
+    return found or [OTHER_SPACE]
+
+
+def _gpu(problem: Problem) -> str:
+    if problem.is_interpreted:
+        return "the interpreter"
+    return f"{problem.device or problem.arch} ({problem.cu_count} CUs)"
+
+
+def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    def cause(name: str) -> str:
+        old, new = (show([side.get(name, "unset")])[1:-1] for side in (before, now))
+        return f"{name} has been edited" if old == new else f"{name} was {old} and is now {new}"
+
+    return [cause(name) for name in {**before, **now} if before.get(name) != now.get(name)]
