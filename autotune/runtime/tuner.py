@@ -21,10 +21,10 @@ from autotune.runtime.lookup import Records, Variant, winner_of
 from autotune.runtime.migration import own_or_released
 from autotune.runtime.prediction import Prediction
 from autotune.runtime.recheck import can_check_more
+from autotune.runtime.uses import note_choice
 from autotune.space.values import Point, show
 from autotune.store.records import Problem, Record, Result, now
 from autotune.store.store import Store
-from autotune.store.usage import Use, note_use
 from autotune.tuning.bound_call import BoundCall, bind, point_of
 from autotune.tuning.problem import problem_of
 from autotune.tuning.search import Search, SearchOptions, forget_inconclusive
@@ -96,8 +96,7 @@ class Tuner:
 
     def choose(self, bound: BoundCall, how: SearchOptions) -> Choice:
         choice = self._choose_in_bucket(bound, how)
-        problem = choice.problem
-        note_use(Use(problem.kernel, problem.key, problem.device, choice.lookup, choice.point.data))
+        note_choice(choice)
         return choice
 
     def _choose_in_bucket(self, bound: BoundCall, how: SearchOptions) -> Choice:
