@@ -143,6 +143,10 @@ class Trials:
         self._inputs.read |= {n: self._tensors[n] for n in self._saved.names_of(observer.read)}
         return Observation(outputs, observer.overruns)
 
+    def outputs(self, build: Build) -> dict[str, Output]:
+        """What one launch of a build leaves in the tensors that it writes or returns."""
+        return self._observe(build).outputs
+
     def doubts(self, point: Point) -> list[str]:
         doubts = self.checker.doubts(point)
         doubts |= dict.fromkeys(self._saved.oversized, "the GPU has no room to compare it")
