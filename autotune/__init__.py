@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autotune.authoring.diff import diff
+    from autotune.authoring.explain import explain
+    from autotune.authoring.recheck import recheck
     from autotune.backends.current import current_target
     from autotune.errors import AutotuneError, AutotuneWarning
     from autotune.runtime.decorator import autotune
@@ -21,7 +24,10 @@ __all__ = [
     "Work",
     "autotune",
     "current_target",
+    "diff",
+    "explain",
     "patch_triton",
+    "recheck",
 ]
 
 # Exports are lazy so that text commands and compile workers never load torch.
@@ -34,7 +40,10 @@ _HOMES = {
     "Work": "targets",
     "autotune": "runtime.decorator",
     "current_target": "backends.current",
+    "diff": "authoring.diff",
+    "explain": "authoring.explain",
     "patch_triton": "runtime.patch",
+    "recheck": "authoring.recheck",
 }
 
 

@@ -3,6 +3,8 @@
 Recorded by `autotune record scripts/attention.py:run scripts/data/attention_shapes.csv`.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -107,9 +109,10 @@ def attention(
         merge[heads * tokens,](parts, log_sums, out, splits, HEAD_SIZE, num_warps=1)
 
 
-def run(heads: int, tokens: int, context: int, device: str) -> None:
+def run(heads: int, tokens: int, context: int, device: str) -> Callable[[], object]:
     q, k, v = (
         torch.randn(heads, length, HEAD_SIZE, dtype=torch.float16, device=device)
         for length in (tokens, context, context)
     )
     attention(q, k, v, torch.empty_like(q), heads, tokens, context)
+    return lambda: torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None])

@@ -16,6 +16,8 @@ _MATRIX = re.compile(
     r"\b(v_(?:mfma|wmma|smfmac)_\w+|(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*)"
 )
 _LOAD = re.compile(r"\b(?:global|buffer|flat)_load_(\w+)")
+_PTX_LOAD = re.compile(r"\bld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+_PTX_COPY = re.compile(r"\bcp\.async\.c[ag]\.shared\.global.*\], (\w+)")
 
 _DOT = re.compile(r"\b(?:tt\.dot|ttng\.warp_group_dot|ttng\.tc_gen5_mma)\b")
 _SCALED_DOT = re.compile(r"\b(?:tt\.dot|ttng\.tc_gen5_mma)_scaled\b")
@@ -34,9 +36,13 @@ class Binary:
     spills: int | None = None
     matrix_instruction: str | None = None
     load_bytes: int | None = None
-    """On AMD, what a thread fetches with the commonest global load. The most is 16."""
+    """What a thread fetches with the commonest global load. A descriptor's copies do not count."""
     scaled_dot: ScaledDot | None = None
     """What became of `tl.dot_scaled`, if the kernel has it."""
+    has_dot: bool = False
+    warps: int | None = None
+    waves_per_simd: int | None = None
+    """AMD's compiler's occupancy, which leaves LDS out."""
 
 
 def summarise(compiled: Any) -> Binary:
@@ -55,8 +61,11 @@ def summarise(compiled: Any) -> Binary:
         registers=_figure(r"(?:\.vgpr_count|REG):\s*(\d+)", usage),
         spills=spills if stack_bytes is None else stack_bytes // 4,
         matrix_instruction=_commonest(_MATRIX.findall(assembly)),
-        load_bytes=_commonest([*map(_load_width, _LOAD.findall(assembly))]),
+        load_bytes=_commonest(_load_widths(assembly)),
         scaled_dot=_scaled_dot(asm.get("ttir", ""), asm.get("ttgir", "")),
+        has_dot=bool(_DOT.search(asm.get("ttir", ""))),
+        warps=metadata.num_warps,
+        waves_per_simd=_figure(r"; Occupancy: (\d+)", assembly),
     )
 
 
@@ -73,6 +82,14 @@ _LAUNCH_SETTINGS = ("shared", "num_warps", "num_ctas", "launch_cooperative_grid"
 
 def _commonest(items: list[Item]) -> Item | None:
     return next((item for item, _ in Counter(items).most_common(1)), None)
+
+
+def _load_widths(assembly: str) -> list[int]:
+    return [
+        *map(_load_width, _LOAD.findall(assembly)),
+        *(int(count or 1) * int(bits) // 8 for count, bits in _PTX_LOAD.findall(assembly)),
+        *(int(size, 0) for size in _PTX_COPY.findall(assembly)),
+    ]
 
 
 def _load_width(kind: str) -> int:

@@ -94,6 +94,27 @@ class Source:
             return triton.compile(source, target=self.target, options=self.options)
 
 
+_ALIGNED = ["tt.divisibility", 16]
+
+
+def unaligned_arguments(source: Source) -> list[str]:
+    """The addresses and integers that the compiler does not know to be multiples of 16."""
+    return [
+        name
+        for place, (name, kind) in enumerate(source.signature.items())
+        if str(kind).startswith(("*", "i32", "i64", "u32", "u64"))
+        and _ALIGNED not in source.attributes.get((place,), ())
+    ]
+
+
+def assumed_aligned(source: Source, names: list[str]) -> Source:
+    """As if some arguments were multiples of 16. It is to be read, and never launched."""
+    places = [(place,) for place, name in enumerate(source.signature) if name in names]
+    added = {place: [_ALIGNED, *source.attributes.get(place, ())] for place in places}
+    key = f"{source.key} with {names} aligned"
+    return dataclasses.replace(source, key=key, attributes=source.attributes | added)
+
+
 _loaded: dict[tuple[str, str, str], Any] = {}
 
 

@@ -25,6 +25,12 @@ def start_helpers_if_needed(
         start_helpers(isolate)
 
 
+def load_torch_beside_helpers(isolate: bool) -> None:
+    """For a command that is all but sure to compile."""
+    start_helpers(isolate)
+    load_torch()
+
+
 def load_torch() -> None:
     """Keep torch's objects out of garbage collection: scanning them slows tuning and the exit.
 

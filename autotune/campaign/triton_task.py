@@ -51,7 +51,7 @@ class TritonTask(Task[Item, Value]):
 
     def winner_for(self, bound: BoundCall) -> Choice:
         """Stored or tuned now, and never a fallback."""
-        choice = self._tuner.choose(bound, SearchOptions(self.retune, self.recompile, _show_round))
+        choice = self._tuner.choose(bound, SearchOptions(self.retune, self.recompile, show_round))
         if choice.result is None:
             key = show(choice.problem.key)
             raise InputError(f"{key} is not stored, and AUTOTUNE_FROZEN forbids tuning it")
@@ -71,6 +71,6 @@ class TritonTask(Task[Item, Value]):
             yield from (path for pattern in _CODE for path in folder.glob(pattern))
 
 
-def _show_round(step: Round) -> None:
+def show_round(step: Round) -> None:
     outcome = f"adopted {show(step.best)}" if step.adopted else "kept" if step.best else "none runs"
     progress(f"  {step.name:<10} {step.tried:>3} tried  {duration(step.us) or '':>10}  {outcome}")

@@ -22,7 +22,6 @@ from autotune.store.store import Store
 from autotune.targets import INTERPRETER, Work
 from autotune.tuning.bench import KernelBench
 from autotune.tuning.bound_call import BoundCall
-from autotune.tuning.options import call_by_name
 
 
 @dataclass(frozen=True)
@@ -87,22 +86,19 @@ def _tuned_shape(
     assert result is not None
     is_this_call = result.sizes == bound.sizes and result.config == choice.point.data
     if not is_this_call or (library is not None and result.library is None):
-        result = _timed_again(bound, choice, result, library)
-    result = structs.replace(result, name=shape.name or result.name)
+        result = timed_again(bound, choice, result, library)
+    given = result.shape or shape.sizes | shape.settings if is_this_call else None
+    result = structs.replace(result, name=shape.name or result.name, shape=given)
     if is_this_call and result != choice.result:
         with Store().editing(choice.problem) as record:
             if (
                 stored := record.result_for(result.space, result.baseline)
             ) and stored.config == result.config:
                 record.adopt(structs.replace(result, flaws=stored.flaws))
-    if bound.options.work is None:
-        work = Work(bytes=sum(tensor.nbytes for tensor in bound.call.tensors.values()))
-    else:
-        work = call_by_name(bound.options.work, bound.call.named)
-    return TunedShape(shape, choice.problem, result, work, choice.lookup == "raced")
+    return TunedShape(shape, choice.problem, result, bound.work, choice.lookup == "raced")
 
 
-def _timed_again(
+def timed_again(
     bound: BoundCall, choice: Choice, result: Result, library: Callable[[], object] | None
 ) -> Result:
     """A result with fresh figures for this very call."""

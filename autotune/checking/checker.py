@@ -97,6 +97,11 @@ class Checker:
                     tolerance = tolerance_for(output.values.dtype, operands, instructions)
                 judge.submit(point, output, tolerance, lambda name=name: again().outputs[name])  # type: ignore[misc]
 
+    @property
+    def judged(self) -> Collection[str]:
+        """The outputs that the reference names, or else that are voted on."""
+        return self._judges.keys()
+
     def fault(self, point: Point) -> str | None:
         """Why a config must not win, if it must not."""
         if fault := self._output_fault(point):

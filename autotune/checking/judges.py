@@ -146,10 +146,10 @@ def _agrees(output: Output, group: _Group, tolerance: float) -> bool:
     if None not in (output.skipped, other.skipped) and output.skipped != other.skipped:
         return False
     is_same = output.values.dtype not in mx.DTYPES and torch.equal(output.values, other.values)
-    return is_same or not _differences(output, other, max(tolerance, group.tolerance)).any()
+    return is_same or not differences(output, other, max(tolerance, group.tolerance)).any()
 
 
-def _differences(output: Output, other: Output, tolerance: float) -> torch.Tensor:
+def differences(output: Output, other: Output, tolerance: float) -> torch.Tensor:
     # What neither wrote may be garbage, which must not set the scale of the errors.
     touched = output.written | other.written
     if touched.all():
@@ -166,7 +166,7 @@ def _dissent(group: _Group, majority: _Group) -> str | None:
     if ours is None or theirs is None or ours.values.shape != theirs.values.shape:
         return None
     both, either = ours.written & theirs.written, ours.written | theirs.written
-    wrong = both & _differences(ours, theirs, max(group.tolerance, majority.tolerance))
+    wrong = both & differences(ours, theirs, max(group.tolerance, majority.tolerance))
     if wrong.any():
         if both.count_nonzero() < SAME_ELEMENTS * either.count_nonzero():
             return None

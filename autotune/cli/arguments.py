@@ -79,6 +79,9 @@ CuCount = Annotated[int | None, typer.Option(min=1, help="The GPU's or partition
 Logic = Annotated[Path | None, typer.Option(help="hipBLASLt's logic files, to complete names.")]
 TensileTree = Annotated[Path | None, typer.Option(help="Your tensilelite folder.")]
 TreePython = Annotated[str, typer.Option(help="The Python that can run that tree.")]
+CompileFor = Annotated[
+    str | None, typer.Option("--target", help="Only compile, with no GPU: gfx942, gfx950, sm_90...")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -6,10 +6,9 @@ import typer
 
 from autotune.cli import arguments
 from autotune.cli.destination import Destination
-from autotune.cli.stored import KernelName, each, select
+from autotune.cli.stored import OTHER_RESULTS, KernelName, each, select
 from autotune.errors import InputError
 from autotune.hipblaslt.race import RACES, Race
-from autotune.ops.comparison import StoredComparison
 from autotune.report.gemms import print_races, race_json
 from autotune.report.records import print_record, print_summaries, record_json, summary_json
 from autotune.servers.results import FileResult
@@ -73,7 +72,9 @@ def clear(
         store.delete({path: record})
         cleared += 1
     races, files = select(Race, kernel, shape), select(FileResult, kernel, shape)
-    store.delete({**races, **files, **select(StoredComparison, kernel, shape)})
+    store.delete({**races, **files})
+    for kind in OTHER_RESULTS:
+        store.delete(select(kind, kernel, shape))
     _count("cleared", cleared + len(races), json)
 
 

@@ -13,6 +13,7 @@ from autotune.terminal import print_text, progress
 
 COMMANDS = (
     *("tune", "probe", "record", "replay", "cache", "model", "run"),
+    *("diff", "explain", "recheck"),
     *("capture", "problems", "race", "compare", "export", "verify", "tensile", "report", "doctor"),
 )
 

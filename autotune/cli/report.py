@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from autotune import settings
+from autotune.authoring.results import Explanation, Rechecked, ShapeDiff
 from autotune.cli import arguments
 from autotune.cli.destination import Destination
 from autotune.cli.stored import KernelName, select
@@ -22,18 +23,22 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
     json: arguments.Json = False,
 ) -> None:
-    """Write the stored searches, comparisons, races and servers' files as one HTML page."""
+    """Write the stored searches, comparisons, races and other results as one HTML page."""
     destination = Destination(output)
     contents = Contents(
         records=select(Record, kernel, shape),
         comparisons=select(StoredComparison, kernel, shape),
         races=select(Race, kernel, shape),
         files=select(FileResult, kernel, shape),
+        diffs=select(ShapeDiff, kernel, shape),
+        explanations=select(Explanation, kernel, shape),
+        rechecks=select(Rechecked, kernel, shape),
     )
     page = contents.render()
     counts = {"searches": sum(bool(record.results) for record in contents.records.values())}
     counts |= {"comparisons": len(contents.comparisons), "races": len(contents.races)}
-    counts |= {"files": len(contents.files)} if contents.files else {}
+    for kind in ("files", "diffs", "explanations", "rechecks"):
+        counts |= {kind: len(found)} if (found := getattr(contents, kind)) else {}
     if not any(counts.values()):
         raise InputError(f"nothing to report in {settings.cache_dir()}; run tune, compare or race")
     written = destination.write(page)

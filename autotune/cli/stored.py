@@ -6,12 +6,16 @@ from typing import Annotated
 
 import typer
 
+from autotune.authoring.results import Explanation, Rechecked, ShapeDiff
 from autotune.errors import InputError, unknown
 from autotune.hipblaslt.race import RACES
 from autotune.inputs.shape import parse_shape
 from autotune.ops.comparison import StoredComparison
 from autotune.store.records import Record
-from autotune.store.store import Item, Store
+from autotune.store.store import Item, Store, Stored
+
+OTHER_RESULTS: list[type[Stored]] = [StoredComparison, ShapeDiff, Explanation, Rechecked]
+"""What commands store about a kernel, other than its searches."""
 
 KernelName = Annotated[
     str | None, typer.Argument(metavar="[KERNEL]", help=f"Only this kernel, or {RACES}.")
@@ -29,7 +33,6 @@ def each(kind: type[Item], kernel: str | None, shape: str | None) -> Iterator[tu
         is_empty = False
         yield found
     if issubclass(kind, Record) and is_empty and kernel not in (None, RACES):
-        kernels = {record.kernel for _, record in store.each(Record)}
-        kernels |= {comparison.kernel for _, comparison in store.each(StoredComparison)}
+        kernels = {item.kernel for named in (kind, *OTHER_RESULTS) for _, item in store.each(named)}
         if kernels and kernel not in kernels:
             raise InputError(unknown("kernel", kernel, [*sorted(kernels), RACES]))

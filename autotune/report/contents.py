@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jinja2 import UndefinedError
 
+from autotune.authoring.results import Explanation, Rechecked, ShapeDiff
 from autotune.errors import warn
 from autotune.hipblaslt.race import Race
 from autotune.ops.comparison import StoredComparison
@@ -22,6 +23,9 @@ class Contents:
     comparisons: dict[Path, StoredComparison] = field(default_factory=dict)
     races: dict[Path, Race] = field(default_factory=dict)
     files: dict[Path, FileResult] = field(default_factory=dict)
+    diffs: dict[Path, ShapeDiff] = field(default_factory=dict)
+    explanations: dict[Path, Explanation] = field(default_factory=dict)
+    rechecks: dict[Path, Rechecked] = field(default_factory=dict)
 
     def render(self) -> str:
         """The page. Results that are left out of it are also taken out of these contents."""
@@ -37,6 +41,9 @@ class Contents:
             [*self.comparisons.values()],
             [*self.races.values()],
             [*self.files.values()],
+            [*self.diffs.values()],
+            [*self.explanations.values()],
+            [*self.rechecks.values()],
         )
 
     def _drop_damaged(self) -> None:

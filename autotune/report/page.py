@@ -9,14 +9,25 @@ from functools import cache
 
 import jinja2
 
+from autotune.authoring.results import Explanation, Rechecked, ShapeDiff
 from autotune.hipblaslt.race import Race
 from autotune.ops.comparison import StoredComparison
-from autotune.report import comparisons, findings, gemms, tuned_files
+from autotune.report import (
+    comparisons,
+    diffs,
+    explanations,
+    findings,
+    gemms,
+    labels,
+    rechecks,
+    tuned_files,
+)
 from autotune.report.records import provenance
 from autotune.search.verdict import Gain
 from autotune.servers.results import FileResult
 from autotune.space.keys import is_number
 from autotune.space.values import changes, show
+from autotune.store.knobs import knobs_of
 from autotune.store.records import Record, Result, now
 from autotune.terminal import duration, printable
 
@@ -83,6 +94,9 @@ def render(
     compared: Sequence[StoredComparison],
     races: Sequence[Race],
     files: Sequence[FileResult] = (),
+    diffed: Sequence[ShapeDiff] = (),
+    explained: Sequence[Explanation] = (),
+    rechecked: Sequence[Rechecked] = (),
 ) -> str:
     finished = sorted((record for record in records if record.results), key=_natural_order)
     names = {problem: comparison.name for comparison in compared for problem in comparison.problems}
@@ -94,9 +108,17 @@ def render(
         races=races,
         files=files,
         tuned_files=tuned_files,
+        diff_groups=diffs.grouped(diffed),
+        explained=explained,
+        recheck_groups=rechecks.latest(rechecked),
+        diffs=diffs,
+        explanations=explanations,
+        rechecks=rechecks,
+        labels=labels,
         settings=Counter(map(_setting, searches)),
         date=now()[:10],
         findings=findings,
+        knobs_of=knobs_of,
         gemms=gemms,
         changes=changes,
     )

@@ -19,7 +19,7 @@ COMPUTE_BOUND = 100
 """Operations per byte above which a rate is given in TFLOPS rather than GB/s."""
 
 
-_INTERNAL = ("space", "specialisation", "kernels")
+_INTERNAL = ("space", "specialisation", "kernels", "shape")
 
 
 def source_of(problem: Problem) -> str:

@@ -11,7 +11,14 @@ def note_choice(choice: Choice) -> None:
     if settings.usage_log():  # Finding the reason reads all of the kernel's records.
         problem, reason = choice.problem, None if choice.lookup == "hit" else _reason(choice)
         note_use(
-            Use(problem.kernel, problem.key, problem.device, choice.lookup, choice.point.data, reason)
+            Use(
+                problem.kernel,
+                problem.key,
+                problem.device,
+                choice.lookup,
+                choice.point.data,
+                reason,
+            )
         )
 
 
@@ -27,4 +34,4 @@ def _reason(choice: Choice) -> str:
         return "its space, list of configs or baseline has changed"
     if [step.name for step in choice.result.trajectory].count("final") > 1:
         return "its budget has grown"
-    return why_missed(problem, (each for each in stored if each.problem != problem))
+    return why_missed(problem, [each for each in stored if each.problem != problem])

@@ -1,6 +1,6 @@
 """Why a problem has no stored winner: how it differs from the most similar one that has."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from autotune.space.values import show
@@ -10,15 +10,18 @@ from autotune.store.summary import Summary
 OTHER_SPACE = "its space or list of configs has changed"
 
 
-def why_missed(problem: Problem, stored: Iterable[Summary]) -> str:
+def why_missed(problem: Problem, stored: Collection[Summary]) -> str:
     """`stored` are the kernel's records."""
+    if any(each.problem == problem and each.winner is None for each in stored):
+        return "its search never finished, or its winner was found wrong"
     tuned = [each.problem for each in stored if each.winner is not None]
     if not tuned:
         return "the kernel has no stored winners"
     if not (same_key := [each for each in tuned if each.key == problem.key]):
         nearest = min(tuned, key=problem.distance)
         return f"this key was never tuned, and the nearest that was is {show(nearest.key)}"
-    return ", and ".join(min((differences(each, problem) for each in same_key), key=len))
+    fewest: list[str] = min((differences(each, problem) for each in same_key), key=len)
+    return ", and ".join(fewest)
 
 
 def differences(stored: Problem, wanted: Problem) -> list[str]:

@@ -127,6 +127,8 @@ class Result(Struct, frozen=True):
     baseline: Data | None = None
     against: Literal["start", "baseline"] = "start"
     """What `start` and `gain` refer to. It is the start if the baseline failed."""
+    shape: Data | None = None
+    """The sizes and settings that a command's workload was given, so that it can run again."""
 
     @property
     def knob_notes(self) -> list[str]:

@@ -40,9 +40,9 @@ Item = TypeVar("Item", bound=Stored)
 
 
 class Store:
-    def __init__(self, root: Path | None = None) -> None:
+    def __init__(self, root: Path | None = None, table: Path | None = None) -> None:
         self.root = settings.cache_dir() if root is None else root
-        table = settings.table()
+        table = table or settings.table()
         self._table = read_table(table) if table else Table()
 
     def find(self, kind: type[Item], stem: str) -> Item | None:

@@ -30,6 +30,8 @@ class Table(Mapping[str, Record]):
     def __init__(self) -> None:
         self._texts: dict[str, Raw] = {}
         self._summaries: dict[str, Summary] = {}
+        self.damaged = 0
+        """How many of its file's records are left out."""
 
     def add(self, text: Raw) -> None:
         record = codec.decode(text, Record)
@@ -76,17 +78,17 @@ def read_table(path: Path) -> Table:
 @lru_cache(maxsize=1)
 def _read(path: Path, version: object) -> Table:
     file = codec.parse_file(path, read_bytes(path, MAX_TABLE_BYTES), _File, _keep_as_text)
-    table, damaged, first_fault = Table(), 0, ""
+    table, first_fault = Table(), ""
     for number, text in enumerate(file.records, 1):
         try:
             with codec.damage_named(f"record {number} of {path}"):
                 table.add(text)
         except StoreError as error:
-            damaged, first_fault = damaged + 1, first_fault or str(error)
-    if damaged and not table:
+            table.damaged, first_fault = table.damaged + 1, first_fault or str(error)
+    if table.damaged and not table:
         raise StoreError(first_fault)
-    if damaged:
-        warn(f"{first_fault}; {damaged} of its {len(file.records)} records are left out")
+    if table.damaged:
+        warn(f"{first_fault}; {table.damaged} of its {len(file.records)} records are left out")
     return table
 
 

@@ -22,7 +22,7 @@ from autotune.space.list_domain import ListDomain
 from autotune.space.listing import list_points, to_config
 from autotune.space.rules import LAUNCH_RULES
 from autotune.space.values import Data, Point
-from autotune.targets import MAX_THREADS, Target
+from autotune.targets import MAX_THREADS, Target, Work
 from autotune.tuning.options import Options, call_by_name
 from autotune.tuning.tunable import Call, Candidate, Launcher, Tunable, changed
 
@@ -52,6 +52,14 @@ class BoundCall:
     @property
     def baseline_data(self) -> Data | None:
         return None if self.baseline is None else self.baseline.data
+
+    @property
+    def work(self) -> Work:
+        """As the decorator gives it, or else with each tensor moved once."""
+        if self.options.work is None:
+            return Work(bytes=sum(tensor.nbytes for tensor in self.call.tensors.values()))
+        work: Work = call_by_name(self.options.work, self.call.named)
+        return work
 
     @cached_property
     def host_state(self) -> HostState:

@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from autotune.inputs.gemm import torch_gemm
 from autotune.ops.comparison import Setup, StoredComparison, Timing
-from autotune.report.findings import drops_of, knobs_of
+from autotune.report.findings import drops_of
 from autotune.search.descent import Round
 from autotune.search.verdict import Gain
+from autotune.store.knobs import knobs_of
 from autotune.store.records import Measurement
 from autotune.store.store import Store
 from tests.support import a_problem, a_race, a_record

@@ -47,6 +47,7 @@ class _PriceList(Timer):
 
     def _sample(self, arm):
         launches = []
+        arm.prepare()
         with LAUNCH_RECEIVER.set(launches.append):
             arm.run()
         us = self._price(ChainMap(*(each.kwargs | each.arguments for each in launches)))
@@ -63,7 +64,14 @@ class PricedInterpreter(Interpreter):
         return _PriceList(partial(self.price, is_warm=is_warm))
 
 
-def priced_mi355(price):
+class PricedSingly(PricedInterpreter):
+    """Single launches are priced too, as `price(arguments)`."""
+
+    def new_timer(self):
+        return _PriceList(self.price)
+
+
+def priced_mi355(price, kind=PricedInterpreter):
     target = replace(target_named("gfx950"), name="AMD Instinct MI355X")
-    (backend := PricedInterpreter(target, price)).attach()
+    (backend := kind(target, price)).attach()
     return backend

@@ -1,0 +1,1 @@
+"""For a kernel's author: did an edit help, what limits the winner, and does it still hold?"""

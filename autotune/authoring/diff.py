@@ -1,0 +1,254 @@
+"""Two versions of a kernel: each tuned, their outputs compared, and both timed in turns."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from msgspec import structs
+
+from autotune.authoring.calls import Run, TunedCall, checked, first_call, run_calls, without_check
+from autotune.authoring.launches import launches_of
+from autotune.authoring.outputs import (
+    Observed,
+    WrongResult,
+    compare_outputs,
+    observe,
+    on_same_memory,
+)
+from autotune.authoring.results import Diff, ShapeDiff, Side
+from autotune.authoring.shortlist import among, provenance_of, stored_or_start
+from autotune.authoring.task import AuthoringTask, Shapes, Wanted, read_shapes, workload_options
+from autotune.authoring.versions import (
+    LoadedVersion,
+    Version,
+    contested_modules,
+    modules_hidden,
+    version_named,
+)
+from autotune.backends.timing import Arm
+from autotune.campaign.run import run_campaign
+from autotune.errors import DeviceLost, TuningError
+from autotune.inputs.shape import Shape
+from autotune.ops.comparison import Comparison, compare
+from autotune.search.descent import Budget
+from autotune.space.space import Space
+from autotune.store.store import Store
+from autotune.targets import target_named
+from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.problem import problem_of
+
+
+def diff(
+    old: str,
+    new: str,
+    shapes: Shapes,
+    *,
+    target: str | None = None,
+    space: Space | None = None,
+    dtype: str | None = None,
+    layout: str | None = None,
+    budget: Budget | int | None = None,
+    isolate: bool = True,
+    show: Callable[[Diff], None] = lambda found: None,
+) -> Diff:
+    """Say for each shape, and for all, whether `new` is faster than `old` and computes the same.
+
+    Args:
+        old: A bundled kernel, `FILE.py:FUNCTION` or `REVISION:FILE.py:FUNCTION`. Likewise `new`.
+        target: An architecture to compile for. Nothing then runs, and no GPU is needed.
+        budget: For each side's search. Without it, a new side that has no winner yet, and the
+            same space as the old one, tries only the old one's fastest configs.
+        show: Is given the shapes that were done, even if an error or Ctrl-C follows.
+    """
+    options = workload_options(space, dtype, layout, budget, isolate)
+    todo, gpu = read_shapes(shapes), target_named(target) if target else None
+    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
+        versions = [
+            version_named(old, Path(scratch, "old")),
+            version_named(new, Path(scratch, "new")),
+        ]
+        task = DiffTask(Path(), new, options, target=gpu, versions=versions, shapes=todo)
+        return Diff(run_campaign(task, todo, None, lambda found: show(Diff(found))))
+
+
+@dataclass
+class DiffTask(AuthoringTask[ShapeDiff]):
+    versions: Sequence[Version] = ()
+    shapes: Sequence[Shape] = ()
+
+    @cached_property
+    def _contested(self) -> set[str]:
+        return contested_modules(*self.versions)
+
+    @cached_property
+    def _sides(self) -> list[LoadedVersion]:
+        return [LoadedVersion(each, self._contested, self.options) for each in self.versions]
+
+    @property
+    def workload_name(self) -> str:
+        return self.kernel
+
+    def check(self, items: Sequence[Shape]) -> None:
+        for side in self._sides:
+            workload = side.workload
+            with side.in_use():
+                for shape in items:
+                    workload.arguments(shape, "cuda")
+
+    def prepare(self) -> None:
+        for side in self._sides:
+            _ = side.workload
+        self.compile_ahead(self.shapes, self._likely_configs)
+
+    def receive(self, value: ShapeDiff) -> None:
+        Store().save(value)
+
+    def _likely_configs(self, shape: Shape) -> Wanted:
+        bounds = []
+        for side in self._sides:
+            with side.in_use():
+                bounds.append(first_call(side.workload, shape, self.backend))
+        old, new = bounds
+        if old is None or new is None:
+            return
+        record = Store().load(problem_of(old))
+        for winner in old.domain.find_all(result.config for result in record.results[:1]):
+            yield old, [winner]
+            if (narrowed := self._narrowed(new, TunedCall(old, winner, record))) is not new:
+                yield narrowed, [*narrowed.domain.points()]
+
+    def _run(
+        self, side: LoadedVersion, shape: Shape, choose: Callable[[BoundCall], TunedCall]
+    ) -> Run:
+        with side.in_use():
+            return run_calls(side.workload, shape, self.backend, choose)
+
+    def examine(self, shape: Shape) -> ShapeDiff:
+        old, new = self._sides
+        before = self._run(old, shape, self.tuned if self.target is None else stored_or_start)
+        with old.in_use():
+            observed = [*map(self._observe, before.calls)]
+        blank = ShapeDiff(
+            **self.labels(shape, before.calls[-1].bound.tunable.name),
+            old=_side(old, observed),
+            new=Side(new.name),
+        )
+        try:
+            return self._compare(shape, before, observed, blank)
+        except DeviceLost:
+            raise
+        except TuningError as error:
+            outputs = "differ" if isinstance(error, WrongResult) else "unchecked"
+            return structs.replace(blank, failure=str(error), outputs=outputs)
+
+    def _observe(self, call: TunedCall) -> Observed:
+        if self.target is None:
+            return observe(call)
+        return Observed(call, [each.figures for each in launches_of(call)], {}, ())
+
+    def _compare(
+        self, shape: Shape, run: Run, before: list[Observed], blank: ShapeDiff
+    ) -> ShapeDiff:
+        new, notes, old_calls = self._sides[1], list[str](), iter(run.calls)
+        new_run = self._run(new, shape, lambda b: self._choose(b, next(old_calls, None), notes))
+        with new.in_use():
+            after = [*map(self._observe, new_run.calls)]
+        found = structs.replace(blank, new=_side(new, after), notes=notes)
+        tuned = {launch.kernel for launch in (*found.old.launches, *found.new.launches)}
+        if untuned := sorted((run.launched | new_run.launched) - tuned):
+            notes.append(f"outside any tuned call, and so left out: {', '.join(untuned)}")
+        if self.target is not None:
+            notes += map(provenance_of, run.calls)
+            return found
+        # Where calls were fused or split, only the last ones' results correspond.
+        is_paired = len(before) == len(after)
+        pairs = [*zip(before, after, strict=True)] if is_paired else [(before[-1], after[-1])]
+        compared = [each for pair in pairs for each in compare_outputs(*pair)]
+        if faults := [f"{name} {fault}" for name, fault in compared if fault]:
+            return structs.replace(found, outputs="differ", failure="; ".join(faults))
+        if not compared:
+            notes.append("no output could be compared: none is checked, or all are zeros or NaN")
+        calls = [on_same_memory(*pair) for pair in pairs] if is_paired else new_run.calls
+        times = self._time(run.calls, calls)
+        return structs.replace(
+            found,
+            old=structs.replace(found.old, samples=times.arms[0].samples),
+            new=structs.replace(found.new, samples=times.arms[1].samples),
+            outputs="agree" if compared else "unchecked",
+            gain=times.gain("new", "old"),
+        )
+
+    def _choose(self, bound: BoundCall, old: TunedCall | None, notes: list[str]) -> TunedCall:
+        """The new side's config for a call."""
+        if self.target is not None:
+            point = bound.domain.find(old.point.data) if old else None
+            return stored_or_start(bound) if point is None else TunedCall(bound, point)
+        if (narrowed := self._narrowed(bound, old)) is not bound:
+            try:
+                call = self._tuned_or_wrong(narrowed)
+            except (DeviceLost, WrongResult):
+                raise
+            except TuningError:  # Others may still run, as smaller tiles do if it needs more LDS.
+                if "too_large" not in _statuses(bound):
+                    raise
+            else:
+                count = narrowed.domain.size
+                notes.append(
+                    f"the new side tried the old one's {count} fastest configs, and no more"
+                )
+                return call
+        return self._tuned_or_wrong(bound)
+
+    def _narrowed(self, bound: BoundCall, old: TunedCall | None) -> BoundCall:
+        space = bound.domain.outline()
+        if old is None or old.record is None or old.bound.domain.outline() != space:
+            return bound
+        if self.options["budget"] or Store().load(problem_of(bound)).result_for(space):
+            return bound
+        configs = [old.point.data, *old.record.fastest_configs()]
+        narrowed = among(bound, configs)
+        return bound if narrowed.domain.size >= bound.domain.size else narrowed
+
+    def _tuned_or_wrong(self, bound: BoundCall) -> TunedCall:
+        try:
+            return self.tuned(bound)
+        except TuningError as error:
+            if not isinstance(error, DeviceLost) and "wrong" in _statuses(bound):
+                raise WrongResult(error) from None
+            raise
+
+    def _time(self, old: Sequence[TunedCall], new: Sequence[TunedCall]) -> Comparison:
+        """A side's sample is of all its calls. Both get the old side's timer."""
+        with modules_hidden(self._contested), ExitStack() as stack:
+            arms, benches = {}, []
+            for name, side, calls in zip(("old", "new"), self._sides, (old, new), strict=True):
+                side.reinstate()
+                parts = []
+                for call in calls:
+                    bench = stack.enter_context(checked(without_check(call.bound), [call.point]))
+                    if failure := bench.failure(call.point):
+                        raise TuningError(f"{call.point} fails: {failure.reason}")
+                    benches.append(bench)
+                    parts.append(bench.arms[call.point])
+                arms[name] = Arm(
+                    partial(_call_all, [part.run for part in parts]),
+                    partial(_call_all, [side.reinstate, *(part.prepare for part in parts)]),
+                )
+            return compare(arms, benches[0].timer)
+
+
+def _side(version: LoadedVersion, observed: Sequence[Observed]) -> Side:
+    configs = [each.call.point.data for each in observed]
+    return Side(version.name, configs, [launch for each in observed for launch in each.launches])
+
+
+def _statuses(bound: BoundCall) -> set[str]:
+    return {each.status for each in Store().load(problem_of(bound)).measurements}
+
+
+def _call_all(functions: Sequence[Callable[[], object]]) -> None:
+    for function in functions:
+        function()

@@ -1,0 +1,74 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.authoring.margins import TOLERANCE
+from autotune.authoring.results import Rechecked
+from autotune.campaign.head_start import load_torch_beside_helpers
+from autotune.cli import arguments
+from autotune.cli.destination import Destination
+from autotune.errors import InputError, TuningError
+from autotune.inputs.arguments import shapes_from
+from autotune.report import rechecks
+from autotune.store.table import read_table
+from autotune.terminal import print_json
+
+
+def recheck(
+    kernel: arguments.Kernel,
+    table: Annotated[Path, typer.Option(metavar="FILE", help="What `cache export` wrote.")],
+    shapes: arguments.Shapes = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Rewrite the table, racing only what needs it.")
+    ] = False,
+    tolerance: Annotated[
+        float, typer.Option(help="The share of a margin that may be lost, beyond the noise.")
+    ] = TOLERANCE,
+    markdown: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a summary here.")
+    ] = None,
+    target: arguments.CompileFor = None,
+    space: arguments.SpaceFile = None,
+    dtype: arguments.Dtype = None,
+    layout: arguments.Layout = None,
+    budget: arguments.Configs = None,
+    seconds: arguments.Seconds = None,
+    isolate: arguments.Isolate = True,
+    json: arguments.Json = False,
+) -> None:
+    """Check that a table's winners are still found, and still compile, fit, agree and win.
+
+    Without SHAPE, the shapes are those that the table was tuned for.
+    """
+    todo = shapes_from(shapes, None, None, dtype) if shapes else None
+    chosen, limit = arguments.space_from(space), arguments.budget_from(budget, seconds)
+    read_table(table)  # So that a bad one is refused at once.
+    if markdown and markdown.exists() and markdown.samefile(table):
+        raise InputError(f"--markdown would replace the table, {table}")
+    destination = Destination(markdown) if markdown else None
+    load_torch_beside_helpers(isolate and target is None)
+
+    from autotune.authoring import recheck
+
+    def show(rows: list[Rechecked]) -> None:
+        try:
+            if destination:
+                destination.write(rechecks.markdown(rows))
+        finally:
+            (print_json if json else rechecks.print_rechecks)(rows)
+
+    rows = recheck.recheck(
+        *(kernel, table, todo),
+        update=update,
+        tolerance=tolerance,
+        target=target,
+        space=chosen,
+        dtype=dtype,
+        layout=layout,
+        budget=limit,
+        isolate=isolate,
+        show=show,
+    )
+    if failed := sum(not row.passes for row in rows):
+        raise TuningError(f"{failed} of {len(rows)} winners in {table} do not pass")
