@@ -68,7 +68,7 @@ def _unaligned_loads(compiled: CompiledLaunch) -> str | None:
     needed = [name for name, each in zip(suspects, widths, strict=True) if each < widest]
     faults = (_misalignment(name, compiled.launch.arguments[name]) for name in needed or suspects)
     return (
-        f"{compiled.figures.kernel} loads {width} bytes a thread, because {', and '.join(faults)}. "
+        f"{compiled.figures.kernel} loads {width} bytes a thread, because {' and '.join(faults)}. "
         f"Compiled as if aligned, it loads {widest}."
     )
 

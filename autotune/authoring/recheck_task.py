@@ -16,7 +16,6 @@ from autotune.authoring.updates import update_for
 from autotune.authoring.winners import ShippedWinner, contenders
 from autotune.errors import DeviceLost, InputError, TuningError
 from autotune.inputs.shape import Shape
-from autotune.runtime.fallback import first_that_fits
 from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.targets import INTERPRETER
@@ -72,10 +71,8 @@ class RecheckTask(AuthoringTask[ShapeRecheck]):
             """Checked before the workload launches it, since it may crash."""
             found.called.add(bound.tunable.name)
             winner = ShippedWinner(bound, self.shipped)
-            (winner.check if self.target is None else winner.compile)()
             winners.extend([winner] * (self.are_named or winner.record is not None))
-            point = next(iter(winner.usable), None)
-            if (point := point or first_that_fits(bound, [bound.domain.start.data])) is None:
+            if (point := winner.check()) is None:
                 raise Stop
             return TunedCall(bound, point)
 
@@ -101,9 +98,7 @@ class RecheckTask(AuthoringTask[ShapeRecheck]):
             **self.labels(shape, winner.bound.tunable.name),
             table=str(self.table),
             key=winner.lookup.problem.key,
-            config=winner.points[0].data
-            if winner.points
-            else winner.result and winner.result.config,
+            config=winner.config,
             status=winner.status,
             reasons=winner.reasons,
             margins=winner.margins,
@@ -120,7 +115,7 @@ class RecheckTask(AuthoringTask[ShapeRecheck]):
         found: ShapeRecheck,
     ) -> Rechecked:
         try:
-            how, record = update_for(winner, library, row.shape)
+            how, record = update_for(winner, library, self.given_for(found.shape))
         except DeviceLost:
             raise
         except TuningError as error:

@@ -3,12 +3,14 @@
 import inspect
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import structs
 
 from autotune.authoring.shortlist import is_same_call
+from autotune.errors import InputError
 from autotune.files.writing import locked, write_atomically
 from autotune.inputs.shape import Shape
 from autotune.ops.workload import Workload
@@ -96,37 +98,36 @@ def result_of(record: Record, bound: BoundCall) -> Result:
 
 def shape_of(record: Record, workload: Workload) -> Shape | None:
     """The shape for which a workload would make a record's call, if the record tells."""
-    result, parameters = record.results[0], inspect.signature(workload.function).parameters
-    known = _guessed(record) | {name.lower(): value for name, value in (result.shape or {}).items()}
-    if result.shape is None:  # It was tuned by a program's own call, or by an earlier release.
-        known |= {name.lower(): size for name, size in result.sizes.items() if type(size) is int}
-    given = {name: known[name.lower()] for name in parameters if name.lower() in known}
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        given = (result.shape or {}) | given
-    needed = {name for name, each in parameters.items() if each.default is each.empty}
-    needed -= {name for name, each in parameters.items() if each.kind is each.VAR_KEYWORD}
-    if needed - {*given, *workload.settings, "device"}:
-        return None
-    given = {name: value for name, value in given.items() if name not in workload.settings}
+    result, signature = record.results[0], inspect.signature(workload.function)
+    given = result.shape
+    if given is None:  # It was tuned by a program's own call, or by an earlier release.
+        known = {name.lower(): value for name, value in _shown_by_call(record).items()}
+        given = {
+            name: known[name.lower()] for name in signature.parameters if name.lower() in known
+        }
     sizes = {name: value for name, value in given.items() if type(value) is int}
-    return Shape(sizes, result.name or "", {n: v for n, v in given.items() if n not in sizes})
+    settings = {n: v for n, v in given.items() if n not in sizes and n not in workload.settings}
+    with suppress(InputError):
+        workload.arguments(shape := Shape(sizes, result.name or "", settings), "cuda")
+        return shape
+    return None
 
 
-def _guessed(record: Record) -> Data:
-    """What commands pass to a workload beside its sizes, as the operands show it."""
-    operands = record.problem.operands
+def _shown_by_call(record: Record) -> Data:
+    """Its sizes, and what commands pass to a workload beside them."""
+    operands, sizes = record.problem.operands, record.results[0].sizes
     dtypes = [layout.split()[0] for layout in operands.values()]
     floats = [each for each in dtypes if each in ("bfloat16", "float16")]
     floats += [each for each in dtypes if each == "float32"]
     orders = "".join("N" if "row-major" in each else "T" for each in [*operands.values()][:2])
-    batch = record.results[0].sizes.get("B", 1)
     guesses = {
         "dtype": floats[0] if floats else None,
         "layout": orders if len(orders) == 2 else None,
         "bias": "bias" in operands,
-        "batch": batch != 1 and batch,
+        "batch": sizes.get("B", 1) != 1 and sizes["B"],
     }
-    return {name: value for name, value in guesses.items() if value}
+    guessed = {name: value for name, value in guesses.items() if value}
+    return guessed | {name: size for name, size in sizes.items() if type(size) is int}
 
 
 def replace_records(path: Path, updates: Mapping[str, Record], superseded: set[str]) -> None:

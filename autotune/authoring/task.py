@@ -121,7 +121,7 @@ class AuthoringTask(TritonTask[Shape, Value]):
         return {
             "workload": self.workload_name,
             "kernel": kernel,
-            "shape": shape.sizes | shape.settings,
+            "shape": self.given_for(shape),
             "name": shape.name,
             "source": source if self.target is None else "compile-only",
             "device": target.name,

@@ -1,6 +1,7 @@
 """One shipped winner, checked on one call: it is looked up, compiled, compared and timed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from autotune.authoring.calls import TunedCall, checked, without_check
@@ -13,10 +14,12 @@ from autotune.runtime.lookup import winner_of
 from autotune.search.bench import Outcome
 from autotune.search.descent import FINALISTS
 from autotune.search.verdict import Gain
-from autotune.space.values import Point, changes, show
+from autotune.space.values import Data, Point, changes, show
 from autotune.store.records import Record
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.builder import Builder
+
+_Failures = dict[Point, Outcome | None]
 
 
 def contenders(bound: BoundCall, record: Record) -> list[Point]:
@@ -43,7 +46,9 @@ class ShippedWinner:
         self.lookup = lookup = shipped.look_up(bound, record)
         self.miss = None if lookup.point else shipped.why_missed(lookup.problem, record)
         self.points = contenders(bound, record) if record else []
-        if lookup.point and not (self.points and self._is_at_tuned_size):
+        if lookup.point and self._is_at_tuned_size and not self.points:
+            self.miss = "the space does not allow its winner for this call"
+        elif lookup.point and not self._is_at_tuned_size:
             self.points = [*dict.fromkeys([lookup.point, *self.points])]  # What serves this size.
         self.usable: list[Point] = []
         self.failure: Outcome | None = None
@@ -54,6 +59,10 @@ class ShippedWinner:
     @property
     def _is_at_tuned_size(self) -> bool:
         return self.result is not None and has_sizes_of(self.result, self.bound)
+
+    @property
+    def config(self) -> Data | None:
+        return self.points[0].data if self.points else self.result.config if self.result else None
 
     @property
     def is_from_this_gpu(self) -> bool:
@@ -68,24 +77,29 @@ class ShippedWinner:
     def library_gain(self) -> Gain | None:
         return self.result.library if self.result and self._has_margins else None
 
-    def compile(self) -> None:
-        for point, build in Builder(self.bound).build(self.points[:1]).items():
-            self._note_failures({point: build.failure})
+    def check(self) -> Point | None:
+        """Gives a config with which the workload can go on, if there is one."""
+        if self.points:
+            with self._failures_of(self.points) as (failures, doubts):
+                self.failure, self.notes = failures[self.points[0]], doubts
+                self.usable = [point for point, failure in failures.items() if failure is None]
+                if self.failure is None:
+                    call = TunedCall(replace(self.bound), self.points[0])
+                    self.launches = [each.figures for each in launches_of(call)]
+        if self.usable or (start := self.bound.domain.start) in self.points:
+            return next(iter(self.usable), None)
+        with self._failures_of([start]) as (failures, _):
+            return None if failures[start] else start
 
-    def check(self) -> None:
-        """With no reference, the runners-up are the vote."""
-        if not self.points:
+    @contextmanager
+    def _failures_of(self, points: list[Point]) -> Iterator[tuple[_Failures, list[str]]]:
+        """With the doubts about the first. Where there is no reference, the others are the vote."""
+        bound = replace(self.bound)
+        if bound.backend.device == "meta":
+            yield {p: build.failure for p, build in Builder(bound).build(points[:1]).items()}, []
             return
-        with checked(replace(self.bound), self.points, self.bound.options.isolate) as bench:
-            self._note_failures({point: bench.failure(point) for point in self.points})
-            self.notes += [] if self.failure else bench.trials.doubts(self.points[0])
-
-    def _note_failures(self, failures: dict[Point, Outcome | None]) -> None:
-        self.failure = failures[self.points[0]]
-        self.usable = [point for point, failure in failures.items() if failure is None]
-        if self.failure is None:
-            call = TunedCall(replace(self.bound), self.points[0])
-            self.launches = [each.figures for each in launches_of(call)]
+        with checked(bound, points, bound.options.isolate) as bench:
+            yield {point: bench.failure(point) for point in points}, bench.trials.doubts(points[0])
 
     def time(self, library: Callable[[], object] | None, tolerance: float) -> None:
         if self.failure or not (self.usable and self.record):

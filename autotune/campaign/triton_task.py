@@ -11,11 +11,12 @@ import torch
 from autotune.backends.current import current_backend
 from autotune.campaign.task import Gpus, Item, Task, Value
 from autotune.errors import InputError
+from autotune.inputs.shape import Shape
 from autotune.ops.workload import Workload, load_workload
 from autotune.runtime.choice import Choice
 from autotune.runtime.tuner import Tuner
 from autotune.search.descent import Round
-from autotune.space.values import show
+from autotune.space.values import Data, show
 from autotune.terminal import duration, progress
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.search import SearchOptions
@@ -48,6 +49,13 @@ class TritonTask(Task[Item, Value]):
 
     def prepare(self) -> None:
         _ = self.workload, current_backend()
+
+    def given_for(self, shape: Shape) -> Data:
+        """All that the workload is told for a shape, as the store can hold it."""
+        settings = {
+            name: value for name in ("dtype", "layout") if (value := self.options.get(name))
+        }
+        return shape.sizes | settings | shape.settings
 
     def winner_for(self, bound: BoundCall) -> Choice:
         """Stored or tuned now, and never a fallback."""

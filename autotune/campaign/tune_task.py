@@ -16,7 +16,7 @@ from autotune.ops.comparison import compare
 from autotune.runtime.choice import Choice
 from autotune.search.verdict import judge
 from autotune.space.keys import sizes_across
-from autotune.space.values import Point
+from autotune.space.values import Data, Point
 from autotune.store.records import Measurement, Problem, Result
 from autotune.store.store import Store
 from autotune.targets import INTERPRETER, Work
@@ -67,7 +67,9 @@ class TuneTask(TritonTask[Shape, list[TunedShape]]):
         library: Any = returned if is_rival else None
         shown = [e for e in chosen.values() if not only_fresh or e[1].lookup == "raced"]
         others = [shape for bound, _ in chosen.values() for shape in _across_buckets(item, bound)]
-        return [_tuned_shape(item, *entry, library) for entry in shown], others
+        return [
+            _tuned_shape(item, self.given_for(item), *entry, library) for entry in shown
+        ], others
 
 
 def _across_buckets(shape: Shape, bound: BoundCall) -> Iterator[Shape]:
@@ -80,15 +82,19 @@ def _across_buckets(shape: Shape, bound: BoundCall) -> Iterator[Shape]:
 
 
 def _tuned_shape(
-    shape: Shape, bound: BoundCall, choice: Choice, library: Callable[[], object] | None
+    shape: Shape,
+    given: Data,
+    bound: BoundCall,
+    choice: Choice,
+    library: Callable[[], object] | None,
 ) -> TunedShape:
     result = choice.result
     assert result is not None
     is_this_call = result.sizes == bound.sizes and result.config == choice.point.data
     if not is_this_call or (library is not None and result.library is None):
         result = timed_again(bound, choice, result, library)
-    given = result.shape or shape.sizes | shape.settings if is_this_call else None
-    result = structs.replace(result, name=shape.name or result.name, shape=given)
+    stored_shape = result.shape or (given if is_this_call else None)
+    result = structs.replace(result, name=shape.name or result.name, shape=stored_shape)
     if is_this_call and result != choice.result:
         with Store().editing(choice.problem) as record:
             if (

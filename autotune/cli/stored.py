@@ -33,6 +33,7 @@ def each(kind: type[Item], kernel: str | None, shape: str | None) -> Iterator[tu
         is_empty = False
         yield found
     if issubclass(kind, Record) and is_empty and kernel not in (None, RACES):
-        kernels = {item.kernel for named in (kind, *OTHER_RESULTS) for _, item in store.each(named)}
+        kernels = {record.kernel for _, record in store.each(Record)}
+        kernels |= {item.kernel for other in OTHER_RESULTS for _, item in store.each(other)}
         if kernels and kernel not in kernels:
             raise InputError(unknown("kernel", kernel, [*sorted(kernels), RACES]))
