@@ -39,18 +39,19 @@ def limits_of(compiled: CompiledLaunch, target: Target) -> Iterator[Finding]:
 
 
 def _idle_waves(figures: LaunchFigures, cu_count: int) -> str | None:
-    """A wave has one program for each CU, or as many as a CU holds if the grid is larger."""
+    """A wave is one program for each CU, or as many as the CUs hold at once."""
     programs = figures.programs
-    for per_cu in (1, figures.occupancy or 1):
-        waves = math.ceil(programs / (size := per_cu * cu_count))
-        if (waves > 1 or per_cu == 1) and programs < (1 - IDLE_SHARE) * waves * size:
-            grid = f"{figures.kernel} launches {programs:,} program{'s' * (programs != 1)}"
-            if waves == 1:
-                return f"{grid} for {cu_count} CUs. Try smaller tiles, or split the reduction."
+    grid = f"{figures.kernel} launches {programs:,} program{'s' * (programs != 1)}"
+    if programs <= cu_count:
+        advice = f"{grid} for {cu_count} CUs. Try smaller tiles, or split the reduction."
+        return advice if programs < (1 - IDLE_SHARE) * cu_count else None
+    for size in (cu_count, cu_count * (figures.occupancy or 1)):
+        waves = math.ceil(programs / size)
+        last, idle = programs - (waves - 1) * size, 1 - programs / (waves * size)
+        if idle > IDLE_SHARE and last < (1 - IDLE_SHARE) * cu_count:
             return (
-                f"{grid}, in {waves} waves of {size:,}. The last has only "
-                f"{programs - (waves - 1) * size:,}, so {1 - programs / (waves * size):.0%} of "
-                "the places are empty. Try a tile that gives whole waves."
+                f"{grid}, in {waves} waves of {size:,}. The last has only {last:,}, so {idle:.0%} "
+                "of the places are empty. Try a tile that gives whole waves."
             )
     return None
 
