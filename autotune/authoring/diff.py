@@ -166,7 +166,9 @@ class DiffTask(AuthoringTask[ShapeDiff]):
         # Where calls were fused or split, only the last ones' results correspond.
         is_paired = len(before) == len(after)
         pairs = [*zip(before, after, strict=True)] if is_paired else [(before[-1], after[-1])]
-        compared = [each for pair in pairs for each in compare_outputs(*pair)]
+        with new.in_use():
+            compared = [each for pair in pairs for each in compare_outputs(*pair).items()]
+        notes += dict.fromkeys(doubt for each in (*before, *after) for doubt in each.doubts)
         if faults := [f"{name} {fault}" for name, fault in compared if fault]:
             return structs.replace(found, outputs="differ", failure="; ".join(faults))
         if not compared:

@@ -41,7 +41,7 @@ class Lookup:
 class Shipped:
     def __init__(self, path: Path, target: Target) -> None:
         self._store, self._lookups = Store(Path(os.devnull), path), Records()
-        finished = [record for record in read_table(path).values() if record.results]
+        finished = [record for record in read_table(path).values() if record.is_tuned]
         own = {record.kernel for record in finished if is_on(record.problem, target)}
         self.records = [r for r in finished if r.kernel not in own or is_on(r.problem, target)]
         """Of each kernel: this GPU's, or all if it has none. A variant follows its problem."""

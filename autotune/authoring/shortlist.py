@@ -8,7 +8,7 @@ from autotune.search.bench import ROUND_SIZE
 from autotune.search.descent import Budget
 from autotune.space.list_domain import ListDomain
 from autotune.space.values import Data, Point
-from autotune.store.records import Problem
+from autotune.store.records import SHORTLIST, Problem
 from autotune.store.store import Store
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.problem import problem_of
@@ -24,7 +24,7 @@ def among(bound: BoundCall, configs: Iterable[Data]) -> BoundCall:
         return bound
     points += [] if bound.baseline is None or bound.is_outside(bound.baseline) else [bound.baseline]
     reasons: dict[Point, str | None] = dict.fromkeys(points)
-    domain = ListDomain(reasons, reasons, "shortlist", bound.domain.regime)
+    domain = ListDomain(reasons, reasons, SHORTLIST, bound.domain.regime)
     return replace(bound, domain=domain, tunable=bound.tunable.with_options(budget=Budget()))
 
 

@@ -33,17 +33,22 @@ def update_for(old: ShippedWinner, library: Callable[[], object] | None, shape: 
         _keep(old.record, store)
     with store.lock(problem):
         record = store.load(problem)
-        if retune := old.miss is None:
+        result = record.result_for(space, bound.baseline_data)
+        is_own = old.record is not None and old.record.problem == problem
+        is_unusable = result is not None and bound.find(result.config) is None
+        if retune := is_unusable or (is_own and old.status != "missed"):
             # Times from before the regression would give the new winner false margins.
-            record = Record(problem, [], [each for each in record.measurements if not each.us])
-        if (result := record.result_for(space, bound.baseline_data)) is None:
+            record.measurements = [each for each in record.measurements if not each.us]
+        if retune or result is None:
             Search(searched, store, record, SearchOptions(retune, on_round=show_round)).run()
             result = record.results[0]
     winner = bound.find(result.config)
     assert winner is not None
     result = timed_again(bound, Choice(winner, problem, "raced"), result, library)
-    name = old.result and old.result.name
+    name = old.result.name if old.result else None
     result = structs.replace(result, space=space, shape=shape, name=name)
+    with store.editing(problem) as stored:  # The store goes before a table, so they must agree.
+        stored.adopt(result)
     return Update(
         "carried" if is_carried else "raced", Record(problem, [result], record.measurements)
     )

@@ -36,7 +36,7 @@ class Binary:
     spills: int | None = None
     matrix_instruction: str | None = None
     load_bytes: int | None = None
-    """What a thread fetches with the commonest global load. A descriptor's copies do not count."""
+    """What a thread fetches with the commonest global load. None where TMA moves the data."""
     scaled_dot: ScaledDot | None = None
     """What became of `tl.dot_scaled`, if the kernel has it."""
     has_dot: bool = False
@@ -85,6 +85,8 @@ def _commonest(items: list[Item]) -> Item | None:
 
 
 def _load_widths(assembly: str) -> list[int]:
+    if "cp.async.bulk.tensor" in assembly:  # The few other loads would mislead.
+        return []
     return [
         *map(_load_width, _LOAD.findall(assembly)),
         *(int(count or 1) * int(bits) // 8 for count, bits in _PTX_LOAD.findall(assembly)),

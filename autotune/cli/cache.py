@@ -88,7 +88,7 @@ def export(
     def finished() -> Iterator[Record]:
         nonlocal exported
         for _, record in each(Record, kernel, shape):
-            if record.results:
+            if record.is_tuned:
                 exported += 1
                 yield record
         if not exported:

@@ -126,6 +126,7 @@ def summary_json(record: Record) -> dict[str, Any]:
         **to_builtins(record.problem),
         "version": record.problem.version,
         "date": result and result.date,
+        "is_shortlist": bool(result and result.is_shortlist),
         "config": result and result.config,
         "us": result and result.us,
         "measurements": len(record.measurements),
@@ -144,7 +145,9 @@ def print_summaries(summaries: Sequence[dict[str, Any]]) -> None:
                 summary["triton"],
                 summary["date"] and summary["date"][:16].replace("T", " "),
                 duration(summary["us"]),
-                "unfinished" if summary["config"] is None else show(summary["config"]),
+                "unfinished"
+                if summary["config"] is None
+                else show(summary["config"]) + " (of a shortlist)" * summary["is_shortlist"],
             )
             for summary in _by_version(summaries)
         ),

@@ -30,7 +30,7 @@ def _reason(choice: Choice) -> str:
     # The store now holds the search that the miss led to.
     if settings.retune():
         return "AUTOTUNE_RETUNE is set"
-    if len(store.load(problem).results) > 1:
+    if sum(not result.is_shortlist for result in store.load(problem).results) > 1:
         return "its space, list of configs or baseline has changed"
     if [step.name for step in choice.result.trajectory].count("final") > 1:
         return "its budget has grown"

@@ -12,8 +12,11 @@ OTHER_SPACE = "its space or list of configs has changed"
 
 def why_missed(problem: Problem, stored: Collection[Summary]) -> str:
     """`stored` are the kernel's records."""
-    if any(each.problem == problem and each.winner is None for each in stored):
-        return "its search never finished, or its winner was found wrong"
+    own = [each.record() for each in stored if each.problem == problem]
+    if own and not any(record and record.is_tuned for record in own):
+        return "its search never finished, or tried only a diff's shortlist"
+    if own and all(each.winner is None for each in stored if each.problem == problem):
+        return "its winner was found wrong, or is only a baseline"
     tuned = [each.problem for each in stored if each.winner is not None]
     if not tuned:
         return "the kernel has no stored winners"

@@ -24,6 +24,8 @@ from autotune.targets import INTERPRETER
 
 EMPTY = "is empty"
 CRASHES = ("aborted", "timeout")
+SHORTLIST = "shortlist"
+"""Stands for the rules in the outline of a few configs that `diff` picked from a space."""
 
 _ID_FIELDS = (
     *("kernel", "key", "regime", "operands", "constants", "code", "check", "variant"),
@@ -131,6 +133,11 @@ class Result(Struct, frozen=True):
     """The sizes and settings that a command's workload was given, so that it can run again."""
 
     @property
+    def is_shortlist(self) -> bool:
+        """Such a winner serves no ordinary call."""
+        return self.space.get("rules") == [SHORTLIST]
+
+    @property
     def knob_notes(self) -> list[str]:
         return [f"{knob} never changed the code" for knob in self.inert_knobs]
 
@@ -172,6 +179,10 @@ class Record(Struct):
     @property
     def kernel(self) -> str:
         return self.problem.kernel
+
+    @property
+    def is_tuned(self) -> bool:
+        return not all(result.is_shortlist for result in self.results)
 
     def has_sizes(self, sizes: Mapping[str, int]) -> bool:
         """Whether they are its key's, or those of a call that was tuned in its bucket."""

@@ -124,7 +124,7 @@ class Store:
     def load(self, problem: Problem) -> Record:
         """A problem's record, which is empty if neither the folder nor the table has one."""
         record = self.find(Record, Record(problem).stem) or Record(problem)
-        if not record.results and (shipped := self._table.get(problem.id)):
+        if not record.is_tuned and (shipped := self._table.get(problem.id)):
             record.merge(shipped)
         return record
 

@@ -71,8 +71,22 @@ def test_the_new_side_tries_the_old_ones_best_and_tune_still_searches_the_rest(p
     assert len(project.configs_timed(COST=1.1) | project.configs_timed(COST=0.5)) == 8
     assert row["changes"] == ["BLOCK 128 -> 64", "programs 1 -> 2"] and row["verdict"] == "faster"
     assert "8 fastest configs" in row["notes"][0]
+    assert "(of a shortlist)" in command("cache", "list").out.splitlines()[-1]
+    assert command.json("cache", "export", "table.json") == {"exported": 1}
     assert command.json("tune", RUN, "n=100", ALONE)[0]["raced"]
     assert (16, 1) in project.configs_timed(COST=1.1)
+
+
+def test_a_shortlist_in_the_store_does_not_hide_a_shipped_winner(project, command, monkeypatch):
+    project.commit()
+    project.edit("FACTOR * tl", "1.0 * FACTOR * tl")
+    command("diff", OLD, RUN, "n=60", ALONE)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("AUTOTUNE_CACHE_DIR", "elsewhere")
+        command("tune", RUN, "n=60", ALONE)
+        command("cache", "export", "table.json")
+    monkeypatch.setenv("AUTOTUNE_TABLE", "table.json")
+    assert not command.json("tune", RUN, "n=60", ALONE)[0]["raced"]
 
 
 def test_both_sides_are_timed_on_the_same_memory(project):
@@ -118,6 +132,25 @@ def test_a_renamed_output_and_a_returned_one_are_compared(project):
     assert autotune.diff(OLD, RUN, "n=60")[0].outputs == "agree"
     project.set(factor=3)
     assert autotune.diff(OLD, RUN, "n=60").verdict == "wrong"
+
+
+def test_sides_that_draw_their_inputs_in_another_order_still_get_the_same(project):
+    project.commit()
+    project.edit("    x = torch.rand", "    torch.rand(7)\n    x = torch.rand")
+    assert autotune.diff(OLD, RUN, "n=60")[0].outputs == "agree"
+    project.set(factor=3)
+    assert autotune.diff(OLD, RUN, "n=60").verdict == "wrong"
+    project.edit("torch.rand(n, device=device)", "torch.rand(n + 1, device=device)")
+    project.edit("torch.empty_like(x)", "torch.empty(n)")
+    assert "the two sides make x differently" in autotune.diff(OLD, RUN, "n=60")[0].failure
+
+
+def test_an_output_that_differs_from_run_to_run_is_not_held_against_the_new_side(project):
+    project.edit("all_kwargs())", "all_kwargs())\n    y += time.perf_counter_ns() % 99991")
+    project.edit("import torch,", "import time, torch,")
+    (found,) = autotune.diff(RUN, RUN, "n=60", budget=1)
+    assert (found.verdict, found.outputs) == ("tie", "unchecked")
+    assert "differs between two runs" in found.notes[0]
 
 
 def test_what_could_not_be_compared_is_said(project):

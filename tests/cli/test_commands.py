@@ -210,6 +210,18 @@ def test_verify_tells_misses_from_hits(cli, monkeypatch):
     assert lookups(status=0) == [("double", {"n": 128}, "hit")]
 
 
+@pytest.mark.launches
+def test_verify_says_why_a_key_missed_and_can_fail_on_it(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=":")
+    monkeypatch.setattr("triton.__version__", "3.0.0")
+    cli("tune", "mine.py:run", "n=100", "--no-isolate")
+    strict = "verify", "--fail-on-miss", "--", sys.executable, "mine.py"
+    missed = cli(*strict, status=1)
+    assert "n=128 missed because it was tuned with Triton 3.0.0, and this is 3." in missed.out
+    assert "1 of 1 lookups missed" in missed.err
+    assert "missed" not in cli(*strict).out
+
+
 def test_verify_fails_if_the_workload_does_or_tunes_nothing(cli):
     assert "used no tuned config" in cli("verify", "--", "true", status=1).err
     assert "exit status 1" in cli("verify", "--", "false", status=1).err

@@ -175,7 +175,7 @@ def test_the_start_fits_and_uses_matrix_cores_and_the_spaces_own_does_not_spill(
     probed = kernel.probe(a, w.T, c, None, 1, M, 8192, 4096, True, target=arch)
     for start in probed:
         assert start.status == "ok" and start.matrix_instruction
-        assert start.load_bytes == (16 if arch.startswith("gfx") else None)
+        assert start.load_bytes == (None if start.point.get("TMA", "none") != "none" else 16)
     # AMD tuned its configs for another kernel, and some of them spill a little in this one.
     assert probed[-1].spills == 0
 

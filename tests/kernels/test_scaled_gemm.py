@@ -80,6 +80,6 @@ def test_every_start_config_multiplies_in_fp8_and_does_not_spill(arch, dtype, in
     arguments = (a, w.T, c, None, scale, scale, M, 8192, 4096, False, False, True)
     start = scaled_gemm.probe(*arguments, target=arch, limit=1)[0]
     assert (start.status, start.spills) == ("ok", 0)
-    assert start.load_bytes == (16 if arch.startswith("gfx") else None)
+    assert start.load_bytes == (None if start.point.get("TMA", "none") != "none" else 16)
     # Triton widens fp8 for Hopper's instruction of 16 rows.
     assert instruction in start.matrix_instruction or (arch, M) == ("sm_90", 16)
