@@ -10,7 +10,7 @@ from msgspec import structs
 from autotune.authoring.calls import Stop, TunedCall, first_call, run_calls
 from autotune.authoring.margins import TOLERANCE, lead_over_library
 from autotune.authoring.results import Rechecked
-from autotune.authoring.shipped import Shipped
+from autotune.authoring.shipped import Shipped, shape_of
 from autotune.authoring.task import AuthoringTask, Wanted
 from autotune.authoring.updates import update_for
 from autotune.authoring.winners import ShippedWinner, contenders
@@ -71,7 +71,8 @@ class RecheckTask(AuthoringTask[ShapeRecheck]):
             """Checked before the workload launches it, since it may crash."""
             found.called.add(bound.tunable.name)
             winner = ShippedWinner(bound, self.shipped)
-            winners.extend([winner] * (self.are_named or winner.record is not None))
+            if self.are_named or self._is_for(shape, winner.record):
+                winners.append(winner)
             if (point := winner.check()) is None:
                 raise Stop
             return TunedCall(bound, point)
@@ -92,6 +93,10 @@ class RecheckTask(AuthoringTask[ShapeRecheck]):
                 row = self._updated(row, winner, library, found)
             found.rows.append(row)
         return found
+
+    def _is_for(self, shape: Shape, record: Record | None) -> bool:
+        """Another record's shape may lead to the same call, or to its bucket."""
+        return record is not None and (shape_of(record, self.workload) or shape).text == shape.text
 
     def _row(self, shape: Shape, winner: ShippedWinner) -> Rechecked:
         return Rechecked(

@@ -152,6 +152,14 @@ def test_a_winner_that_no_shape_reaches_does_not_pass(project, ship, command):
     assert "too small" in rows[1]["reasons"][0]
 
 
+def test_another_kernels_shapes_add_no_rows(project, ship, command):
+    project.edit('key=["n"]', 'key=["n"], buckets={"n": "pow2"}')
+    ship()
+    others = [a_record(a_problem(n=size), BLOCK=1) for size in (100, 90, 7)]
+    write_table(TABLE, [*others, *read_table(TABLE).values()])
+    assert [(row["shape"], row["status"]) for row in command.json(*RECHECK)] == [({"N": 100}, "ok")]
+
+
 def test_named_shapes_are_checked_in_place_of_the_tables(project, ship, command):
     ship()
     project.edit("def run(n, device):", "def run(length, device):\n    n = length")
