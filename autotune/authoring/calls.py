@@ -83,8 +83,8 @@ def first_call(workload: Workload, shape: Shape, backend: Backend) -> BoundCall 
 def checked(
     bound: BoundCall, points: Sequence[Point], isolate: bool = False
 ) -> Iterator[KernelBench]:
-    """A bench that has built, launched and checked some points."""
-    with KernelBench(bound).open(isolate) as bench:
+    """A bench that has built, launched and checked some points, from the host's state as it is now."""
+    with KernelBench(replace(bound)).open(isolate) as bench:
         bench.check(points)
         for arm in [*bench.arms.values()][:1]:
             arm.prepare()  # Another bench may be about to save the same tensors.

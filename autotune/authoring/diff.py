@@ -122,22 +122,27 @@ class DiffTask(AuthoringTask[ShapeDiff]):
 
     def _run(
         self, side: LoadedVersion, shape: Shape, choose: Callable[[BoundCall], TunedCall]
-    ) -> Run:
+    ) -> tuple[Run, list[Observed]]:
+        observed: list[Observed] = []
+
+        def choose_and_observe(bound: BoundCall) -> TunedCall:
+            """Before the workload's own launch, after which a clamp in place would do nothing."""
+            observed.append(self._observe(call := choose(bound)))
+            return call
+
         with side.in_use():
-            return run_calls(side.workload, shape, self.backend, choose)
+            return run_calls(side.workload, shape, self.backend, choose_and_observe), observed
 
     def examine(self, shape: Shape) -> ShapeDiff:
         old, new = self._sides
-        before = self._run(old, shape, self.tuned if self.target is None else stored_or_start)
-        with old.in_use():
-            observed = [*map(self._observe, before.calls)]
+        run, before = self._run(old, shape, self.tuned if self.target is None else stored_or_start)
         blank = ShapeDiff(
-            **self.labels(shape, before.calls[-1].bound.tunable.name),
-            old=_side(old, observed),
+            **self.labels(shape, run.calls[-1].bound.tunable.name),
+            old=_side(old, before),
             new=Side(new.name),
         )
         try:
-            return self._compare(shape, before, observed, blank)
+            return self._compare(shape, run, before, blank)
         except DeviceLost:
             raise
         except TuningError as error:
@@ -153,9 +158,9 @@ class DiffTask(AuthoringTask[ShapeDiff]):
         self, shape: Shape, run: Run, before: list[Observed], blank: ShapeDiff
     ) -> ShapeDiff:
         new, notes, old_calls = self._sides[1], list[str](), iter(run.calls)
-        new_run = self._run(new, shape, lambda b: self._choose(b, next(old_calls, None), notes))
-        with new.in_use():
-            after = [*map(self._observe, new_run.calls)]
+        new_run, after = self._run(
+            new, shape, lambda b: self._choose(b, next(old_calls, None), notes)
+        )
         found = structs.replace(blank, new=_side(new, after), notes=notes)
         tuned = {launch.kernel for launch in (*found.old.launches, *found.new.launches)}
         if untuned := sorted((run.launched | new_run.launched) - tuned):

@@ -1,7 +1,7 @@
 """The launches that a config makes, with the code that each runs."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import structs
@@ -29,7 +29,7 @@ class CompiledLaunch:
 
 def launches_of(call: TunedCall) -> list[CompiledLaunch]:
     """On a device this launches the call, so a bench must be open to undo that."""
-    bound, launches = call.bound, list[Launch]()
+    bound, launches = replace(call.bound), list[Launch]()
     only_compiles = bound.backend.device == "meta"
     if only_compiles and (failure := Builder(bound).build([call.point])[call.point].failure):
         raise TuningError(f"{call.point} fails: {failure.reason}")

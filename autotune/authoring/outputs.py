@@ -115,8 +115,9 @@ def _fault(old: Output, new: Output, tolerance: float) -> str | None:
     if (wrong := differences(new, old, tolerance)).any():
         return f"differs from the old one in {describe(new.values, old.values, wrong)}"
     if None not in (old.skipped, new.skipped):
-        # New memory often holds the last right answer. Only a zero may be written unnoticed.
-        stale = old.written & ~new.written & (comparable(new.values) != 0)
+        # New memory often holds the last right answer. Zeros and NaN may be written unnoticed.
+        values = comparable(new.values)
+        stale = old.written & ~new.written & (values != 0) & values.isfinite()
         if count := int(stale.count_nonzero()):
             return f"is left unwritten in {count:,} elements that the old one writes"
     return None

@@ -84,7 +84,7 @@ class ShippedWinner:
                 self.failure, self.notes = failures[self.points[0]], doubts
                 self.usable = [point for point, failure in failures.items() if failure is None]
                 if self.failure is None:
-                    call = TunedCall(replace(self.bound), self.points[0])
+                    call = TunedCall(self.bound, self.points[0])
                     self.launches = [each.figures for each in launches_of(call)]
         if self.usable or (start := self.bound.domain.start) in self.points:
             return next(iter(self.usable), None)

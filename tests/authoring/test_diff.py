@@ -2,6 +2,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import autotune
 from tests.authoring.project import KERNEL, PRICED, RUN, WITH_REFERENCE, git
@@ -38,10 +39,11 @@ def test_the_repository_and_the_callers_imports_are_left_as_they_were(project, m
         paths = (p for p in Path().rglob("*") if p.is_file() and p.parts[0] != "store")
         return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
 
-    before, path = files(), list(sys.path)
+    before, path, generator = files(), list(sys.path), torch.get_rng_state()
     monkeypatch.setitem(sys.modules, "constants", own := type(sys)("constants"))
     assert autotune.diff(OLD, RUN, "n=60").verdict == "slower"
     assert (files(), sys.path, sys.modules["constants"]) == (before, path, own)
+    assert torch.equal(torch.get_rng_state(), generator)
 
 
 def test_a_module_that_is_imported_at_each_call_is_the_sides_own(project):
@@ -122,6 +124,18 @@ def test_an_edit_is_wrong_if_it_skips_elements_that_hold_the_right_answer_by_luc
     project.commit()
     project.edit("n), offsets < n)", "n), offsets < n - 5)")
     assert "unwritten in 5 elements" in autotune.diff(OLD, RUN, "n=60")[0].failure
+
+
+def test_a_kernel_that_works_in_place_is_compared_on_its_first_launch(project):
+    project.edit("x, torch.empty_like(x), n", "x, x, n")
+    project.edit(
+        "FACTOR * tl.load(x + offsets, offsets < n)",
+        "tl.minimum(tl.load(x + offsets, offsets < n), 1.5)",
+    )
+    project.commit()
+    assert autotune.diff(OLD, RUN, "n=60")[0].outputs == "agree"
+    project.edit("1.5", "1.6")
+    assert autotune.diff(OLD, RUN, "n=60").verdict == "wrong"
 
 
 def test_a_renamed_output_and_a_returned_one_are_compared(project):
