@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -61,6 +62,10 @@ class Backend(ABC):
         """A function that another process can call to get the kernel, with its grid bound."""
         source = triton_api.specialise(launch)
         return partial(triton_api.load, source, launch.extent) if source else None
+
+    def prepare_launches(self, source: Source) -> Future[None] | None:
+        """Begin what a first launch needs besides its binary, if it needs anything."""
+        return None
 
     def attach(self) -> None:  # noqa: B027
         """Make this the device of a new process."""

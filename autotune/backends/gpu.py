@@ -4,7 +4,9 @@ import functools
 import gc
 import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 
@@ -14,8 +16,12 @@ import triton
 from autotune.backends import flush, triton_api
 from autotune.backends.backend import Backend
 from autotune.backends.timing import Arm, EventTimer, GraphTimer, Timer
+from autotune.backends.triton_api import Source
 from autotune.errors import one_line
 from autotune.targets import family_of
+
+_BUILDERS = ThreadPoolExecutor(thread_name_prefix="autotune")
+_LAUNCHERS: dict[Hashable, Future[None]] = {}
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,14 @@ class Gpu(Backend):
     def new_graph_timer(self, calls: int, is_warm: bool = False) -> Timer:
         events = _event_timer(lambda: None) if is_warm else self.new_timer()
         return GraphTimer(events, _graphs_at(self.index).capture, calls, is_warm)
+
+    def prepare_launches(self, source: Source) -> Future[None] | None:
+        signature = (*source.signature.values(),)
+        # The launcher of a kernel that takes a descriptor depends on its compiled code.
+        if signature not in _LAUNCHERS and "tensordesc" not in str(signature):
+            with suppress(RuntimeError):  # No thread starts while Python exits.
+                _LAUNCHERS[signature] = _BUILDERS.submit(triton_api.build_launcher, source)
+        return _LAUNCHERS.get(signature)
 
     def attach(self) -> None:
         torch.cuda.set_device(self.index)

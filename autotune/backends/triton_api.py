@@ -17,7 +17,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import triton
@@ -101,6 +101,17 @@ def load(source: Source, grid: tuple[int, ...]) -> Any:
     if source.id not in _loaded:
         _loaded[source.id] = source.compile()
     return _loaded[source.id][grid]
+
+
+def build_launcher(source: Source) -> None:
+    """Put the C extension that launches a kernel in Triton's cache. Triton 3.6 makes one for each
+    signature, which takes as long as compiling a small kernel.
+    """
+    unbuilt = SimpleNamespace(
+        fn=source.kernel, signature=source.signature, constants=source.constants
+    )
+    with suppress(Exception):  # Once it is built, Triton asks for more than a source can tell.
+        driver.active.launcher_cls(unbuilt, SimpleNamespace(**source.options))
 
 
 def specialise(launch: Launch) -> Source | None:

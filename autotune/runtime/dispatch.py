@@ -117,7 +117,7 @@ class Dispatcher:
         if answer.choice is not None and answer.choice.flaws:
             launch = watched(launch, tunable, answer.choice, self._dispatch_afresh)
         known = config, launch, self._attributes.watch(entry, config)
-        if answer.lasts:
+        if answer.lasts and not (answer.choice and answer.choice.is_deferred):
             _remember(self._repeated, signature, _remember(self._alike, likeness, known))
         return known
 
@@ -126,17 +126,22 @@ class Dispatcher:
         if entry.is_pinned:
             pinned = self.tunable.as_called(entry.config, call)
             return Answer(self.tunable.candidate(pinned, backend.target))
-        how = SearchOptions(retune=entry.cleared is not None, stale_until=entry.cleared)
         try:
-            answer = self.tuner.serve(self.tunable, call, backend, how)
+            answer = self.tuner.serve(self.tunable, call, backend, self._search_options(entry))
         except TuningError as error:
             raise also_tritons(error) from None
+        self._publish(answer, entry)
+        return answer
+
+    def _search_options(self, entry: Entry) -> SearchOptions:
+        return SearchOptions(retune=entry.cleared is not None, stale_until=entry.cleared)
+
+    def _publish(self, answer: Answer, entry: Entry) -> None:
         is_new_key = entry.config is None
         if answer.lasts:
             self._attributes.publish(entry, answer.candidate.config)
         if (choice := answer.choice) and choice.result and (is_new_key or choice.lookup == "raced"):
             self._show_timings(answer, entry, choice.result.seconds, choice.lookup == "hit")
-        return answer
 
     def _show_timings(self, answer: Answer, entry: Entry, seconds: float, is_hit: bool) -> None:
         owner = self.owner

@@ -34,7 +34,7 @@ _MOST_VARIANTS = 64
 _PROCESS_BEGAN = now()
 
 # One search at a time: two would share the GPU and spoil each other's times.
-_SEARCHING = threading.RLock()
+SEARCHING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,14 @@ class Tuner:
             if self._is_suspect(tunable, domain.start):
                 _refuse_if_wrong(bound, domain.start)
             return Answer(bound.candidate(domain.start))
+        return self.answer(bound, how)
+
+    def answer(self, bound: BoundCall, how: SearchOptions) -> Answer:
         choice = self.choose(bound, how)
-        self._key_warnings.see(call, choice.problem, was_tuned=choice.lookup == "raced")
+        self._key_warnings.see(bound.call, choice.problem, was_tuned=choice.lookup == "raced")
         if choice.lookup == "raced" and choice.result is not None:
-            _announce(tunable, choice.problem, choice.result)
-        lasts = choice.result is not None or not backend.is_capturing()
+            _announce(bound.tunable, choice.problem, choice.result)
+        lasts = choice.result is not None or not bound.backend.is_capturing()
         timings = partial(timings_of, bound, self.record_of(choice))
         return Answer(bound.candidate(choice.point), lasts, choice, timings)
 
@@ -97,7 +100,9 @@ class Tuner:
     def choose(self, bound: BoundCall, how: SearchOptions) -> Choice:
         choice = self._choose_in_bucket(bound, how)
         problem = choice.problem
-        note_use(Use(problem.kernel, problem.key, problem.device, choice.lookup, choice.point.data))
+        use = Use(problem.kernel, problem.key, problem.device, choice.lookup, choice.point.data)
+        if not choice.is_deferred:
+            note_use(use)
         return choice
 
     def _choose_in_bucket(self, bound: BoundCall, how: SearchOptions) -> Choice:
@@ -153,7 +158,9 @@ class Tuner:
                 return first_that_passes(bound, unchecked, record)
         elif found is not None or barred:
             return found or self._fallbacks.serve(bound, problem, store, str(barred))
-        with _SEARCHING, store.lock(problem):
+        elif not retune and (point := how.defer(bound, problem)):
+            return Choice(point, problem, "deferred")
+        with SEARCHING, store.lock(problem):
             found = records.look_up(bound, problem, store, stale_until, may_tune=True)
             if found is not None and found != unchecked:
                 return found  # Another thread or process tuned it while this one waited.

@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -67,7 +68,7 @@ class Builder:
         """
 
         def is_enough(point: Point) -> bool:
-            return self._is_compiled(point) or (point != points[0] and time.monotonic() >= deadline)
+            return self.is_compiled(point) or (point != points[0] and time.monotonic() >= deadline)
 
         sources = self._sources(points)
         if deadline == math.inf:  # All will be compiled. A slow one that starts last ends late.
@@ -75,7 +76,7 @@ class Builder:
         for point in dict.fromkeys(points):
             if not is_enough(point):
                 POOL.compile(sources, self._lds_bytes, partial(is_enough, point), self._recompile)
-            if self._is_compiled(point):
+            if self.is_compiled(point):
                 if point not in self.builds:
                     self.builds[point] = self._finish(point, self._traced[point])
                 yield point, self.builds[point]
@@ -86,20 +87,41 @@ class Builder:
         """Wait until the first point and `count` in all are compiled, and return all that are."""
 
         def is_enough() -> bool:
-            ready = [*filter(self._is_compiled, points)]
+            ready = [*filter(self.is_compiled, points)]
             is_time = len(ready) >= count or time.monotonic() >= deadline
             return is_time and ready[:1] == [*points[:1]]
 
-        POOL.compile(self._sources(points), self._lds_bytes, is_enough, self._recompile)
+        self.compile_until(points, is_enough)
         if time.monotonic() >= deadline:
             POOL.cancel()
-        return [*filter(self._is_compiled, points)]
+        return [*filter(self.is_compiled, points)]
+
+    def compile_until(self, points: Sequence[Point], is_enough: Callable[[], bool]) -> None:
+        POOL.compile(self._sources(points), self._lds_bytes, is_enough, self._recompile)
+
+    def compile_in_background(self, points: Sequence[Point]) -> None:
+        sources = sorted(self._sources(points), key=_compile_cost, reverse=True)
+        POOL.compile_in_background(sources, self._lds_bytes)
+
+    def compile_cost(self, point: Point) -> float:
+        return max(map(_compile_cost, self.trace(point).trace.sources), default=0)
 
     def _sources(self, points: Sequence[Point]) -> list[Source]:
+        """Of points that are about to be compiled."""
+        for point in points:
+            self._preparations(point)
         return [source for point in points for source in self.trace(point).trace.sources]
 
-    def _is_compiled(self, point: Point) -> bool:
+    def is_compiled(self, point: Point) -> bool:
         return all(source.id in POOL.compiled for source in self.trace(point).trace.sources)
+
+    def is_ready(self, point: Point) -> bool:
+        """Whether building it would wait for nothing."""
+        return self.is_compiled(point) and all(each.done() for each in self._preparations(point))
+
+    def _preparations(self, point: Point) -> list[Future[None]]:
+        sources = self.trace(point).trace.sources
+        return [*filter(None, map(self._bound.backend.prepare_launches, sources))]
 
     def trace(self, point: Point) -> Build:
         """A build as far as it gets without compiling."""
@@ -134,6 +156,7 @@ class Builder:
         return made if isinstance(made, Outcome) else None
 
     def _finish(self, point: Point, build: Build) -> Build:
+        wait(self._preparations(point))
         made = [*map(self._compiled, build.trace.code)]
         failure = next(filter(None, map(self._failure, made)), build.failure)
         build = replace(build, binaries=[m for m in made if isinstance(m, Binary)], failure=failure)

@@ -39,7 +39,7 @@ class IsolatedInterpreter(Interpreter):
     can_isolate = True
 
 
-class _PriceList(Timer):
+class PriceList(Timer):
     name, sweep_samples, confirm_samples = "price list", 3, 11
 
     def __init__(self, price):
@@ -60,7 +60,7 @@ class PricedInterpreter(Interpreter):
     price: Callable = lambda arguments, is_warm: 10.0
 
     def new_graph_timer(self, calls, is_warm=False):
-        return _PriceList(partial(self.price, is_warm=is_warm))
+        return PriceList(partial(self.price, is_warm=is_warm))
 
 
 def priced_mi355(price):
