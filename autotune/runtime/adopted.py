@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import compiler
 
-from autotune.backends import triton_api
+from autotune.backends import triton_api, wrapped_timer
 from autotune.backends.current import current_backend
 from autotune.errors import DeviceLost, InputError, one_line, without_advice
 from autotune.runtime import summary
@@ -80,6 +80,7 @@ def _kernel_of(tuner: Any) -> Kernel:
         raise InputError(f"its tuner has a {replaced[0]} of its own")
     pruning = {"early_config_prune": tuner.early_config_prune, "perf_model": tuner.perf_model}
     pruning = {name: function for name, function in pruning.items() if function}
+    timer = triton_api.given_timer(tuner)
     options = Options(
         configs=list(tuner.configs),
         key=list(tuner.keys),
@@ -88,7 +89,7 @@ def _kernel_of(tuner: Any) -> Kernel:
         restore_value=tuner.restore_value,
         pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
         post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
-        do_bench=triton_api.given_timer(tuner),
+        do_bench=None if wrapped_timer.wraps_default(timer) else timer,
     )
     kernel = Kernel(tuner.fn, options)
     if not triton_api.is_launchable(kernel.kernel):
@@ -139,7 +140,7 @@ class _Adopted(Dispatcher):
         for name in options.reset_to_zero if is_first and not options.pre_hook else ():
             if name in call.tensors:
                 call.tensors[name].detach().zero_()
-        answer = super()._answer(call, entry)
+        answer = self._inside_timer(functools.partial(super()._answer, call, entry))
         if is_first and options.pre_hook:
             arguments = self.tunable.hook_arguments(call.args, call.kwargs, answer.candidate)
             options.pre_hook(arguments, reset_only=True)
@@ -149,9 +150,15 @@ class _Adopted(Dispatcher):
         how = super()._search_options(entry)
 
         def search(bound: BoundCall) -> None:
-            self._publish(self.tuner.answer(bound, how), entry)
+            self._publish(self._inside_timer(lambda: self.tuner.answer(bound, how)), entry)
 
         return replace(how, defer=functools.partial(DEFERRED.defer, search=search))
+
+    def _inside_timer(self, work: Callable[[], Answer]) -> Answer:
+        timer = triton_api.given_timer(self.owner)
+        if timer is None or self.tunable.options.do_bench is not None:
+            return work()
+        return wrapped_timer.run_inside(timer, work)
 
     def _publish(self, answer: Answer, entry: Entry) -> None:
         super()._publish(answer, entry)

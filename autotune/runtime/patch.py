@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -65,6 +65,7 @@ def _install(tuner_class: Any) -> Callable[[], None]:
             return tritons_run(tuner, *args, **kwargs)
         nonlocal launch
         if launch is None:
+            _start_compiling_if_new(tuner.base_fn.__name__)
             from autotune.runtime.adopted import launch
         return launch(tuner, tritons_run, args, kwargs)
 
@@ -80,6 +81,17 @@ def _install(tuner_class: Any) -> Callable[[], None]:
         tuner_class.run = run
     _users += 1
     return uninstall
+
+
+def _start_compiling_if_new(kernel: str) -> None:
+    """The compile server then starts up while this process loads the rest."""
+    from autotune import settings
+    from autotune.backends.helpers import start_helpers
+    from autotune.store.store import Store
+
+    with suppress(Exception):  # The launch will say what is wrong.
+        if not (settings.frozen() or Store().summaries(kernel)):
+            start_helpers(isolate=False)
 
 
 class _ImportHook:

@@ -156,7 +156,7 @@ def test_a_config_that_fails_is_timed_as_infinite():
     @triton.jit
     def wide(x, y, n, BLOCK: tl.constexpr):
         tl.static_assert(BLOCK > 32)
-        double(x, y, n, BLOCK)
+        double(x, y, n, BLOCK, "")
 
     kernel = autotune(blocks(32, 64), **Clock().options)(wide)
     assert block_for(kernel, 100) == 64

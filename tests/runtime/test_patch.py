@@ -116,6 +116,23 @@ def test_verify_sees_a_frozen_program_hit_a_table_and_miss_it(library, cli):
 
 
 @pytest.mark.launches
+@pytest.mark.parametrize("own_timer", [None, lambda launch, quantiles: [(launch() and 0) or 1.0]])
+def test_a_wrapper_of_tritons_default_timer_runs_once_around_ours(own_timer):
+    records_seen = []
+
+    def wrapper(launch, quantiles):
+        timer = own_timer or triton.runtime.driver.active.get_benchmarker()
+        answer = timer(launch, quantiles=quantiles)
+        records_seen.append(len(stored()))
+        return answer
+
+    with patch_triton():
+        assert doubled(triton.autotune(blocks(32, 64), ["n"], do_bench=wrapper)(double))
+    assert (stored()[0].problem.timer == "do_bench") == bool(own_timer)
+    assert len(records_seen) > 2 if own_timer else records_seen == [0, 1]
+
+
+@pytest.mark.launches
 def test_the_patch_ends_with_its_block():
     kernel = triton.autotune(blocks(32, 64), ["n"], **Clock().options)(double)
     before = triton.runtime.Autotuner.run, dict(os.environ)
