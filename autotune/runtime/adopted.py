@@ -1,20 +1,24 @@
 """Launches of Triton's own `Autotuner` under the patch."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import compiler
 
-from autotune.backends import triton_api
+from autotune.backends import triton_api, wrapped_timer
 from autotune.backends.current import current_backend
 from autotune.errors import DeviceLost, InputError, one_line, without_advice
 from autotune.runtime import summary
 from autotune.runtime.attributes import Entry
+from autotune.runtime.deferred import DEFERRED
 from autotune.runtime.dispatch import Dispatcher, Known
 from autotune.runtime.tuner import Answer
 from autotune.store.usage import Use, note_use
+from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.options import Options
+from autotune.tuning.search import SearchOptions
 from autotune.tuning.tunable import Call, Kernel
 
 _ADOPTED = "_autotune_dispatcher"
@@ -76,6 +80,7 @@ def _kernel_of(tuner: Any) -> Kernel:
         raise InputError(f"its tuner has a {replaced[0]} of its own")
     pruning = {"early_config_prune": tuner.early_config_prune, "perf_model": tuner.perf_model}
     pruning = {name: function for name, function in pruning.items() if function}
+    timer = triton_api.given_timer(tuner)
     options = Options(
         configs=list(tuner.configs),
         key=list(tuner.keys),
@@ -84,7 +89,7 @@ def _kernel_of(tuner: Any) -> Kernel:
         restore_value=tuner.restore_value,
         pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
         post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
-        do_bench=triton_api.given_timer(tuner),
+        do_bench=None if wrapped_timer.wraps_default(timer) else timer,
     )
     kernel = Kernel(tuner.fn, options)
     if not triton_api.is_launchable(kernel.kernel):
@@ -92,6 +97,28 @@ def _kernel_of(tuner: Any) -> Kernel:
     if kernel.has_inner_tuner:
         raise InputError("it wraps another tuner")
     return kernel
+
+
+class _DeferredTimings(Mapping[Any, list[float]]):
+    """A tuner's `configs_timings`, which are taken when the program reads them."""
+
+    def __init__(self, tuner: Any) -> None:
+        self._tuner = tuner
+
+    @functools.cached_property
+    def _timings(self) -> Mapping[Any, list[float]]:
+        DEFERRED.finish()
+        taken = self._tuner.configs_timings
+        return {} if isinstance(taken, _DeferredTimings) else taken
+
+    def __getitem__(self, config: Any) -> list[float]:
+        return self._timings[config]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._timings)
+
+    def __len__(self) -> int:
+        return len(self._timings)
 
 
 class _Adopted(Dispatcher):
@@ -113,15 +140,32 @@ class _Adopted(Dispatcher):
         for name in options.reset_to_zero if is_first and not options.pre_hook else ():
             if name in call.tensors:
                 call.tensors[name].detach().zero_()
-        answer = super()._answer(call, entry)
+        answer = self._inside_timer(functools.partial(super()._answer, call, entry))
         if is_first and options.pre_hook:
             arguments = self.tunable.hook_arguments(call.args, call.kwargs, answer.candidate)
             options.pre_hook(arguments, reset_only=True)
-        self._note(answer)
         return answer
 
-    def _note(self, answer: Answer) -> None:
+    def _search_options(self, entry: Entry) -> SearchOptions:
+        how = super()._search_options(entry)
+
+        def search(bound: BoundCall) -> None:
+            self._publish(self._inside_timer(lambda: self.tuner.answer(bound, how)), entry)
+
+        return replace(how, defer=functools.partial(DEFERRED.defer, search=search))
+
+    def _inside_timer(self, work: Callable[[], Answer]) -> Answer:
+        timer = triton_api.given_timer(self.owner)
+        if timer is None or self.tunable.options.do_bench is not None:
+            return work()
+        return wrapped_timer.run_inside(timer, work)
+
+    def _publish(self, answer: Answer, entry: Entry) -> None:
+        super()._publish(answer, entry)
         if (choice := answer.choice) is None:
+            return
+        if choice.is_deferred:
+            self.owner.configs_timings, self.owner.bench_time = _DeferredTimings(self.owner), 0.0
             return
         details: dict[str, object] = {"problem": choice.problem.id}
         if choice.lookup == "raced" and (result := choice.result):
