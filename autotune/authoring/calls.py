@@ -83,7 +83,7 @@ def first_call(workload: Workload, shape: Shape, backend: Backend) -> BoundCall 
 def checked(
     bound: BoundCall, points: Sequence[Point], isolate: bool = False
 ) -> Iterator[KernelBench]:
-    """A bench that has built, launched and checked some points, from the host's state as it is now."""
+    """A bench that has checked some points. It restores the host's state as that is now."""
     with KernelBench(replace(bound)).open(isolate) as bench:
         bench.check(points)
         for arm in [*bench.arms.values()][:1]:
