@@ -68,7 +68,7 @@ class PricedSingly(PricedInterpreter):
     """Single launches are priced too, as `price(arguments)`."""
 
     def new_timer(self):
-        return _PriceList(self.price)
+        return PriceList(self.price)
 
 
 def priced_mi355(price, kind=PricedInterpreter):
