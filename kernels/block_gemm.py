@@ -65,6 +65,7 @@ def block_reference(
     buckets={"M": "pow2"},
     reference=block_reference,
     work=work,
+    static=True,
 )
 def block_gemm(
     x: torch.Tensor,

@@ -2,9 +2,13 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
-from autotune.kernels.gemm_kernels import _multiply_add, _spread_over_chiplets, _tile_position
+from autotune.kernels.gemm_kernels import (
+    _multiply_add,
+    _spread_over_chiplets,
+    await_earlier_kernel,
+    tile_position,
+)
 
 # Triton 3.6's interpreter has no `dot_scaled`.
 _DECODE_MXFP4 = tl.constexpr(triton.knobs.runtime.interpret)
@@ -89,12 +93,11 @@ def block_scaled_gemm(
     `width`, `STEP` and `SCALE_WIDTH` count bytes along K. A scale of `a` covers `SCALE_M` rows,
     and one of `b` covers `SCALE_N`. Operands of uint8 are MXFP4.
     """
-    if OVERLAP:
-        gdc_launch_dependents()
+    await_earlier_kernel(OVERLAP)
     tile, split = tl.program_id(0), tl.program_id(1)
     if CHIPLETS > 1:
         tile = _spread_over_chiplets(tile, tl.num_programs(0), CHIPLETS)
-    tile_m, tile_n = _tile_position(tile, tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), group_m)
+    tile_m, tile_n = tile_position(tile, tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), group_m)
     row, column = tile_m.to(INDEX) * BLOCK_M, tile_n.to(INDEX) * BLOCK_N
     first = split.to(INDEX) * steps_per_split * STEP
     last = tl.minimum(first + steps_per_split.to(INDEX) * STEP, width)

@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 
 from autotune.backends.current import current_target
 from autotune.errors import InputError
 from autotune.kernels.block_kernels import block_scaled_gemm
 from autotune.kernels.gemm import DTYPES
-from autotune.kernels.gemm_kernels import sum_splits
-from autotune.kernels.gemm_launch import _extent, output_for
+from autotune.kernels.gemm_launch import output_for
+from autotune.kernels.product import cdiv, index_type, launch_sum, overlap_options
 from autotune.kernels.quantisation import Block
 from autotune.targets import KNOBS, Work
 
@@ -60,20 +59,18 @@ def work(
 
 def launch(x: Operand, w: Operand, out: torch.Tensor, K: int, config: triton.Config) -> None:
     knobs, target = _DEFAULT_KNOBS | config.all_kwargs(), current_target()
-    steps = triton.cdiv(K, knobs["BLOCK_K"])
-    steps_per_split = triton.cdiv(steps, knobs["SPLIT_K"])
-    splits = triton.cdiv(steps, steps_per_split)
+    steps = cdiv(K, knobs["BLOCK_K"])
+    steps_per_split = cdiv(steps, knobs["SPLIT_K"])
+    splits = cdiv(steps, steps_per_split)
     sums = out.new_empty(splits, *out.shape, dtype=torch.float32) if splits > 1 else out[None]
-    index = tl.int64 if max(map(_extent, (*x[:2], *w[:2], out, sums))) >= 2**31 else tl.int32
-    overlap = splits > 1 and target.overlaps_launches
 
     # Hopper's fp8 instruction has 64 rows, so a small batch is best made its columns.
     sides = [(x, knobs["BLOCK_M"], ""), (w, knobs["BLOCK_N"], knobs["cache_modifier"])]
     (a, block_m, a_cache), (b, block_n, b_cache) = sides[::-1] if knobs["SWAP"] else sides
     c = sums.mT if knobs["SWAP"] else sums
     tensors, (_, M, N), width = (*a[:2], *b[:2], c), c.shape, x.values.shape[1]
-    tiles_m = triton.cdiv(M, block_m)
-    block_scaled_gemm[tiles_m * triton.cdiv(N, block_n), splits](
+    tiles_m = cdiv(M, block_m)
+    block_scaled_gemm[tiles_m * cdiv(N, block_n), splits](
         *(*tensors, *(tensor.stride() for tensor in tensors), M, N, width),
         *(steps_per_split, min(knobs["GROUP_M"], tiles_m)),
         BLOCK_M=block_m,
@@ -86,19 +83,10 @@ def launch(x: Operand, w: Operand, out: torch.Tensor, K: int, config: triton.Con
         B_CACHE=b_cache,
         SCALE_STAGES=knobs["num_stages"] if knobs["SCALES_AHEAD"] else None,
         EVEN_K=K % knobs["BLOCK_K"] == 0,
-        INDEX=index,
+        INDEX=index_type(*x[:2], *w[:2], out, sums),
         CHIPLETS=target.chiplets,
-        OVERLAP=overlap,
+        **overlap_options(),
         **{name: knobs[name] for name in knobs if name in KNOBS},
     )
     if splits > 1:
-        _launch_sum(sums, out, index, overlap)
-
-
-def _launch_sum(sums: torch.Tensor, out: torch.Tensor, index: tl.dtype, overlap: bool) -> None:
-    (splits, M, N), block = sums.shape, 256
-    sum_splits[M * triton.cdiv(N, block),](
-        *(sums, out, M, M, N, None, *out.stride(), splits, triton.next_power_of_2(splits)),
-        *(block, index, overlap),
-        **({"launch_pdl": True} if overlap else {}),
-    )
+        launch_sum(sums, out, splits, len(out))

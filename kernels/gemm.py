@@ -51,6 +51,7 @@ def reference(
     buckets={"B": "pow2", "M": "pow2"},
     reference=reference,
     work=work,
+    static=True,
 )
 def gemm(
     a: torch.Tensor,

@@ -12,6 +12,14 @@ _WIDEN_OPERANDS = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
+def await_earlier_kernel(OVERLAP: tl.constexpr) -> None:
+    """An overlapped kernel starts early, and must touch no memory until this returns."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
 def _spread_over_chiplets(
     program: tl.tensor, programs: tl.tensor, CHIPLETS: tl.constexpr
 ) -> tl.tensor:
@@ -23,7 +31,7 @@ def _spread_over_chiplets(
 
 
 @triton.jit
-def _tile_position(
+def tile_position(
     tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, group_m: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Walk down `group_m` rows of tiles before moving right, so that B's tiles are reused."""
@@ -40,6 +48,18 @@ def _multiply_add(
     if _WIDEN_OPERANDS:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, max_num_imprecise_acc=EXACT_EVERY)
+
+
+@triton.jit
+def _load_tile(
+    tile: tl.tensor,
+    is_inside: tl.tensor,
+    is_within_k: tl.tensor,
+    EVEN_K: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> tl.tensor:
+    mask = is_inside if EVEN_K else is_inside & is_within_k
+    return tl.load(tile, mask, other=0.0, cache_modifier=CACHE)
 
 
 @triton.jit
@@ -86,6 +106,7 @@ def pointer_gemm(
     SCALE_ROWS: tl.constexpr,
     SCALE_COLUMNS: tl.constexpr,
     EXACT_EVERY: tl.constexpr,
+    LOWER_M: tl.constexpr,
     EVEN_K: tl.constexpr,
     INDEX: tl.constexpr,
     CHIPLETS: tl.constexpr,
@@ -95,9 +116,8 @@ def pointer_gemm(
     """One tile of `a @ b` over one split of K, for any strides. Split `s` is written to `c[s]`.
 
     With no batch its strides are None, and like a bias of None they leave no trace in the code.
+    A `BLOCK_M` that is no power of two is made of two pieces, the lower of `LOWER_M` rows.
     """
-    if OVERLAP:  # The sum starts meanwhile. A fused sum would need counters kept for each stream.
-        gdc_launch_dependents()
     tile, split = tl.program_id(0), tl.program_id(1)
     if CHIPLETS > 1:
         tile = _spread_over_chiplets(tile, tl.num_programs(0), CHIPLETS)
@@ -108,34 +128,44 @@ def pointer_gemm(
         a += batch * stride_ab
         b += batch * stride_bb
         c += batch * stride_cb
-    tile_m, tile_n = _tile_position(tile, tiles_m, tiles_n, group_m)
+    tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, group_m)
     first_step = split * steps_per_split
     last_step = tl.minimum(first_step + steps_per_split, tl.cdiv(K, BLOCK_K))
 
-    rows = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(INDEX)[:, None]
+    upper_m: tl.constexpr = BLOCK_M - LOWER_M
+    rows = (tile_m * BLOCK_M + tl.arange(0, upper_m)).to(INDEX)[:, None]
     columns = (tile_n * BLOCK_N + tl.arange(0, BLOCK_N)).to(INDEX)[None, :]
     depths = tl.arange(0, BLOCK_K).to(INDEX)
+    if LOWER_M:
+        lower_rows = (tile_m * BLOCK_M + tl.arange(upper_m, BLOCK_M)).to(INDEX)[:, None]
+        lower_a = a + lower_rows * stride_am + (first_step * BLOCK_K + depths[None, :]) * stride_ak
+        lower_total = tl.zeros((LOWER_M, BLOCK_N), tl.float32)
     a += rows * stride_am + (first_step * BLOCK_K + depths[None, :]) * stride_ak
     b += columns * stride_bn + (first_step * BLOCK_K + depths[:, None]) * stride_bk
 
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    await_earlier_kernel(OVERLAP)
+    total = tl.zeros((upper_m, BLOCK_N), tl.float32)
     for step in range(first_step, last_step):
-        a_mask, b_mask = rows < M, columns < N
-        if not EVEN_K:
-            a_mask &= depths[None, :] < K - step * BLOCK_K
-            b_mask &= depths[:, None] < K - step * BLOCK_K
-        a_tile = tl.load(a, a_mask, other=0.0)
-        b_tile = tl.load(b, b_mask, other=0.0, cache_modifier=B_CACHE)
+        left = K - step * BLOCK_K
+        a_tile = _load_tile(a, rows < M, depths[None, :] < left, EVEN_K, "")
+        b_tile = _load_tile(b, columns < N, depths[:, None] < left, EVEN_K, B_CACHE)
         total = _multiply_add(a_tile, b_tile, total, EXACT_EVERY)
+        if LOWER_M:
+            lower_tile = _load_tile(lower_a, lower_rows < M, depths[None, :] < left, EVEN_K, "")
+            lower_total = _multiply_add(lower_tile, b_tile, lower_total, EXACT_EVERY)
+            lower_a += tl.cast(stride_ak, INDEX) * BLOCK_K
         a += tl.cast(stride_ak, INDEX) * BLOCK_K
         b += tl.cast(stride_bk, INDEX) * BLOCK_K
 
-    total = _scaled(total, a_scale, rows, M, SCALE_ROWS)
-    total = _scaled(total, b_scale, columns, N, SCALE_COLUMNS)
-    if bias is not None:
-        total += tl.where(split == 0, _load_along(bias, columns, N), 0.0)
-    c += split.to(INDEX) * stride_split + rows * stride_cm + columns * stride_cn
-    tl.store(c, total.to(c.dtype.element_ty), (rows < M) & (columns < N))
+    for is_lower in tl.static_range(2 if LOWER_M else 1):
+        if is_lower:
+            rows, total = lower_rows, lower_total
+        total = _scaled(total, a_scale, rows, M, SCALE_ROWS)
+        total = _scaled(total, b_scale, columns, N, SCALE_COLUMNS)
+        if bias is not None:
+            total += tl.where(split == 0, _load_along(bias, columns, N), 0.0)
+        offsets = split.to(INDEX) * stride_split + rows * stride_cm + columns * stride_cn
+        tl.store(c + offsets, total.to(c.dtype.element_ty), (rows < M) & (columns < N))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -154,15 +184,17 @@ def sum_splits(
     INDEX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Add up split-K's partial sums in a fixed order, so that results repeat bit for bit."""
+    """Add up split-K's partial sums in a fixed order, so that results repeat bit for bit.
+
+    Doing it in the GEMM's own launch would need counters that are kept for each stream.
+    """
     blocks = tl.cdiv(N, BLOCK)
     row = (tl.program_id(0) // blocks).to(INDEX)
     columns = (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)).to(INDEX)
     split = tl.arange(0, MAX_SPLITS).to(INDEX)[:, None]
     mask = (split < splits) & (columns[None, :] < N)
     offsets = (split * all_rows + row) * N
-    if OVERLAP:
-        gdc_wait()
+    await_earlier_kernel(OVERLAP)
     total = tl.sum(tl.load(partials + offsets + columns[None, :], mask, other=0.0), 0)
     if stride_cb is not None:
         c += row // M * stride_cb
@@ -170,8 +202,8 @@ def sum_splits(
     tl.store(c + row * stride_cm + columns * stride_cn, total.to(c.dtype.element_ty), columns < N)
 
 
-# On Hopper, Stream-K and warp specialisation were slower, and the latter gives NaN for some fp8
-# tiles with Triton 3.6.
+# On Hopper, Stream-K and Triton's own warp specialisation were slower, and the latter gives NaN for
+# some fp8 tiles with Triton 3.6.
 @triton.jit(do_not_specialize=["group_m"])
 def descriptor_gemm(
     a: tl.tensor_descriptor,
@@ -193,12 +225,14 @@ def descriptor_gemm(
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
     STORE_HALVES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A persistent GEMM on tensor descriptors (TMA), which pad the edges in hardware."""
+    await_earlier_kernel(OVERLAP)
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     # Flattening lets the next tile's loads overlap this tile's store.
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
-        tile_m, tile_n = _tile_position(tile, tiles_m, tiles_n, group_m)
+        tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, group_m)
         row, column = tile_m * BLOCK_M, tile_n * BLOCK_N
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(K, BLOCK_K)):

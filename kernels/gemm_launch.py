@@ -1,32 +1,29 @@
 """From a config of the bundled GEMMs to the launches that it calls for."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.backends.current import current_target
 from autotune.errors import InputError
-from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm, sum_splits
+from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm
+from autotune.kernels.product import Product as Product
+from autotune.kernels.product import (
+    as_rows,
+    cdiv,
+    index_type,
+    launch_sum,
+    overlap_options,
+    strides_of,
+)
+from autotune.kernels.warpgroup_launch import launch_warpgroups
 from autotune.targets import KNOBS, Work
 
 _DEFAULT_KNOBS = {"TMA": "none", "GROUP_M": 1, "SPLIT_K": 1, "PER_CU": 1, "cache_modifier": ""}
 _EXACT_EVERY = 128
 """Hopper sums fp8 products in about 14 bits. cuBLAS moves the sum to float32 this often."""
-
-
-class Product(NamedTuple):
-    """`c = (a * a_scale) @ (b * b_scale) + bias`. A scale has one value, or one a row or column."""
-
-    a: torch.Tensor
-    b: torch.Tensor
-    c: torch.Tensor
-    bias: torch.Tensor | None
-    a_scale: torch.Tensor | None = None
-    b_scale: torch.Tensor | None = None
-    fast_accum: bool = True
 
 
 def output_for(
@@ -57,17 +54,12 @@ def is_describable(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> bool:
 
     def fits(matrix: torch.Tensor, may_transpose: bool) -> bool:
         (pitch, step), (height, width) = matrix.stride(), matrix.shape
-        if may_transpose and step != 1:  # As `_as_rows` would, without the cost of a new tensor.
+        if may_transpose and step != 1:  # As `as_rows` would, without the cost of a new tensor.
             pitch, step, width = step, pitch, height
         aligned = (is_traced or matrix.data_ptr() % 16 == 0) and pitch * matrix.itemsize % 16 == 0
         return aligned and step == 1 and pitch >= width
 
     return c.ndim == 2 and fits(c, False) and fits(a, True) and fits(b, True)
-
-
-def _as_rows(matrix: torch.Tensor) -> torch.Tensor:
-    """A matrix, or its transpose if that is what has contiguous rows."""
-    return matrix if matrix.stride(1) == 1 else matrix.T
 
 
 def work(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, K: int) -> Work:
@@ -78,18 +70,21 @@ def work(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, K: int) -> Work:
 
 def launch(product: Product, config: triton.Config) -> None:
     knobs = _DEFAULT_KNOBS | config.all_kwargs()
+    if knobs["TMA"] == "warpgroups":
+        launch_warpgroups(product, knobs)
+        return
     *batch, M, N = product.c.shape
-    tiles_m = triton.cdiv(M, knobs["BLOCK_M"])
-    tiles = (batch[0] if batch else 1) * tiles_m * triton.cdiv(N, knobs["BLOCK_N"])
+    tiles_m = cdiv(M, knobs["BLOCK_M"])
+    tiles = (batch[0] if batch else 1) * tiles_m * cdiv(N, knobs["BLOCK_N"])
     shared = {name: knobs[name] for name in knobs if name in KNOBS or name.startswith("BLOCK_")}
+    shared |= dict(zip(("SCALE_ROWS", "SCALE_COLUMNS"), product.scales_each, strict=True))
     shared |= {
         "bias": product.bias,
         "a_scale": product.a_scale,
         "b_scale": product.b_scale,
         "group_m": min(knobs["GROUP_M"], tiles_m),
-        "SCALE_ROWS": product.a_scale is not None and product.a_scale.numel() > 1,
-        "SCALE_COLUMNS": product.b_scale is not None and product.b_scale.numel() > 1,
         "EXACT_EVERY": None if product.fast_accum else min(_EXACT_EVERY, knobs["BLOCK_K"]),
+        **overlap_options(),
     }
     if knobs["TMA"] == "none":
         _launch_pointers(product, tiles, knobs["SPLIT_K"], knobs["cache_modifier"], shared)
@@ -102,50 +97,31 @@ def _launch_pointers(
     product: Product, tiles: int, split_k: int, cache_modifier: str, shared: dict[str, Any]
 ) -> None:
     a, b, c = product[:3]
-    (M, N), K, target = c.shape[-2:], a.shape[-1], current_target()
-    steps = triton.cdiv(K, shared["BLOCK_K"])
-    steps_per_split = triton.cdiv(steps, split_k)
-    splits = triton.cdiv(steps, steps_per_split)
+    (M, N), K, block_m = c.shape[-2:], a.shape[-1], shared["BLOCK_M"]
+    steps = cdiv(K, shared["BLOCK_K"])
+    steps_per_split = cdiv(steps, split_k)
+    splits = cdiv(steps, steps_per_split)
     sums = c.new_empty(splits, *c.shape, dtype=torch.float32) if splits > 1 else c
-    index = tl.int64 if max(map(_extent, (a, b, c, sums))) >= 2**31 else tl.int32
-    overlap = splits > 1 and target.overlaps_launches
     pointer_gemm[tiles, splits](
-        *(a, b, sums, M, N, K, *_strides(a), *_strides(b)),
-        *((c.numel(), *_strides(sums[0])) if splits > 1 else (0, *_strides(c))),
+        *(a, b, sums, M, N, K, *strides_of(a), *strides_of(b)),
+        *((c.numel(), *strides_of(sums[0])) if splits > 1 else (0, *strides_of(c))),
         steps_per_split,
+        LOWER_M=block_m - (1 << block_m.bit_length() - 1),
         EVEN_K=K % shared["BLOCK_K"] == 0,
-        INDEX=index,
-        CHIPLETS=target.chiplets,
+        INDEX=index_type(a, b, c, sums),
+        CHIPLETS=current_target().chiplets,
         B_CACHE=cache_modifier,
-        OVERLAP=overlap,
         **shared,
     )
     if splits > 1:
-        block, all_rows = 256, c.numel() // N
-        sum_splits[all_rows * triton.cdiv(N, block),](
-            *(sums, c, all_rows, M, N, *_strides(c), splits),
-            MAX_SPLITS=triton.next_power_of_2(splits),
-            BLOCK=block,
-            INDEX=index,
-            OVERLAP=overlap,
-            **({"launch_pdl": True} if overlap else {}),
-        )
-
-
-def _strides(tensor: torch.Tensor) -> tuple[int | None, ...]:
-    """Along the batch, if there is one, the rows and the columns."""
-    return (None, *tensor.stride())[-3:]
-
-
-def _extent(tensor: torch.Tensor) -> int:
-    return sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        launch_sum(sums, c, splits, c.numel() // N)
 
 
 def _launch_descriptors(
     product: Product, programs: int, store_halves: bool, shared: dict[str, Any]
 ) -> None:
     def describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
-        rows = _as_rows(matrix)
+        rows = as_rows(matrix)
         return TensorDescriptor.from_tensor(rows, list(block if rows is matrix else block[::-1]))
 
     a, b, c = product[:3]

@@ -63,7 +63,12 @@ def mxfp4_reference(
 
 
 @autotune(
-    space=SPACE, key=["M", "N", "K"], buckets={"M": "pow2"}, reference=mxfp4_reference, work=work
+    space=SPACE,
+    key=["M", "N", "K"],
+    buckets={"M": "pow2"},
+    reference=mxfp4_reference,
+    work=work,
+    static=True,
 )
 def mxfp4_gemm(
     x: torch.Tensor,

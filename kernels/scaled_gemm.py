@@ -95,6 +95,7 @@ def scaled_reference(
     reference=scaled_reference,
     tolerance=2**-3,  # Fast accumulation can lose several percent over a long K.
     work=work,
+    static=True,
 )
 def scaled_gemm(
     a: torch.Tensor,

@@ -61,6 +61,8 @@ class EventTimer(Timer):
 
     _WARM_UP_SECONDS = 0.02
     _LEAST_SPIN_CYCLES, _MOST_SPIN_CYCLES = 5e4, 5e6
+    _busy_at = -math.inf
+    """When any timer last saw the GPU at work."""
 
     def __init__(
         self,
@@ -71,7 +73,6 @@ class EventTimer(Timer):
         self._new_event, self._spin, self._flush_cache = new_event, spin, flush_cache
         self._spin_cycles = self._LEAST_SPIN_CYCLES
         """How many cycles the GPU spins for while the host launches."""
-        self._busy_at = -math.inf
 
     def warm_up(self, arm: Arm) -> None:
         """For as long as the GPU may have been idle, up to a limit. It launches at least once."""
@@ -102,7 +103,7 @@ class EventTimer(Timer):
 
         def read() -> float:
             end.synchronize()
-            self._busy_at = time.perf_counter()
+            EventTimer._busy_at = time.perf_counter()
             return float(start.elapsed_time(end)) * 1e3
 
         return read

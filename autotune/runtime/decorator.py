@@ -40,6 +40,7 @@ def autotune(
     isolate: bool = False,
     work: Callable[..., Work] | None = None,
     baseline: Baseline | None = None,
+    static: bool = False,
 ) -> Callable[[Any], Any]:
     """Tune a jit kernel, or a Python function with a `config` parameter, on its first call.
 
@@ -62,6 +63,8 @@ def autotune(
             against impossible times.
         baseline: What you run today: a config, a function from the call's arguments to a config,
             or `{size: config}`. It is always timed, and stays unless the winner beats it.
+        static: Promise that a Python function's launches follow from its arguments' numbers,
+            shapes, strides and dtypes alone. A hit then repeats them without running its code.
     """
     if callable(configs) or hasattr(configs, "run"):
         raise InputError("autotune takes arguments: write @autotune(space=..., key=[...])")
@@ -79,6 +82,7 @@ def autotune(
         isolate=isolate,
         work=work,
         baseline=baseline,
+        static=static,
         prune_configs_by=prune_configs_by or {},
         reset_to_zero=_names(reset_to_zero),
         restore_value=_names(restore_value),

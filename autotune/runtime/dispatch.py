@@ -15,6 +15,7 @@ from autotune.errors import TuningError
 from autotune.runtime.attributes import Attributes, Entry
 from autotune.runtime.recheck import watched
 from autotune.runtime.signatures import Signatures, summary
+from autotune.runtime.static import recorded
 from autotune.runtime.traceable import Traceable
 from autotune.runtime.tuner import Answer, Tuner
 from autotune.tuning.dry_run import INTERCEPTOR, calls_intercepted
@@ -114,6 +115,8 @@ class Dispatcher:
         with LAUNCH_RECEIVER.set(None):  # This may be a call within another's trial.
             answer = self._answer(call, entry)
         config, launch = answer.candidate.config, tunable.launcher(answer.candidate, call)
+        if tunable.options.static and config.pre_hook is None and current_backend().compiles:
+            launch = recorded(launch, call)
         if answer.choice is not None and answer.choice.flaws:
             launch = watched(launch, tunable, answer.choice, self._dispatch_afresh)
         known = config, launch, self._attributes.watch(entry, config)
@@ -171,7 +174,7 @@ def _exact_names(tunable: Tunable) -> set[str]:
     exact = {*options.key, *tunable.constexprs, *tunable.launch_options}
     if options.space is not None:
         exact.update(*(rule.reads for rule in options.space.rules))
-    if options.prune_configs_by:
+    if options.prune_configs_by or options.static:
         exact.update(tunable.parameters)
     return exact.union(names_read(options.baseline_function, tunable.parameters))
 

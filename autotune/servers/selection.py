@@ -15,6 +15,9 @@ from autotune.space.values import Point
 from autotune.tuning.bench import FEWEST_CONFIRMATIONS, KernelBench
 
 FINALISTS = 4
+"""This many of the fastest configs are timed again, and the fastest of as many different tiles."""
+QUICK_US = 50
+"""A quicker layer gets twice the finalists, since the search is less sure of their order."""
 TIMING_US = 1.5e4
 """Slow layers get fewer samples, to keep one comparison near this long."""
 WARM_CALLS, WARM_US = 10, 500
@@ -95,7 +98,7 @@ def select_entry(
     """
     with ExitStack() as stack:
         today, held_at = _incumbents(kernel, sizes, held)
-        candidates = [*dict.fromkeys([*fastest[:FINALISTS], *today, *held_at])]
+        candidates = [*dict.fromkeys([*_finalists(fastest, us), *today, *held_at])]
         once, settings = kernel.layer.variations, []
         calls = once * max(1, min(WARM_CALLS, int(WARM_US / us)) // once)
         cold = kernel.backend.new_graph_timer(once)
@@ -114,6 +117,14 @@ def select_entry(
     entry = best if is_new else held_at[0]
     trials = [each.trial(entry, samples) for each, samples in fresh if entry in samples]
     return (best if is_new else None), trials
+
+
+def _finalists(fastest: Sequence[Point], us: float) -> list[Point]:
+    """Configs with one tile tend to lose together, at the same end of an entry's reach."""
+    count, tiles = FINALISTS * (2 if us < QUICK_US else 1), dict[object, Point]()
+    for point in fastest:
+        tiles.setdefault((point.get("BLOCK_SIZE_M"), point.get("BLOCK_SIZE_N")), point)
+    return [*fastest[:count], *[*tiles.values()][:count]]
 
 
 def _incumbents(

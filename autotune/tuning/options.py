@@ -36,6 +36,7 @@ class Options:
     isolate: bool = False
     work: Callable[..., Work] | None = None
     baseline: Baseline | None = None
+    static: bool = False
     prune_configs_by: Mapping[str, Any] = field(default_factory=dict)
     reset_to_zero: Sequence[str] = ()
     restore_value: Sequence[str] = ()

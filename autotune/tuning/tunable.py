@@ -186,6 +186,8 @@ class Kernel(Tunable):
     heuristics: dict[str, Callable[[Any], Any]]
 
     def __init__(self, fn: Any, options: Options) -> None:
+        if options.static:
+            raise InputError("static= is for a Python function; a kernel has no host code to skip")
         self.kernel = fn
         self.heuristics, self.has_inner_tuner = {}, False
         while not inspect.isfunction(self.kernel.fn):
@@ -259,6 +261,8 @@ class Function(Tunable):
             or inspect.Parameter.POSITIONAL_OR_KEYWORD in after
         ):
             raise InputError(f"{fn.__name__} must name its positional parameters, before `config`")
+        if options.static and inspect.Parameter.VAR_KEYWORD in kinds:
+            raise InputError(f"{fn.__name__} must name all its parameters to be static")
         super().__init__(fn, fn, options)
         self.parameters.remove("config")
         self.defaults.pop("config", None)

@@ -1,0 +1,68 @@
+"""What the launches of all bundled GEMM kernels share."""
+
+import operator
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from autotune.backends.current import current_target
+from autotune.kernels.gemm_kernels import sum_splits
+from autotune.space.keys import next_pow2
+
+_SUM_BLOCK = 256
+
+
+class Product(NamedTuple):
+    """`c = (a * a_scale) @ (b * b_scale) + bias`. A scale has one value, or one a row or column."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    c: torch.Tensor
+    bias: torch.Tensor | None
+    a_scale: torch.Tensor | None = None
+    b_scale: torch.Tensor | None = None
+    fast_accum: bool = True
+
+    @property
+    def scales_each(self) -> list[bool]:
+        """Whether each row has a scale of its own, and whether each column has."""
+        return [scale is not None and scale.numel() > 1 for scale in (self.a_scale, self.b_scale)]
+
+
+def cdiv(size: int, step: int) -> int:
+    """Triton's takes twenty times as long on the host."""
+    return -(-size // step)
+
+
+def as_rows(matrix: torch.Tensor) -> torch.Tensor:
+    """A matrix, or its transpose if that is what has contiguous rows."""
+    return matrix if matrix.stride(1) == 1 else matrix.T
+
+
+def strides_of(tensor: torch.Tensor) -> tuple[int | None, ...]:
+    """Along the batch, if there is one, the rows and the columns."""
+    return (None, *tensor.stride())[-3:]
+
+
+def index_type(*tensors: torch.Tensor) -> tl.dtype:
+    extents = (sum(map(operator.mul, each.shape, each.stride())) for each in tensors)
+    return tl.int64 if max(extents) >= 2**31 else tl.int32
+
+
+def overlap_options() -> dict[str, bool]:
+    """With these, a kernel is set up while the one before it ends, and waits for its results."""
+    overlaps = current_target().overlaps_launches
+    return {"OVERLAP": overlaps} | ({"launch_pdl": True} if overlaps else {})
+
+
+def launch_sum(partials: torch.Tensor, c: torch.Tensor, splits: int, rows_each: int) -> None:
+    """Add up split-K's partial sums, which begin every `rows_each` rows."""
+    M, N = c.shape[-2:]
+    sum_splits[c.numel() // N * cdiv(N, _SUM_BLOCK),](
+        *(partials, c, rows_each, M, N, *strides_of(c), splits),
+        MAX_SPLITS=next_pow2(splits),
+        BLOCK=_SUM_BLOCK,
+        INDEX=index_type(partials, c),
+        **overlap_options(),
+    )

@@ -1,0 +1,339 @@
+"""Hopper's GEMM, in Gluon: one warp loads tiles, and up to three warpgroups multiply them.
+
+It computes the transpose, `b.T @ a.T`. The matrix instruction always has 64 rows, but takes many
+numbers of columns, and it is `a`'s height that needs them: a batch has any size, and the tiles
+should fill the GPU a whole number of times. Gluon's tensors have sizes that are powers of two, so
+`a`'s tile is made of up to three pieces, such as 128 + 64 + 16, and `b`'s of blocks of 64.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from autotune.kernels.gemm_kernels import tile_position
+
+# These have other names in Triton 3.6.
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+class Plan(NamedTuple):
+    """All that is fixed when the kernel is compiled."""
+
+    block_m: gl.constexpr
+    block_k: gl.constexpr
+    warpgroups: gl.constexpr
+    blocks_each: gl.constexpr
+    """Of `b`, for each warpgroup."""
+    stages: gl.constexpr
+    store_slots: gl.constexpr
+    """How many boxes of the result each warpgroup can hold in shared memory."""
+    a_transposed: gl.constexpr
+    b_transposed: gl.constexpr
+    scale_rows: gl.constexpr
+    scale_columns: gl.constexpr
+    exact: gl.constexpr
+    """Whether each step's fp8 sum is moved to float32."""
+    mode: gl.constexpr
+
+
+@gluon.jit
+def _task(index: gl.tensor, sizes: gl.tuple, PLAN: gl.constexpr) -> gl.tuple:
+    """A tile's first row and column, its split of K, and that split's first and last steps."""
+    M, N, K, steps_per_split, _, group_m = sizes
+    block_n: gl.constexpr = 64 * PLAN.warpgroups * PLAN.blocks_each
+    tiles_m, tiles_n = gl.cdiv(M, PLAN.block_m), gl.cdiv(N, block_n)
+    split = index // (tiles_m * tiles_n)
+    tile_m, tile_n = tile_position(index % (tiles_m * tiles_n), tiles_m, tiles_n, group_m)
+    first = split * steps_per_split
+    last = gl.minimum(first + steps_per_split, gl.cdiv(K, PLAN.block_k))
+    return tile_m * PLAN.block_m, tile_n * block_n, split, first, last
+
+
+@gluon.jit
+def _load_tiles(
+    pieces: gl.tuple, b: tma.tensor_descriptor, queue: gl.tuple, sizes: gl.tuple, PLAN: gl.constexpr
+) -> None:
+    a_tiles, b_tiles, filled, emptied = queue
+    blocks: gl.constexpr = PLAN.warpgroups * PLAN.blocks_each
+    turn = 0
+    for index in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
+        row, column, _, first, last = _task(index, sizes, PLAN)
+        for step in range(first, last):
+            stage, depth = turn % PLAN.stages, step * PLAN.block_k
+            mbarrier.wait(emptied.index(stage), turn // PLAN.stages & 1 ^ 1)
+            arrival = filled.index(stage)
+            mbarrier.expect(arrival, (PLAN.block_m + 64 * blocks) * 128)
+            for block in gl.static_range(blocks):
+                left = column + 64 * block
+                corner = (left, depth) if PLAN.b_transposed else (depth, left)
+                _start_load(b, corner, arrival, b_tiles.index(stage * blocks + block))
+            top = row
+            for piece in gl.static_range(len(pieces)):
+                corner = (depth, top) if PLAN.a_transposed else (top, depth)
+                _start_load(pieces[piece], corner, arrival, a_tiles[piece].index(stage))
+                top += pieces[piece].block_shape[PLAN.a_transposed]
+            turn += 1
+
+
+@gluon.constexpr_function
+def _sum_layout(height: int, block_k: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, height, block_k // 4])
+
+
+@gluon.jit
+def _zeros(a_tiles: gl.shared_memory_descriptor, PLAN: gl.constexpr) -> gl.tensor:
+    height: gl.constexpr = a_tiles.shape[1 + PLAN.a_transposed]
+    return gl.zeros([64, height], gl.float32, _sum_layout(height, PLAN.block_k))
+
+
+@gluon.jit
+def _wait_for(products: gl.tuple, UNFINISHED: gl.constexpr) -> gl.tuple:
+    sums = hopper.warpgroup_mma_wait(UNFINISHED, products)
+    return (sums,) if len(products) == 1 else sums
+
+
+@gluon.jit
+def _release(
+    emptied: gl.shared_memory_descriptor,
+    turn: gl.tensor,
+    PLAN: gl.constexpr,
+    is_due: gl.tensor = True,
+) -> None:
+    _barrier()  # One thread arrives, for all four warps.
+    mbarrier.arrive(emptied.index(turn % PLAN.stages), pred=is_due)
+
+
+@gluon.jit
+def _start_products(
+    sums: gl.tuple,
+    queue: gl.tuple,
+    stage: gl.tensor,
+    BLOCK: gl.constexpr,
+    PLAN: gl.constexpr,
+    FROM: gl.constexpr = 0,
+) -> gl.tuple:
+    """Of one block of `b` with each piece of `a`."""
+    a_tiles, b_tiles = queue[0], queue[1]
+    left = b_tiles.index(stage * (PLAN.warpgroups * PLAN.blocks_each) + BLOCK)
+    left = left if PLAN.b_transposed else left.permute((1, 0))
+    if PLAN.mode == 2:
+        left = left.load(gl.DotOperandLayout(0, sums[0].type.layout, PLAN.block_k // 32))
+    products = ()
+    for piece in gl.static_range(len(sums)):
+        right = a_tiles[FROM + piece].index(stage)
+        right = right if PLAN.a_transposed else right.permute((1, 0))
+        total = gl.zeros_like(sums[piece]) if PLAN.exact else sums[piece]
+        if PLAN.mode == 2:
+            left = gl.convert_layout(
+                left,
+                gl.DotOperandLayout(0, total.type.layout, PLAN.block_k // 32),
+                assert_trivial=True,
+            )
+        products += (
+            hopper.warpgroup_mma(left, right, total, use_acc=not PLAN.exact, is_async=True),
+        )
+    return products
+
+
+@gluon.jit
+def _multiply_tiles(
+    queue: gl.tuple, sizes: gl.tuple, output: gl.tuple, GROUP: gl.constexpr, PLAN: gl.constexpr
+) -> None:
+    a_tiles, _, filled, emptied = queue
+    pieces: gl.constexpr = len(a_tiles)
+    first_block: gl.constexpr = GROUP * PLAN.blocks_each
+    turn = 0
+    for index in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
+        row, column, split, first, last = _task(index, sizes, PLAN)
+        sums = ()
+        for each in gl.static_range(PLAN.blocks_each * pieces):
+            sums += (_zeros(a_tiles[each % pieces], PLAN),)
+        for step in range(first, last):
+            stage = turn % PLAN.stages
+            mbarrier.wait(filled.index(stage), turn // PLAN.stages & 1)
+            new = ()
+            for block in gl.static_range(PLAN.blocks_each):
+                own = sums[block * pieces : (block + 1) * pieces]
+                if PLAN.exact:
+                    run: gl.constexpr = 1 if PLAN.mode == 0 else pieces
+                    for start in gl.static_range(0, pieces, run):
+                        parts = _wait_for(
+                            _start_products(
+                                own[start : start + run],
+                                queue,
+                                stage,
+                                first_block + block,
+                                PLAN,
+                                start,
+                            ),
+                            0,
+                        )
+                        if block == PLAN.blocks_each - 1 and start + run == pieces:
+                            _release(emptied, turn, PLAN)
+                        for piece in gl.static_range(run):
+                            new += (own[start + piece] + parts[piece],)
+                else:
+                    new += _start_products(own, queue, stage, first_block + block, PLAN)
+            if PLAN.exact:
+                sums = new
+            elif PLAN.mode > 0:
+                sums = _wait_for(new, 0)
+                _release(emptied, turn, PLAN)
+            else:
+                sums = _wait_for(new, len(new))
+                _release(emptied, turn - 1, PLAN, step > first)
+            turn += 1
+        if not PLAN.exact and PLAN.mode == 0:
+            sums = _wait_for(sums, 0)
+            _release(emptied, turn - 1, PLAN)
+        for block in gl.static_range(PLAN.blocks_each):
+            corner = row, column + 64 * (first_block + block), split
+            _store(sums[block * pieces : (block + 1) * pieces], corner, sizes, output, GROUP, PLAN)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _cut(total: gl.tensor, HEIGHT: gl.constexpr) -> gl.tuple:
+    """Into runs of `HEIGHT` rows of the result. No value leaves its thread."""
+    height: gl.constexpr = total.shape[1]
+    if height == HEIGHT:
+        return (total,)
+    else:  # noqa: RET505, as Gluon would compile both branches.
+        upper, lower = total.reshape(64, 2, height // 2).permute(0, 2, 1).split()
+        return _cut(upper, HEIGHT) + _cut(lower, HEIGHT)
+
+
+@gluon.jit
+def _along(
+    vector: gl.tensor, first: gl.tensor, size: gl.tensor, like: gl.tensor, AXIS: gl.constexpr
+) -> gl.tensor:
+    at = first + gl.arange(0, like.shape[AXIS], gl.SliceLayout(1 - AXIS, like.type.layout))
+    return gl.load(vector + at, at < size, other=0.0).to(gl.float32).expand_dims(1 - AXIS)
+
+
+@gluon.jit
+def _store(
+    sums: gl.tuple,
+    corner: gl.tuple,
+    sizes: gl.tuple,
+    output: gl.tuple,
+    GROUP: gl.constexpr,
+    PLAN: gl.constexpr,
+) -> None:
+    """One block of `b`'s columns. A split's partial sums lie below the last split's whole tiles."""
+    row, column, split = corner
+    M, N = sizes[0], sizes[1]
+    c, slots, bias, a_scale, b_scale = output
+    height: gl.constexpr = c.block_shape[0]
+    boxes = ()
+    for piece in gl.static_range(len(sums)):
+        boxes += _cut(sums[piece], height)
+    top = split * gl.cdiv(M, PLAN.block_m) * PLAN.block_m + row
+    for first in gl.static_range(0, len(boxes), PLAN.store_slots):
+        tma.store_wait(0)
+        _barrier()
+        for box in gl.static_range(first, min(first + PLAN.store_slots, len(boxes))):
+            total = boxes[box]
+            if a_scale is not None:
+                total *= (
+                    _along(a_scale, row + box * height, M, total, 1)
+                    if PLAN.scale_rows
+                    else gl.load(a_scale)
+                )
+                total *= (
+                    _along(b_scale, column, N, total, 0) if PLAN.scale_columns else gl.load(b_scale)
+                )
+            if bias is not None:
+                total += _along(bias, column, gl.where(split == 0, N, 0), total, 0)
+            slots.index(GROUP * PLAN.store_slots + box - first).store(
+                total.to(c.dtype).permute(1, 0)
+            )
+        hopper.fence_async_shared()
+        _barrier()
+        for box in gl.static_range(first, min(first + PLAN.store_slots, len(boxes))):
+            _start_store(
+                c, [top + box * height, column], slots.index(GROUP * PLAN.store_slots + box - first)
+            )
+
+
+@gluon.jit
+def _buffers(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = [COUNT, descriptor.block_shape[0], descriptor.block_shape[1]]
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit(do_not_specialize=["M", "N", "K", "steps_per_split", "tasks", "group_m"])
+def warpgroup_gemm(
+    a0: tma.tensor_descriptor,
+    a1: tma.tensor_descriptor,
+    a2: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    c: tma.tensor_descriptor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    steps_per_split: gl.tensor,
+    tasks: gl.tensor,
+    group_m: gl.tensor,
+    bias: gl.tensor,
+    a_scale: gl.tensor,
+    b_scale: gl.tensor,
+    PLAN: gl.constexpr,
+) -> None:
+    """Each program takes every so-manyth task, which is one tile over one split of K.
+
+    There is a descriptor of `a` for each piece, and None for the rest. Triton 3.6 takes no tuple.
+    """
+    pieces = (a0,) if a1 is None else (a0, a1) if a2 is None else (a0, a1, a2)
+    a_tiles = ()
+    for piece in gl.static_range(len(pieces)):
+        a_tiles += (_buffers(pieces[piece], PLAN.stages),)
+    b_tiles = _buffers(b, PLAN.stages * PLAN.warpgroups * PLAN.blocks_each)
+    filled = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(PLAN.stages):
+        mbarrier.init(filled.index(stage), count=1)
+        mbarrier.init(emptied.index(stage), count=PLAN.warpgroups)
+    hopper.fence_async_shared()
+    gdc_wait()
+    gdc_launch_dependents()
+
+    queue = a_tiles, b_tiles, filled, emptied
+    sizes = M, N, K, steps_per_split, tasks, group_m
+    output = c, _buffers(c, PLAN.warpgroups * PLAN.store_slots), bias, a_scale, b_scale
+    if PLAN.warpgroups == 1:
+        gl.warp_specialize(
+            [
+                (_multiply_tiles, (queue, sizes, output, gl.constexpr(0), PLAN)),
+                (_load_tiles, (pieces, b, queue, sizes, PLAN)),
+            ],
+            [1],
+            [40],
+        )
+    elif PLAN.warpgroups == 2:
+        gl.warp_specialize(
+            [
+                (_multiply_tiles, (queue, sizes, output, gl.constexpr(0), PLAN)),
+                (_multiply_tiles, (queue, sizes, output, gl.constexpr(1), PLAN)),
+                (_load_tiles, (pieces, b, queue, sizes, PLAN)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply_tiles, (queue, sizes, output, gl.constexpr(0), PLAN)),
+                (_multiply_tiles, (queue, sizes, output, gl.constexpr(1), PLAN)),
+                (_multiply_tiles, (queue, sizes, output, gl.constexpr(2), PLAN)),
+                (_load_tiles, (pieces, b, queue, sizes, PLAN)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

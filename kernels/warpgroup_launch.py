@@ -1,0 +1,85 @@
+"""From a tile's size to a launch of Hopper's GEMM, and a guess at which tiles are fastest."""
+
+from typing import Any
+
+import torch
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from autotune.backends.current import current_target
+from autotune.errors import InputError
+from autotune.kernels.product import Product, as_rows, cdiv, launch_sum
+from autotune.kernels.warpgroup_kernel import Plan, warpgroup_gemm
+
+STEP_BYTES = 128
+"""Of each row, along K."""
+WARPGROUPS = {64: 1, 128: 2, 192: 3, 256: 2}
+"""By the tile's width."""
+_BARRIER_BYTES = 512
+_ENOUGH_STAGES = 5
+"""With these, the rest of the shared memory is better spent on the result."""
+
+
+def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
+    a, b, c = product[:3]
+    (M, N), K, target = c.shape, a.shape[1], current_target()
+    block_m, block_n, block_k = knobs["BLOCK_M"], knobs["BLOCK_N"], STEP_BYTES // a.itemsize
+    if a.itemsize == 1 and not _is_along_k(a, b):
+        raise InputError("Hopper's fp8 instruction needs both operands to be contiguous along K")
+    steps, tiles_m = cdiv(K, block_k), cdiv(M, block_m)
+    steps_per_split = cdiv(steps, knobs["SPLIT_K"])
+    splits = cdiv(steps, steps_per_split)
+    rows = tiles_m * block_m
+    sums = c.new_empty(splits * rows, N, dtype=torch.float32) if splits > 1 else c
+
+    groups, exact, mode = WARPGROUPS[block_n], not product.fast_accum, knobs.get("MODE", 0)
+    stages, held = _share_memory(block_m, block_n, sums.itemsize, target.lds_bytes)
+    box = min(held, block_m & -block_m)
+    heights = _pieces(block_m, 128 if exact or groups == 3 else 256)
+    pieces = [_describe(a, height, block_k) for height in heights]
+    plan = (
+        *(block_m, block_k, groups, block_n // 64 // groups),
+        *(min(stages, knobs["num_stages"]), held // box),
+        *(a.stride(1) != 1, b.stride(1) != 1, *product.scales_each, exact, mode),
+    )
+    tasks = tiles_m * cdiv(N, block_n) * splits
+    warpgroup_gemm[min(tasks, target.cu_count),](
+        *(*pieces, None, None)[:3],
+        *(_describe(b, block_k, 64), _describe(sums, box, 64)),
+        *(M, N, K, steps_per_split, tasks, min(knobs["GROUP_M"], tiles_m)),
+        *(product.bias, product.a_scale, product.b_scale, Plan(*map(gl.constexpr, plan))),
+        launch_pdl=True,
+    )
+    if splits > 1:
+        launch_sum(sums, c, splits, rows)
+
+
+def _is_along_k(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.stride(1) == 1 and b.stride(1) != 1
+
+
+def _pieces(height: int, most: int) -> list[int]:
+    """Powers of two that add up to `height`. A larger one would need too many registers."""
+    rest = height % most
+    return [most] * (height // most) + [piece for piece in (128, 64, 32, 16) if rest & piece]
+
+
+def _share_memory(block_m: int, block_n: int, sum_bytes: int, lds_bytes: int) -> tuple[int, int]:
+    """The stages of loads, and the rows of its result that each warpgroup can hold."""
+
+    def stages(held: int) -> int:
+        free = lds_bytes - _BARRIER_BYTES - WARPGROUPS[block_n] * held * 64 * sum_bytes
+        return free // ((block_m + block_n) * STEP_BYTES)
+
+    options = [rows for rows in (128, 64, 32, 16) if rows <= min(block_m, 256 // sum_bytes)]
+    held = max(options, key=lambda rows: min(stages(rows), _ENOUGH_STAGES))
+    return stages(held), held
+
+
+def _describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
+    rows = as_rows(matrix)
+    shape = list(block if rows is matrix else block[::-1])
+    swizzle = min(128, shape[1] * rows.itemsize)
+    return TensorDescriptor.from_tensor(
+        rows, shape, gl.NVMMASharedLayout(swizzle, 8 * rows.itemsize, 2)
+    )
