@@ -1,17 +1,16 @@
 """A tuned bf16 and fp16 GEMM for any sizes and operand layouts, with a batch and a bias."""
 
-import math
-
 import torch
 import triton
 
 from autotune.errors import InputError
 from autotune.kernels.gemm_launch import Product, is_describable, launch, output_for, work
+from autotune.kernels.warpgroup_starts import likely_tiles
 from autotune.runtime.decorator import autotune
 from autotune.space.space import Space
 from autotune.spaces import FOLDER
 
-SPACE = Space.load(FOLDER / "gemm.yaml")
+SPACE = Space.load(FOLDER / "gemm.yaml", propose=likely_tiles)
 DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -29,11 +28,11 @@ def matmul(
         operands = " and ".join(f"{operand.dtype} on {operand.device}" for operand in (a, b))
         raise InputError(f"operands must be both bf16 or both fp16, on one device, not {operands}")
     out = output_for(a, b, out, bias, a.dtype)
-    (*batch, M, K), N = a.shape, b.shape[-1]
-    if 0 in (*batch, M, N, K):
+    (B, M, N), K = (1, *out.shape)[-3:], a.shape[-1]
+    if 0 in (B, M, N, K):
         return out.zero_() if bias is None else out.copy_(bias)
     bias = None if bias is None else bias.contiguous()
-    gemm(a, b, out, bias, math.prod(batch), M, N, K, is_describable(a, b, out))
+    gemm(a, b, out, bias, B, M, N, K, is_describable(a, b, out))
     return out
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import triton
+from torch.compiler import is_dynamo_compiling
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.backends.current import current_target
@@ -34,32 +35,42 @@ def output_for(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """`out` or a new tensor, once the shapes are known to agree."""
-    left, right = tuple(a.shape), tuple(b.shape)  # Slices of a torch.Size are slow to make.
-    is_paired = len(left) == len(right) and len(left) in (2, 3) and left[:-2] == right[:-2]
-    if not is_paired or left[-1] != right[-2]:
-        raise InputError(f"cannot multiply shapes {list(left)} and {list(right)}")
-    whole = (*left[:-1], right[-1])
-    for name, given, shape in (("out", out, whole), ("bias", bias, whole[-1:])):
-        if given is None:
-            continue
-        if (given.shape, given.dtype, given.device) != (shape, dtype, a.device):
-            raise InputError(f"{name} must be {dtype} of shape {list(shape)}, on {a.device}")
-    return a.new_empty(whole, dtype=dtype) if out is None else out
+    # All of this is on the path of every call, where each attribute of a tensor takes 0.1 us.
+    (*batch, K), right = a.shape or (None,), [*b.shape]
+    if len(batch) not in (1, 2) or right[:-1] != [*batch[:-1], K]:
+        raise InputError(f"cannot multiply shapes {list(a.shape)} and {right}")
+    if bias is not None:
+        _require("bias", bias, right[-1:], dtype, a.device)
+    if out is not None:
+        _require("out", out, [*batch, right[-1]], dtype, a.device)
+        return out
+    if dtype == a.dtype:
+        return a.new_empty(*batch, right[-1])
+    return a.new_empty(*batch, right[-1], dtype=dtype)
+
+
+def _require(
+    name: str, given: torch.Tensor, shape: list[Any], dtype: torch.dtype, device: torch.device
+) -> None:
+    if ([*given.shape], given.dtype, given.device) != (shape, dtype, device):
+        raise InputError(f"{name} must be {dtype} of shape {shape}, on {device}")
 
 
 def is_describable(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> bool:
     """Tensor descriptors need matrices whose contiguous rows start on 16-byte boundaries."""
-    # A traced tensor has no address. If it proves misaligned, those configs fail and others run.
-    is_traced = torch.compiler.is_dynamo_compiling()
-
-    def fits(matrix: torch.Tensor, may_transpose: bool) -> bool:
-        (pitch, step), (height, width) = matrix.stride(), matrix.shape
-        if may_transpose and step != 1:  # As `as_rows` would, without the cost of a new tensor.
+    if c.ndim != 2:
+        return False
+    (M, N), (pitch, step), K, itemsize = c.shape, c.stride(), a.shape[1], a.itemsize
+    # A store writes 16 bytes at a time, even past the end of a row.
+    if step != 1 or pitch < N or pitch * c.itemsize % 16 or N * c.itemsize % 16:
+        return False
+    for (pitch, step), height, width in ((a.stride(), M, K), (b.stride(), K, N)):
+        if step != 1:  # As `as_rows` would, without the cost of a new tensor.
             pitch, step, width = step, pitch, height
-        aligned = (is_traced or matrix.data_ptr() % 16 == 0) and pitch * matrix.itemsize % 16 == 0
-        return aligned and step == 1 and pitch >= width
-
-    return c.ndim == 2 and fits(c, False) and fits(a, True) and fits(b, True)
+        if step != 1 or pitch < width or pitch * itemsize % 16:
+            return False
+    # A traced tensor has no address. If it proves misaligned, those configs fail and others run.
+    return is_dynamo_compiling() or (a.data_ptr() | b.data_ptr() | c.data_ptr()) % 16 == 0
 
 
 def work(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, K: int) -> Work:

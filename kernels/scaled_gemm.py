@@ -7,11 +7,12 @@ from autotune.backends.current import current_target
 from autotune.errors import InputError
 from autotune.kernels.gemm import DTYPES, reference
 from autotune.kernels.gemm_launch import Product, is_describable, launch, output_for, work
+from autotune.kernels.warpgroup_starts import likely_tiles
 from autotune.runtime.decorator import autotune
 from autotune.space.space import Space
 from autotune.spaces import FOLDER
 
-SPACE = Space.load(FOLDER / "scaled_gemm.yaml")
+SPACE = Space.load(FOLDER / "scaled_gemm.yaml", propose=likely_tiles)
 
 
 def fp8_dtypes() -> tuple[torch.dtype, torch.dtype]:

@@ -27,6 +27,7 @@ class Plan(NamedTuple):
 
     block_m: gl.constexpr
     block_k: gl.constexpr
+    operand_bytes: gl.constexpr
     warpgroups: gl.constexpr
     blocks_each: gl.constexpr
     """Of `b`, for each warpgroup."""
@@ -37,9 +38,14 @@ class Plan(NamedTuple):
     b_transposed: gl.constexpr
     scale_rows: gl.constexpr
     scale_columns: gl.constexpr
-    exact: gl.constexpr
-    """Whether each step's fp8 sum is moved to float32."""
-    mode: gl.constexpr
+    method: gl.constexpr
+    """How a step is multiplied:
+
+    - "queued": from shared memory, while the last step's products finish.
+    - "from registers": `b` is read once for all pieces. Small pieces would wait for it each time.
+    - "exact": each 128 fp8 products are summed apart, and then added in float32, as by cuBLAS.
+    - "exact in turn": the same, a piece at a time, where there are too few registers.
+    """
 
 
 @gluon.jit
@@ -61,14 +67,15 @@ def _load_tiles(
 ) -> None:
     a_tiles, b_tiles, filled, emptied = queue
     blocks: gl.constexpr = PLAN.warpgroups * PLAN.blocks_each
-    turn = 0
+    row_bytes: gl.constexpr = PLAN.block_k * PLAN.operand_bytes
+    turn = 0  # Counts the steps of all tasks. A barrier's phase flips each time round the stages.
     for index in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
         row, column, _, first, last = _task(index, sizes, PLAN)
         for step in range(first, last):
             stage, depth = turn % PLAN.stages, step * PLAN.block_k
-            mbarrier.wait(emptied.index(stage), turn // PLAN.stages & 1 ^ 1)
+            mbarrier.wait(emptied.index(stage), (turn // PLAN.stages + 1) % 2)
             arrival = filled.index(stage)
-            mbarrier.expect(arrival, (PLAN.block_m + 64 * blocks) * 128)
+            mbarrier.expect(arrival, (PLAN.block_m + 64 * blocks) * row_bytes)
             for block in gl.static_range(blocks):
                 left = column + 64 * block
                 corner = (left, depth) if PLAN.b_transposed else (depth, left)
@@ -82,14 +89,14 @@ def _load_tiles(
 
 
 @gluon.constexpr_function
-def _sum_layout(height: int, block_k: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, height, block_k // 4])
+def _sum_layout(height: int, operand_bytes: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, height, 32 // operand_bytes])
 
 
 @gluon.jit
 def _zeros(a_tiles: gl.shared_memory_descriptor, PLAN: gl.constexpr) -> gl.tensor:
     height: gl.constexpr = a_tiles.shape[1 + PLAN.a_transposed]
-    return gl.zeros([64, height], gl.float32, _sum_layout(height, PLAN.block_k))
+    return gl.zeros([64, height], gl.float32, _sum_layout(height, PLAN.operand_bytes))
 
 
 @gluon.jit
@@ -111,34 +118,67 @@ def _release(
 
 @gluon.jit
 def _start_products(
-    sums: gl.tuple,
-    queue: gl.tuple,
-    stage: gl.tensor,
-    BLOCK: gl.constexpr,
-    PLAN: gl.constexpr,
-    FROM: gl.constexpr = 0,
+    sums: gl.tuple, left: gl.shared_memory_descriptor, rights: gl.tuple, PLAN: gl.constexpr
 ) -> gl.tuple:
-    """Of one block of `b` with each piece of `a`."""
-    a_tiles, b_tiles = queue[0], queue[1]
-    left = b_tiles.index(stage * (PLAN.warpgroups * PLAN.blocks_each) + BLOCK)
-    left = left if PLAN.b_transposed else left.permute((1, 0))
-    if PLAN.mode == 2:
-        left = left.load(gl.DotOperandLayout(0, sums[0].type.layout, PLAN.block_k // 32))
+    width: gl.constexpr = 4 // PLAN.operand_bytes
+    if PLAN.method == "from registers":
+        left = left.load(gl.DotOperandLayout(0, sums[0].type.layout, width))
     products = ()
     for piece in gl.static_range(len(sums)):
-        right = a_tiles[FROM + piece].index(stage)
-        right = right if PLAN.a_transposed else right.permute((1, 0))
-        total = gl.zeros_like(sums[piece]) if PLAN.exact else sums[piece]
-        if PLAN.mode == 2:
-            left = gl.convert_layout(
-                left,
-                gl.DotOperandLayout(0, total.type.layout, PLAN.block_k // 32),
-                assert_trivial=True,
-            )
-        products += (
-            hopper.warpgroup_mma(left, right, total, use_acc=not PLAN.exact, is_async=True),
-        )
+        if PLAN.method == "from registers":
+            left = gl.convert_layout(left, gl.DotOperandLayout(0, sums[piece].type.layout, width))
+        products += (hopper.warpgroup_mma(left, rights[piece], sums[piece], is_async=True),)
     return products
+
+
+@gluon.jit
+def _add_exactly(sums: gl.tuple, left: gl.shared_memory_descriptor, rights: gl.tuple) -> gl.tuple:
+    pieces: gl.constexpr = len(sums)
+    depth: gl.constexpr = left.shape[1]
+    parts = ()
+    for first in gl.static_range(0, depth, 128):
+        for piece in gl.static_range(pieces):
+            factors = left.slice(first, 128, dim=1), rights[piece].slice(first, 128, dim=0)
+            unread = gl.zeros_like(sums[piece])
+            parts += (hopper.warpgroup_mma(*factors, unread, use_acc=False, is_async=True),)
+    parts = _wait_for(parts, 0)
+    added = ()
+    for piece in gl.static_range(pieces):
+        total = sums[piece]
+        for part in gl.static_range(piece, len(parts), pieces):
+            total += parts[part]
+        added += (total,)
+    return added
+
+
+@gluon.jit
+def _multiply_step(
+    sums: gl.tuple, queue: gl.tuple, stage: gl.tensor, GROUP: gl.constexpr, PLAN: gl.constexpr
+) -> gl.tuple:
+    """There is a sum for each of the warpgroup's blocks of `b`, with each piece of `a`."""
+    a_tiles, b_tiles = queue[0], queue[1]
+    pieces: gl.constexpr = len(a_tiles)
+    rights = ()
+    for piece in gl.static_range(pieces):
+        right = a_tiles[piece].index(stage)
+        rights += (right if PLAN.a_transposed else right.permute((1, 0)),)
+    new = ()
+    for block in gl.static_range(PLAN.blocks_each):
+        left = b_tiles.index((stage * PLAN.warpgroups + GROUP) * PLAN.blocks_each + block)
+        left = left if PLAN.b_transposed else left.permute((1, 0))
+        own = sums[block * pieces : (block + 1) * pieces]
+        if PLAN.method == "exact":
+            new += _add_exactly(own, left, rights)
+        elif PLAN.method == "exact in turn":
+            for piece in gl.static_range(pieces):
+                new += _add_exactly((own[piece],), left, (rights[piece],))
+        else:
+            new += _start_products(own, left, rights, PLAN)
+    if PLAN.method == "queued":
+        new = _wait_for(new, len(new))
+    elif PLAN.method == "from registers":
+        new = _wait_for(new, 0)
+    return new
 
 
 @gluon.jit
@@ -147,7 +187,6 @@ def _multiply_tiles(
 ) -> None:
     a_tiles, _, filled, emptied = queue
     pieces: gl.constexpr = len(a_tiles)
-    first_block: gl.constexpr = GROUP * PLAN.blocks_each
     turn = 0
     for index in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
         row, column, split, first, last = _task(index, sizes, PLAN)
@@ -155,45 +194,18 @@ def _multiply_tiles(
         for each in gl.static_range(PLAN.blocks_each * pieces):
             sums += (_zeros(a_tiles[each % pieces], PLAN),)
         for step in range(first, last):
-            stage = turn % PLAN.stages
-            mbarrier.wait(filled.index(stage), turn // PLAN.stages & 1)
-            new = ()
-            for block in gl.static_range(PLAN.blocks_each):
-                own = sums[block * pieces : (block + 1) * pieces]
-                if PLAN.exact:
-                    run: gl.constexpr = 1 if PLAN.mode == 0 else pieces
-                    for start in gl.static_range(0, pieces, run):
-                        parts = _wait_for(
-                            _start_products(
-                                own[start : start + run],
-                                queue,
-                                stage,
-                                first_block + block,
-                                PLAN,
-                                start,
-                            ),
-                            0,
-                        )
-                        if block == PLAN.blocks_each - 1 and start + run == pieces:
-                            _release(emptied, turn, PLAN)
-                        for piece in gl.static_range(run):
-                            new += (own[start + piece] + parts[piece],)
-                else:
-                    new += _start_products(own, queue, stage, first_block + block, PLAN)
-            if PLAN.exact:
-                sums = new
-            elif PLAN.mode > 0:
-                sums = _wait_for(new, 0)
-                _release(emptied, turn, PLAN)
-            else:
-                sums = _wait_for(new, len(new))
+            mbarrier.wait(filled.index(turn % PLAN.stages), turn // PLAN.stages % 2)
+            sums = _multiply_step(sums, queue, turn % PLAN.stages, GROUP, PLAN)
+            if PLAN.method == "queued":
                 _release(emptied, turn - 1, PLAN, step > first)
+            else:
+                _release(emptied, turn, PLAN)
             turn += 1
-        if not PLAN.exact and PLAN.mode == 0:
+        if PLAN.method == "queued":
             sums = _wait_for(sums, 0)
             _release(emptied, turn - 1, PLAN)
         for block in gl.static_range(PLAN.blocks_each):
-            corner = row, column + 64 * (first_block + block), split
+            corner = row, column + 64 * (GROUP * PLAN.blocks_each + block), split
             _store(sums[block * pieces : (block + 1) * pieces], corner, sizes, output, GROUP, PLAN)
     tma.store_wait(0)
 
@@ -286,7 +298,7 @@ def warpgroup_gemm(
     b_scale: gl.tensor,
     PLAN: gl.constexpr,
 ) -> None:
-    """Each program takes every so-manyth task, which is one tile over one split of K.
+    """The programs take the tasks in turn. A task is one tile over one split of K.
 
     There is a descriptor of `a` for each piece, and None for the rest. Triton 3.6 takes no tuple.
     """
@@ -307,6 +319,7 @@ def warpgroup_gemm(
     queue = a_tiles, b_tiles, filled, emptied
     sizes = M, N, K, steps_per_split, tasks, group_m
     output = c, _buffers(c, PLAN.warpgroups * PLAN.store_slots), bias, a_scale, b_scale
+    # The first function runs on this warpgroup. The lists give the others' warps and registers.
     if PLAN.warpgroups == 1:
         gl.warp_specialize(
             [

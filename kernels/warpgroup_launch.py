@@ -1,4 +1,4 @@
-"""From a tile's size to a launch of Hopper's GEMM, and a guess at which tiles are fastest."""
+"""From a tile's size to a launch of Hopper's GEMM."""
 
 from typing import Any
 
@@ -11,8 +11,6 @@ from autotune.errors import InputError
 from autotune.kernels.product import Product, as_rows, cdiv, launch_sum
 from autotune.kernels.warpgroup_kernel import Plan, warpgroup_gemm
 
-STEP_BYTES = 128
-"""Of each row, along K."""
 WARPGROUPS = {64: 1, 128: 2, 192: 3, 256: 2}
 """By the tile's width."""
 _BARRIER_BYTES = 512
@@ -23,8 +21,8 @@ _ENOUGH_STAGES = 5
 def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
     a, b, c = product[:3]
     (M, N), K, target = c.shape, a.shape[1], current_target()
-    block_m, block_n, block_k = knobs["BLOCK_M"], knobs["BLOCK_N"], STEP_BYTES // a.itemsize
-    if a.itemsize == 1 and not _is_along_k(a, b):
+    block_m, block_n, block_k = (knobs[f"BLOCK_{size}"] for size in "MNK")
+    if not can_multiply(a, b):
         raise InputError("Hopper's fp8 instruction needs both operands to be contiguous along K")
     steps, tiles_m = cdiv(K, block_k), cdiv(M, block_m)
     steps_per_split = cdiv(steps, knobs["SPLIT_K"])
@@ -32,19 +30,18 @@ def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
     rows = tiles_m * block_m
     sums = c.new_empty(splits * rows, N, dtype=torch.float32) if splits > 1 else c
 
-    groups, exact, mode = WARPGROUPS[block_n], not product.fast_accum, knobs.get("MODE", 0)
-    stages, held = _share_memory(block_m, block_n, sums.itemsize, target.lds_bytes)
+    groups, row_bytes = WARPGROUPS[block_n], block_k * a.itemsize
+    stages, held = _share_memory(block_m, block_n, row_bytes, sums.itemsize, target.lds_bytes)
     box = min(held, block_m & -block_m)
-    heights = _pieces(block_m, 128 if exact or groups == 3 else 256)
-    pieces = [_describe(a, height, block_k) for height in heights]
+    heights = pieces_of(block_m, 256 if product.fast_accum and groups < 3 else 128)
     plan = (
-        *(block_m, block_k, groups, block_n // 64 // groups),
-        *(min(stages, knobs["num_stages"]), held // box),
-        *(a.stride(1) != 1, b.stride(1) != 1, *product.scales_each, exact, mode),
+        *(block_m, block_k, a.itemsize, groups, block_n // 64 // groups),
+        *(min(stages, knobs["num_stages"]), held // box, a.stride(1) != 1, b.stride(1) != 1),
+        *(*product.scales_each, _method(heights, block_n, block_k, product.fast_accum)),
     )
     tasks = tiles_m * cdiv(N, block_n) * splits
     warpgroup_gemm[min(tasks, target.cu_count),](
-        *(*pieces, None, None)[:3],
+        *(*[_describe(a, height, block_k) for height in heights], None, None)[:3],
         *(_describe(b, block_k, 64), _describe(sums, box, 64)),
         *(M, N, K, steps_per_split, tasks, min(knobs["GROUP_M"], tiles_m)),
         *(product.bias, product.a_scale, product.b_scale, Plan(*map(gl.constexpr, plan))),
@@ -54,26 +51,39 @@ def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
         launch_sum(sums, c, splits, rows)
 
 
-def _is_along_k(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.stride(1) == 1 and b.stride(1) != 1
+def can_multiply(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.itemsize > 1 or (a.stride(1) == 1 and b.stride(1) != 1)
 
 
-def _pieces(height: int, most: int) -> list[int]:
+def _method(heights: list[int], block_n: int, block_k: int, fast_accum: bool) -> str:
+    """The limits are where each was measured to be the faster, on an H200."""
+    block_m, groups = sum(heights), WARPGROUPS[block_n]
+    if fast_accum:
+        has_small_piece = len(heights) > 1 and heights[-1] < 64
+        is_large = block_m * block_n > 112 * 128 and block_n < 256
+        return "from registers" if has_small_piece and is_large else "queued"
+    registers = block_m // 2 * (block_n // 64 // groups + block_k // 128)
+    return "exact" if registers <= (192 if groups < 3 else 128) else "exact in turn"
+
+
+def pieces_of(height: int, most: int) -> list[int]:
     """Powers of two that add up to `height`. A larger one would need too many registers."""
     rest = height % most
     return [most] * (height // most) + [piece for piece in (128, 64, 32, 16) if rest & piece]
 
 
-def _share_memory(block_m: int, block_n: int, sum_bytes: int, lds_bytes: int) -> tuple[int, int]:
+def _share_memory(
+    block_m: int, block_n: int, row_bytes: int, sum_bytes: int, lds_bytes: int
+) -> tuple[int, int]:
     """The stages of loads, and the rows of its result that each warpgroup can hold."""
 
     def stages(held: int) -> int:
         free = lds_bytes - _BARRIER_BYTES - WARPGROUPS[block_n] * held * 64 * sum_bytes
-        return free // ((block_m + block_n) * STEP_BYTES)
+        return free // ((block_m + block_n) * row_bytes)
 
     options = [rows for rows in (128, 64, 32, 16) if rows <= min(block_m, 256 // sum_bytes)]
     held = max(options, key=lambda rows: min(stages(rows), _ENOUGH_STAGES))
-    return stages(held), held
+    return max(stages(held), 2), held
 
 
 def _describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:

@@ -1,41 +1,107 @@
-"""A bundled GEMM from nothing compiled: time to tune, and speed beside the vendor library.
+"""A bundled GEMM from nothing compiled: time to tune, and speed beside the vendor's library.
 
-Run as `python -m scripts.bench_gemm KERNEL SHAPE... [OPTION...]`, as for `autotune tune`.
+Run as `python -m scripts.bench_gemm KERNEL SHAPES...`. Each list of shapes is tuned by one command,
+and finds the earlier lists' results in the store. The winners are then timed as a server runs
+them: in a graph, on copies of the operands that together overflow the cache.
 """
 
+import argparse
+import json
+import os
 import statistics
+import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from scripts.fresh import run_fresh
+import torch
 
-DATA_SHEETS = {"H200": (989, 4800), "H100 80GB": (989, 3350), "MI300X": (1307, 5300)}
-"""Dense 16-bit TFLOPS, and GB/s."""
+from autotune.backends.current import current_backend
+from autotune.backends.timing import GRAPH_CALL, Arm
+from autotune.kernels.gemm import matmul
+from autotune.ops.operation import operations
+from autotune.search.verdict import judge
+
+COPIES, SAMPLES = range(4, 17), 15
+HOST_ROUNDS, HOST_CALLS = 9, 20
 
 
-def roofline_share(tuned: dict[str, Any]) -> float:
-    sheets = (sheet for name, sheet in DATA_SHEETS.items() if name in tuned["device"])
-    tflops, gbps = next(sheets, (float("nan"),) * 2)
-    tflops *= 2 if tuned["kernel"] == "scaled_gemm" else 1
-    return float(max(tuned["tflops"] / tflops, tuned["gbps"] / gbps))
+def replayed_speedup(kernel: str, sizes: Mapping[str, Any]) -> tuple[float, float]:
+    """The library's microseconds, and our speed-up."""
+    backend, make = current_backend(), operations()[kernel].from_sizes
+    weights = sizes["N"] * sizes["K"]
+    count = next((n for n in COPIES if n * weights > 3 * backend.target.cache_bytes), COPIES[-1])
+    copies = [make(**sizes, device="cuda").arms() for _ in range(count)]
+
+    def run(arm: str) -> None:
+        copies[GRAPH_CALL.get()][arm]()
+
+    arms = {name: Arm(partial(run, name)) for name in ("triton", "library")}
+    timer = backend.new_graph_timer(count)
+    timer.warm_up(arms["library"])
+    samples = timer.measure(arms, SAMPLES)
+    gain = judge(samples["triton"], samples["library"])
+    return gain.baseline_us, gain.speedup
 
 
-def main(arguments: list[str]) -> None:
-    results, wall = run_fresh("-m", "autotune", "tune", *arguments, "--json")
+def host_us(sizes: Mapping[str, Any]) -> list[float]:
+    """Of `matmul` and of `torch.mm`, each making its own output."""
+
+    def us(multiply: Callable[..., object]) -> float:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            multiply(inputs.a, inputs.b)
+        return (time.perf_counter() - began) * 1e6 / HOST_CALLS
+
+    inputs = operations()["gemm"].from_sizes(**sizes, device="cuda")
+    rounds = [(us(matmul), us(torch.mm)) for _ in range(HOST_ROUNDS)]
+    return [*map(statistics.median, zip(*rounds, strict=True))]
+
+
+def measure(kernel: str, shapes: str, options: Mapping[str, str]) -> None:
+    command = [sys.executable, "-m", "autotune", "tune", kernel, shapes, "--json"]
+    command += [f"--{name}={value}" for name, value in options.items()]
+    began = time.perf_counter()
+    results = json.loads(subprocess.check_output(command))
+    print(f"{kernel} {shapes}: tuned in {time.perf_counter() - began:.1f} s", flush=True)
+    figures: dict[str, list[float]] = {"replayed": [], "single launches": [], "host time": []}
     for tuned in results:
-        library, shape = tuned["library"], "x".join(map(str, tuned["shape"].values()))
-        print(
-            f"{shape:>16}: {tuned['us']:7.1f} us against {library['baseline_us']:7.1f}, "
-            f"{library['speedup']:.3f}x {library['verdict']:<6}; {roofline_share(tuned):4.0%} of "
-            f"the roofline; searched in {tuned['seconds']:4.1f} s; {[*tuned['config'].values()]}"
-        )
-    speedups = [tuned["library"]["speedup"] for tuned in results]
-    print(
-        f"{' '.join(arguments)} on {results[0]['device']}: {wall:.1f} s for the whole command; "
-        f"{statistics.geometric_mean(speedups):.3f}x the library (geomean), {min(speedups):.3f}x "
-        f"at worst; {statistics.median(map(roofline_share, results)):.0%} of the roofline (median)"
-    )
+        sizes = {name: tuned["shape"][name] for name in "MNK"}
+        row = f"{'x'.join(map(str, sizes.values())):>17}"
+        sizes |= options
+        library_us, speedup = replayed_speedup(kernel, sizes)
+        figures["replayed"].append(speedup)
+        figures["single launches"].append(single := tuned["library"]["speedup"])
+        row += f" {speedup:.3f}x of {library_us:6.1f} us, single {single:.3f}x"
+        if kernel == "gemm":
+            ours, theirs = host_us(sizes)
+            figures["host time"].append(ours / theirs)
+            row += f", host {ours:.1f} and {theirs:.1f} us"
+        print(f"{row}, searched in {tuned['seconds']:.1f} s: {[*tuned['config'].values()]}")
+    for name, ratios in figures.items():
+        if ratios:
+            middle = statistics.geometric_mean(ratios)
+            print(
+                f"  {name}: {middle:.3f}x, from {min(ratios):.3f} to {max(ratios):.3f}", flush=True
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kernel")
+    parser.add_argument("lists", nargs="+", metavar="SHAPES")
+    parser.add_argument("--layout")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"AUTOTUNE_CACHE_DIR": folder, "TRITON_CACHE_DIR": f"{folder}/triton"}
+        for shapes in given.lists:
+            measure(given.kernel, shapes, {"layout": given.layout} if given.layout else {})
+    print(torch.cuda.get_device_name())
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -49,7 +49,7 @@ regimes:
   amd-prefill:
     when: vendor == 'amd'
     axes:
-      BLOCK_M: [16, 32, 64, 128, 256]
+      BLOCK_M: [16, 32, 48, 64, 96, 128, 160, 192, 256]
       BLOCK_N: [16, 32, 64, 128, 256]
       BLOCK_K: [64, 128, 256, 512, 1024]
       num_warps: [1, 2, 4, 8]
@@ -69,8 +69,35 @@ regimes:
       SPLIT_K: [1, 2, 4, 8, 16, 32]
     start: {BLOCK_M: 16, BLOCK_N: 64, BLOCK_K: 256, num_stages: 6, GROUP_M: 1}
 
+  # Hopper has a third kernel, whose tiles need not be powers of two. The search starts from those
+  # that warpgroup_starts.py proposes.
+  hopper-prefill:
+    when: describable and arch == 'sm_90'
+    axes:
+      TMA: [warpgroups, halves, whole, none]
+      PER_CU: [1, 2]
+      BLOCK_M: [16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256]
+      BLOCK_N: [32, 64, 128, 192, 256]
+      BLOCK_K: [128, 256, 512]
+      num_warps: [4, 8]
+      num_stages: [2, 3, 4, 5, 6, 8]
+      SPLIT_K: [1, 2, 3, 4, 6, 8]
+    constraints:
+      only the persistent kernel has programs that share an SM, and it does not split K: >
+        PER_CU == 1 if TMA in ('none', 'warpgroups') else SPLIT_K == 1
+      the other kernels' tiles are powers of two: >
+        TMA == 'warpgroups' or (BLOCK_M == next_pow2(BLOCK_M) and BLOCK_N != 192)
+      the tile's width sets the warpgroups: >
+        TMA != 'warpgroups' or (BLOCK_N >= 64 and num_warps == (4 if BLOCK_N == 64 else 8))
+      the warpgroups' sums fit their registers: >
+        TMA != 'warpgroups' or BLOCK_M * BLOCK_N <= (128 * 192 if BLOCK_N == 192 else 128 * 256)
+    rounds:
+      split: [SPLIT_K, TMA]
+      pipeline: [num_stages, BLOCK_K, num_warps, TMA, PER_CU]
+    start: {TMA: halves, PER_CU: 2, BLOCK_M: 128, BLOCK_N: 128, BLOCK_K: 128, num_stages: 3}
+
   tma-prefill:
-    when: describable and arch in ('sm_90', 'sm_100')
+    when: describable and arch == 'sm_100'
     axes:
       TMA: [halves, whole, none]
       PER_CU: [1, 2]

@@ -141,7 +141,9 @@ def descend(
 
     broken_by = cache(domain.broken_preferences)
     is_experienced = ranker is not None and ranker.is_experienced
-    search.run_round("warm start", filter(search.is_untried, warm))
+    warm = list(warm)
+    while search.run_round("warm start", filter(search.is_untried, warm)):
+        pass
     rounds = {} if is_experienced else domain.rounds
     for position, (name, axes) in enumerate(rounds.items()):
         search.run_round(name, candidates(axes), rounds_left=len(rounds) - position)

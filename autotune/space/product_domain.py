@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from autotune.space.values import Data, Point, canonical, encode
 SCAN_LIMIT = 4096
 """The most points that one look around a centre visits, so that no space is built in full."""
 COUNT_LIMIT = 50_000
+MOST_PROPOSED = 12
 
 
 class ProductDomain(Domain):
@@ -34,11 +35,12 @@ class ProductDomain(Domain):
         rounds: Mapping[str, tuple[str, ...]] | None = None,
         start: Mapping[str, Any] | None = None,
         starts: Sequence[Data] = (),
+        proposed: Callable[[], Iterable[Data]] = tuple,
         regime: str | None = None,
     ) -> None:
         self._axes = axes
         self.regime = regime
-        self._starts = starts
+        self._starts, self._proposed = starts, proposed
         self.constraints = constraints
         self.preferences = preferences
         self._scope = scope or {}
@@ -64,15 +66,17 @@ class ProductDomain(Domain):
 
     @cached_property
     def start(self) -> Point:
-        return next(self._allowed_starts(), None) or self._own_start
+        given = itertools.chain(self._proposed(), self._starts)
+        return next(self._allowed(given), None) or self._own_start
 
     @property
     def starts(self) -> Sequence[Point]:
-        nearest = itertools.islice(self._allowed_starts(), WARM_STARTS)
-        return [*dict.fromkeys([*nearest, self._own_start])]
+        proposed = itertools.islice(self._allowed(self._proposed()), MOST_PROPOSED)
+        nearest = itertools.islice(self._allowed(self._starts), WARM_STARTS)
+        return [*dict.fromkeys([*proposed, *nearest, self._own_start])]
 
-    def _allowed_starts(self) -> Iterator[Point]:
-        return filter(None, map(self.find, self._starts))
+    def _allowed(self, configs: Iterable[Data]) -> Iterator[Point]:
+        return filter(None, map(self.find, configs))
 
     @cached_property
     def _own_start(self) -> Point:

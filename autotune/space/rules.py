@@ -46,7 +46,7 @@ class Rule:
             self.name = name or expression.text
         elif callable(condition):
             self._test = condition
-            self.reads = _required_parameters(condition)
+            self.reads = required_parameters(condition)
             own_name = getattr(condition, "__name__", "<lambda>")
             anonymous = f"rule on {', '.join(self.reads)}"
             self.name = name or (anonymous if own_name == "<lambda>" else own_name)
@@ -94,7 +94,7 @@ def rules_from(conditions: Conditions) -> tuple[Rule, ...]:
     return tuple(Rule(condition) for condition in conditions)
 
 
-def _required_parameters(function: Callable[..., object]) -> tuple[str, ...]:
+def required_parameters(function: Callable[..., object]) -> tuple[str, ...]:
     parameters = inspect.signature(function).parameters.values()
     if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
         raise InputError("a rule's function names what it reads, as in `lambda BLOCK_M, M: ...`")

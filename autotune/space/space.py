@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from autotune.errors import InputError, closest, errors_at, unknown
 from autotune.space.product_domain import ProductDomain
 from autotune.space.rounds import Rounds, named_rounds
 from autotune.space.rules import LAUNCH_RULES, Condition, Conditions, Rule, rules_from
-from autotune.space.starts import Starts
+from autotune.space.starts import Propose, Starts
 from autotune.space.values import distinct, encode, show, text_of
 from autotune.space.yaml_file import read_space
 from autotune.targets import FACTS, KNOBS, Target, target_named
@@ -69,6 +70,8 @@ class Space:
         regimes: Variations on the space for different kinds of call.
         starts: Configs that won elsewhere, each with the arguments and target facts that it won
             for. The nearest that a call allows replaces `start`, and the next are tried first.
+        propose: Takes the call's arguments and the target's facts by name, and gives the configs
+            that it expects to win, the likeliest first. They come before `starts`.
     """
 
     def __init__(
@@ -81,6 +84,7 @@ class Space:
         start: Mapping[str, Any] | None = None,
         regimes: Iterable[Regime] = (),
         starts: Iterable[Mapping[str, Any]] = (),
+        propose: Propose | None = None,
     ) -> None:
         self._base = Regime(
             "default", axes=axes, constraints=constraints, prefer=prefer, rounds=rounds, start=start
@@ -96,14 +100,18 @@ class Space:
             raise InputError("a space needs at least one axis")
         for part in self._parts:
             self._check_mentions(part)
-        self._starts = Starts(starts, self.axis_names)
+        self._starts = Starts(starts, self.axis_names, propose)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Space":
+    def load(cls, path: str | os.PathLike[str], propose: Propose | None = None) -> "Space":
         """Read a space from a YAML file."""
         fields, regimes = read_space(Path(path))
         with errors_at(path):
-            return cls(**fields, regimes=[Regime(name, **r) for name, r in regimes.items()])
+            return cls(
+                **fields,
+                regimes=[Regime(name, **r) for name, r in regimes.items()],
+                propose=propose,
+            )
 
     def _check_mentions(self, part: Regime) -> None:
         for axis in itertools.chain(part.start, *part.rounds.values()):
@@ -185,6 +193,7 @@ class Space:
             rounds=self._base.rounds | regime.rounds,
             start={axis: value for axis, value in start if _among(value, axes.get(axis, ()))},
             starts=self._starts.nearest_first(scope),
+            proposed=partial(self._starts.proposed, scope),
             regime=regime.name if self.regimes else None,
         )
 

@@ -1,7 +1,7 @@
-"""Configs that won elsewhere, each with the call and the GPU that it won for."""
+"""Where a search begins: at configs that won elsewhere, or that the space's author proposes."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +10,31 @@ from autotune.files.delimited import parse_value
 from autotune.files.tables import read_table
 from autotune.files.text import read_text
 from autotune.space.keys import distance, is_number
+from autotune.space.rules import required_parameters
 from autotune.space.values import Data, Point
 
 MAX_BYTES = 2**20
 MAX_CELLS = 1_000_000
 
+Propose = Callable[..., Iterable[Mapping[str, Any]]]
+
 
 class Starts:
     """In each row, the axes make up a config. The other names are arguments or a target's facts."""
 
-    def __init__(self, rows: Iterable[Mapping[str, Any]], axes: Collection[str]) -> None:
+    def __init__(
+        self,
+        rows: Iterable[Mapping[str, Any]],
+        axes: Collection[str],
+        propose: Propose | None = None,
+    ) -> None:
         given = list(rows) if isinstance(rows, Iterable) else [rows]
         if not all(isinstance(row, Mapping) for row in given):
             raise InputError("starts must be a list of mappings of names to values")
-        self._axes = axes
+        if not (propose is None or callable(propose)):
+            raise InputError(f"propose must be a function, not {propose!r}")
+        self._axes, self._propose = axes, propose
+        self._reads = required_parameters(propose) if propose else ()
         self._rows = [
             (
                 Point({name: value for name, value in row.items() if name in axes}).data,
@@ -35,9 +46,18 @@ class Starts:
 
     def require(self, names: Collection[str]) -> None:
         """Refuse a name that is no axis and none of `names`."""
-        for name in self._names:
+        for name in (*self._names, *self._reads):
             if name not in names:
                 raise InputError(f"starts: {unknown('name', name, [*names, *self._axes])}")
+
+    def proposed(self, scope: Mapping[str, Any]) -> Iterator[Data]:
+        """None where an argument that the function reads is not known."""
+        if self._propose is None or not scope.keys() >= {*self._reads}:
+            return
+        for config in self._propose(**{name: scope[name] for name in self._reads}):
+            for name in config.keys() - {*self._axes}:
+                raise InputError(f"propose: {unknown('axis', name, self._axes)}")
+            yield Point(config).data
 
     def nearest_first(self, scope: Mapping[str, Any]) -> list[Data]:
         """Numbers may differ from the call's, and all else must be equal."""

@@ -1,0 +1,58 @@
+"""The tiles of Hopper's GEMM that a search tries first.
+
+Its time jumps wherever the tiles need one more wave, so a search by small steps would miss the
+best. A rough model of the time finds the few tiles that fill the GPU well.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autotune.kernels.product import cdiv
+from autotune.kernels.warpgroup_launch import WARPGROUPS, can_multiply, pieces_of
+
+HEIGHTS = [*range(16, 225, 16), 256]
+SPLITS = [1, 2, 3, 4, 6, 8]
+_FIXED = {"TMA": "warpgroups", "PER_CU": 1, "num_stages": 8}
+
+# These were fitted to an H200's times.
+_CYCLES_A_US = 1650
+_LEAST_PIECE = 40
+"""A lower piece takes as long as one of this height."""
+_L2_BYTES_A_CYCLE = 60
+"""For each SM."""
+_MEMORY_BYTES_A_US = 4e6
+_SUM_US = 2
+
+
+def likely_tiles(
+    a: torch.Tensor, b: torch.Tensor, describable: bool, arch: str, cu_count: int
+) -> Iterator[dict[str, Any]]:
+    """The likeliest first. The space's rules remove those that cannot run."""
+    if not (describable and arch == "sm_90" and can_multiply(a, b)):
+        return
+    (M, K), N = a.shape, b.shape[1]
+
+    def us(tile: tuple[int, int, int]) -> float:
+        return estimated_us(M, N, K * a.itemsize, *tile, cu_count)
+
+    for height, width, splits in sorted(itertools.product(HEIGHTS, WARPGROUPS, SPLITS), key=us):
+        tile = {"BLOCK_M": height, "BLOCK_N": width, "BLOCK_K": 128 // a.itemsize}
+        warps = 4 if width == 64 else 8
+        yield _FIXED | tile | {"SPLIT_K": splits, "num_warps": warps}
+
+
+def estimated_us(
+    M: int, N: int, row_bytes: int, height: int, width: int, splits: int, cu_count: int
+) -> float:
+    tasks = cdiv(M, height) * cdiv(N, width) * splits
+    multiplying = width / 32 * sum(max(piece, _LEAST_PIECE) for piece in pieces_of(height, 256))
+    loading = (height + width) * 128 / _L2_BYTES_A_CYCLE
+    cycles = cdiv(row_bytes, 128 * splits) * max(multiplying, loading) + height * width / 20
+    in_waves = cdiv(tasks, cu_count) * cycles / _CYCLES_A_US
+    from_memory = (M + N) * row_bytes / _MEMORY_BYTES_A_US
+    summing = (splits > 1) * (_SUM_US + splits * M * N * 8 / _MEMORY_BYTES_A_US)
+    return math.pow(in_waves**4 + from_memory**4, 1 / 4) + summing
