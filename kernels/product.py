@@ -10,7 +10,7 @@ from autotune.backends.current import current_target
 from autotune.kernels.gemm_kernels import sum_splits
 from autotune.space.keys import next_pow2
 
-_SUM_BLOCK = 256
+_FEW_SPLITS = 8
 
 
 class Product(NamedTuple):
@@ -59,10 +59,12 @@ def overlap_options() -> dict[str, bool]:
 def launch_sum(partials: torch.Tensor, c: torch.Tensor, splits: int, rows_each: int) -> None:
     """Add up split-K's partial sums, which begin every `rows_each` rows."""
     M, N = c.shape[-2:]
-    sum_splits[c.numel() // N * cdiv(N, _SUM_BLOCK),](
+    # A thread adds up all splits of four columns. Many splits are better shared between threads.
+    block = 16 * current_target().wave_size if splits <= _FEW_SPLITS else 256
+    sum_splits[c.numel() // N * cdiv(N, block),](
         *(partials, c, rows_each, M, N, *strides_of(c), splits),
         MAX_SPLITS=next_pow2(splits),
-        BLOCK=_SUM_BLOCK,
+        BLOCK=block,
         INDEX=index_type(partials, c),
         **overlap_options(),
     )

@@ -16,16 +16,17 @@ from autotune.kernels.warpgroup_launch import WARPGROUPS, can_multiply, pieces_o
 
 HEIGHTS = [*range(16, 225, 16), 256]
 SPLITS = [1, 2, 3, 4, 6, 8]
-_FIXED = {"TMA": "warpgroups", "PER_CU": 1, "num_stages": 8}
+_WITH_TWO_DEPTHS = 3
+"""How many of the likeliest tiles are proposed with a second BLOCK_K."""
 
 # These were fitted to an H200's times.
 _CYCLES_A_US = 1650
-_LEAST_PIECE = 40
+_LEAST_PIECE = 48
 """A lower piece takes as long as one of this height."""
 _L2_BYTES_A_CYCLE = 60
 """For each SM."""
-_MEMORY_BYTES_A_US = 4e6
-_SUM_US = 2
+_MEMORY_BYTES_A_US = 4.8e6
+_SUM_US = 3
 
 
 def likely_tiles(
@@ -39,10 +40,27 @@ def likely_tiles(
     def us(tile: tuple[int, int, int]) -> float:
         return estimated_us(M, N, K * a.itemsize, *tile, cu_count)
 
-    for height, width, splits in sorted(itertools.product(HEIGHTS, WARPGROUPS, SPLITS), key=us):
-        tile = {"BLOCK_M": height, "BLOCK_N": width, "BLOCK_K": 128 // a.itemsize}
-        warps = 4 if width == 64 else 8
-        yield _FIXED | tile | {"SPLIT_K": splits, "num_warps": warps}
+    tiles = sorted(itertools.product(HEIGHTS, WARPGROUPS, SPLITS), key=us)
+    for place, (height, width, splits) in enumerate(tiles):
+        for row_bytes in _depths(height + width, a.itemsize)[: 1 + (place < _WITH_TWO_DEPTHS)]:
+            yield {
+                "TMA": "warpgroups",
+                "BLOCK_M": height,
+                "BLOCK_N": width,
+                "BLOCK_K": row_bytes // a.itemsize,
+                "SPLIT_K": splits,
+                "num_warps": 4 if width == 64 else 8,
+                "num_stages": 8,
+            }
+
+
+def _depths(rows: int, itemsize: int) -> list[int]:
+    """A step's bytes in each row. A small tile needs long steps, and a large one has no room."""
+    if rows <= 96:
+        return [512, 256]
+    if rows <= (256 if itemsize == 1 else 160):
+        return [256, 128]
+    return [128, 256] if rows <= 288 else [128]
 
 
 def estimated_us(

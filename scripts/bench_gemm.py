@@ -62,9 +62,10 @@ def host_us(sizes: Mapping[str, Any]) -> list[float]:
     return [*map(statistics.median, zip(*rounds, strict=True))]
 
 
-def measure(kernel: str, shapes: str, options: Mapping[str, str]) -> None:
+def measure(kernel: str, shapes: str, options: Mapping[str, str], isolate: bool) -> None:
     command = [sys.executable, "-m", "autotune", "tune", kernel, shapes, "--json"]
     command += [f"--{name}={value}" for name, value in options.items()]
+    command += [] if isolate else ["--no-isolate"]
     began = time.perf_counter()
     results = json.loads(subprocess.check_output(command))
     print(f"{kernel} {shapes}: tuned in {time.perf_counter() - began:.1f} s", flush=True)
@@ -95,11 +96,17 @@ def main() -> None:
     parser.add_argument("kernel")
     parser.add_argument("lists", nargs="+", metavar="SHAPES")
     parser.add_argument("--layout")
+    parser.add_argument("--no-isolate", dest="isolate", action="store_false")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"AUTOTUNE_CACHE_DIR": folder, "TRITON_CACHE_DIR": f"{folder}/triton"}
         for shapes in given.lists:
-            measure(given.kernel, shapes, {"layout": given.layout} if given.layout else {})
+            measure(
+                given.kernel,
+                shapes,
+                {"layout": given.layout} if given.layout else {},
+                given.isolate,
+            )
     print(torch.cuda.get_device_name())
 
 

@@ -65,7 +65,7 @@ def train(library: str, results: str) -> None:
         began = time.perf_counter()
         outputs = [output := forward(), *torch.autograd.grad(output, inputs, gradient)]
         torch.cuda.synchronize()
-        return time.perf_counter() - began, outputs
+        return time.perf_counter() - began, [each.detach() for each in outputs]
 
     first, outputs = step()
     later = [step()[0] * 1e3 for _ in range(LATER_STEPS)]

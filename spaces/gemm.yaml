@@ -63,6 +63,25 @@ regimes:
       cache_modifier: ["", .cg]
     start: {BLOCK_M: 128, BLOCK_N: 128, BLOCK_K: 64, num_warps: 8, GROUP_M: 4}
 
+  # Hopper has a third kernel, whose tiles need not be powers of two. A search starts from those
+  # that warpgroup_starts.py proposes. A narrow weight would give it too few tiles.
+  hopper-decode:
+    when: describable and arch == 'sm_90' and M <= 64 and N >= 1024
+    axes:
+      TMA: [none, warpgroups]
+      BLOCK_M: [16, 32, 48, 64]
+      BLOCK_N: [16, 32, 64, 128]
+      BLOCK_K: [64, 128, 256, 512]
+      num_warps: [2, 4, 8]
+      num_stages: [3, 4, 5, 6, 8]
+      GROUP_M: [1]
+      SPLIT_K: [1, 2, 3, 4, 6, 8, 16]
+    constraints:
+      the other kernels' tiles are powers of two: TMA == 'warpgroups' or BLOCK_M != 48
+      the tile's width sets the warpgroups: >
+        TMA != 'warpgroups' or (BLOCK_N >= 64 and num_warps == (4 if BLOCK_N == 64 else 8))
+    start: {TMA: none, BLOCK_M: 16, BLOCK_N: 64, BLOCK_K: 256, num_stages: 4, GROUP_M: 1}
+
   decode:
     when: M <= 64 or N <= 64
     axes:
@@ -75,8 +94,6 @@ regimes:
       SPLIT_K: [1, 2, 3, 4, 8, 16, 32]
     start: {BLOCK_M: 16, BLOCK_N: 64, BLOCK_K: 128, num_stages: 6, GROUP_M: 1}
 
-  # Hopper has a third kernel, whose tiles need not be powers of two. The search starts from those
-  # that warpgroup_starts.py proposes.
   hopper-prefill:
     when: describable and arch == 'sm_90'
     axes:
@@ -84,7 +101,7 @@ regimes:
       PER_CU: [1, 2]
       BLOCK_M: [16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256]
       BLOCK_N: [32, 64, 128, 192, 256]
-      BLOCK_K: [64, 128]
+      BLOCK_K: [64, 128, 256]
       num_warps: [4, 8]
       num_stages: [2, 3, 4, 5, 6, 8]
       SPLIT_K: [1, 2, 3, 4, 6, 8]

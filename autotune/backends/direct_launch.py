@@ -43,16 +43,20 @@ def direct_launch(launch: Launch, compiled: Any, sources: Mapping[str, int]) -> 
             descriptors.append((len(template), sources[name], _without_base(value)))
         template.append(None if name in sources else value)
 
+    # Triton asks the driver about each tensor that it is given, and takes an address on trust.
+    on_gpu = all(getattr(each, "is_cuda", True) for each in launch.arguments.values())
+    address_of: Callable[[Any], Any] = torch.Tensor.data_ptr if on_gpu else lambda tensor: tensor
+
     def with_pointers(tensors: Sequence[torch.Tensor], stream: int) -> None:
         values = template.copy()
         values[stream_at] = stream
         for at, source in pointers:
-            values[at] = tensors[source]
+            values[at] = address_of(tensors[source])
         compiled.run(*values)
 
     if not descriptors:
         return with_pointers
-    encode, used = _encoder(compiled), sorted({*sources.values()})
+    encode, used = _encoder(compiled) if on_gpu else None, sorted({*sources.values()})
     encoded: dict[tuple[int, ...], Callable[[], None]] = {}
 
     def with_descriptors(tensors: Sequence[torch.Tensor], stream: int) -> None:
@@ -62,7 +66,7 @@ def direct_launch(launch: Launch, compiled: Any, sources: Mapping[str, int]) -> 
             values = template.copy()
             values[stream_at] = stream
             for at, source in pointers:
-                values[at] = tensors[source].data_ptr() if encode else tensors[source]
+                values[at] = address_of(tensors[source])
             for at, source, blank in descriptors:
                 values[at] = descriptor = object.__new__(type(blank))
                 descriptor.__dict__ = vars(blank) | {"base": tensors[source]}

@@ -70,6 +70,19 @@ def _effects(function: Any, source: str | None, callers: tuple[Any, ...] = ()) -
     return walk.effects
 
 
+def _partitions(node: ast.Call) -> list[ast.Call]:
+    """The calls that Gluon's `warp_specialize` makes, if they are written out in its first list."""
+    match node:
+        case ast.Call(ast.Attribute(attr="warp_specialize"), [ast.List(listed), *_]):
+            calls = []
+            for each in listed:
+                match each:
+                    case ast.Tuple([function, ast.Tuple(arguments)]):
+                        calls.append(ast.Call(function, arguments, []))
+            return calls if len(calls) == len(listed) else []
+    return []
+
+
 class _Walk:
     """Runs a function abstractly: each variable holds the origins of its value."""
 
@@ -145,11 +158,15 @@ class _Walk:
         return _NOTHING if is_metadata or isinstance(node, ast.Compare) else origins
 
     def _call(self, node: ast.Call) -> Origins:
+        if partitions := _partitions(node):
+            return _NOTHING.union(*map(self._call, partitions))
         positional = [self._value(argument) for argument in node.args]
         keywords = {keyword.arg or "": self._value(keyword.value) for keyword in node.keywords}
         callee, receiver = self._resolve(node.func), self._value(node.func)
         everything = receiver.union(*positional, *keywords.values())
         function = getattr(callee, "fn", callee)
+        if callee is len:
+            return _NOTHING
         if callee is None and isinstance(node.func, ast.Attribute) and node.func.attr in _METHODS:
             return self._builtin(node.func.attr, receiver, everything)
         if callee is not None and is_library(getattr(function, "__module__", None)):

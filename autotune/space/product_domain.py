@@ -40,7 +40,7 @@ class ProductDomain(Domain):
     ) -> None:
         self._axes = axes
         self.regime = regime
-        self._starts, self._proposed = starts, proposed
+        self._starts, self._proposals = starts, proposed
         self.constraints = constraints
         self.preferences = preferences
         self._scope = scope or {}
@@ -74,6 +74,10 @@ class ProductDomain(Domain):
         proposed = itertools.islice(self._allowed(self._proposed()), MOST_PROPOSED)
         nearest = itertools.islice(self._allowed(self._starts), WARM_STARTS)
         return [*dict.fromkeys([*proposed, *nearest, self._own_start])]
+
+    def _proposed(self) -> Iterator[Data]:
+        """Those that name another regime's axes are not meant for this one."""
+        return (config for config in self._proposals() if config.keys() <= self.axes.keys())
 
     def _allowed(self, configs: Iterable[Data]) -> Iterator[Point]:
         return filter(None, map(self.find, configs))

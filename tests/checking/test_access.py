@@ -5,6 +5,7 @@ import triton.language as tl
 from autotune.checking.access import access
 from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm
 from autotune.kernels.gluon_gemm import gluon_gemm
+from autotune.kernels.warpgroup_kernel import warpgroup_gemm
 
 
 @triton.jit
@@ -77,6 +78,12 @@ def test_pointers_are_followed_to_their_loads_and_stores(kernel, reads, writes):
     pointers = set(kernel.arg_names[:3])
     arguments = {name: object() if name in pointers else 1 for name in kernel.arg_names}
     assert [names & pointers for names in access(kernel, arguments)] == [set(reads), set(writes)]
+
+
+def test_pointers_are_followed_into_specialised_warps():
+    descriptors = {"a0", "a1", "a2", "b", "c"}
+    reads, writes = access(warpgroup_gemm, {})
+    assert (reads >= descriptors, writes & descriptors) == (True, {"c"})
 
 
 def test_an_address_from_a_table_could_be_anywhere():

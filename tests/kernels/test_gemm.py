@@ -49,6 +49,7 @@ def run(a, b, bias=None, **knobs):
         ((1, 65, 100), {"SPLIT_K": 3}),
         ((33, 300, 64), {"SPLIT_K": 16, "cache_modifier": ".cg"}),
         ((77, 45, 31), {"GROUP_M": 4}),
+        ((130, 45, 70), {"BLOCK_M": 48, "SPLIT_K": 2}),
     ],
 )
 def test_the_pointer_kernel_is_right_for_any_sizes_and_layout(shape, knobs, layout):

@@ -4,9 +4,13 @@ import pytest
 import torch
 import triton
 
+from autotune import autotune
 from autotune.backends.current import current_target
-from autotune.kernels.gemm_launch import Product, launch
+from autotune.kernels import gemm, scaled_gemm
+from autotune.kernels.gemm_launch import Product, is_describable, launch
+from autotune.targets import target_named
 from tests.support import DEVICE
+from tests.toys import meta
 
 FP8 = torch.float8_e4m3fn
 on_hopper = pytest.mark.skipif(
@@ -62,3 +66,68 @@ def test_it_is_right_for_ragged_sizes_in_any_layout(shape, tile, layout):
 @pytest.mark.parametrize("tile", [(256, 128, 128), (80, 192, 128, 2), (48, 64, 256)])
 def test_it_is_right_in_fp8(tile, scales, fast_accum):
     assert_right((2500, 1904, 1000), tile, "NT", FP8, scales, fast_accum)
+
+
+@pytest.mark.gpu
+@on_hopper
+def test_a_hit_uses_each_calls_own_tensors(monkeypatch):
+    tuned = autotune([config(48, 64, 64, 2)], static=True)(gemm.gemm.fn)
+    monkeypatch.setattr(gemm, "gemm", tuned)
+    pairs = [
+        [matrix(*each, torch.float16) for each in ((40, 512, "N"), (512, 256, "T"))] for _ in "ab"
+    ]
+    for (a, b), c in [(pair, gemm.matmul(*pair)) for pair in pairs * 3]:
+        torch.testing.assert_close(c.float(), a.float() @ b.float(), rtol=2**-9, atol=0.01)
+
+
+def test_a_row_that_ends_within_sixteen_bytes_is_not_stored_by_descriptor():
+    a, b, memory = meta(8, 64), meta(64, 80), meta(8, 80)
+    assert [is_describable(a, b[:, :N], memory[:, :N]) for N in (70, 72)] == [False, True]
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("dtype", "layout", "tile"),
+    [
+        (torch.bfloat16, "NT", (208, 256, 64)),
+        (torch.bfloat16, "TN", (144, 128, 64, 3)),
+        (FP8, "NT", (48, 64, 256)),
+        (FP8, "NT", (256, 128, 128)),
+    ],
+)
+def test_each_method_compiles_without_spills(dtype, layout, tile):
+    @autotune([config(*tile)])
+    def multiply(product, config):
+        launch(product, config)
+
+    a, b = (meta(1024, 1024, dtype=dtype) for _ in "ab")
+    a, b = (
+        each.T if storage == "T" else each for each, storage in zip((a, b), layout, strict=True)
+    )
+    scales = [meta(1024, dtype=torch.float32) if dtype == FP8 else None] * 2
+    product = Product(a, b, meta(1024, 1024), meta(1024), *scales, fast_accum=dtype != FP8)
+    (probed,) = multiply.probe(product, target="sm_90")
+    assert (probed.status, probed.spills) == ("ok", 0) and "wgmma" in probed.matrix_instruction
+
+
+def start_for(space, a, b, arch="sm_90"):
+    sizes = {"B": 1, "M": len(a), "N": b.shape[1], "K": len(b), "describable": True}
+    return space.bind(target_named(arch), {"a": a, "b": b, **sizes}).start
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile"), [((288, 5376, 21504), (96, 128, 1)), ((2560, 1280, 8192), (208, 128, 1))]
+)
+def test_the_search_starts_from_tiles_that_fill_one_wave(shape, tile):
+    M, N, K = shape
+    start = start_for(gemm.SPACE, meta(M, K), meta(N, K).T)
+    assert (start["BLOCK_M"], start["BLOCK_N"], start["SPLIT_K"]) == tile
+
+
+def test_it_is_proposed_only_where_it_can_run():
+    x, w = meta(512, 4096, dtype=FP8), meta(4096, 4096, dtype=FP8)
+    kernels = [
+        start_for(scaled_gemm.SPACE, x, b, arch).get("TMA")
+        for b, arch in ((w.T, "sm_90"), (w, "sm_90"), (w.T, "sm_100"), (w.T[:, :64], "sm_90"))
+    ]
+    assert kernels == ["warpgroups", "halves", "halves", None]

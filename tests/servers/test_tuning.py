@@ -10,7 +10,9 @@ import pytest
 import triton
 
 from autotune.servers.kernel import ADAPTERS
+from autotune.servers.selection import _finalists
 from autotune.servers.tables import Nearest
+from autotune.space.values import Point
 from tests.stand_ins.backends import priced_mi355
 from tests.stand_ins.server import DEFAULT, DEVICE_NAME, Vllm
 from tests.support import INTERPRETED, write
@@ -99,6 +101,13 @@ def test_with_nothing_to_gain_no_file_is_written(tune):
 def test_the_fastest_config_is_passed_over_if_it_loses_anywhere(tune, fastest):
     tune({2: 9} | fastest)
     assert groups()[16] == 2
+
+
+def test_the_finalists_have_several_tiles():
+    tiles = [*[32] * 9, 64, 64, 128]
+    fastest = [Point({"BLOCK_SIZE_N": n, "GROUP_SIZE_M": place}) for place, n in enumerate(tiles)]
+    slow, quick = ({p["GROUP_SIZE_M"] for p in _finalists(fastest, us)} for us in (300, 6))
+    assert (slow, quick) == ({0, 1, 2, 3, 9, 11}, {*range(8), 9, 11})
 
 
 @priced
