@@ -137,9 +137,7 @@ def on_same_memory(old: Observed, new: Observed) -> TunedCall:
     if not all(is_alike(name, tensor) for name, tensor in call.tensors.items()):
         return new.call
     shared = {name: theirs[name] for name in call.tensors}
-    args = tuple(map(shared.get, bound.tunable.parameters, call.args))
-    kwargs = {name: shared.get(name, value) for name, value in call.kwargs.items()}
-    return replace(new.call, bound=replace(bound, call=bound.tunable.call(args, kwargs, call.grid)))
+    return replace(new.call, bound=bound.with_arguments(shared))
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:

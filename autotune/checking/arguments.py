@@ -20,6 +20,17 @@ def is_leaf(value: Any) -> bool:
     return is_library_value or is_code or isinstance(value, torch.dtype)
 
 
+def is_plain_tensor(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it holds no tensor, and nothing that could be edited."""
+    if type(value) is tuple:
+        return all(map(is_constant, value))
+    return is_leaf(value) and tensor_of(value) is None
+
+
 def walk(value: Any, path: str = "", names: Names = _NO_NAMES) -> Iterator[tuple[str, Any]]:
     """A value and all that it holds, each with a path such as `state.sums[0]`."""
     return _walk(value, path, names, set())

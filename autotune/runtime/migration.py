@@ -1,4 +1,4 @@
-"""Carrying over the winners that release 0.1 stored under a less exact identity."""
+"""Carrying over the winners that release 0.1 stored under another identity."""
 
 from contextlib import suppress
 
@@ -10,6 +10,34 @@ from autotune.store.store import Store
 from autotune.tuning.bench import KernelBench
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.problem import released_problem_of, shallow_problem_of
+
+_RELEASED_CODE = {
+    "autotune.kernels.gemm": ("85d3b87426d8842e", "bbcb8a72ba1c36a4"),
+    "autotune.kernels.scaled_gemm": ("bbb20eb3d422bfa3", "6c83f4cfbcc6204a"),
+}
+"""The digests of that release's bundled GEMMs: compiled, and interpreted."""
+_RELEASED_REGIMES = {"hopper-decode": "decode", "hopper-prefill": "tma-prefill"}
+
+
+def of_released_gemm(
+    bound: BoundCall, problem: Problem, store: Store, may_tune: bool
+) -> Record | None:
+    """A bundled GEMM's record from before it was edited. Its configs still mean the same.
+
+    Where the space has grown since, it serves only the calls that cannot search the new one.
+    """
+    if (codes := _RELEASED_CODE.get(bound.tunable.function.__module__)) is None:
+        return None
+    regime = _RELEASED_REGIMES.get(problem.regime or "", problem.regime)
+    earlier = replace(
+        released_problem_of(problem), code=codes[problem.is_interpreted], regime=regime
+    )
+    record, space = store.load(earlier), bound.domain.outline()
+    if record.result_for(space):
+        return record
+    if may_tune or not record.results or bound.domain.find(record.results[0].config) is None:
+        return None
+    return replace(record, results=[replace(record.results[0], space=space)])
 
 
 def own_or_released(problem: Problem, store: Store) -> Record:

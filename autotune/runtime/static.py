@@ -14,11 +14,9 @@ from autotune.backends.direct_launch import (
     is_profiling,
 )
 from autotune.backends.triton_api import LAUNCH_RECEIVER, Launch
-from autotune.checking.arguments import is_leaf, tensor_of, tensors_in
+from autotune.checking.arguments import is_constant, is_plain_tensor, tensor_of, tensors_in
 from autotune.checking.observer import Observer
 from autotune.tuning.tunable import Call, Launcher
-
-_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 @dataclass(frozen=True)
@@ -32,9 +30,7 @@ class _Recording:
 
 def recorded(launch: Launcher, call: Call) -> Launcher:
     """Launches as `launch` does, for calls that differ from `call` only in their addresses."""
-    if not all(
-        type(v) in _PLAIN or (is_leaf(v) and tensor_of(v) is None) for v in call.named.values()
-    ):
+    if not all(is_plain_tensor(each) or is_constant(each) for each in call.named.values()):
         return launch
     keywords, receiver = tuple(call.kwargs), LAUNCH_RECEIVER.get
     recordings: dict[object, _Recording | None] = {}
@@ -47,9 +43,8 @@ def recorded(launch: Launcher, call: Call) -> Launcher:
         if (recording := recordings.get(device)) is None:
             if device in recordings or _share_addresses(tensors):
                 return launch(args, kwargs, grid)
-            result, recordings[device] = _Recorder(tensors).record(
-                partial(launch, args, kwargs, grid)
-            )
+            host_code = partial(launch, args, kwargs, grid)
+            result, recordings[device] = _Recorder(tensors).record(host_code)
             return result
         for allocate in recording.allocations:
             tensors.append(allocate())
@@ -77,10 +72,20 @@ class _Recorder(Observer):
     def record(self, host_code: Callable[[], Any]) -> tuple[Any, _Recording | None]:
         """The function's result, and a recording if it only allocates, views and launches."""
         result = self.run(host_code)
-        returned = next((at for at, each in enumerate(self._tensors) if each is result), None)
-        if not self._is_repeatable or not (result is None or returned is not None):
+        returned = self._number_of(result) if torch.is_tensor(result) else None
+        # Under a dispatch mode, a new tensor reaches its caller as another Python object.
+        made = None if returned is None else self._tensors[returned]
+        is_known = made is not None and made.is_set_to(result) and made.dtype == result.dtype
+        if not self._is_repeatable or not (result is None or is_known):
             return result, None
         return result, _Recording(self._allocations, self._launches, returned)
+
+    def _number_of(self, value: Any) -> int | None:
+        """Of the tensor that begins where this one does, if there is one."""
+        if (tensor := tensor_of(value)) is None:
+            return None
+        starts = [each.data_ptr() if torch.is_tensor(each) else None for each in self._tensors]
+        return starts.index(tensor.data_ptr()) if tensor.data_ptr() in starts else None
 
     def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
         made = run()
@@ -96,17 +101,9 @@ class _Recorder(Observer):
 
     def on_launch(self, launch: Launch) -> Any:
         compiled = launch.run()
-        places = {
-            t.data_ptr(): at for at, t in enumerate(self._tensors) if isinstance(t, torch.Tensor)
-        }
-        given = {name: tensor_of(v) for name, v in launch.arguments.items() if tensors_in(v)}
-        sources = {
-            n: places[t.data_ptr()]
-            for n, t in given.items()
-            if t is not None and t.data_ptr() in places
-        }
-        # The interpreter compiles nothing, and a view may begin within its tensor.
-        if compiled is None or launch.kernel.pre_run_hooks or sources.keys() != given.keys():
+        given = {name: value for name, value in launch.arguments.items() if tensors_in(value)}
+        sources = {name: at for name in given if (at := self._number_of(given[name])) is not None}
+        if sources.keys() != given.keys() or launch.kernel.pre_run_hooks:
             self._is_repeatable = False
         else:
             self._launches.append(direct_launch(launch, compiled, sources))

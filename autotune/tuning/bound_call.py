@@ -70,6 +70,13 @@ class BoundCall:
         generators = [random, np.random, *self.backend.generators()] if may_draw else []
         return HostState((*self.call.named.values(),), tunable.function, tunable.names, generators)
 
+    def with_arguments(self, values: Mapping[str, Any]) -> "BoundCall":
+        """The same call, with some of its arguments replaced by name."""
+        call = self.call
+        args = tuple(map(values.get, self.tunable.parameters, call.args))
+        kwargs = {name: values.get(name, value) for name, value in call.kwargs.items()}
+        return replace(self, call=self.tunable.call(args, kwargs, call.grid))
+
     def find(self, config: Data) -> Point | None:
         """The baseline or the allowed point that a stored config stands for."""
         return self.baseline if config == self.baseline_data else self.domain.find(config)

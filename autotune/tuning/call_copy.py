@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autotune.checking.access import stays_within
-from autotune.checking.arguments import is_leaf, tensor_of
+from autotune.checking.arguments import is_constant, is_plain_tensor
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.tunable import Call
 
@@ -18,12 +18,12 @@ def can_copy(bound: BoundCall) -> bool:
     tunable, call, options = bound.tunable, bound.call, bound.options
     if tunable.has_wrapper or options.pre_hook or options.post_hook or options.do_bench:
         return False
-    plain = {n for n, v in call.named.items() if type(v) in (torch.Tensor, torch.nn.Parameter)}
-    others = [value for path, value in call.values.items() if path not in plain]
+    plain = {name for name, value in call.named.items() if is_plain_tensor(value)}
+    absent = {name for name, value in call.named.items() if value is None}
     return (
-        all((is_leaf(each) or type(each) is tuple) and tensor_of(each) is None for each in others)
+        all(name in plain or is_constant(value) for name, value in call.named.items())
         and not any(call.named[name].is_pinned() for name in plain)
-        and stays_within(tunable.kernel, plain | {n for n, v in call.named.items() if v is None})
+        and stays_within(tunable.kernel, plain | absent)
     )
 
 
@@ -43,12 +43,9 @@ def copied(bound: BoundCall) -> BoundCall:
     call = bound.call
     with torch.inference_mode(False):  # Or they could be written only in that mode.
         tensors = copy.deepcopy({name: each.detach() for name, each in call.tensors.items()})
-    named = call.named | tensors
-    args = tuple(named[name] for name in bound.tunable.parameters[: len(call.args)])
-    kwargs = {name: named[name] for name in call.kwargs}
     if isinstance(call.grid, _RecordedGrid):
         call.grid.stop_recording()
-    return replace(bound, call=bound.tunable.call(args, kwargs, call.grid))
+    return bound.with_arguments(tensors)
 
 
 class _RecordedGrid:

@@ -86,6 +86,7 @@ def test_one_slow_launch_does_not_lengthen_all_later_samples(gpu):
 
 def test_a_warm_up_lasts_as_long_as_the_gpu_was_idle_up_to_a_limit(gpu, monkeypatch):
     monkeypatch.setattr("autotune.backends.timing.time.perf_counter", lambda: gpu.host_us / 1e6)
+    monkeypatch.setattr(EventTimer, "_busy_at", -1.0)
     arm, launches = Arm(gpu.kernel("a millisecond", 1000)), []
     for idle_ms in (1000, 0, 5, 1000):
         gpu.host_us += 1000 * idle_ms

@@ -126,7 +126,7 @@ def test_the_bundled_kernels_winners_on_an_h100_are_still_hits(install):
         with h100.selected():
             bound = bind(kernel.tunable, kernel.tunable.call(arguments, {}), h100)
             choice = Tuner().choose(bound, SearchOptions())
-        assert (choice.lookup, choice.point.data) == ("hit", choice.result.config)
+        assert (choice.lookup, choice.point.data) == ("hit", choice.result.config | {"TMA": "none"})
 
 
 def test_a_winner_of_an_empty_batch_counts_as_unchecked(store_folder):

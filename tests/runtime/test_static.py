@@ -6,7 +6,8 @@ import pytest
 import torch
 import triton
 
-from autotune import InputError, autotune
+from autotune import autotune
+from autotune.errors import InputError
 from autotune.targets import target_named
 from tests.emulator.backend import Emulator
 from tests.support import DEVICE

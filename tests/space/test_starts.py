@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autotune import Space, autotune
+from autotune import Regime, Space, autotune
 from autotune.errors import InputError
 from autotune.space.yaml_file import read_space
 from autotune.spaces import FOLDER
@@ -76,3 +76,16 @@ def test_a_bundled_space_starts_at_the_config_that_amd_ships_for_the_shape(name)
         sizes = {size: row[size] for size in "MNK"}
         start = space.bind(target_named(row["arch"]), {"B": 1, **sizes}).start
         assert all(row.get(axis, value) == value for axis, value in start.items()), row
+
+
+def test_proposed_configs_come_first_and_only_where_they_fit():
+    def propose(M, cu_count):
+        yield from ({"BLOCK": size} for size in (7, M // 8, cu_count - 48, 2 * M))
+        yield {"BLOCK": 32, "OTHER": 1}
+
+    regimes = [Regime("tiny", "M < 2", {"OTHER": [1]})]
+    space = Space(AXES, starts=ROWS[:1], regimes=regimes, propose=propose)
+    assert starts(space, "gfx942", M=1024)[:2] == [128, 256]
+    assert 32 not in starts(space, "gfx942", M=1024)
+    with pytest.raises(InputError, match="propose: unknown axis 'BLOK'"):
+        starts(Space(AXES, propose=lambda: [{"BLOK": 16}]), "gfx942")
