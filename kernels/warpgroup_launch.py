@@ -34,10 +34,20 @@ def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
     stages, held = _share_memory(block_m, block_n, row_bytes, sums.itemsize, target.lds_bytes)
     box = min(held, block_m & -block_m)
     heights = pieces_of(block_m, 256 if product.fast_accum and groups < 3 else 128)
-    plan = (
-        *(block_m, block_k, a.itemsize, groups, block_n // 64 // groups),
-        *(min(stages, knobs["num_stages"]), held // box, a.stride(1) != 1, b.stride(1) != 1),
-        *(*product.scales_each, _method(heights, block_n, block_k, product.fast_accum)),
+    scale_rows, scale_columns = product.scales_each
+    plan = Plan(
+        block_m=block_m,
+        block_k=block_k,
+        operand_bytes=a.itemsize,
+        warpgroups=groups,
+        blocks_each=block_n // 64 // groups,
+        stages=min(stages, knobs["num_stages"]),
+        store_slots=held // box,
+        a_transposed=a.stride(1) != 1,
+        b_transposed=b.stride(1) != 1,
+        scale_rows=scale_rows,
+        scale_columns=scale_columns,
+        method=_method(heights, block_n, block_k, product.fast_accum),
     )
     tasks = tiles_m * cdiv(N, block_n) * splits
     warpgroup_gemm[min(tasks, target.cu_count),](
@@ -45,7 +55,8 @@ def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
         *(_describe(b, block_k, 64), _describe(sums, box, 64)),
         *(M, N, K, steps_per_split, tasks, min(knobs["GROUP_M"], tiles_m)),
         *(product.bias, product.a_scale, product.b_scale, Plan(*map(gl.constexpr, plan))),
-        launch_pdl=True,
+        # In graphs on an H200, these tiles lost 6% to 12% by starting early. Smaller ones gained.
+        launch_pdl=not (block_n == 128 and block_m <= 64 and splits == 1),
     )
     if splits > 1:
         launch_sum(sums, c, splits, rows)

@@ -1,4 +1,4 @@
-"""Every use of Triton's private API.
+"""Every use of Triton's private API, but for those in `direct_launch`.
 
 Where a piece is missing from some release, the caller falls back on Triton's public `warmup`,
 which compiles in the calling process.

@@ -48,8 +48,9 @@ def test_a_random_config_is_right(case):
     [
         ({"matrix_instr_nonkdim": 32}, {"layout": "NN", "dtype": torch.float16}),
         ({"matrix_instr_nonkdim": 16, "SPLIT_K": 3}, {"layout": "TN", "batch": 2, "bias": True}),
+        ({"matrix_instr_nonkdim": 16, "BLOCK_M": 48}, {"bias": True}),
     ],
-    ids=["fp16", "split batch with a bias"],
+    ids=["fp16", "split batch with a bias", "a tile of two pieces"],
 )
 def test_the_gemm_is_right_in_other_layouts(arch, knobs, options):
     case = small_case("gemm", arch, **knobs)

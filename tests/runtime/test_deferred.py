@@ -17,7 +17,7 @@ from autotune.runtime.deferred import DEFERRED
 from autotune.targets import target_named
 from tests.emulator.backend import Emulator
 from tests.stand_ins.backends import PriceList
-from tests.support import stored
+from tests.support import run_python, stored, write
 from tests.toys import blocks, double, over
 
 pytestmark = pytest.mark.compiles
@@ -119,6 +119,21 @@ def test_the_start_of_a_capture_ends_the_wait(monkeypatch):
     torch.cuda.CUDAGraph.capture_begin(None)
     deferred._finish_before_captures.cache_clear()
     assert seen == [64, 1024]
+
+
+def test_the_end_of_the_program_ends_the_wait(tmp_path):
+    program = """
+        from tests.runtime.test_deferred import *
+
+        (backend := PricedEmulator(target_named("gfx942")).selected()).__enter__()
+        patch_triton()
+        POOL.compile_in_background = lambda *what: None
+        POOL.start()
+        DEFERRED._kernels.add("earlier")
+        print(block_of_adding(adder()))
+    """
+    done = run_python(write(tmp_path / "program.py", program))
+    assert (done.stdout, winners()) == ("64\n", [1024])
 
 
 def test_a_search_runs_while_the_next_kernel_compiles(background):
