@@ -80,7 +80,7 @@ regimes:
       the other kernels' tiles are powers of two: TMA == 'warpgroups' or BLOCK_M != 48
       the tile's width sets the warpgroups: >
         TMA != 'warpgroups' or (BLOCK_N >= 64 and num_warps == (4 if BLOCK_N == 64 else 8))
-    start: {TMA: none, BLOCK_M: 16, BLOCK_N: 64, BLOCK_K: 256, num_stages: 4, GROUP_M: 1}
+    start: {TMA: none, BLOCK_M: 16, BLOCK_N: 64, BLOCK_K: 128, num_stages: 6, GROUP_M: 1}
 
   decode:
     when: M <= 64 or N <= 64

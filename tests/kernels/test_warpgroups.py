@@ -89,7 +89,7 @@ def test_a_row_that_ends_within_sixteen_bytes_is_not_stored_by_descriptor():
 @pytest.mark.parametrize(
     ("dtype", "layout", "tile"),
     [
-        (torch.bfloat16, "NT", (208, 256, 64)),
+        (torch.bfloat16, "NT", (192, 256, 64)),
         (torch.bfloat16, "TN", (144, 128, 64, 3)),
         (FP8, "NT", (48, 64, 256)),
         (FP8, "NT", (256, 128, 128)),
