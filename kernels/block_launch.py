@@ -10,8 +10,9 @@ from autotune.errors import InputError
 from autotune.kernels.block_kernels import block_scaled_gemm
 from autotune.kernels.gemm import DTYPES
 from autotune.kernels.gemm_launch import output_for
-from autotune.kernels.product import cdiv, index_type, launch_sum, overlap_options
+from autotune.kernels.product import index_type, launch_sum, overlap_options, split_steps
 from autotune.kernels.quantisation import Block
+from autotune.space.keys import cdiv
 from autotune.targets import KNOBS, Work
 
 _DEFAULT_KNOBS = {"GROUP_M": 1, "SPLIT_K": 1, "SWAP": 0, "SCALES_AHEAD": 0, "cache_modifier": ""}
@@ -36,7 +37,7 @@ def checked_output(
         if values.ndim != 2 or values.device != device:
             found = f"{list(values.shape)} on {values.device}"
             raise InputError(f"{name} must be a matrix on {device}, not {found}")
-        shape = -(-len(values) // block[0]), -(-values.shape[1] // block[1])
+        shape = cdiv(len(values), block[0]), cdiv(values.shape[1], block[1])
         if (scales.shape, scales.dtype, scales.device) != (shape, scale_dtype, device):
             found = f"{scales.dtype} {list(scales.shape)} on {scales.device}"
             wanted = f"{scale_dtype} {list(shape)} on {device}"
@@ -59,9 +60,7 @@ def work(
 
 def launch(x: Operand, w: Operand, out: torch.Tensor, K: int, config: triton.Config) -> None:
     knobs, target = _DEFAULT_KNOBS | config.all_kwargs(), current_target()
-    steps = cdiv(K, knobs["BLOCK_K"])
-    steps_per_split = cdiv(steps, knobs["SPLIT_K"])
-    splits = cdiv(steps, steps_per_split)
+    steps_per_split, splits = split_steps(K, knobs["BLOCK_K"], knobs["SPLIT_K"])
     sums = out.new_empty(splits, *out.shape, dtype=torch.float32) if splits > 1 else out[None]
 
     # Hopper's fp8 instruction has 64 rows, so a small batch is best made its columns.

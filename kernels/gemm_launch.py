@@ -13,13 +13,14 @@ from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm
 from autotune.kernels.product import Product as Product
 from autotune.kernels.product import (
     as_rows,
-    cdiv,
     index_type,
     launch_sum,
     overlap_options,
+    split_steps,
     strides_of,
 )
 from autotune.kernels.warpgroup_launch import launch_warpgroups
+from autotune.space.keys import cdiv
 from autotune.targets import KNOBS, Work
 
 _DEFAULT_KNOBS = {"TMA": "none", "GROUP_M": 1, "SPLIT_K": 1, "PER_CU": 1, "cache_modifier": ""}
@@ -109,9 +110,7 @@ def _launch_pointers(
 ) -> None:
     a, b, c = product[:3]
     (M, N), K, block_m = c.shape[-2:], a.shape[-1], shared["BLOCK_M"]
-    steps = cdiv(K, shared["BLOCK_K"])
-    steps_per_split = cdiv(steps, split_k)
-    splits = cdiv(steps, steps_per_split)
+    steps_per_split, splits = split_steps(K, shared["BLOCK_K"], split_k)
     sums = c.new_empty(splits, *c.shape, dtype=torch.float32) if splits > 1 else c
     pointer_gemm[tiles, splits](
         *(a, b, sums, M, N, K, *strides_of(a), *strides_of(b)),
@@ -132,8 +131,7 @@ def _launch_descriptors(
     product: Product, programs: int, store_halves: bool, shared: dict[str, Any]
 ) -> None:
     def describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
-        rows = as_rows(matrix)
-        return TensorDescriptor.from_tensor(rows, list(block if rows is matrix else block[::-1]))
+        return TensorDescriptor.from_tensor(*as_rows(matrix, *block))
 
     a, b, c = product[:3]
     block_m, block_n, block_k = (shared[f"BLOCK_{size}"] for size in "MNK")

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from autotune.backends.current import current_target
 from autotune.kernels.gemm_kernels import sum_splits
-from autotune.space.keys import next_pow2
+from autotune.space.keys import cdiv, next_pow2
 
 _FEW_SPLITS = 8
 
@@ -30,14 +30,16 @@ class Product(NamedTuple):
         return [scale is not None and scale.numel() > 1 for scale in (self.a_scale, self.b_scale)]
 
 
-def cdiv(size: int, step: int) -> int:
-    """Triton's takes twenty times as long on the host."""
-    return -(-size // step)
+def split_steps(K: int, block_k: int, most_splits: int) -> tuple[int, int]:
+    """The steps of each split, and how many splits then have work."""
+    steps = cdiv(K, block_k)
+    steps_per_split = cdiv(steps, most_splits)
+    return steps_per_split, cdiv(steps, steps_per_split)
 
 
-def as_rows(matrix: torch.Tensor) -> torch.Tensor:
-    """A matrix, or its transpose if that is what has contiguous rows."""
-    return matrix if matrix.stride(1) == 1 else matrix.T
+def as_rows(matrix: torch.Tensor, *block: int) -> tuple[torch.Tensor, list[int]]:
+    """A matrix and a block's shape, or their transposes if that gives contiguous rows."""
+    return (matrix, [*block]) if matrix.stride(1) == 1 else (matrix.T, [*block[::-1]])
 
 
 def strides_of(tensor: torch.Tensor) -> tuple[int | None, ...]:

@@ -8,8 +8,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from autotune.backends.current import current_target
 from autotune.errors import InputError
-from autotune.kernels.product import Product, as_rows, cdiv, launch_sum
+from autotune.kernels.product import Product, as_rows, launch_sum, split_steps
 from autotune.kernels.warpgroup_kernel import Plan, warpgroup_gemm
+from autotune.space.keys import cdiv
 
 WARPGROUPS = {64: 1, 128: 2, 192: 3, 256: 2}
 """By the tile's width."""
@@ -24,9 +25,8 @@ def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
     block_m, block_n, block_k = (knobs[f"BLOCK_{size}"] for size in "MNK")
     if not can_multiply(a, b):
         raise InputError("Hopper's fp8 instruction needs both operands to be contiguous along K")
-    steps, tiles_m = cdiv(K, block_k), cdiv(M, block_m)
-    steps_per_split = cdiv(steps, knobs["SPLIT_K"])
-    splits = cdiv(steps, steps_per_split)
+    steps_per_split, splits = split_steps(K, block_k, knobs["SPLIT_K"])
+    tiles_m = cdiv(M, block_m)
     rows = tiles_m * block_m
     sums = c.new_empty(splits * rows, N, dtype=torch.float32) if splits > 1 else c
 
@@ -98,8 +98,7 @@ def _share_memory(
 
 
 def _describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
-    rows = as_rows(matrix)
-    shape = list(block if rows is matrix else block[::-1])
+    rows, shape = as_rows(matrix, *block)
     swizzle = min(128, shape[1] * rows.itemsize)
     return TensorDescriptor.from_tensor(
         rows, shape, gl.NVMMASharedLayout(swizzle, 8 * rows.itemsize, 2)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from autotune.kernels.product import cdiv
 from autotune.kernels.warpgroup_launch import WARPGROUPS, can_multiply, pieces_of
+from autotune.space.keys import cdiv
 
 HEIGHTS = [*range(16, 225, 16), 256]
 SPLITS = [1, 2, 3, 4, 6, 8]

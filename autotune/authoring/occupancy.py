@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from autotune.backends.binary import Binary
+from autotune.space.keys import cdiv
 from autotune.targets import KIB, Target
 
 _SIMDS = 4
@@ -51,4 +52,4 @@ def occupancy(binary: Binary, target: Target) -> Occupancy | None:
 
 
 def _rounded_up(count: int, step: int) -> int:
-    return -(-count // step) * step
+    return cdiv(count, step) * step

@@ -96,10 +96,12 @@ class DeferredSearches:
         self, bound: BoundCall, problem: Problem, search: Callable[[BoundCall], None]
     ) -> Point | None:
         store, points = Store(), list(bound.domain.allowed(bound.domain.points()))
+        if len(points) <= QUORUM:
+            return None
         bench = KernelBench(bound, watch=lambda point: store.launching(problem, point.data))
         builder = bench.builder
         builds = [*map(builder.trace, points)]
-        if len(points) <= QUORUM or any(b.failure or b.trace.is_partial for b in builds):
+        if any(build.failure or build.trace.is_partial for build in builds):
             return None
         voters = _voters(bound, points, builder)
         builder.compile_until(voters, lambda: True)
@@ -108,9 +110,8 @@ class DeferredSearches:
         if all(map(builder.is_compiled, points)):
             return None
         with store.lock(problem):
-            if store.load(problem).results or not _agree(
-                bench, voters
-            ):  # Another rank may be first.
+            # Another rank may have searched meanwhile.
+            if store.load(problem).results or not _agree(bench, voters):
                 return None
         copy = call_copy.copied(bound)
         self._searches[problem.id] = _Search(

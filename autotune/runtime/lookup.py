@@ -3,7 +3,7 @@
 from autotune.fingerprint import digest
 from autotune.runtime.choice import Choice
 from autotune.runtime.fallback import first_that_fits
-from autotune.runtime.migration import migrated, of_released_gemm, own_or_released
+from autotune.runtime.migration import migrated, record_for
 from autotune.space.values import Point
 from autotune.store.records import Problem, Record, Result
 from autotune.store.store import Store
@@ -45,9 +45,9 @@ class Records:
 
         record = self.by_id.get(problem.id)
         if record is None or result_in(record) is None:
-            record = store.load(problem) if stale_until else own_or_released(problem, store)
-        if not (record.results or stale_until):
-            record = of_released_gemm(bound, problem, store, may_tune) or record
+            record = (
+                store.load(problem) if stale_until else record_for(bound, problem, store, may_tune)
+            )
         if not (record.results or stale_until or bound.backend.is_capturing()):
             record = migrated(bound, problem, store) or record
         self.by_id[problem.id] = record

@@ -19,7 +19,15 @@ _RELEASED_CODE = {
 _RELEASED_REGIMES = {"hopper-decode": "decode", "hopper-prefill": "tma-prefill"}
 
 
-def of_released_gemm(
+def record_for(bound: BoundCall, problem: Problem, store: Store, may_tune: bool) -> Record:
+    """A problem's own record, or else one of that release's that serves the call as it is."""
+    record = own_or_released(problem, store)
+    if record.results:
+        return record
+    return _of_released_gemm(bound, problem, store, may_tune) or record
+
+
+def _of_released_gemm(
     bound: BoundCall, problem: Problem, store: Store, may_tune: bool
 ) -> Record | None:
     """A bundled GEMM's record from before it was edited. Its configs still mean the same.

@@ -18,7 +18,7 @@ from autotune.runtime.choice import Choice
 from autotune.runtime.fallback import Fallbacks, first_allowed, first_that_fits, first_that_passes
 from autotune.runtime.key_warnings import KeyWarnings
 from autotune.runtime.lookup import Records, Variant, winner_of
-from autotune.runtime.migration import of_released_gemm, own_or_released
+from autotune.runtime.migration import own_or_released, record_for
 from autotune.runtime.prediction import Prediction
 from autotune.runtime.recheck import can_check_more
 from autotune.runtime.uses import note_choice
@@ -89,9 +89,7 @@ class Tuner:
     def predict(self, bound: BoundCall) -> Prediction:
         """What a frozen call would try first. Nothing is compiled, launched or stored."""
         problem, store = problem_of(bound), Store()
-        record = own_or_released(problem, store)
-        if not record.results:
-            record = of_released_gemm(bound, problem, store, may_tune=False) or record
+        record = record_for(bound, problem, store, may_tune=False)
         result = record.result_for(bound.domain.outline())
         if result and (point := winner_of(bound, record, result)):
             return Prediction(bound.candidate(point).config, "hit")

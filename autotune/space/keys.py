@@ -13,6 +13,10 @@ WARM_STARTS = 4
 """How many of the nearest shapes' winners a search begins with."""
 
 
+def cdiv(size: int, step: int) -> int:
+    return -(-size // step)
+
+
 def next_pow2(value: int) -> int:
     return 1 << max(0, math.ceil(value) - 1).bit_length()
 

@@ -12,7 +12,7 @@ import simpleeval
 
 from autotune.errors import InputError, one_line, unknown
 from autotune.fingerprint import fingerprint
-from autotune.space.keys import next_pow2
+from autotune.space.keys import cdiv, next_pow2
 from autotune.targets import MAX_THREADS
 
 Condition = str | Callable[..., object]
@@ -20,7 +20,7 @@ Conditions = Mapping[str, Condition] | Iterable[Condition]
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
-    "cdiv": lambda a, b: -(-a // b),
+    "cdiv": cdiv,
     "max": max,
     "min": min,
     "next_pow2": next_pow2,

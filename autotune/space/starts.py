@@ -51,7 +51,7 @@ class Starts:
                 raise InputError(f"starts: {unknown('name', name, [*names, *self._axes])}")
 
     def proposed(self, scope: Mapping[str, Any]) -> Iterator[Data]:
-        """None where an argument that the function reads is not known."""
+        """Nothing where an argument that the function reads is not known."""
         if self._propose is None or not scope.keys() >= {*self._reads}:
             return
         for config in self._propose(**{name: scope[name] for name in self._reads}):

@@ -16,7 +16,6 @@ from autotune.search.experience import Figures
 from autotune.space.values import Point
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.grids import ProgramCounter
-from autotune.tuning.options import call_by_name
 from autotune.tuning.trials import Trials
 
 SLOW_FACTOR = 1.5
@@ -45,8 +44,7 @@ class KernelBench:
         self._failed: dict[Point, Outcome] = {}
         self._fastest_possible = 0.0
         if bound.options.work is not None and bound.options.do_bench is None:
-            work = call_by_name(bound.options.work, bound.call.named)
-            self._fastest_possible = bound.backend.target.fastest_possible_us(work)
+            self._fastest_possible = bound.backend.target.fastest_possible_us(bound.work)
 
     @cached_property
     def timer(self) -> Timer:

@@ -158,7 +158,7 @@ class Trials:
         if self._options.check is False or not self._tensors:
             return empty
         try:
-            outputs = self._observe(build).outputs
+            outputs = self.outputs(build)
         except AutotuneError:
             raise
         except (Refused, Exception):  # That the build fails on this data is conclusive.
