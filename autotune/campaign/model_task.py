@@ -20,8 +20,8 @@ from autotune.servers.kernel import ADAPTERS, ServerKernel
 from autotune.servers.listing import Wanted
 from autotune.servers.output import OutputFile, Survey
 from autotune.servers.results import EntryResult, FileResult
-from autotune.servers.selection import select_entry, sizes_across
-from autotune.servers.tables import Table
+from autotune.servers.selection import Pick, select_entries
+from autotune.servers.tables import Entry, Reach, Table
 from autotune.servers.tuned_files import TunedFile
 from autotune.store.store import Store
 from autotune.targets import INTERPRETER
@@ -54,14 +54,14 @@ def tune_model(
 @dataclass(frozen=True)
 class Job:
     file: TunedFile
-    sizes: list[int]
-    """The entry's key, and then others that it serves."""
+    key: int
+    reach: Reach
     held: Table
     configs: int
     """To try, unless the command sets a budget."""
 
     def __str__(self) -> str:
-        return f"M={self.sizes[0]} of {self.file.file}"
+        return f"M={self.key} of {self.file.file}"
 
 
 def _jobs(outputs: Iterable[OutputFile]) -> Iterator[Job]:
@@ -72,7 +72,7 @@ def _jobs(outputs: Iterable[OutputFile]) -> Iterator[Job]:
         first = [keys[len(keys) * sixths // 6] for sixths in (2, 5, 4)]
         for key in dict.fromkeys([*first, *reversed(keys)]):
             configs = next(each for before, each in BUDGETS.items() if searched[file.op] < before)
-            yield Job(file, sizes_across(key, *rule.reach(key, output.keys)), output.held, configs)
+            yield Job(file, key, rule.reach(key, output.keys), output.held, configs)
             searched[file.op] += 1
 
 
@@ -105,7 +105,7 @@ class SurveyTask(TritonTask[Wanted, list[Survey]]):
         )
         if reason := adapter.other_backend(layer):
             warn(f"{reason}; a tuned file then does nothing")
-        keys = adapter.rule.keys_for(self.batches, table)
+        keys, fixed = adapter.rule.keys_for(self.batches, table), adapter.fixed_keys(layer)
         blank = FileResult(
             *("", "", kernel.name, layer.sizes, f"{self.kernel} {adapter.version}"),
             *(triton.__version__, device, "file" if table else "default", ""),
@@ -115,15 +115,19 @@ class SurveyTask(TritonTask[Wanted, list[Survey]]):
             adapter.rule,
             adapter.path(layer),
             adapter.destination(layer),
-            {key: kernel.entry_today(key) | adapter.fixed_keys(layer) for key in keys},
+            keys,
+            adapter.rule.tabulate(lambda tokens: kernel.entry_today(tokens) | fixed, keys),
             adapter.companions(layer),
             adapter.names_triton(layer),
             blank,
         )
 
 
+Found = tuple[TunedFile, list[EntryResult]]
+
+
 @dataclass
-class EntryTask(TritonTask[Job, tuple[TunedFile, EntryResult]]):
+class EntryTask(TritonTask[Job, Found]):
     outputs: dict[TunedFile, OutputFile] = field(default_factory=dict)
 
     @cached_property
@@ -135,25 +139,31 @@ class EntryTask(TritonTask[Job, tuple[TunedFile, EntryResult]]):
         _ = ADAPTERS[self.kernel].version, current_backend()
 
     def cost(self, item: Job) -> float:
-        return item.sizes[0] * item.file.N * (item.file.K or 0) * (item.file.topk or 1)
+        return item.key * item.file.N * (item.file.K or 0) * (item.file.topk or 1)
 
-    def receive(self, value: tuple[TunedFile, EntryResult]) -> None:
-        self.outputs[value[0]].take(value[1])
+    def receive(self, value: Found) -> None:
+        file, entries = value
+        for each in entries:
+            self.outputs[file].take(each)
 
-    def run(self, item: Job) -> tuple[TunedFile, EntryResult]:
+    def run(self, item: Job) -> Found:
         if item.file not in self._kernels:
             self._kernels.clear()
             made = ServerKernel(self.kernel, item.file, current_backend(), **self.options)
             self._kernels[item.file] = made
-        kernel, key = self._kernels[item.file], item.sizes[0]
+        kernel, key = self._kernels[item.file], item.key
         budget = self.options["budget"] or Budget(item.configs)
         choice = self.winner_for(bound := kernel.bound(key, budget))
         assert choice.result is not None
         timed = bound.domain.find_all(Store().load(choice.problem).fastest_configs())
         fastest = [*dict.fromkeys([choice.point, *timed])]
-        winner, trials = select_entry(kernel, item.sizes, fastest, choice.result.us, item.held)
-        if winner is not None:
-            entry = kernel.entry_of(winner)
-        else:
-            entry = kernel.adapter.rule.entry_for(key, item.held or {key: kernel.entry_today(key)})
-        return item.file, EntryResult(key, entry, winner is not None, trials, choice.problem.id)
+        picks = select_entries(kernel, key, item.reach, fastest, choice.result.us, item.held)
+        kept = kernel.adapter.rule.entry_for(key, item.held or {key: kernel.entry_today(key)})
+        return item.file, [_result(kernel, each, kept, choice.problem.id) for each in picks]
+
+
+def _result(kernel: ServerKernel, pick: Pick, kept: Entry, problem: str) -> EntryResult:
+    if pick.winner is None:
+        return EntryResult(pick.tokens, kept, False, pick.trials, problem)
+    entry = kernel.entry_of(pick.winner)
+    return EntryResult(pick.tokens, entry, True, pick.trials, problem, pick.reach)

@@ -55,7 +55,7 @@ def _row(found: EntryResult) -> list[object]:
         duration(cold.us) if cold else "fails",
         *map(_gain, (cold, found.at("warm"))),
         worst and f"{worst.gain} at {worst.M}, {worst.cache}",
-        "new" if found.is_new else "kept",
+        f"new, for {found.reach}" if found.is_new else "kept",
         show(found.entry).replace("_SIZE", ""),
     ]
 

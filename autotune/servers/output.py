@@ -10,7 +10,7 @@ from msgspec import structs
 from autotune.errors import InputError, warn
 from autotune.files.writing import locked
 from autotune.servers.results import EntryResult, FileResult
-from autotune.servers.tables import Rule, Table, TableFile
+from autotune.servers.tables import Reach, Rule, Table, TableFile
 from autotune.servers.tuned_files import TunedFile
 from autotune.store.figures import require_possible
 from autotune.store.store import Store
@@ -25,8 +25,10 @@ class Survey:
     path: str
     """Within the output folder."""
     destination: str | Path
+    keys: list[int]
+    """Those of its file or else the usual ones, and the batch sizes that were asked for."""
     today: Table
-    """What it runs now, at each key that the file will have."""
+    """What it runs now."""
     companions: dict[str, Table]
     names_triton: bool
     blank: FileResult
@@ -41,50 +43,67 @@ class OutputFile:
         )
         self.held = self._read()
         """The file's entries before this run. They stay unless they are beaten."""
-        self.keys = rule.keys_for(batches, self.held or survey.today)
+        self.keys = rule.keys_for(batches, self._keys_of(self.held) or survey.keys)
         self.tuned_keys = sorted({rule.key_for(M, self.keys) for M in batches or rule.usual_keys})
         stored = self._store.find(FileResult, self.result.stem)
         if self.held and stored:
             self._require_triton(stored.triton if stored.is_written else None)
-        entries = [structs.replace(each, is_new=False) for each in _borne_out(stored, self.held)]
-        self.result = structs.replace(self.result, entries=entries)
+        kept = [structs.replace(each, is_new=False) for each in self._borne_out(stored, self.held)]
+        self.result = structs.replace(self.result, entries=kept)
 
     def take(self, found: EntryResult) -> None:
         """Write an entry that won. Until one does, no file is made."""
         with self._store.lock_item(self.result.stem):
-            if found.is_new:
+            entries = self.result.entries
+            if found.reach is not None:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 with locked(self.path):
-                    self._write(found)
-            entries = _by_size([*self.result.entries, found])
+                    self._write(found, found.reach)
+                entries = [each for each in entries if each.M not in found.reach]
             self.result = structs.replace(
-                self.result, entries=entries, is_written=self.path.exists()
+                self.result, entries=_by_size([*entries, found]), is_written=self.path.exists()
             )
             self._save_with_other_runs()
 
     def _save_with_other_runs(self) -> None:
         """For each batch size, the result that describes what is now in the file."""
         table = self._read()
-        theirs = _borne_out(self._store.find(FileResult, self.result.stem), table)
-        entries = _by_size([*self.result.entries, *theirs, *_borne_out(self.result, table)])
+        theirs = self._borne_out(self._store.find(FileResult, self.result.stem), table)
+        entries = _by_size([*self.result.entries, *theirs, *self._borne_out(self.result, table)])
         self._store.save(structs.replace(self.result, entries=entries))
 
-    def _write(self, found: EntryResult) -> None:
-        """The file hides all that the server has today, so every key gets an entry."""
+    def _write(self, found: EntryResult, reach: Reach) -> None:
+        """The file hides all that the server has today, so it starts from that."""
         survey, rule = self.survey, self.survey.rule
-        present = self._read()  # Another run may have added to it.
-        table = {
-            key: rule.entry_for(key, present or survey.today) for key in (*self.keys, *present)
-        }
+        present = self._read() or survey.today  # Another run may have added to it.
         known = [*self.held.values(), *survey.today.values()]
         known += [each.entry for each in (*self.result.entries, found)]
-        if present.get(found.M, found.entry) not in known:
+        if rule.entry_for(found.M, present) not in known:
             warn(f"{self.path}: replaced the entry for {found.M} that another run wrote meanwhile")
         for path, companion in survey.companions.items():
             if not (self._folder / path).exists():
                 TableFile(companion).write(self._folder / path, rule)
         version = self.result.triton if survey.names_triton else None
-        TableFile(table | {found.M: found.entry}, version).write(self.path, rule)
+        keys = {*self.keys, *self._keys_of(present)}
+        table = rule.with_entry(present, keys, found.entry, reach)
+        TableFile(table, version).write(self.path, rule)
+
+    def _keys_of(self, table: Table) -> list[int]:
+        """Without the pairs that only mark where a reach ends, which would narrow a later run's."""
+        paired = {key for key in table if (key - 1 in table) != (key + 1 in table)}
+        return [key for key in table if key not in paired or key in self.survey.keys]
+
+    def _borne_out(self, result: FileResult | None, table: Table) -> list[EntryResult]:
+        """The results whose entries the table holds."""
+        if not (result and table):
+            return []
+        entries = [e for e in result.entries if self.survey.rule.entry_for(e.M, table) == e.entry]
+        try:
+            require_possible(*(trial.gain for each in entries for trial in each.trials))
+        except ValueError as error:
+            warn(f"the stored gains of a server's file are damaged ({error}), and are left out")
+            return []
+        return entries
 
     def _read(self) -> Table:
         file = TableFile.read(self.path, self.survey.rule)
@@ -107,14 +126,3 @@ class OutputFile:
 def _by_size(entries: Iterable[EntryResult]) -> list[EntryResult]:
     """In order, and of those for one batch size the last."""
     return sorted({each.M: each for each in entries}.values(), key=lambda each: each.M)
-
-
-def _borne_out(result: FileResult | None, table: Table) -> list[EntryResult]:
-    """The results whose entries the table holds."""
-    entries = [each for each in result.entries if table.get(each.M) == each.entry] if result else []
-    try:
-        require_possible(*(trial.gain for each in entries for trial in each.trials))
-    except ValueError as error:
-        warn(f"the stored gains of a server's file are damaged ({error}), and are left out")
-        return []
-    return entries

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from autotune.fingerprint import digest
 from autotune.search.verdict import Gain, Verdict
-from autotune.servers.tables import Entry
+from autotune.servers.tables import Entry, Reach
 from autotune.space.values import Data
 
 Cache = Literal["cold", "warm"]
@@ -32,6 +32,8 @@ class EntryResult(Struct, frozen=True):
     trials: list[Trial]
     problem: str
     """The id of its search."""
+    reach: Reach | None = None
+    """The batch sizes that it was written for, if it was."""
 
     def at(self, cache: Cache) -> Trial | None:
         return next((each for each in self.trials if (each.M, each.cache) == (self.M, cache)), None)

@@ -1,122 +1,62 @@
-"""Which of a search's fastest configs becomes an entry, which must serve a range of batch sizes."""
+"""Which of a search's fastest configs become entries, and for which batch sizes."""
 
 import math
-import statistics
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.backends.timing import Arm, Timer
-from autotune.search.verdict import Gain, judge
+from autotune.servers.batch_bench import BatchBench, Timings
 from autotune.servers.kernel import ServerKernel
-from autotune.servers.results import Cache, Trial
-from autotune.servers.tables import Table
+from autotune.servers.results import Trial
+from autotune.servers.tables import Reach, Table
 from autotune.space.values import Point
-from autotune.tuning.bench import FEWEST_CONFIRMATIONS, KernelBench
 
 FINALISTS = 4
 """This many of the fastest configs are timed again, and the fastest of as many different tiles."""
 QUICK_US = 50
 """A quicker layer gets twice the finalists, since the search is less sure of their order."""
-TIMING_US = 1.5e4
-"""Slow layers get fewer samples, to keep one comparison near this long."""
-WARM_CALLS, WARM_US = 10, 500
-"""The servers' own scripts replay graphs of ten calls. Slow layers get fewer."""
-
-Samples = Mapping[Point, Sequence[float]]
-
-
-def sizes_across(key: int, low: int, high: int) -> list[int]:
-    """An entry's key, and a size near each end of its reach.
-
-    Where it can, each is as divisible as the key, since Triton would compile again for another.
-    """
-
-    def toward(end: int) -> int:
-        moves = (
-            int((end - key) / step) * step for step in (math.gcd(key, 16), math.gcd(key, 2), 1)
-        )
-        return key + next(filter(None, moves), 0)
-
-    return [*dict.fromkeys([key, toward(low), toward(high)])]
 
 
 @dataclass(frozen=True)
-class _Setting:
-    """One batch size, under one timer."""
+class Pick:
+    """The config for some batch sizes, and how it fared on samples that did not choose it."""
 
     tokens: int
-    cache: Cache
-    bench: KernelBench
-    timer: Timer
-    sample_us: float
-    today: Point
-    held: Point
-    """What would run if nothing were replaced: the output file's entry, or else today's."""
-
-    def time(self, points: Iterable[Point]) -> Samples:
-        """In turns, beside today's and the held. Those that fail are left out."""
-        arms = {p: arm for p in (self.today, self.held, *points) if (arm := self._arm(p))}
-        distinct = {arm: arm for arm in arms.values()}
-        affordable = int(TIMING_US / (self.sample_us * max(1, len(distinct))))
-        count = min(self.timer.confirm_samples, max(FEWEST_CONFIRMATIONS, affordable))
-        if distinct:
-            self.timer.warm_up(next(iter(distinct)))
-        samples = self.timer.measure(distinct, count)
-        return {point: samples[arm] for point, arm in arms.items()}
-
-    def _arm(self, point: Point) -> Arm | None:
-        failure = self.bench.failure(point)
-        if failure is None:
-            return self.bench.arms[point]
-        return self._arm(failure.same_as) if failure.same_as else None
-
-    def loses(self, point: Point, samples: Samples) -> bool:
-        gains = (_gain(point, other, samples) for other in (self.today, self.held))
-        return point not in samples or any(gain and gain.verdict == "slower" for gain in gains)
-
-    def wins(self, point: Point, samples: Samples) -> bool:
-        gain = _gain(point, self.held, samples)
-        return gain.verdict == "faster" if gain else point in samples
-
-    def trial(self, point: Point, samples: Samples) -> Trial:
-        us, gain = statistics.median(samples[point]), _gain(point, self.today, samples)
-        return Trial(self.tokens, self.cache, us, gain)
+    reach: Reach
+    winner: Point | None
+    """None if what is there stays."""
+    trials: list[Trial]
 
 
-def _gain(point: Point, other: Point, samples: Samples) -> Gain | None:
-    is_timed = point in samples and other in samples
-    return judge(samples[point], samples[other], "today") if is_timed else None
+def ends_of(key: int, reach: Reach) -> list[int]:
+    """A size near each end of a key's reach. One with no limit is tried at twice the key."""
+    return [_toward(key, end) for end in (reach.low, reach.high or 2 * key) if end != key]
 
 
-def select_entry(
-    kernel: ServerKernel, sizes: Sequence[int], fastest: Sequence[Point], us: float, held: Table
-) -> tuple[Point | None, list[Trial]]:
-    """The config that wins somewhere and loses nowhere, if one does, and how the entry then fares.
+def _toward(key: int, end: int) -> int:
+    """As divisible as the key where it can be, since Triton would compile again for another."""
+    moves = (int((end - key) / step) * step for step in (math.gcd(key, 16), math.gcd(key, 2), 1))
+    return key + next(filter(None, moves), 0)
 
-    The first of `sizes` is the entry's key, at which the `fastest` took about `us`.
+
+def select_entries(
+    kernel: ServerKernel, key: int, reach: Reach, fastest: Sequence[Point], us: float, held: Table
+) -> list[Pick]:
+    """The pick for the key, and then any for the ends of its reach that it does not serve.
+
+    At the key, the `fastest` took about `us`.
     """
-    with ExitStack() as stack:
-        today, held_at = _incumbents(kernel, sizes, held)
-        candidates = [*dict.fromkeys([*_finalists(fastest, us), *today, *held_at])]
-        once, settings = kernel.layer.variations, []
-        calls = once * max(1, min(WARM_CALLS, int(WARM_US / us)) // once)
-        cold = kernel.backend.new_graph_timer(once)
-        warm = kernel.backend.new_graph_timer(calls, is_warm=True)
-        for tokens, *incumbents in zip(sizes, today, held_at, strict=True):
-            # The search has launched all but the incumbents' neighbours, so none is isolated.
-            bench = stack.enter_context(KernelBench(kernel.bound(tokens)).open())
-            bench.check(candidates)
-            settings.append(_Setting(tokens, "cold", bench, cold, once * us, *incumbents))
-            settings.append(_Setting(tokens, "warm", bench, warm, 2 * calls * us, *incumbents))
-        best = _best(candidates, settings)
-        # These samples did not choose it.
-        fresh = [(each, each.time([best, held_at[0]])) for each in settings]
-    is_win = any(each.wins(best, samples) for each, samples in fresh)
-    is_new = is_win and best != held_at[0] and not any(s.loses(best, t) for s, t in fresh)
-    entry = best if is_new else held_at[0]
-    trials = [each.trial(entry, samples) for each, samples in fresh if entry in samples]
-    return (best if is_new else None), trials
+    sizes = [key, *ends_of(key, reach)]
+    with BatchBench(kernel, held, us) as bench:
+        incumbents = (point for tokens in sizes for point in bench.incumbents(tokens))
+        for_key, for_all = _best(bench, sizes, [*_finalists(fastest, us), *incumbents])
+        if not kernel.adapter.rule.takes_any_key:
+            for_key = for_all
+        fresh = [bench.time(tokens, [for_key, for_all]) for tokens in sizes]
+        whole = _pick(for_all, reach, fresh)
+        rival = whole.winner or fresh[0].held
+        is_better = fresh[0].beats(for_key, rival) and not fresh[0].loses(for_key, rival)
+        divided = _divide(bench, for_key, whole, fresh) if is_better else []
+    return divided or [whole]
 
 
 def _finalists(fastest: Sequence[Point], us: float) -> list[Point]:
@@ -127,20 +67,51 @@ def _finalists(fastest: Sequence[Point], us: float) -> list[Point]:
     return [*fastest[:count], *[*tiles.values()][:count]]
 
 
-def _incumbents(
-    kernel: ServerKernel, sizes: Sequence[int], held: Table
-) -> tuple[list[Point], list[Point]]:
-    today = [kernel.point_of(kernel.entry_today(tokens)) for tokens in sizes]
-    if not held:
-        return today, today
-    return today, [kernel.point_of(kernel.adapter.rule.entry_for(M, held)) for M in sizes]
+def _best(
+    bench: BatchBench, sizes: Sequence[int], candidates: Sequence[Point]
+) -> tuple[Point, Point]:
+    """The fastest at the key, and the fastest of those that lose at none of the sizes.
+
+    The key is the first size, and counts as much as both ends together.
+    """
+    costs, leaders = dict.fromkeys(candidates, 0.0), []
+    for tokens in sizes:
+        timings, weight = bench.time(tokens, costs), 2 if tokens == sizes[0] else 1
+        costs = {p: costs[p] + weight * timings.log_time(p) for p in costs if not timings.loses(p)}
+        leaders.append(min(costs, key=costs.__getitem__, default=bench.incumbents(sizes[0])[1]))
+    return leaders[0], leaders[-1]
 
 
-def _best(candidates: Sequence[Point], settings: Sequence[_Setting]) -> Point:
-    """Of those that lose nowhere, the fastest. The key counts as much as both ends together."""
-    costs = dict.fromkeys(candidates, 0.0)
-    for each in settings:
-        samples, weight = each.time(costs), 2 if each.tokens == settings[0].tokens else 1
-        us = {p: statistics.median(samples[p]) for p in costs if not each.loses(p, samples)}
-        costs = {point: costs[point] + weight * math.log(us[point]) for point in us}
-    return min(costs, key=costs.__getitem__, default=settings[0].held)
+def _pick(point: Point, reach: Reach, timings: Sequence[Timings]) -> Pick:
+    """It is the winner if it wins somewhere and loses nowhere."""
+    wins = any(each.beats(point, each.held) for each in timings)
+    winner = point if wins and not any(each.loses(point) for each in timings) else None
+    trials = [trial for each in timings for trial in each.trials(winner or each.held)]
+    return Pick(timings[0].tokens, reach, winner, trials)
+
+
+def _divide(bench: BatchBench, point: Point, whole: Pick, fresh: Sequence[Timings]) -> list[Pick]:
+    """Give the key to a config that is better there, and slower at an end.
+
+    Toward that end it reaches halfway if it still holds there. The rest is left to the pick for the
+    whole reach. A config that fails at any size gets none.
+    """
+    key, reach, (at_key, *at_ends) = whole.tokens, whole.reach, fresh
+    rivals = [whole.winner] if whole.winner else []
+    served, rest = [at_key], []
+    for at_end in at_ends:
+        if not at_end.loses(point, *rivals):
+            served.append(at_end)
+            continue
+        halfway = _toward(key, key + int((at_end.tokens - key) / 2))
+        between = at_key if halfway == key else bench.time(halfway, [point, *rivals])
+        if not (at_end.ran(point) and between.ran(point)):
+            return []
+        holds = not between.loses(point, *rivals)
+        last = halfway if holds else key
+        if last != key:
+            served.append(between)
+        reach, beyond = reach.cut(last, toward=at_end.tokens)
+        rest += [_pick(rival, beyond, [at_end] if holds else [at_end, between]) for rival in rivals]
+    pick = _pick(point, reach, served)
+    return [pick, *(each for each in rest if each.winner)] if pick.winner else []

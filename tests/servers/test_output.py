@@ -7,7 +7,7 @@ from autotune.errors import InputError
 from autotune.search.verdict import Gain
 from autotune.servers.output import OutputFile, Survey
 from autotune.servers.results import EntryResult, FileResult, Trial
-from autotune.servers.tables import Nearest, TableFile
+from autotune.servers.tables import Nearest, Reach, TableFile
 from autotune.servers.tuned_files import TunedFile
 from autotune.store.store import Store
 
@@ -16,13 +16,15 @@ from autotune.store.store import Store
 def start(tmp_path):
     today = {M: {"BLOCK_SIZE_M": 16} for M in (1, 64)}
     blank = FileResult("", "", "gemm", {}, "vllm", "3.6.0", "MI300X", "default", "")
-    survey = Survey(TunedFile("gemm", "f", 8, 8), Nearest(), "f", "DIR", today, {}, False, blank)
+    file = TunedFile("gemm", "f", 8, 8)
+    survey = Survey(file, Nearest(), "f", "DIR", [*today], today, {}, False, blank)
     return lambda: OutputFile(survey, tmp_path / "out", [])
 
 
-def win(M, block, speedup=1.2):
-    trial = Trial(M, "cold", 5.0, Gain("today", 6.0, speedup, 0.01, "faster"))
-    return EntryResult(M, {"BLOCK_SIZE_M": block}, True, [trial], "id")
+def win(M, block, reach=None):
+    trial = Trial(M, "cold", 5.0, Gain("today", 6.0, 1.2, 0.01, "faster"))
+    reach = reach or Nearest().reach(M, [1, 64])
+    return EntryResult(M, {"BLOCK_SIZE_M": block}, True, [trial], "id", reach)
 
 
 def blocks(output):
@@ -41,6 +43,15 @@ def test_both_runs_entries_are_kept_or_the_loss_is_told(start):
     with pytest.warns(AutotuneWarning, match="for 64 that another run wrote"):
         first.take(win(64, 256))
     assert blocks(first) == [32, 256]
+
+
+def test_a_narrow_entry_does_not_narrow_a_later_run(start):
+    start().take(win(64, 128, Reach(48, 96)))
+    output = start()
+    assert [*output.held] == [1, 47, 48, 64, 96, 97] and output.keys == [1, 64]
+    output.take(win(1, 32))
+    output.take(win(64, 256))
+    assert blocks(output) == [32, 256]
 
 
 def test_damaged_gains_are_not_resumed_from(start):

@@ -6,28 +6,48 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune import Space
-from autotune.servers.selection import sizes_across
-from autotune.servers.tables import Bounds, Nearest, TableFile
+from autotune.servers.selection import ends_of
+from autotune.servers.tables import Bounds, Nearest, Reach, TableFile
 from autotune.spaces import FOLDER
 from autotune.targets import TARGETS
 from tests.support import outside_data
 
 KEYS = st.lists(st.integers(1, 300), min_size=1, max_size=8, unique=True).map(sorted)
+SIZES = range(1, 650)
 
 
 @given(KEYS, st.sampled_from([Nearest(), Bounds()]))
 def test_an_entry_is_tried_only_at_sizes_that_it_serves(keys, rule):
     for key in keys:
-        low, high = rule.reach(key, keys)
-        assert {rule.key_for(size, keys) for size in sizes_across(key, low, high)} == {key}
-        assert low == 1 or rule.key_for(low - 1, keys) < key
-        assert key == keys[-1] or rule.key_for(high + 1, keys) > key
+        reach = rule.reach(key, keys)
+        assert all(rule.key_for(size, keys) == key for size in ends_of(key, reach))
+        assert all((size in reach) == (rule.key_for(size, keys) == key) for size in SIZES)
 
 
 def test_the_ends_need_no_new_compile_where_that_can_be_avoided():
-    assert sizes_across(256, 193, 384) == [256, 208, 384]
-    assert sizes_across(16, 13, 20) == [16, 14, 20]
-    assert sizes_across(2, 2, 3) == [2, 3]
+    assert ends_of(256, Reach(193, 384)) == [208, 384]
+    assert ends_of(16, Reach(13, 20)) == [14, 20]
+    assert ends_of(2, Reach(2, 3)) == [3]
+    assert ends_of(4096, Reach(3585, None)) == [3600, 8192]
+
+
+@given(KEYS, st.lists(st.tuples(st.integers(1, 400), st.none() | st.integers(0, 40)), max_size=4))
+def test_a_written_entry_changes_its_reach_and_no_other_size(keys, spans):
+    rule, table = Nearest(), {key: {"BLOCK_SIZE_M": key // 100} for key in keys}
+    for place, (low, width) in enumerate(spans):
+        reach, entry = Reach(low, None if width is None else low + width), {"new": place}
+        expected = [entry if size in reach else rule.entry_for(size, table) for size in SIZES]
+        table = rule.with_entry(table, keys, entry, reach)
+        assert [rule.entry_for(size, table) for size in SIZES] == expected
+
+
+def test_keys_are_added_only_where_an_entry_does_not_change_halfway():
+    def stepped(tokens):
+        return {"BLOCK_SIZE_M": 16 if tokens <= 24 else 32 if tokens <= 64 else 64}
+
+    table = Nearest().tabulate(stepped, [16, 32, 64, 128])
+    assert [*table] == [16, 32, 64, 65, 128]
+    assert all(Nearest().entry_for(size, table) == stepped(size) for size in SIZES)
 
 
 def test_aiters_file_gives_each_size_the_same_entry_after_a_rewrite(tmp_path):

@@ -67,6 +67,10 @@ def groups(path=OURS):
     return {int(key): entry["GROUP_SIZE_M"] for key, entry in json.loads(path.read_text()).items()}
 
 
+def served(sizes):
+    return [Nearest().entry_for(size, groups()) for size in sizes]
+
+
 def table(**groups):
     return json.dumps({key[1:]: DEFAULT | {"GROUP_SIZE_M": n} for key, n in groups.items()})
 
@@ -76,9 +80,11 @@ def test_a_win_is_written_and_every_other_size_keeps_the_default(tune, vllm, cli
     shown = tune({2: 8, 4: 5}).out
     assert list(groups().items()) == [(M, 4 if M == 16 else 1) for M in Nearest.usual_keys]
     assert "2.00x faster" in shown and "against its default" in shown
+    assert "new, for 13 to 20" in shown
     assert shlex.join(["cp", str(OURS.absolute()), str(vllm.shipped / GEMM)]) in shown
     cli("report")
-    assert "vllm_block_fp8 against its default" in Path("report.html").read_text()
+    assert "vllm_block_fp8 against its default" in (page := Path("report.html").read_text())
+    assert "<td>13 to 20<" in page
 
 
 @priced
@@ -90,17 +96,36 @@ def test_with_nothing_to_gain_no_file_is_written(tune):
 @priced
 @pytest.mark.parametrize(
     "fastest",
-    [
-        {4: lambda M, is_warm: 10.8 if is_warm else 3},
-        {4: lambda M, is_warm: 11 if M > 16 else 3},
-        {4: lambda M, is_warm: 11 if M < 16 else 3},
-        {13: 3},
-    ],
-    ids=["slower when warm", "slower above", "slower below", "wrong above"],
+    [{4: lambda M, is_warm: 10.8 if is_warm else 3}, {13: 3}],
+    ids=["slower when warm", "wrong above"],
 )
-def test_the_fastest_config_is_passed_over_if_it_loses_anywhere(tune, fastest):
+def test_the_fastest_config_may_be_passed_over(tune, fastest):
     tune({2: 9} | fastest)
-    assert groups()[16] == 2
+    assert served(range(12, 22)) == [1, *[2] * 8, 1]
+
+
+@priced
+@pytest.mark.parametrize(
+    ("is_fast", "other_us", "expected"),
+    [
+        (lambda M: M <= 16, 9, "1 4444 2222 1"),
+        (lambda M: M <= 18, 9, "1 444444 22 1"),
+        (lambda M: M >= 16, 9, "1 222 44444 1"),
+        (lambda M: M == 16, 9, "1 222 4 2222 1"),
+        (lambda M: M == 16, 10, "1 111 4 1111 1"),
+    ],
+)
+def test_a_config_that_loses_at_an_end_gets_a_narrower_reach(tune, is_fast, other_us, expected):
+    prices = {2: other_us, 4: lambda M, is_warm: 3 if is_fast(M) else 11}
+    [found] = json.loads(tune(prices, "--json").out)
+    assert served(range(12, 22)) == [*map(int, expected.replace(" ", ""))]
+    for entry in found["entries"]:
+        reach = range(entry["reach"]["low"], entry["reach"]["high"] + 1)
+        assert {*served(reach)} == {entry["entry"]["GROUP_SIZE_M"]} and entry["verdict"] == "faster"
+    before = OURS.read_text()
+    [again] = json.loads(tune(prices, "--json").out)
+    assert OURS.read_text() == before and len(again["entries"]) == len(found["entries"])
+    assert not any(entry["is_new"] for entry in again["entries"])
 
 
 def test_the_finalists_have_several_tiles():
