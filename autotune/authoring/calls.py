@@ -1,12 +1,9 @@
 """The tuned calls that a workload makes for a shape, kept so that they can be launched again."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-import numpy as np
 
 from autotune.backends.backend import Backend
 from autotune.backends.triton_api import LAUNCH_RECEIVER, Launch
@@ -44,7 +41,7 @@ class Stop(BaseException):
 def run_calls(
     workload: Workload, shape: Shape, backend: Backend, choose: Callable[[BoundCall], TunedCall]
 ) -> Run:
-    """Run a workload on seeded inputs. `choose` may raise `Stop`."""
+    """`choose` may raise `Stop`."""
     run, chosen = Run(), dict[str, TunedCall]()
 
     def choose_once(bound: BoundCall) -> Point:
@@ -59,7 +56,7 @@ def run_calls(
         run.launched.add(launch.kernel.__name__)
         return None if backend.device == "meta" else launch.run()
 
-    with suppress(Stop), _seeded(backend), LAUNCH_RECEIVER.set(note):
+    with suppress(Stop), LAUNCH_RECEIVER.set(note):
         returned = workload.run(shape, backend, choose_once)
         # The library does the work of the whole function, so it is no rival to one call of several.
         run.library = returned if callable(returned) and len(run.calls) == 1 else None
@@ -94,15 +91,3 @@ def checked(
 def without_check(bound: BoundCall) -> BoundCall:
     """For timing what has been checked already."""
     return replace(bound, tunable=bound.tunable.with_options(check=False, reference=None))
-
-
-@contextmanager
-def _seeded(backend: Backend) -> Iterator[None]:
-    generators: Iterable[Any] = [np.random, *backend.generators()]
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        random.seed(0)
-        for generator in generators:
-            stack.callback(generator.set_state, generator.get_state())
-            (generator.seed if generator is np.random else generator.manual_seed)(0)
-        yield

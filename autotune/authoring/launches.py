@@ -32,7 +32,7 @@ def launches_of(call: TunedCall) -> list[CompiledLaunch]:
     bound, launches = replace(call.bound), list[Launch]()
     only_compiles = bound.backend.device == "meta"
     if only_compiles and (failure := Builder(bound).build([call.point])[call.point].failure):
-        raise TuningError(f"{call.point} fails: {failure.reason}")
+        raise TuningError(f"{bound.tunable.name} fails with {call.point}: {failure.reason}")
 
     def note(launch: Launch) -> Any:
         launches.append(launch)

@@ -71,7 +71,8 @@ class RecheckTask(AuthoringTask[ShapeRecheck]):
             """Checked before the workload launches it, since it may crash."""
             found.called.add(bound.tunable.name)
             winner = ShippedWinner(bound, self.shipped)
-            if self.are_named or self._is_for(shape, winner.record):
+            is_looked_up = winner.record is not None or bound.has_choice
+            if (self.are_named and is_looked_up) or self._is_for(shape, winner.record):
                 winners.append(winner)
             if (point := winner.check()) is None:
                 raise Stop

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from autotune.authoring.calls import TunedCall
+from autotune.runtime.fallback import start_that_fits
 from autotune.search.bench import ROUND_SIZE
 from autotune.search.descent import Budget
 from autotune.space.list_domain import ListDomain
@@ -47,13 +48,15 @@ def stored_or_start(bound: BoundCall) -> TunedCall:
         is_alike = each.problem.arch == problem.arch and is_same_call(each.problem, problem)
         if is_alike and each.winner and (point := bound.domain.find(each.winner)):
             return TunedCall(bound, point, each.record())
-    return TunedCall(bound, bound.domain.start)
+    return TunedCall(bound, start_that_fits(bound))
 
 
 def provenance_of(call: TunedCall) -> str:
     """Of what `stored_or_start` gave."""
     if call.record is None:
-        return f"{call.bound.tunable.name} has no stored winner here, so this is its start config"
+        is_start = call.point == call.bound.domain.start
+        config = "its start config" if is_start else "the first config that fits"
+        return f"{call.bound.tunable.name} has no stored winner here, so this is {config}"
     stored = call.record.problem
     return (
         f"the config won on {stored.device}, with Triton {stored.triton} and version "

@@ -10,6 +10,7 @@ from autotune.authoring.margins import Lead, lead_over, lead_over_library, measu
 from autotune.authoring.results import LaunchFigures, Margin, Status
 from autotune.authoring.shipped import Shipped, has_sizes_of, is_on, result_of
 from autotune.backends.timing import Arm, WallClockTimer
+from autotune.runtime.fallback import start_that_fits
 from autotune.runtime.lookup import winner_of
 from autotune.search.bench import Outcome
 from autotune.search.descent import FINALISTS
@@ -86,7 +87,7 @@ class ShippedWinner:
                 if self.failure is None:
                     call = TunedCall(self.bound, self.points[0])
                     self.launches = [each.figures for each in launches_of(call)]
-        if self.usable or (start := self.bound.domain.start) in self.points:
+        if self.usable or (start := start_that_fits(replace(self.bound))) in self.points:
             return next(iter(self.usable), None)
         with self._failures_of([start]) as (failures, _):
             return None if failures[start] else start

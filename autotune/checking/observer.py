@@ -32,7 +32,9 @@ class Observer(TorchDispatchMode):
         raise NotImplementedError
 
     def run(self, host_code: Callable[[], Any]) -> Any:
-        with LAUNCH_RECEIVER.set(self.on_launch), self:
+        # On a GPU, a backward pass would launch from another thread, which has no receiver.
+        in_this_thread = torch.autograd.set_multithreading_enabled(False)
+        with in_this_thread, LAUNCH_RECEIVER.set(self.on_launch), self:
             return host_code()
 
     def callers(self, value: Any) -> list[torch.Tensor]:

@@ -2,23 +2,28 @@
 
 import importlib.util
 import inspect
+import random
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError, InputError, one_line, unknown, warn
 from autotune.inputs.shape import Shape
 from autotune.ops.operation import Operation, operations
+from autotune.runtime.fallback import start_that_fits
+from autotune.runtime.patch import is_patched, patch_this_process
 from autotune.space.values import Point
 from autotune.tuning.bound_call import BoundCall, bind
-from autotune.tuning.dry_run import calls_intercepted
+from autotune.tuning.dry_run import Interceptor, calls_intercepted
 from autotune.tuning.tunable import Call, Candidate, Tunable
 from autotune.tuning.without_memory import without_memory
 
@@ -74,31 +79,64 @@ class Workload:
         arguments = self.arguments(shape, backend.device)
 
         def make_and_call() -> object:
-            if isinstance(made := self.function(**arguments), Operation):
-                (arms := made.arms())["triton"]()
-                return arms.get("library")
+            with _seeded(backend):
+                if isinstance(made := self.function(**arguments), Operation):
+                    (arms := made.arms())["triton"]()
+                    return arms.get("library")
             return made
 
         return self.call(make_and_call, backend, choose)
 
     def call(self, host_code: Callable[[], object], backend: Backend, choose: Chooser) -> object:
-        calls = 0
+        """Kernels under Triton's own tuner are chosen for if Triton is patched.
+
+        So they are if the code calls none of ours, which takes a first run to tell. Beside ours,
+        they may only make the inputs.
+        """
+        takes_adopted, calls = is_patched(), Counter[str]()
 
         def intercept(tunable: Tunable, call: Call) -> Candidate | None:
-            nonlocal calls
-            calls += 1
+            if tunable.is_adopted and not takes_adopted:
+                calls["untuned"] += 1
+                return (bound := bind(tunable, call, backend)).candidate(start_that_fits(bound))
+            calls["tuned"] += 1
+            patch.close()  # Triton's tuner is left alone within our kernels' references and trials.
             if self.overrides:
                 no_list = {"configs": ()} if "space" in self.overrides else {}
                 tunable = tunable.with_options(**self.overrides, **no_list)
             point = choose(bound := bind(tunable, call, backend))
             return None if point is None else bound.candidate(point)
 
-        placement = without_memory() if backend.device == "meta" else nullcontext()
-        with backend.selected(), _users_code(self.name), calls_intercepted(intercept), placement:
-            returned = host_code()
+        with patch_this_process() as patch:
+            with backend.selected(), _users_code(self.name), _intercepted(intercept, backend):
+                returned = host_code()
+            if calls["untuned"] and not calls["tuned"]:
+                return self.call(host_code, backend, choose)  # Now with Triton patched.
         if not calls:
             raise InputError(f"{self.name} called nothing that is decorated with @autotune")
         return returned
+
+
+@contextmanager
+def _intercepted(interceptor: Interceptor, backend: Backend) -> Iterator[None]:
+    placement = without_memory() if backend.device == "meta" else nullcontext()
+    # On a GPU, a backward pass would run in another thread, which has no interceptor.
+    in_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with in_this_thread, calls_intercepted(interceptor), placement:
+        yield
+
+
+@contextmanager
+def _seeded(backend: Backend) -> Iterator[None]:
+    """So that two versions of a workload get the same inputs."""
+    generators: Iterable[Any] = [np.random, *backend.generators()]
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        random.seed(0)
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+            (generator.seed if generator is np.random else generator.manual_seed)(0)
+        yield
 
 
 def load_workload(

@@ -17,6 +17,7 @@ from autotune.runtime.dispatch import Dispatcher, Known
 from autotune.runtime.tuner import Answer
 from autotune.store.usage import Use, note_use
 from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.dry_run import INTERCEPTOR
 from autotune.tuning.options import Options
 from autotune.tuning.search import SearchOptions
 from autotune.tuning.tunable import Call, Kernel
@@ -96,6 +97,7 @@ def _kernel_of(tuner: Any) -> Kernel:
         raise InputError("it tunes something other than a jit function")
     if kernel.has_inner_tuner:
         raise InputError("it wraps another tuner")
+    kernel.is_adopted = True
     return kernel
 
 
@@ -126,6 +128,8 @@ class _Adopted(Dispatcher):
         self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, signature: Hashable
     ) -> Known | None:
         """What Triton's tuner then picks lands in `cache`, and serves that key from then on."""
+        if INTERCEPTOR.get():  # A command asked for this very kernel, so it must hear of errors.
+            return super()._choose(args, kwargs, grid, signature)
         try:
             with without_advice():
                 return super()._choose(args, kwargs, grid, signature)

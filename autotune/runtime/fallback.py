@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from msgspec import structs
 
@@ -95,6 +96,13 @@ def first_that_fits(
         if len(builder.builds) >= MOST_TRIED:
             break
     return None
+
+
+def start_that_fits(bound: BoundCall) -> Point:
+    """Or a config near it, since a list for one GPU often begins too large for another."""
+    start = bound.domain.start
+    near = (point.data for point in bound.domain.around(start))
+    return first_that_fits(bound, chain([start.data], near)) or start
 
 
 def first_that_passes(bound: BoundCall, choice: Choice, record: Record) -> Choice:

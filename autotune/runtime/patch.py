@@ -29,13 +29,23 @@ def patch_triton() -> AbstractContextManager[object]:
     from autotune.startup.environment import PATCH, startup_variables
 
     summary.open_log()
-    undo = ExitStack()
-    undo.callback(_install(import_module(_TUNERS_MODULE).Autotuner))
+    undo = patch_this_process()
     if PATCH not in os.environ:
         for name, value in startup_variables(os.environ, PATCH, "text").items():
             undo.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
     return undo
+
+
+def patch_this_process() -> ExitStack:
+    """Until the stack is closed, with no summary."""
+    undo = ExitStack()
+    undo.callback(_install(import_module(_TUNERS_MODULE).Autotuner))
+    return undo
+
+
+def is_patched() -> bool:
+    return _users > 0
 
 
 def patch_when_imported() -> None:
@@ -72,7 +82,7 @@ def _install(tuner_class: Any) -> Callable[[], None]:
     def uninstall() -> None:
         global _users
         _users -= 1
-        if tuner_class.run is run:
+        if not _users and tuner_class.run is run:
             tuner_class.run = tritons_run
         if deferred := sys.modules.get("autotune.runtime.deferred"):
             deferred.DEFERRED.finish()

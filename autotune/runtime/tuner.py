@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import islice
 
 import triton
 from msgspec import structs
@@ -62,13 +61,11 @@ class Tuner:
                 tunable.refuse_tuned_arguments(call)
                 return Answer(tunable.candidate(config, backend.target))
         bound = bind(tunable, call, backend)
-        domain = bound.domain
-        points = {*islice(domain.allowed(domain.around(domain.start)), 2), bound.baseline}
-        if len(points - {None}) == 1:
-            if self._is_suspect(tunable, domain.start):
-                _refuse_if_wrong(bound, domain.start)
-            return Answer(bound.candidate(domain.start))
-        return self.answer(bound, how)
+        if bound.has_choice:
+            return self.answer(bound, how)
+        if self._is_suspect(tunable, start := bound.domain.start):
+            _refuse_if_wrong(bound, start)
+        return Answer(bound.candidate(start))
 
     def answer(self, bound: BoundCall, how: SearchOptions) -> Answer:
         choice = self.choose(bound, how)

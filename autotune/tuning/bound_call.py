@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,13 @@ class BoundCall:
     @property
     def baseline_data(self) -> Data | None:
         return None if self.baseline is None else self.baseline.data
+
+    @property
+    def has_choice(self) -> bool:
+        """With only one config, a program's call is neither tuned nor looked up."""
+        domain = self.domain
+        points = {*islice(domain.allowed(domain.around(domain.start)), 2), self.baseline}
+        return len(points - {None}) != 1
 
     @property
     def work(self) -> Work:

@@ -82,6 +82,8 @@ class Tunable(ABC):
     heuristics: Mapping[str, Callable[[Any], Any]] = {}
     has_wrapper = False
     """Whether an object other than heuristics stands between the decorator and the kernel."""
+    is_adopted = False
+    """Whether it is under Triton's own tuner, and not our decorator."""
 
     def __init__(self, fn: Any, function: Any, options: Options) -> None:
         self.options = options

@@ -48,7 +48,7 @@ class Project:
         if not launched:
             return self.library_us / self.speed
         self.timed.append(launched)
-        us = (8 + 256 / launched["BLOCK"] + launched["num_warps"] / 2) * launched["COST"]
+        us = (8 + 256 / launched["BLOCK"] + launched.get("num_warps", 4) / 2) * launched["COST"]
         return us * self.slowed.get(launched["BLOCK"], 1) / self.speed
 
     def configs_timed(self, **having):
