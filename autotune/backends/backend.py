@@ -1,5 +1,6 @@
 """What tuning asks of the place where its candidates run."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from autotune.backends import triton_api
@@ -80,6 +82,6 @@ class Backend(ABC):
     def has_room(self, size: int) -> bool:
         return True
 
-    def generators(self) -> list[torch.Generator]:
+    def generators(self) -> list[Any]:
         """The default random generators whose state can be read now."""
-        return [torch.default_generator]
+        return [random, np.random, torch.default_generator]

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
+from typing import Any
 
 import torch
 import triton
@@ -83,7 +84,7 @@ class Gpu(Backend):
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return size <= torch.cuda.mem_get_info()[0] + cached
 
-    def generators(self) -> list[torch.Generator]:
+    def generators(self) -> list[Any]:
         own = [] if self.is_capturing() else [torch.cuda.default_generators[self.index]]
         return [*super().generators(), *own]
 

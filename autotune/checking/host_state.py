@@ -2,8 +2,8 @@
 
 import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -66,6 +66,17 @@ class HostState:
                     continue
                 if not only_tensors or any(map(_is_tensors, (old, new))):
                     _put(holder, key, old)
+
+
+@contextmanager
+def seeded(generators: Sequence[Any]) -> Iterator[None]:
+    """Afterwards each generator goes on from where it was."""
+    with ExitStack() as stack:
+        for read, write in filter(None, map(_state_access, generators)):
+            stack.callback(write, read())
+        for each in generators:
+            (each.manual_seed if isinstance(each, torch.Generator) else each.seed)(0)
+        yield
 
 
 class _Variables:

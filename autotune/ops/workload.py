@@ -2,20 +2,19 @@
 
 import importlib.util
 import inspect
-import random
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from autotune.backends.backend import Backend
+from autotune.checking.host_state import seeded
 from autotune.errors import AutotuneError, InputError, one_line, unknown, warn
 from autotune.inputs.shape import Shape
 from autotune.ops.operation import Operation, operations
@@ -79,7 +78,7 @@ class Workload:
         arguments = self.arguments(shape, backend.device)
 
         def make_and_call() -> object:
-            with _seeded(backend):
+            with seeded(backend.generators()):  # Two versions of a workload get the same inputs.
                 if isinstance(made := self.function(**arguments), Operation):
                     (arms := made.arms())["triton"]()
                     return arms.get("library")
@@ -123,19 +122,6 @@ def _intercepted(interceptor: Interceptor, backend: Backend) -> Iterator[None]:
     # On a GPU, a backward pass would run in another thread, which has no interceptor.
     in_this_thread = torch.autograd.set_multithreading_enabled(False)
     with in_this_thread, calls_intercepted(interceptor), placement:
-        yield
-
-
-@contextmanager
-def _seeded(backend: Backend) -> Iterator[None]:
-    """So that two versions of a workload get the same inputs."""
-    generators: Iterable[Any] = [np.random, *backend.generators()]
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        random.seed(0)
-        for generator in generators:
-            stack.callback(generator.set_state, generator.get_state())
-            (generator.seed if generator is np.random else generator.manual_seed)(0)
         yield
 
 

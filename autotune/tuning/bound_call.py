@@ -1,6 +1,5 @@
 """One call, with its backend and the configs that are open to it there."""
 
-import random
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import triton
 from triton.runtime.errors import AutotunerError, OutOfResources
 
@@ -75,7 +73,7 @@ class BoundCall:
         tunable, options = self.tunable, self.options
         hooks = (options.pre_hook, options.post_hook, *(c.pre_hook for c in self.listed.values()))
         may_draw = tunable.has_host_code or options.reference or any(hooks)
-        generators = [random, np.random, *self.backend.generators()] if may_draw else []
+        generators = self.backend.generators() if may_draw else []
         return HostState((*self.call.named.values(),), tunable.function, tunable.names, generators)
 
     def with_arguments(self, values: Mapping[str, Any]) -> "BoundCall":
