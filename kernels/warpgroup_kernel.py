@@ -63,8 +63,9 @@ def _task(index: gl.tensor, sizes: gl.tuple, PLAN: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _load_tiles(
-    pieces: gl.tuple, b: tma.tensor_descriptor, queue: gl.tuple, sizes: gl.tuple, PLAN: gl.constexpr
+    operands: gl.tuple, queue: gl.tuple, sizes: gl.tuple, admits_next: gl.tensor, PLAN: gl.constexpr
 ) -> None:
+    pieces, b = operands
     a_tiles, b_tiles, filled, emptied = queue
     blocks: gl.constexpr = PLAN.warpgroups * PLAN.blocks_each
     row_bytes: gl.constexpr = PLAN.block_k * PLAN.operand_bytes
@@ -86,6 +87,8 @@ def _load_tiles(
                 _start_load(pieces[piece], corner, arrival, a_tiles[piece].index(stage))
                 top += pieces[piece].block_shape[PLAN.a_transposed]
             turn += 1
+    if admits_next:
+        gdc_launch_dependents()
 
 
 @gluon.constexpr_function
@@ -293,6 +296,7 @@ def warpgroup_gemm(
     steps_per_split: gl.tensor,
     tasks: gl.tensor,
     group_m: gl.tensor,
+    admits_next: gl.tensor,
     bias: gl.tensor,
     a_scale: gl.tensor,
     b_scale: gl.tensor,
@@ -301,6 +305,7 @@ def warpgroup_gemm(
     """The programs take the tasks in turn. A task is one tile over one split of K.
 
     There is a descriptor of `a` for each piece, and None for the rest. Triton 3.6 takes no tuple.
+    If it `admits_next`, the next kernel's programs are placed as soon as this one's loads are out.
     """
     pieces = (a0,) if a1 is None else (a0, a1) if a2 is None else (a0, a1, a2)
     a_tiles = ()
@@ -314,7 +319,6 @@ def warpgroup_gemm(
         mbarrier.init(emptied.index(stage), count=PLAN.warpgroups)
     hopper.fence_async_shared()
     gdc_wait()
-    gdc_launch_dependents()
 
     queue = a_tiles, b_tiles, filled, emptied
     sizes = M, N, K, steps_per_split, tasks, group_m
@@ -324,7 +328,7 @@ def warpgroup_gemm(
         gl.warp_specialize(
             [
                 (_multiply_tiles, (queue, sizes, output, gl.constexpr(0), PLAN)),
-                (_load_tiles, (pieces, b, queue, sizes, PLAN)),
+                (_load_tiles, ((pieces, b), queue, sizes, admits_next, PLAN)),
             ],
             [1],
             [40],
@@ -334,7 +338,7 @@ def warpgroup_gemm(
             [
                 (_multiply_tiles, (queue, sizes, output, gl.constexpr(0), PLAN)),
                 (_multiply_tiles, (queue, sizes, output, gl.constexpr(1), PLAN)),
-                (_load_tiles, (pieces, b, queue, sizes, PLAN)),
+                (_load_tiles, ((pieces, b), queue, sizes, admits_next, PLAN)),
             ],
             [4, 1],
             [240, 24],
@@ -345,7 +349,7 @@ def warpgroup_gemm(
                 (_multiply_tiles, (queue, sizes, output, gl.constexpr(0), PLAN)),
                 (_multiply_tiles, (queue, sizes, output, gl.constexpr(1), PLAN)),
                 (_multiply_tiles, (queue, sizes, output, gl.constexpr(2), PLAN)),
-                (_load_tiles, (pieces, b, queue, sizes, PLAN)),
+                (_load_tiles, ((pieces, b), queue, sizes, admits_next, PLAN)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -47,16 +47,16 @@ def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
         b_transposed=b.stride(1) != 1,
         scale_rows=scale_rows,
         scale_columns=scale_columns,
-        method=_method(heights, block_n, block_k, product.fast_accum),
+        method=_method(heights, block_n, row_bytes, product.fast_accum),
     )
     tasks = tiles_m * cdiv(N, block_n) * splits
     warpgroup_gemm[min(tasks, target.cu_count),](
         *(*[_describe(a, height, block_k) for height in heights], None, None)[:3],
         *(_describe(b, block_k, 64), _describe(sums, box, 64)),
         *(M, N, K, steps_per_split, tasks, min(knobs["GROUP_M"], tiles_m)),
+        splits > 1 or _runs_well_anywhere(block_m, block_n, tiles_m, tasks / target.cu_count),
         *(product.bias, product.a_scale, product.b_scale, Plan(*map(gl.constexpr, plan))),
-        # In graphs on an H200, these tiles lost 6% to 12% by starting early. Smaller ones gained.
-        launch_pdl=not (block_n == 128 and block_m <= 64 and splits == 1),
+        launch_pdl=True,
     )
     if splits > 1:
         launch_sum(sums, c, splits, rows)
@@ -66,21 +66,41 @@ def can_multiply(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.itemsize > 1 or (a.stride(1) == 1 and b.stride(1) != 1)
 
 
-def _method(heights: list[int], block_n: int, block_k: int, fast_accum: bool) -> str:
+def _runs_well_anywhere(block_m: int, block_n: int, tiles_m: int, waves: float) -> bool:
+    """Whether it matters little which SM runs which tile. If so, the next launch may start early.
+
+    An idle GPU gives consecutive programs to neighbouring SMs, whose equal loads from L2 are
+    merged, and spreads a partial wave evenly. An early launch takes whichever SMs come free. That
+    gains up to 3% where this holds, and loses up to 12% elsewhere.
+    """
+    return block_m * block_n >= 128 * 192 or (tiles_m == 1 and waves > 0.9)
+
+
+def _method(heights: list[int], block_n: int, row_bytes: int, fast_accum: bool) -> str:
     """The limits are where each was measured to be the faster, on an H200."""
     block_m, groups = sum(heights), WARPGROUPS[block_n]
+    blocks = block_n // 64 // groups
     if fast_accum:
-        has_small_piece = len(heights) > 1 and heights[-1] < 64
-        is_large = block_m * block_n > 112 * 128 and block_n < 256
-        return "from registers" if has_small_piece and is_large else "queued"
-    registers = block_m // 2 * (block_n // 64 // groups + block_k // 128)
+        has_small_piece = len(heights) > 1 and min(heights) < 64
+        has_room = blocks * (block_m // 2 + row_bytes // 8) <= 208
+        is_worth_it = has_small_piece and is_large(block_m, block_n) and has_room
+        return "from registers" if is_worth_it else "queued"
+    registers = block_m // 2 * (blocks + row_bytes // 128)
     return "exact" if registers <= (192 if groups < 3 else 128) else "exact in turn"
 
 
+def is_large(block_m: int, block_n: int) -> bool:
+    """Whether one warpgroup's step is long enough to hide another's read of `b` into registers."""
+    return block_m * block_n > 112 * 128
+
+
 def pieces_of(height: int, most: int) -> list[int]:
-    """Powers of two that add up to `height`. A larger one would need too many registers."""
+    """Powers of two that add up to `height`. A larger one would need too many registers.
+
+    The smallest come first, which was up to 15% faster than the reverse.
+    """
     rest = height % most
-    return [most] * (height // most) + [piece for piece in (128, 64, 32, 16) if rest & piece]
+    return [piece for piece in (16, 32, 64, 128) if rest & piece] + [most] * (height // most)
 
 
 def _share_memory(

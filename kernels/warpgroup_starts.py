@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from autotune.kernels.warpgroup_launch import WARPGROUPS, can_multiply, pieces_of
+from autotune.kernels.warpgroup_launch import WARPGROUPS, can_multiply, is_large, pieces_of
 from autotune.space.keys import cdiv
 
 HEIGHTS = [*range(16, 225, 16), 256]
@@ -21,7 +21,7 @@ _WITH_TWO_DEPTHS = 3
 
 # These were fitted to an H200's times.
 _CYCLES_A_US = 1650
-_LEAST_PIECE = 48
+_LEAST_PIECE, _LEAST_PIECE_FROM_REGISTERS = 48, 32
 """A lower piece takes as long as one of this height."""
 _L2_BYTES_A_CYCLE = 60
 """For each SM."""
@@ -38,10 +38,11 @@ def likely_tiles(
     (M, K), N = a.shape, b.shape[1]
 
     def us(tile: tuple[int, int, int]) -> float:
-        return estimated_us(M, N, K * a.itemsize, *tile, cu_count)
+        return estimated_us(M, N, K, a.itemsize, *tile, cu_count)
 
     tiles = sorted(itertools.product(HEIGHTS, WARPGROUPS, SPLITS), key=us)
     for place, (height, width, splits) in enumerate(tiles):
+        is_one_wave = cdiv(M, height) * cdiv(N, width) * splits <= cu_count
         for row_bytes in _depths(height + width, a.itemsize)[: 1 + (place < _WITH_TWO_DEPTHS)]:
             yield {
                 "TMA": "warpgroups",
@@ -49,6 +50,8 @@ def likely_tiles(
                 "BLOCK_N": width,
                 "BLOCK_K": row_bytes // a.itemsize,
                 "SPLIT_K": splits,
+                # About 16 neighbouring SMs merge their loads, and do best on 4 x 4 tiles.
+                **({"GROUP_M": 4} if is_one_wave and M > 64 else {}),
                 "num_warps": 4 if width == 64 else 8,
                 "num_stages": 8,
             }
@@ -64,10 +67,12 @@ def _depths(rows: int, itemsize: int) -> list[int]:
 
 
 def estimated_us(
-    M: int, N: int, row_bytes: int, height: int, width: int, splits: int, cu_count: int
+    M: int, N: int, K: int, itemsize: int, height: int, width: int, splits: int, cu_count: int
 ) -> float:
-    tasks = cdiv(M, height) * cdiv(N, width) * splits
-    multiplying = width / 32 * sum(max(piece, _LEAST_PIECE) for piece in pieces_of(height, 256))
+    tasks, row_bytes = cdiv(M, height) * cdiv(N, width) * splits, K * itemsize
+    is_from_registers = itemsize > 1 and is_large(height, width)
+    least = _LEAST_PIECE_FROM_REGISTERS if is_from_registers else _LEAST_PIECE
+    multiplying = width / 32 * sum(max(piece, least) for piece in pieces_of(height, 256))
     loading = (height + width) * 128 / _L2_BYTES_A_CYCLE
     cycles = cdiv(row_bytes, 128 * splits) * max(multiplying, loading) + height * width / 20
     in_waves = cdiv(tasks, cu_count) * cycles / _CYCLES_A_US
