@@ -57,7 +57,7 @@ def _add_mxfp4(
     return total
 
 
-@triton.jit(do_not_specialize=["group_m", "steps_per_split"])
+@triton.jit(do_not_specialize=["group_m", "admits_next", "steps_per_split"])
 def block_scaled_gemm(
     a: tl.tensor,
     a_scale: tl.tensor,
@@ -74,6 +74,7 @@ def block_scaled_gemm(
     width: tl.tensor,
     steps_per_split: tl.tensor,
     group_m: tl.tensor,
+    admits_next: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STEP: tl.constexpr,
@@ -93,7 +94,7 @@ def block_scaled_gemm(
     `width`, `STEP` and `SCALE_WIDTH` count bytes along K. A scale of `a` covers `SCALE_M` rows,
     and one of `b` covers `SCALE_N`. Operands of uint8 are MXFP4.
     """
-    await_earlier_kernel(OVERLAP)
+    await_earlier_kernel(OVERLAP, admits_next)
     tile, split = tl.program_id(0), tl.program_id(1)
     if CHIPLETS > 1:
         tile = _spread_over_chiplets(tile, tl.num_programs(0), CHIPLETS)

@@ -10,7 +10,13 @@ from autotune.errors import InputError
 from autotune.kernels.block_kernels import block_scaled_gemm
 from autotune.kernels.gemm import DTYPES
 from autotune.kernels.gemm_launch import output_for
-from autotune.kernels.product import index_type, launch_sum, overlap_options, split_steps
+from autotune.kernels.product import (
+    admits_next,
+    index_type,
+    launch_sum,
+    overlap_options,
+    split_steps,
+)
 from autotune.kernels.quantisation import Block
 from autotune.space.keys import cdiv
 from autotune.targets import KNOBS, Work
@@ -72,6 +78,7 @@ def launch(x: Operand, w: Operand, out: torch.Tensor, K: int, config: triton.Con
     block_scaled_gemm[tiles_m * cdiv(N, block_n), splits](
         *(*tensors, *(tensor.stride() for tensor in tensors), M, N, width),
         *(steps_per_split, min(knobs["GROUP_M"], tiles_m)),
+        admits_next(*out.shape, width, knobs["BLOCK_M"], knobs["BLOCK_N"], splits),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         STEP=knobs["BLOCK_K"] * width // K,

@@ -12,11 +12,12 @@ _WIDEN_OPERANDS = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def await_earlier_kernel(OVERLAP: tl.constexpr) -> None:
+def await_earlier_kernel(OVERLAP: tl.constexpr, admits_next: tl.tensor = True) -> None:
     """An overlapped kernel starts early, and must touch no memory until this returns."""
     if OVERLAP:
         gdc_wait()
-        gdc_launch_dependents()
+        if admits_next:
+            gdc_launch_dependents()
 
 
 @triton.jit
@@ -77,7 +78,7 @@ def _scaled(
 
 
 # The tile order and the split are run-time values, so that trying another needs no compile.
-@triton.jit(do_not_specialize=["group_m", "steps_per_split"])
+@triton.jit(do_not_specialize=["group_m", "admits_next", "steps_per_split"])
 def pointer_gemm(
     a: tl.tensor,
     b: tl.tensor,
@@ -100,6 +101,7 @@ def pointer_gemm(
     a_scale: tl.tensor,
     b_scale: tl.tensor,
     group_m: tl.tensor,
+    admits_next: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -143,7 +145,7 @@ def pointer_gemm(
     a += rows * stride_am + (first_step * BLOCK_K + depths[None, :]) * stride_ak
     b += columns * stride_bn + (first_step * BLOCK_K + depths[:, None]) * stride_bk
 
-    await_earlier_kernel(OVERLAP)
+    await_earlier_kernel(OVERLAP, admits_next)
     total = tl.zeros((upper_m, BLOCK_N), tl.float32)
     for step in range(first_step, last_step):
         left = K - step * BLOCK_K
@@ -204,7 +206,7 @@ def sum_splits(
 
 # On Hopper, Stream-K and Triton's own warp specialisation were slower, and the latter gives NaN for
 # some fp8 tiles with Triton 3.6.
-@triton.jit(do_not_specialize=["group_m"])
+@triton.jit(do_not_specialize=["group_m", "admits_next"])
 def descriptor_gemm(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
@@ -216,6 +218,7 @@ def descriptor_gemm(
     a_scale: tl.tensor,
     b_scale: tl.tensor,
     group_m: tl.tensor,
+    admits_next: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -228,7 +231,7 @@ def descriptor_gemm(
     OVERLAP: tl.constexpr,
 ) -> None:
     """A persistent GEMM on tensor descriptors (TMA), which pad the edges in hardware."""
-    await_earlier_kernel(OVERLAP)
+    await_earlier_kernel(OVERLAP, admits_next)
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     # Flattening lets the next tile's loads overlap this tile's store.
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):

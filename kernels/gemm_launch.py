@@ -12,6 +12,7 @@ from autotune.errors import InputError
 from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm
 from autotune.kernels.product import Product as Product
 from autotune.kernels.product import (
+    admits_next,
     as_rows,
     index_type,
     launch_sum,
@@ -85,7 +86,8 @@ def launch(product: Product, config: triton.Config) -> None:
     if knobs["TMA"] == "warpgroups":
         launch_warpgroups(product, knobs)
         return
-    *batch, M, N = product.c.shape
+    (*batch, M, N), row_bytes = product.c.shape, product.a.shape[-1] * product.a.itemsize
+    tile = knobs["BLOCK_M"], knobs["BLOCK_N"]
     tiles_m = cdiv(M, knobs["BLOCK_M"])
     tiles = (batch[0] if batch else 1) * tiles_m * cdiv(N, knobs["BLOCK_N"])
     shared = {name: knobs[name] for name in knobs if name in KNOBS or name.startswith("BLOCK_")}
@@ -95,6 +97,7 @@ def launch(product: Product, config: triton.Config) -> None:
         "a_scale": product.a_scale,
         "b_scale": product.b_scale,
         "group_m": min(knobs["GROUP_M"], tiles_m),
+        "admits_next": admits_next(M, N, row_bytes, *tile, knobs["SPLIT_K"]),
         "EXACT_EVERY": None if product.fast_accum else min(_EXACT_EVERY, knobs["BLOCK_K"]),
         **overlap_options(),
     }

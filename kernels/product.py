@@ -11,6 +11,8 @@ from autotune.kernels.gemm_kernels import sum_splits
 from autotune.space.keys import cdiv, next_pow2
 
 _FEW_SPLITS = 8
+_SMALL_OPERAND_BYTES = 2**24
+_LARGE_TILE = 128 * 192
 
 
 class Product(NamedTuple):
@@ -56,6 +58,21 @@ def overlap_options() -> dict[str, bool]:
     """With these, a kernel is set up while the one before it ends, and waits for its results."""
     overlaps = current_target().overlaps_launches
     return {"OVERLAP": overlaps} | ({"launch_pdl": True} if overlaps else {})
+
+
+def admits_next(M: int, N: int, row_bytes: int, block_m: int, block_n: int, splits: int) -> int:
+    """Whether the next kernel's programs may be placed before this one's have ended.
+
+    An idle GPU spreads a partial wave evenly, and gives consecutive programs to neighbouring SMs,
+    whose equal loads from L2 are merged. Early programs take whichever SMs come free, which cost up
+    to 25% on an H200. So they are admitted only where their place matters little.
+
+    The answer is 0 or 1, since Triton 3.6's interpreter takes no bool as an argument.
+    """
+    is_next_a_sum = splits > 1
+    is_brief = (M + N) * row_bytes <= _SMALL_OPERAND_BYTES
+    is_one_full_row = block_m >= M and cdiv(N, block_n) > 0.9 * current_target().cu_count
+    return int(is_next_a_sum or is_brief or is_one_full_row or block_m * block_n >= _LARGE_TILE)
 
 
 def launch_sum(partials: torch.Tensor, c: torch.Tensor, splits: int, rows_each: int) -> None:

@@ -3,7 +3,7 @@
 It computes the transpose, `b.T @ a.T`. The matrix instruction always has 64 rows, but takes many
 numbers of columns, and it is `a`'s height that needs them: a batch has any size, and the tiles
 should fill the GPU a whole number of times. Gluon's tensors have sizes that are powers of two, so
-`a`'s tile is made of up to three pieces, such as 128 + 64 + 16, and `b`'s of blocks of 64.
+`a`'s tile is made of up to three pieces, such as 16 + 64 + 128, and `b`'s of blocks of 64.
 """
 
 from typing import NamedTuple
@@ -62,6 +62,25 @@ def _task(index: gl.tensor, sizes: gl.tuple, PLAN: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _within(first: gl.tensor, LENGTH: gl.constexpr, size: gl.tensor) -> gl.tensor:
+    """A run that would pass the matrix's edge moves back, and computes some results again.
+
+    A row beyond the edge would be filled with zeros, which takes about four times as long.
+    """
+    return gl.maximum(gl.minimum(first, size - LENGTH), 0)
+
+
+@gluon.jit
+def _tops(row: gl.tensor, M: gl.tensor, a_tiles: gl.tuple, PLAN: gl.constexpr) -> gl.tuple:
+    """Each piece's first row. Those of a transposed `a` must stay on 16-byte boundaries."""
+    tops = ()
+    for piece in gl.static_range(len(a_tiles)):
+        tops += (row if PLAN.a_transposed else _within(row, a_tiles[piece].shape[1], M),)
+        row += a_tiles[piece].shape[1 + PLAN.a_transposed]
+    return tops
+
+
+@gluon.jit
 def _load_tiles(
     operands: gl.tuple, queue: gl.tuple, sizes: gl.tuple, admits_next: gl.tensor, PLAN: gl.constexpr
 ) -> None:
@@ -72,20 +91,19 @@ def _load_tiles(
     turn = 0  # Counts the steps of all tasks. A barrier's phase flips each time round the stages.
     for index in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
         row, column, _, first, last = _task(index, sizes, PLAN)
+        tops = _tops(row, sizes[0], a_tiles, PLAN)
         for step in range(first, last):
             stage, depth = turn % PLAN.stages, step * PLAN.block_k
             mbarrier.wait(emptied.index(stage), (turn // PLAN.stages + 1) % 2)
             arrival = filled.index(stage)
             mbarrier.expect(arrival, (PLAN.block_m + 64 * blocks) * row_bytes)
             for block in gl.static_range(blocks):
-                left = column + 64 * block
+                left = _within(column + 64 * block, 64, sizes[1])
                 corner = (left, depth) if PLAN.b_transposed else (depth, left)
                 _start_load(b, corner, arrival, b_tiles.index(stage * blocks + block))
-            top = row
             for piece in gl.static_range(len(pieces)):
-                corner = (depth, top) if PLAN.a_transposed else (top, depth)
+                corner = (depth, tops[piece]) if PLAN.a_transposed else (tops[piece], depth)
                 _start_load(pieces[piece], corner, arrival, a_tiles[piece].index(stage))
-                top += pieces[piece].block_shape[PLAN.a_transposed]
             turn += 1
     if admits_next:
         gdc_launch_dependents()
@@ -207,9 +225,11 @@ def _multiply_tiles(
         if PLAN.method == "queued":
             sums = _wait_for(sums, 0)
             _release(emptied, turn - 1, PLAN)
+        tops = _tops(row, sizes[0], a_tiles, PLAN)
         for block in gl.static_range(PLAN.blocks_each):
-            corner = row, column + 64 * (GROUP * PLAN.blocks_each + block), split
-            _store(sums[block * pieces : (block + 1) * pieces], corner, sizes, output, GROUP, PLAN)
+            left = _within(column + 64 * (GROUP * PLAN.blocks_each + block), 64, sizes[1])
+            own = sums[block * pieces : (block + 1) * pieces]
+            _store(own, (tops, left, split), sizes, output, GROUP, PLAN)
     tma.store_wait(0)
 
 
@@ -235,21 +255,23 @@ def _along(
 @gluon.jit
 def _store(
     sums: gl.tuple,
-    corner: gl.tuple,
+    place: gl.tuple,
     sizes: gl.tuple,
     output: gl.tuple,
     GROUP: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> None:
     """One block of `b`'s columns. A split's partial sums lie below the last split's whole tiles."""
-    row, column, split = corner
+    tops, column, split = place
     M, N = sizes[0], sizes[1]
     c, slots, bias, a_scale, b_scale = output
     height: gl.constexpr = c.block_shape[0]
-    boxes = ()
+    boxes, rows = (), ()
     for piece in gl.static_range(len(sums)):
         boxes += _cut(sums[piece], height)
-    top = split * gl.cdiv(M, PLAN.block_m) * PLAN.block_m + row
+        for offset in gl.static_range(0, sums[piece].shape[1], height):
+            rows += (tops[piece] + offset,)
+    above = split * gl.cdiv(M, PLAN.block_m) * PLAN.block_m
     for first in gl.static_range(0, len(boxes), PLAN.store_slots):
         tma.store_wait(0)
         _barrier()
@@ -257,9 +279,7 @@ def _store(
             total = boxes[box]
             if a_scale is not None:
                 total *= (
-                    _along(a_scale, row + box * height, M, total, 1)
-                    if PLAN.scale_rows
-                    else gl.load(a_scale)
+                    _along(a_scale, rows[box], M, total, 1) if PLAN.scale_rows else gl.load(a_scale)
                 )
                 total *= (
                     _along(b_scale, column, N, total, 0) if PLAN.scale_columns else gl.load(b_scale)
@@ -273,7 +293,7 @@ def _store(
         _barrier()
         for box in gl.static_range(first, min(first + PLAN.store_slots, len(boxes))):
             _start_store(
-                c, [top + box * height, column], slots.index(GROUP * PLAN.store_slots + box - first)
+                c, [above + rows[box], column], slots.index(GROUP * PLAN.store_slots + box - first)
             )
 
 
@@ -283,7 +303,7 @@ def _buffers(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.share
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
-@gluon.jit(do_not_specialize=["M", "N", "K", "steps_per_split", "tasks", "group_m"])
+@gluon.jit(do_not_specialize=["M", "N", "K", "steps_per_split", "tasks", "group_m", "admits_next"])
 def warpgroup_gemm(
     a0: tma.tensor_descriptor,
     a1: tma.tensor_descriptor,

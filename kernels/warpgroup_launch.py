@@ -8,7 +8,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from autotune.backends.current import current_target
 from autotune.errors import InputError
-from autotune.kernels.product import Product, as_rows, launch_sum, split_steps
+from autotune.kernels.product import Product, admits_next, as_rows, launch_sum, split_steps
 from autotune.kernels.warpgroup_kernel import Plan, warpgroup_gemm
 from autotune.space.keys import cdiv
 
@@ -54,7 +54,7 @@ def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
         *(*[_describe(a, height, block_k) for height in heights], None, None)[:3],
         *(_describe(b, block_k, 64), _describe(sums, box, 64)),
         *(M, N, K, steps_per_split, tasks, min(knobs["GROUP_M"], tiles_m)),
-        splits > 1 or _runs_well_anywhere(block_m, block_n, tiles_m, tasks / target.cu_count),
+        admits_next(M, N, K * a.itemsize, block_m, block_n, splits),
         *(product.bias, product.a_scale, product.b_scale, Plan(*map(gl.constexpr, plan))),
         launch_pdl=True,
     )
@@ -64,16 +64,6 @@ def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
 
 def can_multiply(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.itemsize > 1 or (a.stride(1) == 1 and b.stride(1) != 1)
-
-
-def _runs_well_anywhere(block_m: int, block_n: int, tiles_m: int, waves: float) -> bool:
-    """Whether it matters little which SM runs which tile. If so, the next launch may start early.
-
-    An idle GPU gives consecutive programs to neighbouring SMs, whose equal loads from L2 are
-    merged, and spreads a partial wave evenly. An early launch takes whichever SMs come free. That
-    gains up to 3% where this holds, and loses up to 12% elsewhere.
-    """
-    return block_m * block_n >= 128 * 192 or (tiles_m == 1 and waves > 0.9)
 
 
 def _method(heights: list[int], block_n: int, row_bytes: int, fast_accum: bool) -> str:

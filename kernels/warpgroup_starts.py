@@ -21,11 +21,14 @@ _WITH_TWO_DEPTHS = 3
 
 # These were fitted to an H200's times.
 _CYCLES_A_US = 1650
-_LEAST_PIECE, _LEAST_PIECE_FROM_REGISTERS = 48, 32
+_LEAST_PIECE = 48
 """A lower piece takes as long as one of this height."""
+_EXTRA_ROWS = 6
+"""What such a piece costs beyond its own height instead, where `b` is read into registers."""
 _L2_BYTES_A_CYCLE = 60
 """For each SM."""
 _MEMORY_BYTES_A_US = 4.8e6
+_STEP_CYCLES = 48
 _SUM_US = 3
 
 
@@ -70,11 +73,15 @@ def estimated_us(
     M: int, N: int, K: int, itemsize: int, height: int, width: int, splits: int, cu_count: int
 ) -> float:
     tasks, row_bytes = cdiv(M, height) * cdiv(N, width) * splits, K * itemsize
-    is_from_registers = itemsize > 1 and is_large(height, width)
-    least = _LEAST_PIECE_FROM_REGISTERS if is_from_registers else _LEAST_PIECE
-    multiplying = width / 32 * sum(max(piece, least) for piece in pieces_of(height, 256))
+    pieces = pieces_of(height, 256)
+    if itemsize > 1 and is_large(height, width):
+        rows = height + _EXTRA_ROWS * sum(piece < _LEAST_PIECE for piece in pieces)
+    else:
+        rows = sum(max(piece, _LEAST_PIECE) for piece in pieces)
+    multiplying = width / 32 * rows
     loading = (height + width) * 128 / _L2_BYTES_A_CYCLE
-    cycles = cdiv(row_bytes, 128 * splits) * max(multiplying, loading) + height * width / 20
+    step = _STEP_CYCLES + max(multiplying, loading)
+    cycles = cdiv(row_bytes, 128 * splits) * step + height * width / 20
     in_waves = cdiv(tasks, cu_count) * cycles / _CYCLES_A_US
     from_memory = (M + N) * row_bytes / _MEMORY_BYTES_A_US
     summing = (splits > 1) * (_SUM_US + splits * M * N * 8 / _MEMORY_BYTES_A_US)

@@ -29,12 +29,15 @@ COPIES, SAMPLES = range(4, 17), 15
 HOST_ROUNDS, HOST_CALLS = 9, 20
 
 
-def replayed_speedup(kernel: str, sizes: Mapping[str, Any]) -> tuple[float, float]:
-    """The library's microseconds, and our speed-up."""
+def replayed_speedup(
+    kernel: str, sizes: Mapping[str, Any], peer: Callable[[Any], object] | None = None
+) -> tuple[float, float]:
+    """The library's microseconds, and our speed-up. A `peer` of the inputs takes its place."""
     backend, make = current_backend(), operations()[kernel].from_sizes
     weights = sizes["N"] * sizes["K"]
     count = next((n for n in COPIES if n * weights > 3 * backend.target.cache_bytes), COPIES[-1])
-    copies = [make(**sizes, device="cuda").arms() for _ in range(count)]
+    inputs = [make(**sizes, device="cuda") for _ in range(count)]
+    copies = [each.arms() | ({"library": partial(peer, each)} if peer else {}) for each in inputs]
 
     def run(arm: str) -> None:
         copies[GRAPH_CALL.get()][arm]()

@@ -51,6 +51,7 @@ def assert_right(shape, tile, layout="NT", dtype=torch.bfloat16, scales=(), fast
     ("shape", "tile"),
     [
         ((3, 72, 9), (16, 64, 128)),
+        ((100, 200, 300), (112, 256, 64)),
         ((333, 1000, 777), (144, 128, 64, 3)),
         ((4100, 2104, 200), (208, 256, 64)),
     ],
@@ -90,6 +91,7 @@ def test_a_row_that_ends_within_sixteen_bytes_is_not_stored_by_descriptor():
     ("dtype", "layout", "tile"),
     [
         (torch.bfloat16, "NT", (192, 256, 64)),
+        (torch.bfloat16, "NT", (176, 256, 64)),
         (torch.bfloat16, "TN", (144, 128, 64, 3)),
         (FP8, "NT", (48, 64, 256)),
         (FP8, "NT", (256, 128, 128)),
@@ -116,7 +118,7 @@ def start_for(space, a, b, arch="sm_90"):
 
 
 @pytest.mark.parametrize(
-    ("shape", "tile"), [((288, 5376, 21504), (96, 128, 1)), ((2560, 1280, 8192), (208, 128, 1))]
+    ("shape", "tile"), [((704, 7680, 5120), (176, 256, 1)), ((2560, 1280, 8192), (208, 128, 1))]
 )
 def test_the_search_starts_from_tiles_that_fill_one_wave(shape, tile):
     M, N, K = shape
