@@ -25,11 +25,11 @@ _LEAST_PIECE = 48
 """A lower piece takes as long as one of this height."""
 _EXTRA_ROWS = 6
 """What such a piece costs beyond its own height instead, where `b` is read into registers."""
-_L2_BYTES_A_CYCLE = 60
+_L2_BYTES_A_CYCLE = 72
 """For each SM."""
 _MEMORY_BYTES_A_US = 4.8e6
 _STEP_CYCLES = 48
-_SUM_US = 3
+_SUM_US = 4
 
 
 def likely_tiles(
