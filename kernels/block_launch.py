@@ -78,7 +78,7 @@ def launch(x: Operand, w: Operand, out: torch.Tensor, K: int, config: triton.Con
     block_scaled_gemm[tiles_m * cdiv(N, block_n), splits](
         *(*tensors, *(tensor.stride() for tensor in tensors), M, N, width),
         *(steps_per_split, min(knobs["GROUP_M"], tiles_m)),
-        admits_next(*out.shape, width, knobs["BLOCK_M"], knobs["BLOCK_N"], splits),
+        admits_next(len(out), len(w.values), width, knobs["BLOCK_M"], knobs["BLOCK_N"], splits),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         STEP=knobs["BLOCK_K"] * width // K,

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Protocol
@@ -88,6 +88,7 @@ def descend(
     ranker: "Ranker | None" = None,
     once: bool = False,
     may_stop_early: bool = False,
+    proposed: Collection[Point] = (),
     is_old: Callable[[Point], bool] = lambda point: False,
     on_sweep: Callable[[Mapping[Point, Outcome]], None] = lambda outcomes: None,
     on_round: Callable[[Round], None] = lambda step: None,
@@ -97,6 +98,9 @@ def descend(
     Each of the domain's rounds runs, unless the `ranker` has learned from enough other problems
     to do without them. Then, unless that is to happen only `once`, come rounds in which all axes
     may move. Candidates come in the ranker's order, and then nearest first.
+
+    If it `may_stop_early`, it does so once the ranker hopes for little, or if nothing has beaten
+    one of the `proposed` points.
 
     The winner must beat `baseline`, which need not be in the domain, or else the start.
     """
@@ -134,8 +138,10 @@ def descend(
         )
 
     def is_done() -> bool:
-        if not (may_stop_early and ranker and is_experienced):
+        if not may_stop_early:
             return False
+        if not (ranker and is_experienced):
+            return search.centre in proposed and len(search.outcomes) >= MOST_CONFIGS
         hopes_little = ranker.expected_gain < LEAST_EXPECTED_GAIN
         return len(search.outcomes) >= (FEWEST_CONFIGS if hopes_little else MOST_CONFIGS)
 

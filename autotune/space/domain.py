@@ -42,6 +42,11 @@ class Domain(ABC):
     def start(self) -> Point: ...
 
     @property
+    def proposed(self) -> Sequence[Point]:
+        """The starts that the space's author worked out for this very call."""
+        return []
+
+    @property
     def starts(self) -> Sequence[Point]:
         """The start, and then other points that are known to be good for calls like this."""
         return [self.start]

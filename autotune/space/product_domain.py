@@ -66,16 +66,19 @@ class ProductDomain(Domain):
 
     @cached_property
     def start(self) -> Point:
-        given = itertools.chain(self._proposed(), self._starts)
+        given = itertools.chain(self._all_proposed(), self._starts)
         return next(self._allowed(given), None) or self._own_start
 
     @property
-    def starts(self) -> Sequence[Point]:
-        proposed = itertools.islice(self._allowed(self._proposed()), MOST_PROPOSED)
-        nearest = itertools.islice(self._allowed(self._starts), WARM_STARTS)
-        return [*dict.fromkeys([*proposed, *nearest, self._own_start])]
+    def proposed(self) -> Sequence[Point]:
+        return [*itertools.islice(self._allowed(self._all_proposed()), MOST_PROPOSED)]
 
-    def _proposed(self) -> Iterator[Data]:
+    @property
+    def starts(self) -> Sequence[Point]:
+        nearest = itertools.islice(self._allowed(self._starts), WARM_STARTS)
+        return [*dict.fromkeys([*self.proposed, *nearest, self._own_start])]
+
+    def _all_proposed(self) -> Iterator[Data]:
         """Those that name another regime's axes are not meant for this one."""
         return (config for config in self._proposals() if config.keys() <= self.axes.keys())
 

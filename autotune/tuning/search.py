@@ -105,6 +105,7 @@ class Search:
                     warm=self._warm_starts(),
                     ranker=None if options.tries_all else self._ranker(bench),
                     may_stop_early=options.budget is None,
+                    proposed=self._domain.proposed,
                     is_old=history.is_old,
                     on_sweep=on_sweep,
                     on_round=self._how.on_round,

@@ -152,3 +152,23 @@ def test_a_budget_of_seconds_ends_the_search(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 10 * len(bench.sweeps))
     descend(domain_of({f"A{i}": range(10) for i in range(6)}), bench, Budget(seconds=25))
     assert len(bench.sweeps) == 3
+
+
+@pytest.mark.parametrize(
+    ("proposal", "may_stop_early", "ends_early"),
+    [(7, True, True), (7, False, False), (3, True, False)],
+)
+def test_a_proposal_that_nothing_beats_ends_a_first_search_early(
+    proposal, may_stop_early, ends_early
+):
+    domain = domain_of(
+        {name: range(20) for name in "AB"}, propose=lambda: [dict.fromkeys("AB", proposal)]
+    )
+    found = descend(
+        domain,
+        SyntheticBench(bowl),
+        Budget(100),
+        may_stop_early=may_stop_early,
+        proposed=domain.proposed,
+    )
+    assert len(found.outcomes) < 70 if ends_early else len(found.outcomes) == 100
