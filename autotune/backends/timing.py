@@ -117,7 +117,10 @@ class GraphTimer(Timer):
     confirm_samples = CONFIRM_SAMPLES
 
     def __init__(self, events: Timer, capture: Capture, calls: int, is_warm: bool) -> None:
-        """If it `is_warm`, each timed replay follows another, and `events` must not flush."""
+        """If it `is_warm`, each timed replay follows another, and `events` must not flush.
+
+        All its calls then get the first call's data, since other data could push that out.
+        """
         self._events, self._capture, self._calls, self._is_warm = events, capture, calls, is_warm
         self._replays: dict[Arm, Arm] = {}
 
@@ -131,7 +134,7 @@ class GraphTimer(Timer):
     def _replay_of(self, arm: Arm) -> Arm:
         def run_calls() -> None:
             for index in range(self._calls):
-                token = GRAPH_CALL.set(index)
+                token = GRAPH_CALL.set(0 if self._is_warm else index)
                 try:
                     arm.run()
                 finally:

@@ -72,8 +72,7 @@ class BatchBench(ExitStack):
         super().__init__()
         self._kernel, self._held = kernel, held
         self._benches: dict[int, KernelBench] = {}
-        once = kernel.layer.variations
-        calls = once * max(1, min(WARM_CALLS, int(WARM_US / us)) // once)
+        once, calls = kernel.layer.variations, max(1, min(WARM_CALLS, int(WARM_US / us)))
         self._timers: dict[Cache, tuple[Timer, float]] = {
             "cold": (kernel.backend.new_graph_timer(once), once * us),
             "warm": (kernel.backend.new_graph_timer(calls, is_warm=True), 2 * calls * us),

@@ -24,8 +24,11 @@ from autotune.ops.experts import Routing, Weights, random_routing, random_weight
 from autotune.servers.tuned_files import TunedFile
 from autotune.workers.sandbox import CONSTANTS
 
-SKEWS = (0.6, 0.3, 0.0)
-"""Of the routings that are timed together: from a favourite with 4 times its share, to even."""
+SKEWS = (0.0, 0.3, 0.6)
+"""Of the routings that are timed together: from even, to a favourite with 4 times its share.
+
+With a warm cache only the first is timed, as by the servers' own scripts.
+"""
 
 
 class Layer(ABC):

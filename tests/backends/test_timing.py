@@ -111,4 +111,5 @@ def test_a_graph_is_captured_once_and_a_sample_is_one_calls_share(calls, is_warm
     events = EventTimer(lambda: Event(gpu), gpu.spin, (lambda: None) if is_warm else gpu.flush)
     arm = Arm(lambda: recorded.append(GRAPH_CALL.get()))
     samples = GraphTimer(events, capture, calls, is_warm).measure({"k": arm}, 3)
-    assert samples["k"] == pytest.approx([us] * 3) and recorded == [*range(calls)]
+    assert samples["k"] == pytest.approx([us] * 3)
+    assert recorded == ([0] * calls if is_warm else [*range(calls)])
