@@ -29,6 +29,7 @@ _L2_BYTES_A_CYCLE = 72
 """For each SM."""
 _MEMORY_BYTES_A_US = 4.8e6
 _STEP_CYCLES = 48
+"""For a step's barriers, whatever its size."""
 _SUM_US = 4
 
 

@@ -6,8 +6,10 @@ import triton
 
 from autotune import autotune
 from autotune.backends.current import current_target
+from autotune.backends.no_device import CompileOnly
 from autotune.kernels import gemm, scaled_gemm
 from autotune.kernels.gemm_launch import Product, is_describable, launch
+from autotune.kernels.product import admits_next
 from autotune.targets import target_named
 from tests.support import DEVICE
 from tests.toys import meta
@@ -133,3 +135,21 @@ def test_it_is_proposed_only_where_it_can_run():
         for b, arch in ((w.T, "sm_90"), (w, "sm_90"), (w.T, "sm_100"), (w.T[:, :64], "sm_90"))
     ]
     assert kernels == ["warpgroups", "halves", "halves", None]
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("shape", "tile", "is_admitted"),
+    [
+        ((288, 5376, 21504), (96, 128, 1), False),
+        ((288, 5376, 21504), (96, 128, 2), True),
+        ((288, 5376, 21504), (96, 256, 1), True),
+        ((12, 5376, 4096), (16, 64, 1), False),
+        ((12, 8192, 4096), (16, 64, 1), True),
+        ((512, 512, 512), (64, 32, 1), True),
+    ],
+)
+def test_the_next_kernel_starts_early_only_where_its_place_matters_little(shape, tile, is_admitted):
+    M, N, K = shape
+    with CompileOnly(target_named("sm_90")).selected():
+        assert admits_next(M, N, 2 * K, *tile) == is_admitted
