@@ -73,13 +73,13 @@ def _method(heights: list[int], block_n: int, row_bytes: int, fast_accum: bool) 
     if fast_accum:
         has_small_piece = len(heights) > 1 and min(heights) < 64
         has_room = blocks * (block_m // 2 + row_bytes // 8) <= 208
-        is_worth_it = has_small_piece and is_large(block_m, block_n) and has_room
+        is_worth_it = has_small_piece and hides_reads(block_m, block_n) and has_room
         return "from registers" if is_worth_it else "queued"
     registers = block_m // 2 * (blocks + row_bytes // 128)
     return "exact" if registers <= (192 if groups < 3 else 128) else "exact in turn"
 
 
-def is_large(block_m: int, block_n: int) -> bool:
+def hides_reads(block_m: int, block_n: int) -> bool:
     """Whether one warpgroup's step is long enough to hide another's read of `b` into registers."""
     return block_m * block_n > 112 * 128
 

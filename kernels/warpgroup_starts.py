@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from autotune.kernels.warpgroup_launch import WARPGROUPS, can_multiply, is_large, pieces_of
+from autotune.kernels.warpgroup_launch import WARPGROUPS, can_multiply, hides_reads, pieces_of
 from autotune.space.keys import cdiv
 
 HEIGHTS = [*range(16, 225, 16), 256]
@@ -75,7 +75,7 @@ def estimated_us(
 ) -> float:
     tasks, row_bytes = cdiv(M, height) * cdiv(N, width) * splits, K * itemsize
     pieces = pieces_of(height, 256)
-    if itemsize > 1 and is_large(height, width):
+    if itemsize > 1 and hides_reads(height, width):
         rows = height + _EXTRA_ROWS * sum(piece < _LEAST_PIECE for piece in pieces)
     else:
         rows = sum(max(piece, _LEAST_PIECE) for piece in pieces)

@@ -1,12 +1,13 @@
 """The bundled block-scaled GEMM beside vLLM's Triton kernel, with the configs that vLLM ships.
 
-Run as `python -m scripts.bench_block_gemm MxNxK...`, where vLLM is installed.
+Run as `python -m scripts.bench_block_gemm SHAPES...`, where vLLM is installed.
 """
 
 import statistics
 import sys
 from importlib import import_module
 
+from autotune.inputs.arguments import shapes_from
 from autotune.ops.block_gemm import BlockMatmul
 from scripts.bench_gemm import replayed_speedup
 
@@ -19,13 +20,12 @@ def main(shapes: list[str]) -> None:
         return vllm.w8a8_triton_block_scaled_mm(*operands, [*inputs.block], inputs.out.dtype)
 
     speedups = []
-    for shape in shapes:
-        M, N, K = map(int, shape.split("x"))
-        if vllm.get_w8a8_block_fp8_configs(N, K, 128, 128) is None:
+    for shape in shapes_from(shapes, None, None, None):
+        if vllm.get_w8a8_block_fp8_configs(shape.sizes["N"], shape.sizes["K"], 128, 128) is None:
             sys.exit(f"vLLM ships no configs for {shape} on this GPU")
-        us, speedup = replayed_speedup("block_gemm", {"M": M, "N": N, "K": K}, by_vllm)
+        us, speedup = replayed_speedup("block_gemm", shape.sizes, by_vllm)
         speedups.append(speedup)
-        print(f"{shape:>17} {speedup:.3f}x of {us:6.1f} us", flush=True)
+        print(f"{shape}: {speedup:.3f}x of {us:6.1f} us", flush=True)
     print(f"{statistics.geometric_mean(speedups):.3f}x, at worst {min(speedups):.3f}x")
 
 

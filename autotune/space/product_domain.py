@@ -69,7 +69,7 @@ class ProductDomain(Domain):
         given = itertools.chain(self._all_proposed(), self._starts)
         return next(self._allowed(given), None) or self._own_start
 
-    @property
+    @cached_property
     def proposed(self) -> Sequence[Point]:
         return [*itertools.islice(self._allowed(self._all_proposed()), MOST_PROPOSED)]
 
