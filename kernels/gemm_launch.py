@@ -86,8 +86,9 @@ def launch(product: Product, config: triton.Config) -> None:
     if knobs["TMA"] == "warpgroups":
         launch_warpgroups(product, knobs)
         return
-    (*batch, M, N), row_bytes = product.c.shape, product.a.shape[-1] * product.a.itemsize
+    (*batch, M, N), K = product.c.shape, product.a.shape[-1]
     tile = knobs["BLOCK_M"], knobs["BLOCK_N"]
+    steps_per_split, splits = split_steps(K, knobs["BLOCK_K"], knobs["SPLIT_K"])
     tiles_m = cdiv(M, knobs["BLOCK_M"])
     tiles = (batch[0] if batch else 1) * tiles_m * cdiv(N, knobs["BLOCK_N"])
     shared = {name: knobs[name] for name in knobs if name in KNOBS or name.startswith("BLOCK_")}
@@ -97,25 +98,28 @@ def launch(product: Product, config: triton.Config) -> None:
         "a_scale": product.a_scale,
         "b_scale": product.b_scale,
         "group_m": min(knobs["GROUP_M"], tiles_m),
-        "admits_next": admits_next(M, N, row_bytes, *tile, knobs["SPLIT_K"]),
+        "admits_next": admits_next(M, N, K * product.a.itemsize, *tile, splits),
         "EXACT_EVERY": None if product.fast_accum else min(_EXACT_EVERY, knobs["BLOCK_K"]),
         **overlap_options(),
     }
     if knobs["TMA"] == "none":
-        _launch_pointers(product, tiles, knobs["SPLIT_K"], knobs["cache_modifier"], shared)
+        _launch_pointers(product, (tiles, splits), steps_per_split, knobs["cache_modifier"], shared)
     else:
         programs = min(tiles, knobs["PER_CU"] * current_target().cu_count)
         _launch_descriptors(product, programs, knobs["TMA"] == "halves", shared)
 
 
 def _launch_pointers(
-    product: Product, tiles: int, split_k: int, cache_modifier: str, shared: dict[str, Any]
+    product: Product,
+    grid: tuple[int, int],
+    steps_per_split: int,
+    cache_modifier: str,
+    shared: dict[str, Any],
 ) -> None:
-    a, b, c = product[:3]
+    (a, b, c), splits = product[:3], grid[1]
     (M, N), K, block_m = c.shape[-2:], a.shape[-1], shared["BLOCK_M"]
-    steps_per_split, splits = split_steps(K, shared["BLOCK_K"], split_k)
     sums = c.new_empty(splits, *c.shape, dtype=torch.float32) if splits > 1 else c
-    pointer_gemm[tiles, splits](
+    pointer_gemm[grid](
         *(a, b, sums, M, N, K, *strides_of(a), *strides_of(b)),
         *((c.numel(), *strides_of(sums[0])) if splits > 1 else (0, *strides_of(c))),
         steps_per_split,

@@ -7,6 +7,7 @@ import triton
 from autotune import autotune
 from autotune.backends.current import current_target
 from autotune.backends.no_device import CompileOnly
+from autotune.backends.triton_api import LAUNCH_RECEIVER
 from autotune.kernels import gemm, scaled_gemm
 from autotune.kernels.gemm_launch import Product, is_describable, launch
 from autotune.kernels.product import admits_next
@@ -153,3 +154,14 @@ def test_the_next_kernel_starts_early_only_where_its_place_matters_little(shape,
     M, N, K = shape
     with CompileOnly(target_named("sm_90")).selected():
         assert admits_next(M, N, 2 * K, *tile) == is_admitted
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("K", "splits"), [(256, 1), (512, 2)])
+def test_only_splits_with_work_admit_the_next_kernel_as_their_sum(K, splits):
+    knobs = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 256, "SPLIT_K": 4}
+    launches, product = [], Product(meta(2**15, K), meta(K, 2**15), meta(2**15, 2**15), None)
+    with CompileOnly(target_named("sm_90")).selected(), LAUNCH_RECEIVER.set(launches.append):
+        launch(product, triton.Config(knobs))
+    assert launches[0].grid[1] == splits
+    assert launches[0].arguments["admits_next"] == (splits > 1)
