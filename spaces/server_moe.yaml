@@ -36,6 +36,17 @@ regimes:
       - 0 < matrix_instr_nonkdim <= min(BLOCK_SIZE_M, BLOCK_SIZE_N)
     start: {matrix_instr_nonkdim: 16}
 
+  # With few rows, the servers swap the operands on Hopper, so that 8 rows fill an instruction.
+  hopper_decode:
+    when: arch == 'sm_90' and block_k > 0 and M <= 8
+    axes:
+      BLOCK_SIZE_M: [8, 16]
+      BLOCK_SIZE_N: [32, 64, 128, 256]
+      GROUP_SIZE_M: [1]
+      num_warps: [4, 8]
+      num_stages: [2, 3, 4, 5]
+    start: {BLOCK_SIZE_M: 8, num_stages: 4}
+
   other:
     axes:
       BLOCK_SIZE_N: [32, 64, 128, 256]
