@@ -37,12 +37,22 @@ axes:
 """
 AITER_AXES = "  NUM_KSPLIT: 1\n  cache_modifier: [null]\n  waves_per_eu: 5\n"
 TUNE = """
-    import triton.runtime.interpreter
+    import torch
+    import triton.language as tl
+    from triton.runtime import interpreter
     from autotune.cli.main import main
     from tests.stand_ins.backends import priced_mi355
 
     # aiter assumes a stride above 0 that it sets to 0, which only the interpreter checks.
-    triton.runtime.interpreter.InterpreterBuilder.create_assume = lambda *condition: None
+    interpreter.InterpreterBuilder.create_assume = lambda *condition: None
+
+    # The interpreter rounds 127 to 64 in fp8, not to 128, which spoils SGLang's quantisation.
+    def convert(values, source, target, rounding, otherwise=interpreter._convert_float):
+        if (source, target) != (tl.float32, tl.float8e4nv):
+            return otherwise(values, source, target, rounding)
+        return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    interpreter._convert_float = convert
 
     def price(given, is_warm):
         # No default has the cheapest values.
