@@ -9,7 +9,7 @@ from autotune import Space
 from autotune.servers.selection import ends_of
 from autotune.servers.tables import Bounds, Nearest, Reach, TableFile
 from autotune.spaces import FOLDER
-from autotune.targets import TARGETS
+from autotune.targets import TARGETS, target_named
 from tests.support import outside_data
 
 KEYS = st.lists(st.integers(1, 300), min_size=1, max_size=8, unique=True).map(sorted)
@@ -70,6 +70,16 @@ def test_amds_published_winners_are_in_the_space(winners, space):
     share = sum(_holds(loaded, row) for row in rows) / len(rows)
     print(f"{share:.1%} of {len(rows)}")
     assert share >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("arch", "M", "block_k", "fewest"),
+    [("sm_90", 8, 128, 8), ("sm_90", 16, 128, 16), ("sm_90", 4, 0, 16), ("gfx942", 4, 128, 16)],
+)
+def test_experts_get_tiles_of_8_rows_only_in_hoppers_block_fp8_decode(arch, M, block_k, fewest):
+    sizes = {"M": M, "N": 256, "K": 7168, "E": 256, "topk": 8, "among": 256, "block_k": block_k}
+    domain = Space.load(FOLDER / "server_moe.yaml").bind(target_named(arch), sizes)
+    assert min(domain.axes["BLOCK_SIZE_M"]) == fewest
 
 
 def _target(row):
