@@ -35,10 +35,6 @@ def frozen() -> bool:
     return _flag("AUTOTUNE_FROZEN")
 
 
-def undeferred() -> bool:
-    return _flag("AUTOTUNE_NO_DEFER")
-
-
 def printing() -> bool:
     return _flag("TRITON_PRINT_AUTOTUNING")
 
@@ -79,7 +75,6 @@ def shared_workers() -> int | None:
 CHECKED = (
     retune,
     frozen,
-    undeferred,
     printing,
     compile_seconds,
     launch_seconds,

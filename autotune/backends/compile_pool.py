@@ -26,7 +26,6 @@ class CompilePool:
         self._server = COMPILE_SERVER
         self._unpicklable: set[Hashable] = set()
         self._retried: set[Hashable] = set()
-        self._in_background: set[Hashable] = set()
         self._lock = threading.RLock()
 
     def start(self) -> None:
@@ -68,14 +67,6 @@ class CompilePool:
                     triton_api.prepare_to_compile(todo[0].target)
                 self._collect(0.1)
 
-    def compile_in_background(self, sources: Iterable[Source], lds_bytes: int) -> None:
-        """Have sources compiled on the cores that `compile` leaves idle, and wait for none."""
-        wanted = [source for source in sources if source.id not in self.compiled]
-        with self._lock:
-            if not self._server.is_running:
-                self._load_cached(wanted)
-            self._submit(wanted, lds_bytes, own_environment(), in_background=True)
-
     def cancel(self) -> None:
         """End all that is under way."""
         with self._lock:
@@ -90,19 +81,13 @@ class CompilePool:
                     return
                 self.compiled[source.id] = summarise(cached)
 
-    def _submit(
-        self,
-        todo: list[Source],
-        lds_bytes: int,
-        environment: dict[str, str],
-        in_background: bool = False,
-    ) -> None:
+    def _submit(self, todo: list[Source], lds_bytes: int, environment: dict[str, str]) -> None:
         server, shared = self._server, settings.shared_workers()
         workers = min(shared, settings.MOST_WORKERS) if shared else settings.workers()
         limits = (settings.compile_seconds(), settings.compile_gigabytes(), workers)
         for source in todo:
             # A short queue keeps the workers busy, and does not hold up what is wanted next.
-            if not in_background and len(server.pending - self._in_background) >= 1.5 * workers:
+            if len(server.pending) >= 1.5 * workers:
                 return
             known = (self.compiled, self._unpicklable, server.pending, server.endings)
             if any(source.id in each for each in known):
@@ -115,16 +100,12 @@ class CompilePool:
             prepare = partial(triton_api.prepare_to_compile, source.target)
             # A rank that waits for another's compile then finds it in Triton's cache.
             turn = Turn(shared, str(source.id)) if shared else None
-            job = Job(call, prepare, *limits, environment, turn=turn, in_background=in_background)
-            server.submit(source.id, job)
-            if in_background:
-                self._in_background.add(source.id)
+            server.submit(source.id, Job(call, prepare, *limits, environment, turn=turn))
 
     def _collect(self, seconds: float) -> None:
         self._server.collect(0 if self._server.endings else seconds)
         while self._server.endings:
             key, ending = self._server.endings.popitem()
-            self._in_background.discard(key)
             if ending.how in ("killed", "out of time") and key not in self._retried:
                 self._retried.add(key)  # It may have been chance.
             elif ending.how == "returned" and ending.value is None:

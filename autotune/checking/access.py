@@ -9,7 +9,7 @@ import builtins
 import functools
 import inspect
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -37,8 +37,6 @@ class _Effects:
     writes: set[str] = field(default_factory=set)
     addresses: set[Origins] = field(default_factory=set)
     """The origins of the address of each plain store or atomic."""
-    other_addresses: set[Origins] = field(default_factory=set)
-    """Of each load, and of each store through a descriptor."""
     returns: set[str] = field(default_factory=set)
 
 
@@ -50,14 +48,6 @@ def access(kernel: Any, arguments: Mapping[str, Any]) -> tuple[set[str], set[str
     if effects is None or any(origins <= numbers for origins in effects.addresses):
         return None
     return effects.reads, effects.writes
-
-
-def stays_within(kernel: Any, pointers: Collection[str]) -> bool:
-    """Whether every address that a kernel reads or writes comes from one of these arguments."""
-    effects = _effects(kernel.fn, getattr(kernel, "src", None))
-    return effects is not None and not any(
-        origins.isdisjoint(pointers) for origins in effects.addresses | effects.other_addresses
-    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -200,8 +190,6 @@ class _Walk:
             self.effects.writes |= address
         else:
             return everything
-        if _READS.search(name) or _WRITES.search(name):
-            self.effects.other_addresses.add(address)
         return _NOTHING
 
     def _apply(self, callee: _Effects, passed: Mapping[str, Origins]) -> Origins:
@@ -211,7 +199,6 @@ class _Walk:
         self.effects.reads |= ours(callee.reads)
         self.effects.writes |= ours(callee.writes)
         self.effects.addresses |= set(map(ours, callee.addresses))
-        self.effects.other_addresses |= set(map(ours, callee.other_addresses))
         return ours(callee.returns)
 
     def _escape(self, origins: Origins) -> Origins:

@@ -1,8 +1,7 @@
 """Launches of Triton's own `Autotuner` under the patch."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import compiler
@@ -12,14 +11,11 @@ from autotune.backends.current import current_backend
 from autotune.errors import DeviceLost, InputError, one_line, without_advice
 from autotune.runtime import summary
 from autotune.runtime.attributes import Entry
-from autotune.runtime.deferred import DEFERRED
 from autotune.runtime.dispatch import Dispatcher, Known
 from autotune.runtime.tuner import Answer
 from autotune.store.usage import Use, note_use
-from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.dry_run import INTERCEPTOR
 from autotune.tuning.options import Options
-from autotune.tuning.search import SearchOptions
 from autotune.tuning.tunable import Call, Kernel
 
 _ADOPTED = "_autotune_dispatcher"
@@ -101,28 +97,6 @@ def _kernel_of(tuner: Any) -> Kernel:
     return kernel
 
 
-class _DeferredTimings(Mapping[Any, list[float]]):
-    """A tuner's `configs_timings`, which are taken when the program reads them."""
-
-    def __init__(self, tuner: Any) -> None:
-        self._tuner = tuner
-
-    @functools.cached_property
-    def _timings(self) -> Mapping[Any, list[float]]:
-        DEFERRED.finish()
-        taken = self._tuner.configs_timings
-        return {} if isinstance(taken, _DeferredTimings) else taken
-
-    def __getitem__(self, config: Any) -> list[float]:
-        return self._timings[config]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._timings)
-
-    def __len__(self) -> int:
-        return len(self._timings)
-
-
 class _Adopted(Dispatcher):
     def _choose(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, signature: Hashable
@@ -150,14 +124,6 @@ class _Adopted(Dispatcher):
             options.pre_hook(arguments, reset_only=True)
         return answer
 
-    def _search_options(self, entry: Entry) -> SearchOptions:
-        how = super()._search_options(entry)
-
-        def search(bound: BoundCall) -> None:
-            self._publish(self._inside_timer(lambda: self.tuner.answer(bound, how)), entry)
-
-        return replace(how, defer=functools.partial(DEFERRED.defer, search=search))
-
     def _inside_timer(self, work: Callable[[], Answer]) -> Answer:
         timer = triton_api.given_timer(self.owner)
         if timer is None or self.tunable.options.do_bench is not None:
@@ -167,9 +133,6 @@ class _Adopted(Dispatcher):
     def _publish(self, answer: Answer, entry: Entry) -> None:
         super()._publish(answer, entry)
         if (choice := answer.choice) is None:
-            return
-        if choice.is_deferred:
-            self.owner.configs_timings, self.owner.bench_time = _DeferredTimings(self.owner), 0.0
             return
         details: dict[str, object] = {"problem": choice.problem.id}
         if choice.lookup == "raced" and (result := choice.result):

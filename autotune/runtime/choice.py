@@ -13,11 +13,7 @@ class Choice:
     problem: Problem
     lookup: Lookup
     result: Result | None = None
-    """None for a fallback, chosen where tuning is not allowed, and while a search is deferred."""
-
-    @property
-    def is_deferred(self) -> bool:
-        return self.lookup == "deferred"
+    """None for a fallback, chosen where tuning is not allowed."""
 
     @property
     def flaws(self) -> dict[str, str]:

@@ -120,7 +120,7 @@ class Dispatcher:
         if answer.choice is not None and answer.choice.flaws:
             launch = watched(launch, tunable, answer.choice, self._dispatch_afresh)
         known = config, launch, self._attributes.watch(entry, config)
-        if answer.lasts and not (answer.choice and answer.choice.is_deferred):
+        if answer.lasts:
             _remember(self._repeated, signature, _remember(self._alike, likeness, known))
         return known
 

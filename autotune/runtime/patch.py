@@ -84,8 +84,6 @@ def _install(tuner_class: Any) -> Callable[[], None]:
         _users -= 1
         if not _users and tuner_class.run is run:
             tuner_class.run = tritons_run
-        if deferred := sys.modules.get("autotune.runtime.deferred"):
-            deferred.DEFERRED.finish()
 
     if not _users:
         tuner_class.run = run

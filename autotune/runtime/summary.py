@@ -73,7 +73,7 @@ def _totals(events: list[Event]) -> dict[str, Any]:
     return {
         "kernels": len({event["kernel"] for event in events}),
         "tuned": len(tuned),
-        "seconds": round(sum(event["seconds"] for event in those("raced", "waited")), 2),
+        "seconds": round(sum(event["seconds"] for event in tuned), 2),
         "stored": len(problems("hit") - problems("raced")),
         "missed": len(problems("predicted", "nearest", "untuned")),
         "speedup": math.prod(each ** (1 / len(speedups)) for each in speedups)

@@ -96,8 +96,7 @@ class Tuner:
 
     def choose(self, bound: BoundCall, how: SearchOptions) -> Choice:
         choice = self._choose_in_bucket(bound, how)
-        if not choice.is_deferred:
-            note_choice(choice)
+        note_choice(choice)
         return choice
 
     def _choose_in_bucket(self, bound: BoundCall, how: SearchOptions) -> Choice:
@@ -153,8 +152,6 @@ class Tuner:
                 return first_that_passes(bound, unchecked, record)
         elif found is not None or barred:
             return found or self._fallbacks.serve(bound, problem, store, str(barred))
-        elif not retune and (point := how.defer(bound, problem)):
-            return Choice(point, problem, "deferred")
         with SEARCHING, store.lock(problem):
             found = records.look_up(bound, problem, store, stale_until, may_tune=True)
             if found is not None and found != unchecked:

@@ -8,9 +8,9 @@ from typing import Literal
 from autotune import settings
 from autotune.space.values import Data
 
-Lookup = Literal["hit", "raced", "predicted", "nearest", "untuned", "triton", "deferred"]
+Lookup = Literal["hit", "raced", "predicted", "nearest", "untuned", "triton"]
 """`verify --json` prints these. There, "raced" means tuned by this call, and "triton" left to
-Triton's own tuner. A deferred search is logged only once it has run."""
+Triton's own tuner."""
 
 
 @dataclass(frozen=True)

@@ -91,20 +91,10 @@ class Builder:
             is_time = len(ready) >= count or time.monotonic() >= deadline
             return is_time and ready[:1] == [*points[:1]]
 
-        self.compile_until(points, is_enough)
+        POOL.compile(self._sources(points), self._lds_bytes, is_enough, self._recompile)
         if time.monotonic() >= deadline:
             POOL.cancel()
         return [*filter(self.is_compiled, points)]
-
-    def compile_until(self, points: Sequence[Point], is_enough: Callable[[], bool]) -> None:
-        POOL.compile(self._sources(points), self._lds_bytes, is_enough, self._recompile)
-
-    def compile_in_background(self, points: Sequence[Point]) -> None:
-        sources = sorted(self._sources(points), key=_compile_cost, reverse=True)
-        POOL.compile_in_background(sources, self._lds_bytes)
-
-    def compile_cost(self, point: Point) -> float:
-        return max(map(_compile_cost, self.trace(point).trace.sources), default=0)
 
     def _sources(self, points: Sequence[Point]) -> list[Source]:
         """Of points that are about to be compiled."""
@@ -114,10 +104,6 @@ class Builder:
 
     def is_compiled(self, point: Point) -> bool:
         return all(source.id in POOL.compiled for source in self.trace(point).trace.sources)
-
-    def is_ready(self, point: Point) -> bool:
-        """Whether building it would wait for nothing."""
-        return self.is_compiled(point) and all(each.done() for each in self._preparations(point))
 
     def _preparations(self, point: Point) -> list[Future[None]]:
         sources = self.trace(point).trace.sources

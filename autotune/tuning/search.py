@@ -19,7 +19,7 @@ from autotune.search.ranking import Ranker
 from autotune.search.verdict import spread
 from autotune.space.keys import WARM_STARTS
 from autotune.space.values import Point, show
-from autotune.store.records import CRASHES, Measurement, Problem, Record, Result, now
+from autotune.store.records import CRASHES, Measurement, Record, Result, now
 from autotune.store.store import Store, winners_of
 from autotune.store.summary import Summary
 from autotune.tuning.bench import KernelBench
@@ -37,8 +37,6 @@ class SearchOptions:
     on_round: Callable[[Round], None] = lambda step: None
     stale_until: str | None = None
     """A retune keeps results from after this date. By default it is when the process began."""
-    defer: Callable[[BoundCall, Problem], Point | None] = lambda bound, problem: None
-    """May put a search off, and then gives a checked config to launch meanwhile."""
 
 
 def forget_inconclusive(record: Record, flaws: Mapping[str, str]) -> None:

@@ -20,8 +20,6 @@ from autotune.programs import cause_in, describe_exit
 from autotune.workers.process import die_with_parent, own_environment
 from autotune.workers.turns import Turn, Turns
 
-_BACKGROUND_NICENESS = 5
-
 
 @dataclass(frozen=True)
 class Job:
@@ -35,8 +33,6 @@ class Job:
     environment: dict[str, str] = field(default_factory=own_environment)
     folder: Path = field(default_factory=Path.cwd)
     turn: Turn | None = None
-    in_background: bool = False
-    """Nobody waits for it yet. It starts after the others, and does not count against them."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,6 @@ class _Worker:
         try:
             die_with_parent()
             os.setpgid(0, 0)  # So that ptxas and the linker end with it.
-            os.nice(_BACKGROUND_NICENESS * self.job.in_background)
             for stream in (1, 2):
                 os.dup2(self.log.fileno(), stream)
             # The caller may have changed these since the server started.
@@ -136,11 +131,10 @@ def serve(client: Connection) -> None:
                     turns.give_back(key)
                 if job is not None:
                     waiting.append((key, job, [recv_handle(client)] if has_connection else []))
-            waiting = deque(sorted(waiting, key=lambda entry: entry[1].in_background))
             for _ in range(len(waiting)):
                 key, job, handles = entry = waiting.popleft()
-                rivals = sum(job.in_background or not w.job.in_background for w in workers.values())
-                if rivals < job.most_workers and (not job.turn or turns.take(key, job.turn)):
+                has_room = len(workers) < job.most_workers
+                if has_room and (not job.turn or turns.take(key, job.turn)):
                     with suppress(Exception):
                         job.prepare()
                     workers[key] = _Worker(job, handles)

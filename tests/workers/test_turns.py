@@ -48,19 +48,6 @@ def test_ranks_share_the_cores_and_never_do_one_job_at_once(ranks):
     assert {finished(second, 30), finished(second, 30)} == {"slow", "third"}
 
 
-def test_a_background_job_holds_up_no_other_and_starts_after_them(ranks):
-    server, slow = ranks[0], partial(time.sleep, 60)
-    server.submit("busy", Job(slow, most_workers=1, in_background=True))
-    server.submit("waiting", Job(os.getpid, most_workers=1, in_background=True))
-    server.submit("first", Job(os.getpid, most_workers=1))
-    assert finished(server, 30) == "first"
-    server.submit("slow", Job(slow, most_workers=1))
-    server.submit("second", Job(os.getpid, most_workers=1))
-    server.cancel("busy")
-    server.cancel("slow")
-    assert [finished(server, 30), finished(server, 30)] == ["second", "waiting"]
-
-
 def test_a_given_number_of_workers_is_each_ranks_own(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     assert settings.shared_workers() >= settings.cpu_allowance()
