@@ -1,7 +1,6 @@
 """Compiling in parallel into Triton's disk cache, where a later launch finds the binaries."""
 
 import pickle
-import threading
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +12,7 @@ from autotune.backends.binary import Binary, summarise
 from autotune.backends.helpers import COMPILE_SERVER
 from autotune.backends.triton_api import Source
 from autotune.errors import advise, one_line
+from autotune.locks import new_lock
 from autotune.search.bench import Outcome
 from autotune.workers.fork_server import Ending, Job
 from autotune.workers.process import own_environment
@@ -26,7 +26,7 @@ class CompilePool:
         self._server = COMPILE_SERVER
         self._unpicklable: set[Hashable] = set()
         self._retried: set[Hashable] = set()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def start(self) -> None:
         """Let the server start up while the caller has other things to do."""

@@ -25,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, driver
 from triton.runtime.jit import JITCallable, JITFunction
 
+from autotune.locks import new_lock
 from autotune.targets import INTERPRETER, KNOBS, Target
 
 _jit_run = JITFunction.run
@@ -178,7 +179,7 @@ class _ThreadOverride:
     def __init__(self, owner: Callable[[], type], name: str, wrap: Callable[[Any], Any]) -> None:
         self._owner, self._name, self._wrap = owner, name, wrap
         self._value: ContextVar[Any] = ContextVar(name, default=None)
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._users = 0
         self.get = self._value.get
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 import triton
 
+from autotune.locks import new_lock
 from autotune.runtime.signatures import hashable
 from autotune.space.space import Space
 from autotune.space.values import canonical
@@ -41,7 +41,7 @@ class Attributes:
         """`owner` is the object that the program holds."""
         self._owner = owner
         self._entries: dict[Key, Entry] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self.accept(tunable)
 
     def accept(self, tunable: Tunable) -> None:

@@ -84,18 +84,22 @@ def add_operator(
     arguments = [*map(template, values, is_written)]
     plan = json.dumps([arguments, list(keywords), list(axes), list(results), start])
     with torch.no_grad():
-        made = _operator(len(results))(tuned.serial, plan, *slots.values())
+        made = _operator(len(results), bool(slots["written"]))(tuned.serial, plan, *slots.values())
     return [each for each in tree_leaves(made) if each is not None]
 
 
 @functools.cache
-def _operator(results: int) -> Any:
-    """One that both writes to tensors and returns some cannot return them as a list."""
-    parameters = "str serial, str plan, Tensor(a!)[] written, Tensor[] read, SymInt[] integers"
+def _operator(results: int, writes: bool) -> Any:
+    """An operator that writes to tensors cannot return its results as a list.
+
+    Inductor also fails on an operator that is declared to write and is given nothing to write to.
+    """
+    written = "Tensor(a!)[] written" if writes else "Tensor[] written"
+    parameters = f"str serial, str plan, {written}, Tensor[] read, SymInt[] integers"
     operator = torch.library.custom_op(
-        f"autotune::call_with_{results}_results",
+        f"autotune::{'writing_' if writes else ''}call_with_{results}_results",
         _run,
-        mutates_args=["written"],
+        mutates_args=["written"] if writes else [],
         schema=f"({parameters}) -> ({', '.join(['Tensor'] * results)})",
         tags=[torch.Tag.needs_exact_strides],
     )

@@ -1,6 +1,7 @@
 """Having us tune every kernel that Triton's own tuner would.
 
-Each process under `autotune run` loads this, so it loads no more until a kernel is launched.
+Each process under `autotune run` loads this file and `summary` by their paths. The rest of the
+package is imported when the first kernel is launched, and only if that is safe.
 """
 
 import functools
@@ -10,12 +11,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
 
-from autotune.runtime import summary
+from autotune.runtime.summary import note, open_log
 
 _TUNERS_MODULE = "triton.runtime.autotuner"
+_OLDEST_TRITON = 3, 6
 
 _users = 0
 
@@ -28,7 +31,7 @@ def patch_triton() -> AbstractContextManager[object]:
     """
     from autotune.startup.environment import PATCH, startup_variables
 
-    summary.open_log()
+    open_log()
     undo = patch_this_process()
     if PATCH not in os.environ:
         for name, value in startup_variables(os.environ, PATCH, "text").items():
@@ -49,7 +52,7 @@ def is_patched() -> bool:
 
 
 def patch_when_imported() -> None:
-    summary.open_log()
+    open_log()
     if _TUNERS_MODULE in sys.modules:  # A .pth file may have loaded it.
         _install(sys.modules[_TUNERS_MODULE].Autotuner)
     else:
@@ -75,8 +78,7 @@ def _install(tuner_class: Any) -> Callable[[], None]:
             return tritons_run(tuner, *args, **kwargs)
         nonlocal launch
         if launch is None:
-            _start_compiling_if_new(tuner.base_fn.__name__)
-            from autotune.runtime.adopted import launch
+            launch = _load_launcher(tuner.base_fn.__name__)
         return launch(tuner, tritons_run, args, kwargs)
 
     def uninstall() -> None:
@@ -91,13 +93,49 @@ def _install(tuner_class: Any) -> Callable[[], None]:
     return uninstall
 
 
+def _load_launcher(kernel: str) -> Callable[..., Any]:
+    """Ours, or one that leaves every launch to Triton's tuner and has the summary say why."""
+    try:
+        _import_package()
+        _start_compiling_if_new(kernel)
+        from autotune.runtime.adopted import launch
+    except ImportError as error:
+        note_once = functools.cache(functools.partial(note, lookup="triton", reason=str(error)))
+
+        def step_aside(tuner: Any, tritons_run: Any, args: Any, kwargs: Any) -> Any:
+            note_once(tuner.base_fn.__name__)
+            return tritons_run(tuner, *args, **kwargs)
+
+        return step_aside
+    return launch
+
+
+def _import_package() -> None:
+    """The copy that holds this file, which the program's Python need not have installed."""
+    version = sys.modules["triton"].__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        raise ImportError(f"Triton {version} is too old for autotune")
+    is_imported = "autotune" in sys.modules
+    found = sys.modules["autotune"].__spec__ if is_imported else find_spec("autotune")
+    origin = (found and found.origin) or ""  # A mere folder of that name has none.
+    is_ours = os.path.exists(os.path.join(os.path.dirname(origin), "runtime", "adopted.py"))
+    if (origin or is_imported) and not is_ours:
+        raise ImportError("the program has an `autotune` module of its own")
+    if not is_imported:
+        package = os.path.dirname(os.path.dirname(__file__))
+        spec = spec_from_file_location("autotune", os.path.join(package, "__init__.py"))
+        assert spec and spec.loader
+        spec.loader.exec_module(sys.modules.setdefault("autotune", module_from_spec(spec)))
+
+
 def _start_compiling_if_new(kernel: str) -> None:
     """The compile server then starts up while this process loads the rest."""
     from autotune import settings
     from autotune.backends.helpers import start_helpers
+    from autotune.errors import AutotuneError
     from autotune.store.store import Store
 
-    with suppress(Exception):  # The launch will say what is wrong.
+    with suppress(AutotuneError):  # The launch will say what is wrong.
         if not (settings.frozen() or Store().summaries(kernel)):
             start_helpers(isolate=False)
 

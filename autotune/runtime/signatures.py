@@ -1,7 +1,6 @@
 """Recognising a call that was seen before."""
 
 import itertools
-import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
 from enum import Enum
 from functools import partial
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from autotune.backends.gpu import has_mixed_gpus
 from autotune.checking.arguments import is_leaf, tensor_of, walk
+from autotune.locks import new_lock
 from autotune.members import Names
 from autotune.space.values import text_of
 
@@ -102,7 +102,7 @@ class Signatures:
         self._summarise = summarise
         self._geometry = geometry
         self._branches: dict[_Site, _Branch] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self.sign: Callable[[tuple[Any, ...], dict[str, Any]], Hashable] = self._learn
 
     def reset(self) -> None:

@@ -22,6 +22,8 @@ _own_log: list[str] = []
 
 
 def open_log() -> None:
+    if not hasattr(os, "memfd_create"):  # Some of conda's Pythons lack it.
+        return
     if (path := _log_path()) is None:
         _own_log[:] = [path := f"/proc/{os.getpid()}/fd/{os.memfd_create(_LOG_NAME)}"]
         atexit.register(_print, os.getpid())

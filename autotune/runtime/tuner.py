@@ -1,6 +1,5 @@
 """When a call is served from the store, when it is tuned, and when it gets a fallback."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -11,6 +10,7 @@ from msgspec import structs
 from autotune import settings
 from autotune.backends.backend import Backend
 from autotune.errors import TuningError, advise
+from autotune.locks import new_lock
 from autotune.runtime import buckets
 from autotune.runtime.attributes import timings_of
 from autotune.runtime.choice import Choice
@@ -33,7 +33,7 @@ _MOST_VARIANTS = 64
 _PROCESS_BEGAN = now()
 
 # One search at a time: two would share the GPU and spoil each other's times.
-SEARCHING = threading.RLock()
+SEARCHING = new_lock()
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,9 @@ class Stored(Protocol):
 
 Item = TypeVar("Item", bound=Stored)
 
+_HOLDERS: dict[Path, int] = {}
+"""The id of the process that took each lock which is held here. A fork inherits the entries."""
+
 
 class Store:
     def __init__(self, root: Path | None = None, table: Path | None = None) -> None:
@@ -115,10 +118,15 @@ class Store:
 
     @contextmanager
     def _lock(self, name: str) -> Iterator[None]:
+        path = self.root / ".locks" / name
         with ExitStack() as stack:
-            with suppress(OSError):  # A read-only store has no writers to exclude.
-                (self.root / ".locks").mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.root / ".locks" / name))
+            # A fork does not wait for its parent's lock, since the parent may be waiting for it.
+            if _HOLDERS.get(path, os.getpid()) == os.getpid():
+                with suppress(OSError):  # A read-only store has no writers to exclude.
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(FileLock(path))
+                    _HOLDERS[path] = os.getpid()
+                    stack.callback(_HOLDERS.pop, path)
             yield
 
     def load(self, problem: Problem) -> Record:

@@ -1,6 +1,5 @@
 """One call, with its backend and the configs that are open to it there."""
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from autotune.backends.triton_errors import also_tritons
 from autotune.checking.host_state import HostState
 from autotune.errors import InputError
 from autotune.fingerprint import fingerprint
+from autotune.locks import new_lock
 from autotune.space.domain import Domain
 from autotune.space.list_domain import ListDomain
 from autotune.space.listing import list_points, to_config
@@ -26,7 +26,7 @@ from autotune.tuning.options import Options, call_by_name
 from autotune.tuning.tunable import Call, Candidate, Launcher, Tunable, changed
 
 _PRUNED = "prune_configs_by"
-_PRUNING = threading.RLock()
+_PRUNING = new_lock()
 
 
 @dataclass(frozen=True)

@@ -110,11 +110,10 @@ def serve(client: Connection) -> None:
     waiting: deque[tuple[Hashable, Job, list[int]]] = deque()
     workers: dict[Hashable, _Worker] = {}
     turns = Turns()
-    parent = os.getppid()  # A fork of the client would hold its socket open, so this is watched.
     with suppress(Exception):  # If it matters, each job will say so.
         resolve_name(client.recv())()
     with suppress(EOFError, ConnectionError):
-        while os.getppid() == parent:
+        while True:
             pipes = [worker.pipe for worker in workers.values()]
             # Nothing wakes this server when another one gives a turn back.
             ready = wait([client, *pipes], 0.02 if any(job.turn for _, job, _ in waiting) else 0.2)

@@ -1,29 +1,57 @@
 """The caller's side of a fork server."""
 
+import os
+import select
+import signal
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 
 from autotune.errors import TuningError
+from autotune.programs import cause_in
 from autotune.workers.fork_server import Ending, Job
 from autotune.workers.process import Subprocess
 
 
 class ForkServer(Subprocess):
-    """It starts when it is first needed. Only one thread at a time may use it."""
+    """It starts when it is first needed. Only one thread at a time may use it.
+
+    The server is not a child of this process, since a program may wait for all of its children.
+    It ends when its connection closes.
+    """
 
     def __init__(self, name: str, preload: str) -> None:
         """`preload` names a function, as `module:function`, that the server calls at its start."""
-        super().__init__("autotune.workers.fork_server:serve")
+        super().__init__("autotune.workers.fork_server:serve", is_detached=True)
         self._name, self._preload = name, preload
         self._pending: set[Hashable] = set()
         self.endings: dict[Hashable, Ending] = {}
+        os.register_at_fork(after_in_child=self._disconnect)
 
     def _start(self) -> None:
         super()._start()
+        self._process.wait()  # It forks the server, and exits.
         self._pending.clear()
         self._connection.send(self._preload)
+
+    def _disconnect(self) -> None:
+        if self._owner is not None:
+            self._connection.close()
+
+    @property
+    def is_running(self) -> bool:
+        if self._owner != os.getpid() or self._connection.closed:
+            return False
+        (hangups := select.poll()).register(self._connection, select.POLLRDHUP)
+        return not hangups.poll(0)
+
+    def stop(self) -> str:
+        if self.is_running:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._disconnect()
+        return cause_in(self._output()) or "no message"
 
     @property
     def pending(self) -> set[Hashable]:

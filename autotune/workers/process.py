@@ -32,8 +32,11 @@ class Subprocess:
     _connection: Connection
     _log: IO[bytes]
 
-    def __init__(self, function: str, variables: dict[str, str] | None = None) -> None:
-        self._function = function
+    def __init__(
+        self, function: str, variables: dict[str, str] | None = None, is_detached: bool = False
+    ) -> None:
+        """A process that `is_detached` runs the function in a fork, and exits at once."""
+        self._arguments = [function, *(["--detach"] if is_detached else [])]
         self._variables = variables or {}
         self._owner: int | None = None
         atexit.register(self._close)
@@ -56,7 +59,7 @@ class Subprocess:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __package__, self._function, str(theirs.fileno())],
+                [sys.executable, "-m", __package__, str(theirs.fileno()), *self._arguments],
                 cwd=Path(__file__).parents[2],
                 env=own_environment() | self._variables,
                 stdin=subprocess.DEVNULL,
@@ -83,9 +86,11 @@ class Subprocess:
     def stop(self) -> str:
         """End the process, and with it its workers. Returns how it ended."""
         self._process.kill()
-        code = self._process.wait()
+        return describe_exit(self._process.wait(), self._output())
+
+    def _output(self) -> str:
         self._log.seek(0)
-        return describe_exit(code, self._log.read().decode(errors="replace"))
+        return self._log.read().decode(errors="replace")
 
 
 def die_with_parent() -> None:

@@ -1,51 +1,45 @@
 """Runs as a workload's Python starts, for `autotune run` and `autotune verify`.
 
-That Python need not have autotune installed, and most processes never use Triton. So this loads
-as little as it can, not even pathlib.
+That Python may be of any version, so this file keeps to syntax that all of them read. It may lack
+our dependencies or have an `autotune` module of its own, so this file never imports our package.
+It loads a few modules by their paths, and those need only the standard library.
 """
 
 import os
 import sys
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 
 _HERE = os.path.dirname(__file__)
-_OPENED_LOG = os.environ.get("AUTOTUNE_OPENED_LOG")
+_PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+_CAN_PATCH = sys.version_info >= (3, 10)
 
+_wanted = []
+if os.environ.get("AUTOTUNE_OPENED_LOG") and hasattr(sys, "addaudithook"):
+    _wanted += ["startup.opened_files"]
+if os.environ.get("AUTOTUNE_PATCH") and _CAN_PATCH:
+    _wanted += ["runtime.summary", "runtime.patch"]
+elif os.environ.get("AUTOTUNE_PATCH"):
+    import atexit
 
-def _note_opened(event: str, arguments: tuple[object, ...]) -> None:
-    if event == "open" and "N=" in (name := str(arguments[0])) and name.endswith(".json"):
-        try:
-            log = os.open(str(_OPENED_LOG), os.O_WRONLY | os.O_APPEND)
-        except OSError:  # The log is gone if this process has outlived `verify`.
-            return
-        os.write(log, os.fsencode(os.path.abspath(name)) + b"\0")
-        os.close(log)
+    _TOO_OLD = "autotune: left to Triton's tuner: this Python is older than 3.10\n"
+    atexit.register(lambda: "triton" in sys.modules and sys.stderr.write(_TOO_OLD))
 
+for _name in _wanted:
+    from importlib.util import module_from_spec, spec_from_file_location
 
-def _load_autotune() -> None:
-    """The copy that holds this file, whichever other one the path would give."""
-    package = os.path.dirname(os.path.dirname(_HERE))
-    spec = spec_from_file_location("autotune", os.path.join(package, "__init__.py"))
-    assert spec and spec.loader
-    spec.loader.exec_module(sys.modules.setdefault("autotune", module_from_spec(spec)))
+    _path = os.path.join(_PACKAGE, *_name.split(".")) + ".py"
+    _spec = spec_from_file_location("autotune." + _name, _path)
+    assert _spec and _spec.loader
+    _spec.loader.exec_module(sys.modules.setdefault(_spec.name, module_from_spec(_spec)))
+if "runtime.patch" in _wanted:
+    sys.modules["autotune.runtime.patch"].patch_when_imported()
 
-
-def _run_the_users_own() -> None:
-    sys.path[:] = [folder for folder in sys.path if folder != _HERE]
-    ours = sys.modules.pop(__name__)
-    try:
-        __import__(__name__)
-    except ModuleNotFoundError as error:
-        if error.name != __name__:
-            raise
-    finally:
-        sys.modules.setdefault(__name__, ours)
-
-
-if _OPENED_LOG:
-    sys.addaudithook(_note_opened)
-if os.environ.get("AUTOTUNE_PATCH"):
-    _load_autotune()
-    import_module("autotune.runtime.patch").patch_when_imported()
-_run_the_users_own()
+# The user's own `sitecustomize`, which this one hides, runs next.
+sys.path[:] = [folder for folder in sys.path if folder != _HERE]
+_ours = sys.modules.pop(__name__)
+try:
+    __import__(__name__)
+except ImportError as error:
+    if __name__ not in str(error):
+        raise
+finally:
+    sys.modules.setdefault(__name__, _ours)
