@@ -19,7 +19,7 @@ from autotune.inputs.shape import Shape
 from autotune.search.descent import Budget
 from autotune.space.space import Space
 from autotune.store.store import Store
-from autotune.store.table import read_table
+from autotune.store.table import read_table, read_whole_table
 from autotune.targets import Target, target_named
 
 
@@ -73,8 +73,7 @@ def _require_updatable(path: Path, target: str | None) -> None:
         raise InputError("an update needs times, and nothing runs with a target")
     if settings.frozen():
         raise InputError("an update needs tuning, which AUTOTUNE_FROZEN forbids")
-    if read_table(path).damaged:
-        raise InputError(f"{path} has damaged records, which an update would lose")
+    read_whole_table(path)
     require_writable(path)
 
 

@@ -1,8 +1,9 @@
 """A shipped table, as one GPU sees it: its shapes, its winner for a call, and why that misses."""
 
 import inspect
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from autotune.space.values import Data, Point
 from autotune.store.misses import differences, why_missed
 from autotune.store.records import Problem, Record, Result
 from autotune.store.store import Store
-from autotune.store.table import read_table, table_text
+from autotune.store.table import read_table, read_whole_table, table_text
 from autotune.targets import Target
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.problem import problem_of
@@ -133,10 +134,5 @@ def _shown_by_call(record: Record) -> Data:
 def replace_records(path: Path, updates: Mapping[str, Record], superseded: set[str]) -> None:
     """Both go by problem id. The table is read again, since another writer may have changed it."""
     with locked(path):
-        table = read_table(path)
-
-        def records() -> Iterator[Record]:
-            yield from (table[id] for id in table if id not in superseded and id not in updates)
-            yield from updates.values()
-
-        write_atomically(path, table_text(records()))
+        kept = read_whole_table(path).all_but({*superseded, *updates})
+        write_atomically(path, table_text(itertools.chain(kept, updates.values())))

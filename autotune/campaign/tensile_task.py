@@ -13,7 +13,7 @@ from autotune import rocm, settings
 from autotune.campaign.race_task import MOST_RUNS, amd_gpus
 from autotune.campaign.task import Gpus, Task
 from autotune.errors import InputError
-from autotune.files.writing import write_atomically
+from autotune.files.writing import IsOurs, require_ours, write_atomically
 from autotune.hipblaslt.program import BenchProgram
 from autotune.hipblaslt.race import Race
 from autotune.hipblaslt.racing import race_gemm
@@ -21,7 +21,7 @@ from autotune.inputs.bench_commands import PROGRAM
 from autotune.inputs.demand import Demand
 from autotune.space.values import Point
 from autotune.store.store import Store
-from autotune.tensilelite.config import RunSetup
+from autotune.tensilelite.config import RunSetup, is_config
 from autotune.tensilelite.names import arch_of
 from autotune.tensilelite.parts import Part, arch_named, find_part
 from autotune.tensilelite.runner import Runner, find_command
@@ -39,6 +39,12 @@ from autotune.tensilelite.winner import Winner, write_winner
 from autotune.terminal import duration, progress
 
 _WORTH_KEEPING = ("winner.yaml", "logic-*/*", "runs/*/*", "runs/*/out/3_LibraryLogic/*")
+_RESULTS: dict[str, IsOurs] = {
+    "winner.yaml": is_config,
+    "winner.json": lambda text: text.startswith('{\n  "format":') and '"objection":' in text,
+    "advice.txt": lambda text: text.startswith(("To deploy it, ", "Do not deploy this kernel")),
+}
+"""The files that a search writes at the top of its folder, where the user's own may be too."""
 
 
 class GemmFolder(NamedTuple):
@@ -114,6 +120,8 @@ class TensileTask(Task[GemmFolder, Searched]):
     def holding(self, item: GemmFolder) -> Iterator[None]:
         """Make an item's folder, and keep every other search out of it."""
         (folder := self.folder / item.subfolder).mkdir(parents=True, exist_ok=True)
+        for name, is_ours in _RESULTS.items():
+            require_ours(folder / name, is_ours)
         try:
             lock = FileLock(folder / ".lock").acquire(timeout=0)
         except Timeout:

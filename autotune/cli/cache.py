@@ -1,21 +1,20 @@
 import itertools
-from collections.abc import Iterator
 from pathlib import Path
 
 import typer
 
 from autotune.cli import arguments
-from autotune.cli.destination import Destination
 from autotune.cli.stored import OTHER_RESULTS, KernelName, each, select
 from autotune.errors import InputError
+from autotune.files.writing import require_writable
 from autotune.hipblaslt.race import RACES, Race
 from autotune.report.gemms import print_races, race_json
 from autotune.report.records import print_record, print_summaries, record_json, summary_json
 from autotune.servers.results import FileResult
 from autotune.store.records import Record
 from autotune.store.store import Store
-from autotune.store.table import read_table, table_text
-from autotune.terminal import print_json, print_json_list, say
+from autotune.store.table import add_to_table, read_table
+from autotune.terminal import print_json, print_json_list, progress, say
 
 app = typer.Typer(help="The store of measurements and winners.", rich_markup_mode=None)
 
@@ -82,19 +81,14 @@ def clear(
 def export(
     file: Path, kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
-    """Write stored results to one file, to commit and ship."""
-    destination, exported = Destination(file), 0
-
-    def finished() -> Iterator[Record]:
-        nonlocal exported
-        for _, record in each(Record, kernel, shape):
-            if record.is_tuned:
-                exported += 1
-                yield record
-        if not exported:
-            raise InputError(f"there are no winners to export in {Store().root}")
-
-    destination.write(table_text(finished()))
+    """Add stored winners to one file, to commit and ship. Its other winners are kept."""
+    require_writable(file)
+    tuned = (record for _, record in each(Record, kernel, shape) if record.is_tuned)
+    if (first := next(tuned, None)) is None:
+        raise InputError(f"there are no winners to export in {Store().root}")
+    exported, kept = add_to_table(file, itertools.chain([first], tuned))
+    if kept:
+        progress(f"kept {kept} more that {file} already held")
     _count("exported", exported, json)
 
 

@@ -12,7 +12,7 @@ from autotune.cli.destination import Destination
 from autotune.cli.problems import show_demands
 from autotune.errors import TuningError
 from autotune.hipblaslt.capture import capture_into
-from autotune.inputs.logs import write_log
+from autotune.inputs.logs import is_log_text, log_text
 from autotune.programs.workloads import STOP_SIGNALS, signals_held
 from autotune.terminal import progress
 
@@ -25,14 +25,16 @@ def capture(
     json: arguments.Json = False,
 ) -> None:
     """Run a workload, and log the GEMMs that it asks of hipBLASLt. Ctrl-C keeps what was seen."""
-    destination = Destination(output or Path("gemms.log"), may_replace=output is not None)
+    if output:
+        destination = Destination(output, is_log_text)
+    else:  # An earlier capture may be of another workload.
+        destination = Destination(Path("gemms.log"), lambda text: False, is_default=True)
     # A hang-up often comes twice, and the second must not fall between the workload and the write.
     with signals_held(*STOP_SIGNALS), _folder_kept_on_failure() as folder:
         captured = capture_into(folder, command)
         if captured.demands:
             try:
-                written = destination.write_with(lambda path: write_log(path, captured.demands))
-                progress(f"wrote {written}")
+                progress(f"wrote {destination.write(log_text(captured.demands))}")
             finally:
                 show_demands(captured.demands, json)
     if not captured.demands:

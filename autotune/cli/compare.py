@@ -13,7 +13,7 @@ from autotune.inputs.arguments import demands_from, shapes_from
 from autotune.inputs.demand import Demand
 from autotune.inputs.shape import Shape
 from autotune.ops.comparison import StoredComparison
-from autotune.report.comparisons import comparison_json, csv_text, print_comparisons
+from autotune.report.comparisons import comparison_json, csv_text, is_csv_text, print_comparisons
 from autotune.terminal import print_json
 
 
@@ -49,7 +49,7 @@ def compare(
     else:
         items = shapes_from(sources, tp, batch, dtype)[:top]
         options |= {"dtype": dtype, "layout": None if layout == "NT" else layout}
-    destination = Destination(csv) if csv else None
+    destination = Destination(csv, is_csv_text) if csv else None
     if ray is None:
         sizes = (each.sizes if isinstance(each, Shape) else each.gemm.torch_sizes for each in items)
         start_helpers_if_needed(kernel, sizes, retune, isolate)

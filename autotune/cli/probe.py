@@ -4,13 +4,14 @@ from typing import Annotated
 import typer
 
 from autotune.cli import arguments
+from autotune.cli.destination import Destination
 from autotune.errors import InputError
 from autotune.inputs.arguments import batches_from, shapes_from
 from autotune.inputs.models.entries import DEFAULT_BATCHES
 from autotune.report.probes import print_probe, probe_json
 from autotune.servers.listing import SERVERS, config_in, wanted_for_model
 from autotune.space.product_domain import ProductDomain
-from autotune.space.yaml_file import write_space
+from autotune.space.yaml_file import is_space_text, space_text
 from autotune.targets import target_named
 from autotune.terminal import print_json, progress
 
@@ -40,6 +41,7 @@ def probe(
     """
     gpu, chosen_space = target_named(target), arguments.space_from(space)
     how = gpu, limit, knobs or narrow is not None
+    destination = Destination(narrow, is_space_text) if narrow else None
     if kernel in SERVERS:
         if len(shapes or ()) != 1 or dtype or layout:
             raise InputError(
@@ -67,9 +69,9 @@ def probe(
             print_probe(shape, each)
     if json:
         print_json([probe_json(shape, each) for shape, each in found])
-    if narrow is not None:
+    if destination:
         last = found[0][1] if len(found) == 1 else None
         if last is None or not isinstance(last.domain, ProductDomain):
             raise InputError("--narrow writes the space of one kernel for one shape")
-        write_space(narrow, last.domain, {axis: knob.values for axis, knob in last.knobs.items()})
-        progress(f"wrote {narrow}")
+        narrowed = {axis: knob.values for axis, knob in last.knobs.items()}
+        progress(f"wrote {destination.write(space_text(last.domain, narrowed))}")

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -46,7 +47,9 @@ def recheck(
     read_table(table)  # So that a bad one is refused at once.
     if markdown and markdown.exists() and markdown.samefile(table):
         raise InputError(f"--markdown would replace the table, {table}")
-    destination = Destination(markdown) if markdown else None
+    # GitHub shows this one file, to which each of a step's commands adds its part.
+    is_own = markdown != Path(os.environ.get("GITHUB_STEP_SUMMARY", ""))
+    destination = Destination(markdown, rechecks.is_markdown) if markdown and is_own else None
     load_torch_beside_helpers(isolate and target is None)
 
     from autotune.authoring import recheck
@@ -55,6 +58,9 @@ def recheck(
         try:
             if destination:
                 destination.write(rechecks.markdown(rows))
+            elif markdown:
+                with markdown.open("a", encoding="utf-8") as summary:
+                    summary.write("\n" * bool(summary.tell()) + rechecks.markdown(rows))
         finally:
             (print_json if json else rechecks.print_rechecks)(rows)
 

@@ -12,6 +12,7 @@ from autotune.errors import InputError
 from autotune.hipblaslt.race import Race
 from autotune.ops.comparison import StoredComparison
 from autotune.report.contents import Contents
+from autotune.report.page import is_page
 from autotune.servers.results import FileResult
 from autotune.store.records import Record
 from autotune.terminal import print_json, say
@@ -20,11 +21,13 @@ from autotune.terminal import print_json, say
 def report(
     kernel: KernelName = None,
     shape: arguments.Key = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The page. By default, report.html.")
+    ] = None,
     json: arguments.Json = False,
 ) -> None:
     """Write the stored searches, comparisons, races and other results as one HTML page."""
-    destination = Destination(output)
+    destination = Destination(output or Path("report.html"), is_page, is_default=output is None)
     contents = Contents(
         records=select(Record, kernel, shape),
         comparisons=select(StoredComparison, kernel, shape),

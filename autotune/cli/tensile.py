@@ -13,6 +13,7 @@ from autotune.errors import InputError
 from autotune.files.text import decode_text
 from autotune.inputs.arguments import demands_from_rank
 from autotune.report.tensile import decoded_json, differences, print_decoded, print_differences
+from autotune.tensilelite.config import is_config
 from autotune.tensilelite.names import Decoded, arch_of
 from autotune.tensilelite.parts import arch_named, find_part
 from autotune.tensilelite.starts import pin_starts, read_name
@@ -87,7 +88,7 @@ def pin(
     json: arguments.Json = False,
 ) -> None:
     """Print the TensileLite config whose space is this one kernel."""
-    destination = Destination(output) if output else None
+    destination = Destination(output, is_config) if output else None
     demand = demands_from_rank(source, bench_command, problem, tp, batch)[0]
     part = find_part(arch or arch_of(name), partition, cu_count)
     setup, (start,) = pin_starts(

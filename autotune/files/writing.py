@@ -7,14 +7,19 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from autotune.errors import InputError, warn
+from autotune.files.text import open_text
 
 Content = str | bytes | Iterable[str]
 """Text, whole or in pieces, is gzipped if the file's name ends in `.gz`. Bytes never are."""
+IsOurs = Callable[[str], object]
+"""Says from a file's text whether the same command wrote it, in this release or an earlier one."""
+
+_EXAMINED_CHARACTERS = 2**20
 
 
 def require_writable(path: Path) -> None:
@@ -24,8 +29,22 @@ def require_writable(path: Path) -> None:
         raise InputError(f"cannot write a file at {path}")
 
 
+def may_replace(path: Path, is_ours: IsOurs) -> bool:
+    """An absent or empty file has nothing to lose."""
+    if not path.is_file():
+        return not path.exists()
+    with suppress(InputError), open_text(path) as file:
+        return not (text := file.read(_EXAMINED_CHARACTERS)) or bool(is_ours(text))
+    return False
+
+
+def require_ours(path: Path, is_ours: IsOurs) -> None:
+    if not may_replace(path, is_ours):
+        raise InputError(f"{path} was not written by this command; remove it, or write elsewhere")
+
+
 def require_folder(path: Path) -> None:
-    """Likewise for a folder, which need not exist yet."""
+    """Fail before the work, for a folder that need not exist yet."""
     nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"cannot write files in {path}")

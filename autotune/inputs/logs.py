@@ -9,7 +9,6 @@ from typing import Any
 
 from autotune.errors import InputError, warn
 from autotune.files.text import open_text, uncoloured
-from autotune.files.writing import write_atomically
 from autotune.inputs import rocblas, trace_lines
 from autotune.inputs.bench_commands import PROGRAM, demand_from, parse_logged
 from autotune.inputs.datatypes import DATATYPES
@@ -75,7 +74,7 @@ def read_logs(paths: Iterable[Path]) -> list[Demand]:
     return demands
 
 
-def write_log(path: Path, demands: Iterable[Demand]) -> None:
+def log_text(demands: Iterable[Demand]) -> str:
     """A short log with the same content, in the form of mask 64."""
     lines = []
     for demand in demands:
@@ -86,7 +85,13 @@ def write_log(path: Path, demands: Iterable[Demand]) -> None:
         served = {f", solution_index: {index}": count for index, count in demand.ran.items()}
         for index, count in (served | {"": demand.count - demand.ran.total()}).items():
             lines += [f"- {{ {_PROFILE}, {pairs}{index}, call_count: {count} }}\n"] * (count > 0)
-    write_atomically(path, "".join(lines))
+    return "".join(lines)
+
+
+def is_log_text(text: str) -> bool:
+    """Whether `log_text` made it. The library's own profiles have the strides before `transA`."""
+    whole_lines = text.split("\n")[:-1] or [text]
+    return all(re.match(rf"- \{{ {_PROFILE}, .* ldd: \d+, transA: ", line) for line in whole_lines)
 
 
 def _pairs(profile: str) -> dict[str, str]:

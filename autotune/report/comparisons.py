@@ -67,6 +67,10 @@ def csv_text(comparisons: Sequence[StoredComparison]) -> str:
     return "".join(lines)
 
 
+def is_csv_text(text: str) -> bool:
+    return ",count,status,winner,triton_us," in text.partition("\n")[0]
+
+
 def _cell(value: object) -> object:
     """Text that a spreadsheet would run as a formula is marked as text."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):

@@ -124,6 +124,10 @@ def render(
     )
 
 
+def is_page(text: str) -> bool:
+    return "\n<title>autotune report</title>\n" in text[:1000]
+
+
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(

@@ -87,6 +87,12 @@ def markdown(rows: Sequence[Rechecked]) -> str:
     return "\n".join([*lines, *(f"- {_escaped(line)}" for line in remarks(rows))]).rstrip() + "\n"
 
 
+def is_markdown(text: str) -> bool:
+    """Whether it is a summary of ours, with no prose added."""
+    table, remark = r"\n.*\n\n(\| .*\n)+", r"\n?- For \d+ of .*\n"
+    return bool(re.fullmatch(rf"## .*: \d+ of \d+ pass .*\n({table})+({remark})*", text))
+
+
 def _escaped(text: str) -> str:
     """Also against what GitHub would turn into a link, a mention or a formula."""
     return re.sub(r"[\\`*_\[\]<>|&~$#@!:]|(?<=www)\.", r"\\\g<0>", printable(text))

@@ -82,7 +82,7 @@ def write_config_files(
         winners[path][size] = result
     with locked(*winners):
         for path in winners:
-            _require_triton(path, triton)
+            _require_table(path, triton)
         merged = {p: layout(p, str(owners[p]["arch"]), winners[p], replace) for p in winners}
         write_together({path: json_table_text(content) for path, (content, _) in merged.items()})
     return [written for _, written in merged.values()]
@@ -111,8 +111,11 @@ def _require_loadable(config: Data, path: Path, arch: str) -> None:
             raise InputError(f"{path.name} needs a BLOCK_SIZE_K that divides its block")
 
 
-def _require_triton(path: Path, triton: str) -> None:
-    if (version := read_json_table(path).get(VERSION_KEY, triton)) != triton:
+def _require_table(path: Path, triton: str) -> None:
+    version = (content := read_json_table(path)).pop(VERSION_KEY, triton)
+    if content and not any(re.fullmatch(r"(M_[LG]EQ_)?\d+|any", name) for name in content):
+        raise InputError(f"{path} is no table of configs")
+    if version != triton:
         raise InputError(f"{path} is for Triton {version}, and the winners are for {triton}")
 
 

@@ -1,6 +1,7 @@
 """A space's YAML file: read to the arguments of `Space` and `Regime`, or written."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,6 @@ import yaml
 
 from autotune.errors import InputError, unknown, warn
 from autotune.files.text import read_text
-from autotune.files.writing import write_atomically
 from autotune.files.yaml_nodes import compose, construct, errors_located
 from autotune.files.yaml_numbers import Dumper
 from autotune.space.product_domain import ProductDomain
@@ -42,8 +42,8 @@ def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     return fields, regimes
 
 
-def write_space(path: Path, domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> None:
-    """Write the space that one call saw, with the `narrowed` axes in place of its own."""
+def space_text(domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> str:
+    """The space that one call saw, with the `narrowed` axes in place of its own."""
     axes = {axis: encode(list(values)) for axis, values in {**domain.axes, **narrowed}.items()}
     for axis, values in axes.items():
         try:
@@ -57,10 +57,19 @@ def write_space(path: Path, domain: ProductDomain, narrowed: Mapping[str, Sequen
         "rounds": {n: [a for a in group if a in axes] for n, group in domain.given_rounds.items()},
         "start": domain.start.data,
     }
-    given = {name: field for name, field in fields.items() if field}
-    write_atomically(
-        path, yaml.dump(given, Dumper=Dumper, default_flow_style=None, sort_keys=False)
-    )
+    return _dumped({name: field for name, field in fields.items() if field})
+
+
+def is_space_text(text: str) -> bool:
+    """Whether `space_text` made it: it starts every axis, and has no layout of a person's."""
+    with suppress(yaml.YAMLError, LookupError, TypeError, ValueError):
+        fields = construct(compose(text, MAX_VALUES))
+        return {*fields["start"]} == {*fields["axes"]} and _dumped(fields) == text
+    return False
+
+
+def _dumped(fields: Mapping[str, Any]) -> str:
+    return yaml.dump(fields, Dumper=Dumper, default_flow_style=None, sort_keys=False)
 
 
 def _expressions(rules: Sequence[Rule]) -> dict[str, str]:

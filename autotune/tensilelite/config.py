@@ -1,6 +1,7 @@
 """TensileLite's YAML config, which lists exactly the kernels that a run may build."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -128,6 +129,11 @@ class RunSetup:
             "PrintSolutionRejectionReason": True,
             "UseEffLike": False,  # Or it may run pip, and ask for the clock rate without end.
         }
+
+
+def is_config(text: str) -> bool:
+    """Whether it has the heading that `RunSetup.config` gives."""
+    return bool(re.match(r"# m=\d+ n=\d+ k=\d+ .*, on .*\.\n", text))
 
 
 def _fork(kernels: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

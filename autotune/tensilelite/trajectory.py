@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotune.errors import TuningError, warn
-from autotune.files.writing import write_atomically
+from autotune.files.writing import require_ours, write_atomically
 from autotune.hipblaslt.race import Race, Solution
 from autotune.search.bench import Outcome
 from autotune.search.descent import Budget, Round, descend
 from autotune.search.verdict import Gain, judge, verdict_on
 from autotune.space.values import Point
 from autotune.tensilelite.bench import PASSES, TensileBench
-from autotune.tensilelite.config import RunSetup
+from autotune.tensilelite.config import RunSetup, is_config
 from autotune.tensilelite.logic import with_header_for
 from autotune.tensilelite.names import describe
 from autotune.tensilelite.parts import Part
@@ -202,6 +202,7 @@ def write_rounds(
     written = []
     for name in names:
         kernels, path = list(rounds.around(start, [name])), folder / f"{name}.yaml"
+        require_ours(path, is_config)
         write_atomically(path, setup.config([start, *kernels]))
         written.append(RoundConfig(name, rounds.enumerated[name], len(kernels), str(path)))
     return written

@@ -169,6 +169,17 @@ def test_named_shapes_are_checked_in_place_of_the_tables(project, ship, command)
     assert "never tuned, and the nearest that was is n=100" in rows[1]["reasons"][0]
 
 
+def test_a_summary_replaces_only_a_summary_and_is_added_to_githubs(ship, command, monkeypatch):
+    ship("n=100")
+    for _ in range(2):
+        command(*RECHECK, "--markdown", summary := Path("summary.md"))
+    summary.write_text(text := summary.read_text() + "\nThe tests passed too.\n")
+    command(*RECHECK, "--markdown", summary, status=2)
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
+    command(*RECHECK, "--markdown", summary)
+    assert summary.read_text().startswith(text + "\n## ") and text.count("## ") == 1
+
+
 def test_markdown_and_the_report_keep_names_as_text(project, ship, command):
     Path("shapes.csv").write_text("name,n\n<b>a|[x](y)</b>,100\n")
     ship("shapes.csv")

@@ -78,7 +78,7 @@ def test_exports_from_several_stores_to_one_file_keep_every_row(export, tmp_path
 
 def test_a_whole_file_never_replaces_one_that_was_written_meanwhile(capfd):
     path = write(Path("t.json.gz"), "old")
-    first, second = Destination(path), Destination(path)
+    first, second = (Destination(path, "old".__eq__) for _ in range(2))
     assert first.write(b"first") == path and "replaced the earlier" in capfd.readouterr().err
     with pytest.warns(AutotuneWarning, match="this result is in t-2.json.gz"):
         other = second.write(b"second")

@@ -125,7 +125,7 @@ def test_a_rebuilt_command_names_the_same_gemm(gemm):
 
 def test_a_short_log_keeps_everything(read, tmp_path):
     demands = read(line(1, 8, 8, 5) + 2 * line(1, 8, 8) + ROCM_6_2 + "workSpaceSizeInBytes=64 ")
-    logs.write_log(tmp_path / "short", demands)
+    (tmp_path / "short").write_text(logs.log_text(demands))
     assert read_demands(tmp_path / "short") == demands
 
 

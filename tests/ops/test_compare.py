@@ -92,7 +92,7 @@ def test_a_list_is_compared_as_a_table_csv_and_json(cli):
         assert row["winner"] in ("triton", "library", "tie") and "BLOCK_M" in row["configs"][0]
     with Path("out.csv").open() as file:
         assert [row["name"] for row in csv.DictReader(file)] == ["'=1+1", "heads", "quantised"]
-    table = cli("compare", shapes, *QUICK).out
+    table = cli("compare", shapes, "--csv", "out.csv", *QUICK).out
     assert ("INTERPRETED" in table) == (rows[0]["source"] == "interpreted")
     assert "takes no f8_r" in table and "The winners save" in table
 
