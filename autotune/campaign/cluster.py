@@ -2,12 +2,12 @@
 
 import logging
 import os
-import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,9 @@ from autotune.errors import DeviceLost, InputError, one_line
 from autotune.store.store import Store
 
 _CONNECT_SECONDS = 5
+# Its input ends when the actor dies, which a busy actor does with no chance to clean up. It runs
+# in the background, since Ray kills an actor's own children.
+_CLEANER = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") &'
 _VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _LOCAL_VARIABLES = ("AUTOTUNE_CACHE_DIR", "AUTOTUNE_TABLE", "AUTOTUNE_WORKERS", settings.USAGE_LOG)
 
@@ -93,10 +96,8 @@ class RayWorker:
         return reply
 
     def stop(self) -> None:
-        if (actor := self._actor) is not None:
-            with suppress(RayError):
-                ray.get(actor.clean_up.remote(), timeout=1)
-            ray.kill(actor)
+        if self._actor is not None:
+            ray.kill(self._actor)
 
 
 class _Actor:
@@ -109,6 +110,9 @@ class _Actor:
     def set_up(self, task: Task[Any, Any], variables: dict[str, str], table: bytes | None) -> str:
         """Returns the worker's name."""
         self._home = Path(tempfile.mkdtemp(prefix="autotune-"))
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEANER, self._home], stdin=subprocess.PIPE, start_new_session=True
+        )
         self._callers_folder = task.folder
         self._task = replace(task, folder=self._home / "files")
         node_id = ray.get_runtime_context().get_node_id()
@@ -135,6 +139,3 @@ class _Actor:
         changed = dict(stored_files(store).items() - before)
         written = task.files(item) if task.writes_files else ()
         return reply, pack(store.root, changed, float("inf")), pack(task.folder, written)
-
-    def clean_up(self) -> None:
-        shutil.rmtree(self._home, ignore_errors=True)

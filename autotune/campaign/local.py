@@ -12,6 +12,7 @@ import cloudpickle
 
 from autotune.campaign.task import Gpus, Reply, Task, reply_to
 from autotune.errors import DeviceLost
+from autotune.programs.stopping import unwinding_on_signals
 from autotune.workers.process import Subprocess, die_with_parent
 
 GRACE_SECONDS = 5
@@ -62,7 +63,7 @@ class LocalWorker:
 def serve(caller: Connection) -> None:
     die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+    with unwinding_on_signals(), suppress(EOFError, ConnectionError, KeyboardInterrupt):
         folder, task = caller.recv()
         os.chdir(folder)
         caller.send(reply_to(task, None))

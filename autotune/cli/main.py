@@ -9,6 +9,7 @@ from typing import NoReturn
 import typer
 
 from autotune.errors import AutotuneError, TuningError
+from autotune.programs.stopping import unwinding_on_signals
 from autotune.terminal import print_text, progress
 
 COMMANDS = (
@@ -43,7 +44,8 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be plain ASCII.
     try:
         arguments = sys.argv[1:] or ["--help"]
-        status = build_app(arguments[0])(arguments, "autotune", standalone_mode=False)
+        with unwinding_on_signals():
+            status = build_app(arguments[0])(arguments, "autotune", standalone_mode=False)
         print_text("")  # Flushes what a user's own code has printed.
     except (AutotuneError, OSError) as error:
         _fail(str(error), 1 if isinstance(error, TuningError) else 2)

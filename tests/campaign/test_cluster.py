@@ -8,6 +8,7 @@ import pytest
 
 from autotune.hipblaslt.race import Race
 from autotune.store.store import Store
+from tests.processes import wait_until
 from tests.stand_ins import StandIn
 from tests.support import CHECKOUT, INTERPRETED, run_python, stored, write
 from tests.tensilelite.records import a_name
@@ -26,6 +27,7 @@ WORKLOAD = """
         assert not Path(__file__).is_relative_to({folder!r}), "the caller's disk is not ours"
         assert not os.environ["AUTOTUNE_CACHE_DIR"].startswith({folder!r})
         marker = Path({folder!r}, "killed")
+        Path({folder!r}, f"{{os.getpid()}}.store").write_text(os.environ["AUTOTUNE_CACHE_DIR"])
 
         def on_sample(count):
             if N == 8192 and count == 20 and not marker.exists():
@@ -96,6 +98,8 @@ def test_results_come_home_though_a_worker_is_killed_and_are_not_tuned_again(add
         assert each["us"] <= 1.02 * min(m.config["us"] for m in record.measurements)
     resumed, _ = on_cluster(address, "tune", f"{workload}:run", *shapes)
     assert [each["raced"] for each in resumed] == [False, False, True] and len(stored()) == 3
+    homes = [Path(note.read_text()).parent for note in tmp_path.glob("*.store")]
+    wait_until(lambda: homes and not any(map(Path.exists, homes)))
 
 
 def test_each_worker_has_its_own_gpu_and_the_callers_switches(address, tmp_path, monkeypatch):
