@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from autotune.fingerprint import digest
 from autotune.search.verdict import Gain, Verdict, judge
+from autotune.space.keys import holds_sizes
 from autotune.space.values import Data, show
 from autotune.store.figures import require_not_negative, require_positive, require_possible
 from autotune.store.knobs import Knob
@@ -45,7 +46,7 @@ class ShapeResult(Struct, frozen=True, kw_only=True):
         return self.PATTERN.replace("*.json", f"{file_name(show(self.shape))}.{identity}")
 
     def has_sizes(self, sizes: Mapping[str, int]) -> bool:
-        return sizes.items() <= self.shape.items()
+        return holds_sizes(self.shape, sizes)
 
     @property
     def label(self) -> str:

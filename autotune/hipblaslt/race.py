@@ -9,6 +9,7 @@ from autotune.hipblaslt.library import Library
 from autotune.inputs.datatypes import DATATYPES
 from autotune.inputs.gemm import OPERAND_TYPES, Gemm
 from autotune.search.verdict import Gain
+from autotune.space.keys import holds_sizes
 from autotune.store.figures import require_not_negative, require_positive, require_possible
 from autotune.store.records import file_name
 
@@ -71,7 +72,7 @@ class Race(Struct, frozen=True):
         return race_stem(self.gemm, self.library)
 
     def has_sizes(self, sizes: Mapping[str, int]) -> bool:
-        return sizes.items() <= self.gemm.torch_sizes.items()
+        return holds_sizes(self.gemm.torch_sizes, sizes)
 
     @property
     def winner(self) -> Solution | None:

@@ -11,6 +11,7 @@ from autotune.fingerprint import digest
 from autotune.hipblaslt.race import Solution
 from autotune.inputs.gemm import Gemm
 from autotune.search.verdict import Gain, judge, spread
+from autotune.space.keys import holds_sizes
 from autotune.space.values import Data
 from autotune.store.records import file_name
 
@@ -104,7 +105,7 @@ class StoredComparison(Comparison, frozen=True, kw_only=True):
         return self.setup.kernel
 
     def has_sizes(self, sizes: Mapping[str, int]) -> bool:
-        return sizes.items() <= self.sizes.items()
+        return holds_sizes(self.sizes, sizes)
 
     @property
     def leaders(self) -> list[Timing]:

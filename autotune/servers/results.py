@@ -9,6 +9,7 @@ from msgspec import Struct
 from autotune.fingerprint import digest
 from autotune.search.verdict import Gain, Verdict
 from autotune.servers.tables import Entry, Reach
+from autotune.space.keys import holds_sizes
 from autotune.space.values import Data
 
 Cache = Literal["cold", "warm"]
@@ -74,7 +75,7 @@ class FileResult(Struct, frozen=True):
         return f".servers/{self.kernel}.{digest(self.path)}"
 
     def has_sizes(self, sizes: Mapping[str, int]) -> bool:
-        return any(sizes.items() <= (self.sizes | {"M": e.M}).items() for e in self.entries)
+        return any(holds_sizes(self.sizes | {"M": e.M}, sizes) for e in self.entries)
 
     def geomean(self, cache: Cache) -> float | None:
         trials = filter(None, (each.at(cache) for each in self.entries))

@@ -63,3 +63,9 @@ def distance(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
         else:
             total += a != b
     return total
+
+
+def holds_sizes(key: Mapping[str, Any], sizes: Mapping[str, int]) -> bool:
+    """A name may be typed in any letter case. One that the key has exactly means that size."""
+    by_lowercase = {name.lower(): value for name, value in key.items()}
+    return all(key.get(n, by_lowercase.get(n.lower())) == size for n, size in sizes.items())

@@ -17,7 +17,7 @@ from autotune.search.bench import Status
 from autotune.search.descent import Round
 from autotune.search.experience import NO_FIGURES, Figures
 from autotune.search.verdict import Gain
-from autotune.space.keys import distance
+from autotune.space.keys import distance, holds_sizes
 from autotune.space.values import Data, canonical, show
 from autotune.store.figures import require_not_negative, require_possible
 from autotune.targets import INTERPRETER
@@ -187,7 +187,7 @@ class Record(Struct):
     def has_sizes(self, sizes: Mapping[str, int]) -> bool:
         """Whether they are its key's, or those of a call that was tuned in its bucket."""
         keys = [self.problem.key, *(result.sizes for result in self.results)]
-        return any(sizes.items() <= key.items() for key in keys)
+        return any(holds_sizes(key, sizes) for key in keys)
 
     def result_for(self, space: Data, baseline: Data | None = None) -> Result | None:
         """None too if its winner has since been found wrong. With no baseline, any will do."""

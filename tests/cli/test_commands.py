@@ -106,6 +106,24 @@ def test_the_cache_is_listed_exported_cleared_and_imported(cli):
     assert cli.json("cache", "show") == before
 
 
+@pytest.mark.parametrize(
+    ("shape", "found"),
+    [
+        ("n=128", ["lower", "upper"]),
+        ("N=128", ["both", "lower", "upper"]),
+        ("n=1,N=128", ["both"]),
+        ("2x128x4", ["lower"]),
+        ("seq=7,count=5", ["upper"]),
+        ("n=128,count=6", []),
+    ],
+)
+def test_a_shape_finds_keys_in_any_letter_case_and_by_any_name(cli, shape, found):
+    keys = {"lower": {"m": 2, "n": 128, "k": 4}, "upper": {"N": 128, "SEQ": 7, "count": 5}}
+    for kernel, key in (keys | {"both": {"n": 1, "N": 128}}).items():
+        Store().save(a_record(a_problem(kernel, **key), BLOCK=1))
+    assert sorted(each["kernel"] for each in cli.json("cache", "list", "--shape", shape)) == found
+
+
 @pytest.mark.compiles
 def test_a_workload_written_for_a_gpu_is_probed_without_one(cli):
     (probe,) = cli.json("probe", "mine.py:on_cuda", "N=4096", "--target", "gfx950")
