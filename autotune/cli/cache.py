@@ -10,9 +10,8 @@ from autotune.files.writing import require_writable
 from autotune.hipblaslt.race import RACES, Race
 from autotune.report.gemms import print_races, race_json
 from autotune.report.records import print_record, print_summaries, record_json, summary_json
-from autotune.servers.results import FileResult
 from autotune.store.records import Record
-from autotune.store.store import Store
+from autotune.store.store import Store, Stored
 from autotune.store.table import add_to_table, read_table
 from autotune.terminal import print_json, print_json_list, progress, say
 
@@ -67,14 +66,12 @@ def clear(
 ) -> None:
     """Delete stored results, so that they are measured again."""
     store, cleared = Store(), 0
-    for path, record in each(Record, kernel, shape):
-        store.delete({path: record})
-        cleared += 1
-    races, files = select(Race, kernel, shape), select(FileResult, kernel, shape)
-    store.delete({**races, **files})
-    for kind in OTHER_RESULTS:
-        store.delete(select(kind, kernel, shape))
-    _count("cleared", cleared + len(races), json)
+    kinds: list[type[Stored]] = [Record, Race, *OTHER_RESULTS]
+    for kind in kinds:
+        for path, result in each(kind, kernel, shape):
+            store.delete({path: result})
+            cleared += 1
+    _count("cleared", cleared, json)
 
 
 @app.command()

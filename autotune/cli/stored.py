@@ -12,10 +12,17 @@ from autotune.files.delimited import parse_size
 from autotune.hipblaslt.race import RACES
 from autotune.inputs.entry import typed_pairs
 from autotune.ops.comparison import StoredComparison
+from autotune.servers.results import FileResult
 from autotune.store.records import Record
 from autotune.store.store import Item, Store, Stored
 
-OTHER_RESULTS: list[type[Stored]] = [StoredComparison, ShapeDiff, Explanation, Rechecked]
+OTHER_RESULTS: list[type[Stored]] = [
+    StoredComparison,
+    FileResult,
+    ShapeDiff,
+    Explanation,
+    Rechecked,
+]
 """What commands store about a kernel, other than its searches."""
 
 KernelName = Annotated[

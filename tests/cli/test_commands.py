@@ -7,6 +7,7 @@ import pytest
 from autotune import Space
 from autotune.backends.compile_pool import POOL
 from autotune.backends.helpers import COMPILE_SERVER, SANDBOX_SERVER, stop_helpers
+from autotune.ops.comparison import Setup, StoredComparison
 from autotune.search.landscape import read_landscape
 from autotune.store.records import now
 from autotune.store.store import Store
@@ -104,6 +105,13 @@ def test_the_cache_is_listed_exported_cleared_and_imported(cli):
     assert [each["kernel"] for each in cli.json("cache", "list")] == ["[red]other"]
     cli("cache", "import", "table.json")
     assert cli.json("cache", "show") == before
+
+
+def test_clearing_counts_every_kind_of_result(cli):
+    for M in (1, 2):
+        setup = Setup("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
+        Store().save(StoredComparison(shape={"M": M}, setup=setup))
+    assert cli("cache", "clear").out == "Cleared 2 results.\n"
 
 
 @pytest.mark.parametrize(
