@@ -41,7 +41,11 @@ def fused_experts(
     (M, topk), (E, K, N) = topk_ids.shape, w2.shape
     if 0 in (M, topk, E, K, N):
         return torch.zeros_like(x)
-    experts, pairs = topk_ids.flatten().sort()
+    # The last bound is E itself, which a narrow type may not hold.
+    ids = topk_ids if topk_ids.dtype in (torch.int32, torch.int64) else topk_ids.long()
+    if topk_ids.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        topk_ids = ids  # Few of the reference's operations take these types.
+    experts, pairs = ids.flatten().sort()
     bounds = torch.searchsorted(experts, torch.arange(E + 1, dtype=experts.dtype, device=x.device))
     weights = w1, w2, w1_scale, w2_scale
     inputs = (each if each is None else each.contiguous() for each in (x, *weights, topk_weights))
@@ -64,7 +68,7 @@ def _check(
     if shapes != [[M, K], [E, 2 * N, K], [E, K, N], [M, topk], [M, topk]]:
         wanted = "[M, K], [E, 2N, K], [E, K, N], [M, topk] and [M, topk]"
         raise InputError(f"the shapes must be {wanted}, not {shapes}")
-    if x.dtype not in DTYPES or topk_ids.is_floating_point():
+    if x.dtype not in DTYPES or topk_ids.is_floating_point() or topk_ids.is_complex():
         raise InputError("x must be bf16 or fp16, and topk_ids must be integers")
     if len({each.device for each in (*tensors, *scales) if each is not None}) > 1:
         raise InputError("all tensors must be on one device")

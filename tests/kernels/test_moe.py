@@ -37,6 +37,26 @@ def test_ragged_sizes_an_idle_expert_and_another_gpus(kind, untuned):
 
 
 @pytest.mark.launches
+@pytest.mark.parametrize(
+    ("dtype", "E", "expert"),
+    [
+        (torch.uint8, 256, 255),
+        (torch.uint8, 300, 7),
+        (torch.int8, 128, 127),
+        (torch.int8, 200, 100),
+        (torch.int8, 200, -100),
+        (torch.int16, 4, 3),
+        (torch.uint16, 4, 3),
+    ],
+)
+def test_ids_of_a_narrow_type_reach_their_expert(dtype, E, expert, untuned):
+    layer = Moe.from_sizes(M=1, E=E, N=16, K=32, topk=1, device=DEVICE)
+    weights, ids = layer.routing.weights, layer.routing.ids.fill_(expert).to(dtype)
+    result = moe.fused_experts(layer.x, layer.w1.values, layer.w2.values, weights, ids)
+    assert not mismatches(result, layer.reference(), moe.TOLERANCE).any()
+
+
+@pytest.mark.launches
 def test_torchs_grouped_gemm_computes_the_same():
     layer = Moe.from_sizes(M=9, E=4, N=32, K=64, topk=2, device=DEVICE)
     assert not mismatches(layer.by_library(), layer.reference(), moe.TOLERANCE).any()
