@@ -102,6 +102,32 @@ def test_gemms_are_ranked_by_the_time_of_their_own_kernels(read, cli, tmp_path):
     assert cli.json("problems", tmp_path / "file", "--top", 1)[0]["gpu_us"] == 72.5
 
 
+@pytest.mark.parametrize(
+    "launch_id", [lambda n: None, lambda n: 0, lambda n: n, lambda n: 1000 + n]
+)
+def test_a_kernel_belongs_to_the_innermost_operator_around_its_launch(read, launch_id):
+    def operator(number, M, tid=1, **changes):
+        return call(number, M, 0)[2] | {"tid": tid, "ts": 100 * number, "dur": 50} | changes
+
+    def launched(correlation, ts, us, tid=1):
+        args = {"External id": launch_id(correlation), "correlation": correlation}
+        launch = {"cat": "cuda_runtime", "tid": tid, "ts": ts, "dur": 4, "args": args}
+        return [{"cat": "kernel", "dur": us, "args": args}, launch]
+
+    operators = [operator(1, 1), operator(2, 2), operator(3, 3, tid=2, ts=200)]
+    operators += [operator(4, 1, name="aten::linear", ts=90, dur=70)]
+    operators += [operator(5, 1, name="aten::copy_", ts=105, dur=10)]
+    own = [
+        launched(2, 120, 10),
+        launched(11, 146, 1),
+        launched(1, 200, 20),
+        launched(12, 210, 40, 2),
+    ]
+    others = [launched(13, 108, 500), launched(14, 154, 600), launched(3, 270, 700)]
+    found = read(trace_of(*own, *others, operators))
+    assert [(demand.gemm.n, demand.gpu_us) for demand in found] == [(3, 40), (2, 20), (1, 11)]
+
+
 def test_a_trace_without_strides_is_read_as_linear_layers_and_says_so(read):
     with pytest.warns(AutotuneWarning, match="no strides"):
         (demand,) = read(trace_of(call(1, 8, 4)).replace("Input Strides", "Other"))

@@ -1,10 +1,12 @@
 """The calls of a trace's GEMMs, each with the time of the kernels that it launched."""
 
+import itertools
 import json
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,19 +18,38 @@ from autotune.inputs.profiler.operators import OPERATORS, Input, gemm_of, linear
 MAX_SIGNATURES = 50_000
 
 _INPUTS = ("Input Dims", "Input Strides", "Input type", "Concrete Inputs")
+_CALLS = ("cpu_op", "operator")
 _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
 
 # A kernel may come anywhere in the file, so the events wait in a temporary database, on disk.
 _TABLES = """
     CREATE TABLE calls (id, thread, start, stop, operator, signature);
-    CREATE TABLE launches (correlation INTEGER PRIMARY KEY, call);
-    CREATE TABLE kernels (correlation, call, us);
+    CREATE TABLE launches (correlation INTEGER PRIMARY KEY, id, thread, time);
+    CREATE TABLE kernels (correlation, id, us);
+    CREATE TABLE owners (correlation INTEGER PRIMARY KEY, call);
+    CREATE INDEX calls_by_id ON calls (id) WHERE signature IS NOT NULL;
+    CREATE TABLE times (call INTEGER PRIMARY KEY, us);
+"""
+_TIMELINE = """
+    SELECT thread, start, stop, rowid FROM calls UNION ALL
+    SELECT thread, time, NULL, correlation FROM launches WHERE time IS NOT NULL
+    ORDER BY 1, 2, 3 DESC
+"""
+# A kernel belongs to the call around its launch. Only where there is none does its id count, and
+# not if that merely repeats the correlation, as some profilers' ids do.
+_ADD_TIMES = """
+    INSERT INTO times SELECT coalesce(call, (
+        SELECT rowid FROM calls
+        WHERE calls.id = coalesce(launches.id, kernels.id) AND signature IS NOT NULL
+        AND (time IS NULL OR calls.id != correlation)
+    ), 0), total(us)
+    FROM kernels LEFT JOIN launches USING (correlation) LEFT JOIN owners USING (correlation)
+    GROUP BY 1
 """
 _TIMED_CALLS = """
-    SELECT thread, start, stop, operator, signature, us FROM calls LEFT JOIN (
-        SELECT coalesce(launches.call, kernels.call) AS id, sum(us) AS us
-        FROM kernels LEFT JOIN launches USING (correlation) GROUP BY 1
-    ) USING (id) ORDER BY thread, start, stop DESC
+    SELECT thread, start, stop, operator, signature, coalesce(us, 0)
+    FROM calls LEFT JOIN times ON call = calls.rowid
+    WHERE signature IS NOT NULL ORDER BY thread, start, stop DESC
 """
 
 
@@ -38,7 +59,7 @@ class _Call(NamedTuple):
     stop: float
     operator: str
     signature: int
-    us: float | None
+    us: float
 
     def holds(self, other: "_Call") -> bool:
         return self.thread == other.thread and self.start < other.start < other.stop <= self.stop
@@ -51,9 +72,12 @@ def read_trace(path: Path) -> list[Demand]:
         with closing(sqlite3.connect("")) as database:
             database.executescript(_TABLES)
             signatures = _store_events(path, database)
+            owners = _owners(database.execute(_TIMELINE))
+            database.executemany("INSERT INTO owners VALUES (?, ?)", owners)
+            database.execute(_ADD_TIMES)
             for call in _library_calls(map(_Call._make, database.execute(_TIMED_CALLS))):
                 counts[call.signature] += 1
-                times[call.signature] = times.get(call.signature, 0) + (call.us or 0)
+                times[call.signature] = times.get(call.signature, 0) + call.us
     except sqlite3.OperationalError as error:
         raise InputError(f"cannot sort the events of {path} in a temporary file: {error}") from None
     except (TypeError, AttributeError, OverflowError, sqlite3.Error):
@@ -79,22 +103,41 @@ def _store_events(path: Path, database: sqlite3.Connection) -> list[str]:
     for event in read_events(path):
         name, category = event.get("name"), str(event.get("cat")).lower()
         args = event.get("args") or {}
-        call = args.get("External id", args.get("external id")) or None
-        if name in OPERATORS and event.get("ph", "X") == "X" and not category.startswith("gpu_"):
-            signature = json.dumps([name, *map(args.get, _INPUTS)])
-            number = signatures.setdefault(signature, len(signatures))
+        id = args.get("External id", args.get("external id")) or None
+        correlation = args.get("correlation")
+        thread, start = f"{event.get('pid')} {event.get('tid')}", event.get("ts", 0)
+        is_on_host = event.get("ph", "X") == "X" and not category.startswith("gpu_")
+        if is_on_host and (name in OPERATORS or category in _CALLS):
+            number = None  # Any other operator only keeps its own kernels from a GEMM's time.
+            if name in OPERATORS:
+                signature = json.dumps([name, *map(args.get, _INPUTS)])
+                number = signatures.setdefault(signature, len(signatures))
             if number == MAX_SIGNATURES:
                 raise InputError(f"{path} has more than the limit of {MAX_SIGNATURES:,} shapes")
-            thread, start = f"{event.get('pid')} {event.get('tid')}", event.get("ts", 0)
-            row = call, thread, start, start + event.get("dur", 0), name, number
+            row = id, thread, start, start + event.get("dur", 0), name, number
             database.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?)", row)
         elif category == "kernel":
-            kernel = args.get("correlation"), call, event.get("dur", 0)
+            kernel = correlation, id, event.get("dur", 0)
             database.execute("INSERT INTO kernels VALUES (?, ?, ?)", kernel)
-        elif category in _LAUNCHES and "correlation" in args:
-            launch = args["correlation"], call
-            database.execute("INSERT OR REPLACE INTO launches VALUES (?, ?)", launch)
+        elif category in _LAUNCHES and correlation is not None:
+            # Times are rounded, so either end of a launch may seem to lie in the next operator.
+            middle = start + event.get("dur", 0) / 2 if "ts" in event else None
+            launch = correlation, id, thread, middle
+            database.execute("INSERT OR REPLACE INTO launches VALUES (?, ?, ?, ?)", launch)
     return list(signatures)
+
+
+def _owners(timeline: Iterable[tuple[str, float, float | None, int]]) -> Iterator[tuple[int, int]]:
+    """Each launch's correlation, with the row of the innermost call around it on its thread."""
+    for _, events in itertools.groupby(timeline, itemgetter(0)):
+        open_calls: list[tuple[float, int]] = []
+        for _, time, stop, number in events:
+            while open_calls and open_calls[-1][0] < time:
+                open_calls.pop()
+            if stop is not None:
+                open_calls.append((stop, number))
+            elif open_calls:
+                yield number, open_calls[-1][1]
 
 
 def _library_calls(calls: Iterable[_Call]) -> Iterator[_Call]:
