@@ -5,6 +5,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from autotune.errors import InputError, warn
@@ -32,14 +33,16 @@ _REMARKS = re.compile(r"(?i)notes?|comments?|remarks?|description")
 
 Row = tuple[int, list[str]]
 """A row's line number and cells."""
+IsWord = Callable[[str], object]
 
 
 class Table:
     """The named columns of the rows below a header, without comments, rules, totals or blanks.
 
-    A row that does not line up with the header is refused. Two sets of names, in lower case, let
-    harmless rows through: `required` columns always hold a number, so no cell can be pushed into
-    one unnoticed, and `optional` ones never do, so a row may end before them.
+    A row that does not line up with the header is refused, unless that is harmless. The `required`
+    columns, named in lower case, always hold a number, so no cell can be pushed into one unnoticed.
+    A row may end before columns of text. For the name of a column that is known to be one,
+    `words_of` gives a test of whether a cell is one of that column's own words.
     """
 
     def __init__(
@@ -49,10 +52,9 @@ class Table:
         header: Header,
         max_cells: int,
         required: Collection[str] = (),
-        optional: Collection[str] = (),
+        words_of: Callable[[str], IsWord | None] = lambda name: None,
     ) -> None:
         self._path, self._text, self._header, self._max_cells = path, text, header, max_cells
-        self._optional = optional
         pieces = header.text.split(header.delimiter.strip(" ") or None, MAX_COLUMNS)
         if len(pieces) > MAX_COLUMNS or len(header.text) > MAX_HEADER_LENGTH:
             raise InputError(
@@ -68,6 +70,7 @@ class Table:
         self._named = [index for index, name in enumerate(self._all) if name]
         self._required = [index for index in self._named if self._all[index].lower() in required]
         self._unnamed = [i for i, name in enumerate(self._typed) if not name and i > self._named[0]]
+        self._words = {i: test for i in self._named if (test := words_of(self._all[i]))}
         self.names = [self._all[index] for index in self._named]
         if repeated := [name for name, times in Counter(self.names).items() if times > 1]:
             raise InputError(f"{path}: the header has two columns called {repeated[0]!r}")
@@ -181,10 +184,21 @@ class Table:
     def _lacking(self, cells: list[str]) -> str | None:
         """A column that a short row cannot do without, as its cells may have moved left."""
         last = max(index for index, cell in enumerate(cells) if cell)
-        # Text may have moved from one column of text to another, but not into a number's.
-        harmless = self._optional if cells[last][0].isdigit() else ()
-        absent = (name for name in self._all[last + 1 :] if name and not _REMARKS.fullmatch(name))
-        return next((name for name in absent if name.lower() not in harmless), None)
+        # A word that another column takes has moved, unless its own column takes it too.
+        takers = {index for index, is_word in self._words.items() if is_word(cells[last])}
+        harmless = self._text_columns - (set() if last in takers else takers)
+        absent = (self._all[i] for i in self._named if i > last and i not in harmless)
+        return next((name for name in absent if not _REMARKS.fullmatch(name)), None)
+
+    @cached_property
+    def _text_columns(self) -> set[int]:
+        """Those in which no row has a number."""
+        text, numbers = {*self._words}, set[int]()
+        for _, cells in itertools.islice(self._rows(), self._max_cells // len(self._all)):
+            for index, cell in enumerate(cells):
+                if cell:
+                    (numbers if NUMBER.fullmatch(re.sub(r"[-' _]", "", cell)) else text).add(index)
+        return text - numbers
 
 
 def read_table(

@@ -5,13 +5,23 @@ from collections.abc import Iterator
 
 from autotune.errors import InputError
 from autotune.files.headers import Header, find_header
-from autotune.files.tables import Table
+from autotune.files.tables import IsWord, Table
+from autotune.inputs.datatypes import library_name
 from autotune.inputs.entry import Entry, entry_of, field_name
 from autotune.inputs.source import Source
 
 MAX_CELLS = 2_000_000
 
-_WORDS = ("dtype", "outdtype", "quant", "layout")
+_WORDS: dict[str, IsWord] = {
+    "name": lambda cell: False,
+    "dtype": library_name,
+    "outdtype": library_name,
+    "quant": re.compile(r"(?i)(mx|nv)?(fp|int)[48](_\w+)?").fullmatch,
+    "layout": re.compile(r"(?i)[nt]{2}").fullmatch,
+    "bias": re.compile(r"(?i)true|false|yes|no").fullmatch,
+    "activation": re.compile(r"(?i)relu|gelu|swish|clamp|sigmoid").fullmatch,
+}
+"""The fields of text, each with a test for the words that would be out of place in a name."""
 _NO_HEADER = re.compile(r"(-|=|[^:]+:)( .*)?")
 """The beginning of a line of YAML, or a part of a typed shape."""
 
@@ -31,7 +41,9 @@ def entries(source: Source) -> Iterator[Entry]:
     header = gemm_header(source) or find_header(text, _are_identifiers)
     if header is None:
         raise InputError(f"{path}: found no header row with the names of the sizes, such as M,N,K")
-    table = Table(path, text, header, MAX_CELLS, required=("m", "n", "k"), optional=_WORDS)
+    table = Table(
+        path, text, header, MAX_CELLS, ("m", "n", "k"), lambda n: _WORDS.get(field_name(n))
+    )
     for line, cells in table:
         yield entry_of(f"{path}, line {line}", zip(table.names, cells, strict=True))
 

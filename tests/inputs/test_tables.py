@@ -67,6 +67,8 @@ def test_pandas_may_leave_one_space_between_cells_and_within_them(read):
         ("name,M,N,K,count\na,1,2,3,4\n256,6144,4096,32\n", "fewer cells"),
         ("M,N,K,name,dtype\n1,2,3,a,fp16\n1,2,3,fp16\n", "fewer cells"),
         ("| name | M | N | K | count |\n| a | 1 | 2 | 3 | 4 |\n| a | 1 | 3 | 4 |\n", "fewer cells"),
+        ("M,N,K,name\n1,2,3,7\n1,2,8\n", "fewer cells"),
+        ("M,N,K,name,bias\n1,2,3,a,no\n1,2,3,True\n", "fewer cells"),
         ("M,N,K,count\n1,2,3,4\n16,14,336,512,\n", "more cells"),
         ("M,N,K,count\n1,2,3,4\n16,4,096,512\n", "a comma cuts off 096"),
         ("M,N,K,\n1,2,3,\n16,14,336,512\n", "512 stands in a column with no name"),
@@ -79,6 +81,25 @@ def test_pandas_may_leave_one_space_between_cells_and_within_them(read):
 def test_a_shifted_row_is_named(read, text, cause):
     with pytest.raises(InputError, match=f"line 3: {cause}"):
         read(text)
+
+
+@pytest.mark.filterwarnings("ignore:.*column source")
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    ("columns", "whole", "short"),
+    [
+        ("name", "70b_qkv", ""),
+        ("Label,has_bias", "qkv,true", ""),
+        ("source", "a trace", ""),
+        ("name,dtype,layout", "qkv,fp16,NN", ",down"),
+        ("dtype,outdtype,name", "fp16,fp32,qkv", ",fp16"),
+        ("count,activation", "2,relu", ",5"),
+    ],
+)
+def test_a_row_may_end_before_columns_of_text(read, delimiter, columns, whole, short):
+    text = f"M,N,K,{columns}\n1,2,3,{whole}\n4,5,6{short}"
+    padded = text + "," * (columns.count(",") + 1 - short.count(","))
+    assert read(text.replace(",", delimiter)) == read(padded)
 
 
 @pytest.mark.parametrize("name", ["sum", "Total", "--", "==="])
