@@ -116,6 +116,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def text_cell(text: str) -> str:
+    """For a CSV file, which a terminal may print and a spreadsheet may run as a formula."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)
+
+
 def duration(us: float | None) -> str | None:
     if us is None:
         return None

@@ -20,6 +20,7 @@ from autotune.search.landscape import (
 from autotune.space.listing import list_points
 from autotune.space.values import Point
 from autotune.targets import INTERPRETER
+from autotune.terminal import text_cell
 from autotune.tuning.bench import KernelBench
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.grids import ProgramCounter
@@ -47,7 +48,8 @@ class LandscapeWriter:
         label = ["interpreted"] if backend.target is INTERPRETER else []
 
         def time_all(bound: BoundCall) -> Point:
-            return self._add(bound, " ".join([*label, bound.tunable.name, *settings, shape.text]))
+            problem = " ".join([*label, bound.tunable.name, *settings, shape.text])
+            return self._add(bound, text_cell(problem))  # As it reads back, so that a run resumes.
 
         workload.run(shape, backend, time_all)
 

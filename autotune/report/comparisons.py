@@ -9,7 +9,7 @@ from autotune.report.gemms import gemm_json, torch_shape
 from autotune.space.values import show
 from autotune.targets import INTERPRETER
 from autotune.tensilelite.names import tile_of
-from autotune.terminal import duration, print_table, say
+from autotune.terminal import duration, print_table, say, text_cell
 
 _ARMS = ("triton", "library", "raced")
 _CSV_PROBLEM = ("name", "M", "N", "K", "layout", "batch_count", "a_type", "bias_vector", "count")
@@ -72,9 +72,8 @@ def is_csv_text(text: str) -> bool:
 
 
 def _cell(value: object) -> object:
-    """Text that a spreadsheet would run as a formula is marked as text."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
+    if isinstance(value, str):
+        return text_cell(value)
     return round(value, 4) if isinstance(value, float) else value
 
 

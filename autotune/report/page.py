@@ -134,7 +134,7 @@ def _template() -> jinja2.Template:
         loader=jinja2.PackageLoader("autotune.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: value if hasattr(value, "__html__") else printable(str(value)),
         trim_blocks=True,
         lstrip_blocks=True,
     )

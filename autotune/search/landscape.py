@@ -22,6 +22,7 @@ from autotune.files.tables import read_table
 from autotune.files.text import read_text
 from autotune.files.writing import write_atomically
 from autotune.space.values import Point, show
+from autotune.terminal import printable, text_cell
 
 Timings = dict[Point, tuple[float, ...]]
 
@@ -82,12 +83,16 @@ def write_landscape(path: Path, landscape: Landscape) -> None:
     )
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["problem", *axes, *info, *(f"us_{n + 1}" for n in range(columns))])
+    writer.writerow(
+        ["problem", *map(text_cell, axes), *info, *(f"us_{n + 1}" for n in range(columns))]
+    )
     for problem, recording, point in rows:
         values = [_cell(point.data[axis]) if axis in point else "" for axis in axes]
         grid = [recording.programs.get(point), recording.cus] if info else []
         times = [f"{sample:.6g}" for sample in recording.timings[point]]
-        writer.writerow([problem, *values, *grid, *times, *[""] * (columns - len(times))])
+        writer.writerow(
+            [text_cell(problem), *values, *grid, *times, *[""] * (columns - len(times))]
+        )
     write_atomically(path, text.getvalue())
 
 
@@ -115,9 +120,9 @@ def _cell(data: Any) -> str:
         return (
             data
             if re.fullmatch(r"[A-Za-z_.][\w.]*", data) and parse_value(data) == data
-            else f"'{data}'"
+            else f"'{printable(data)}'"
         )
-    return show([data])[1:-1]
+    return printable(show([data])[1:-1])
 
 
 def _count(column: str, cell: str, where: str) -> int:

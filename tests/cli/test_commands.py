@@ -223,6 +223,18 @@ def test_a_space_is_recorded_resumed_and_replayed(cli):
 
 
 @pytest.mark.launches
+def test_a_recording_holds_no_terminal_escape_and_resumes(cli):
+    write(Path("any.py"), "from mine import run as one\ndef run(device, **sizes): one(100, device)")
+    Path("shapes.json").write_text(json.dumps([{"name": "\x1b[2J", "rows\x1b[2J": 100}]))
+    texts = set()
+    for _ in range(2):
+        cli("record", "any.py:run", "shapes.json", "-o", "l.csv", "--samples=1", "--no-isolate")
+        texts.add(Path("l.csv").read_text())
+    (text,) = texts
+    assert "\x1b" not in text and text.count(r"rows\x1b[2J=100") == 3
+
+
+@pytest.mark.launches
 def test_verify_tells_misses_from_hits(cli, monkeypatch):
     def lookups(status):
         out = cli("verify", "--json", "--", sys.executable, "mine.py", status=status).out

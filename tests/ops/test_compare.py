@@ -81,7 +81,7 @@ def test_a_list_is_compared_as_a_table_csv_and_json(cli):
         """\
         name,M,N,K,count,bias,batch,layout,dtype
         =1+1,5,24,40,9,True,,,
-        heads,8,16,16,4,,2,NN,fp16
+        he\x1b[2Jads,8,16,16,4,,2,NN,fp16
         quantised,8,16,16,1,,,,fp8
         """,
     )
@@ -91,7 +91,11 @@ def test_a_list_is_compared_as_a_table_csv_and_json(cli):
         assert row["triton_us"] > 0 and row["library_us"] > 0 and row["raced_us"] is None
         assert row["winner"] in ("triton", "library", "tie") and "BLOCK_M" in row["configs"][0]
     with Path("out.csv").open() as file:
-        assert [row["name"] for row in csv.DictReader(file)] == ["'=1+1", "heads", "quantised"]
+        assert [row["name"] for row in csv.DictReader(file)] == [
+            "'=1+1",
+            r"he\x1b[2Jads",
+            "quantised",
+        ]
     table = cli("compare", shapes, "--csv", "out.csv", *QUICK).out
     assert ("INTERPRETED" in table) == (rows[0]["source"] == "interpreted")
     assert "takes no f8_r" in table and "The winners save" in table

@@ -5,7 +5,7 @@ import pytest
 
 from autotune import Budget
 from autotune.errors import InputError
-from autotune.search.landscape import Recording, read_landscape, write_landscape
+from autotune.search.landscape import Recording, as_recorded, read_landscape, write_landscape
 from autotune.search.replay import Replayer
 from autotune.space.values import Point
 from autotune.spaces import FOLDER
@@ -95,3 +95,13 @@ def test_replay_searches_a_history_first_and_predicts_with_no_budget(cli, tmp_pa
         [replay] = cli.json("replay", "new.csv", "--history", "old.csv", "--budget", budget)
         assert (replay["problem"], replay["tried"]) == ("M=256 N=4096", budget)
     assert "--history" in cli("replay", "new.csv", "--budget", 0, status=2).err
+
+
+def test_a_landscapes_text_stays_text_and_reads_back_as_it_was_written(tmp_path):
+    point = Point({"MODE": "a\x1b]0;title\x07", "PAIR": ("\x9b2J", 1), "SHIFT": -1})
+    write_landscape(path := tmp_path / "l.csv", {"=1+1 \x1b[2J": Recording({point: (1.0,)})})
+    assert all(map(str.isprintable, path.read_text().split("\n")))
+    [(problem, recording)] = (landscape := read_landscape(path)).items()
+    assert problem == r"'=1+1 \x1b[2J" and [*recording.timings] == [as_recorded(point)]
+    write_landscape(path, landscape)
+    assert read_landscape(path) == landscape
