@@ -204,6 +204,8 @@ class Table:
 def read_table(
     path: Path, text: str, is_header: Callable[[list[str]], bool], wanted: str, max_cells: int
 ) -> Table:
+    if text.count("\n") > max_cells:  # Blank lines hold no cells, and would each be looked at.
+        raise InputError(f"{path} has more than the limit of {max_cells:,} lines")
     if (header := find_header(text, is_header)) is None:
         raise InputError(f"{path}: found no header row with {wanted}")
     return Table(path, text, header, max_cells)

@@ -2,9 +2,10 @@
 
 import gzip
 import io
+import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,9 @@ import chardet
 from autotune.errors import InputError
 
 MAX_BYTES = 256 * 2**20
+LONGEST_ENTRY = 2**16
 
+_PIECE = 2**22
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252")
 _CODE_FENCE = re.compile(r"(?m)^```\w* *$")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
@@ -27,6 +30,20 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """A stream of a file that may be too large to hold, gzipped or plain."""
     with _open_bytes(path) as file:
         yield io.TextIOWrapper(file, _encoding(file.peek(2**12)), errors="replace")
+
+
+def log_pieces(path: Path, markers: Collection[str]) -> Iterator[str]:
+    """A log of any size, without colours, in pieces that end with a line unless that is very long.
+
+    A small gzipped file or a device can hold text without end. So a file that shows none of the
+    `markers` within MAX_BYTES, or its size on the disk, is no log, and is read no further.
+    """
+    with open_text(path) as file:
+        room: float = max(MAX_BYTES, path.stat().st_size)
+        while room > 0 and (piece := file.read(_PIECE) + file.readline(LONGEST_ENTRY)):
+            if room < math.inf:
+                room = math.inf if any(each in piece for each in markers) else room - len(piece)
+            yield uncoloured(piece)
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:

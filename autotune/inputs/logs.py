@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError, warn
-from autotune.files.text import open_text, uncoloured
+from autotune.files.text import LONGEST_ENTRY, log_pieces
 from autotune.inputs import rocblas, trace_lines
 from autotune.inputs.bench_commands import PROGRAM, demand_from, parse_logged
 from autotune.inputs.datatypes import DATATYPES
 from autotune.inputs.demand import Demand, ranked
 
-_CHUNK = 2**22
-_LONGEST_ENTRY = 2**16
 _PROFILE = "function: matmul"
 _MARKERS = (PROGRAM, rocblas.PROGRAM, _PROFILE, rocblas.PROFILE, trace_lines.MARKER)
 
@@ -27,7 +25,7 @@ ENTRY_LINE = (
 """A line that is an entry and nothing else, which no list of shapes has."""
 
 _ARGUMENTS = r"[ \t]+(-.*)"
-_PAIRS = rf"([^{{}}]{{0,{_LONGEST_ENTRY}}}\}}?)"
+_PAIRS = rf"([^{{}}]{{0,{LONGEST_ENTRY}}}\}}?)"
 _COMMENTS = {"#": re.compile(r"#(?<!\S#)(?!\d).*"), "//": re.compile(r"//(?<!\S//).*")}
 _WORKSPACES = re.compile(r"workSpaceSizeInBytes=(\d{1,18})\s")
 # Not YAML: real profiles hold empty pairs, which a YAML parser refuses.
@@ -102,20 +100,19 @@ def _pairs(profile: str) -> dict[str, str]:
 
 def _chunks(path: Path) -> Iterator[str]:
     """Pieces of a file that end between entries, without its comments."""
-    with open_text(path) as file:
-        rest = ""
-        while piece := file.read(_CHUNK) + file.readline(_LONGEST_ENTRY):
-            text = uncoloured(rest + piece).replace("\\\n", " ")
-            for mark, comment in _COMMENTS.items():
-                text = comment.sub("", text) if mark in text else text
-            # Whatever began last may go on in the next piece. Anything earlier has ended.
-            floor = max(0, len(text) - _LONGEST_ENTRY)
-            end = max(floor, *(text.rfind(marker, floor) for marker in _MARKERS))
-            if end == floor:
-                end = text.rfind("\n", floor) + 1 or floor
-            yield text[:end]
-            rest = text[end:]
-        yield rest + "\n"
+    rest = ""
+    for piece in log_pieces(path, _MARKERS):
+        text = (rest + piece).replace("\\\n", " ")
+        for mark, comment in _COMMENTS.items():
+            text = comment.sub("", text) if mark in text else text
+        # Whatever began last may go on in the next piece. Anything earlier has ended.
+        floor = max(0, len(text) - LONGEST_ENTRY)
+        end = max(floor, *(text.rfind(marker, floor) for marker in _MARKERS))
+        if end == floor:
+            end = text.rfind("\n", floor) + 1 or floor
+        yield text[:end]
+        rest = text[end:]
+    yield rest + "\n"
 
 
 class _Tally:

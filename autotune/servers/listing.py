@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import structs
 
 from autotune.errors import InputError, unknown
-from autotune.files.text import open_text, uncoloured
+from autotune.files.text import log_pieces
 from autotune.inputs.models.model import Model
 from autotune.inputs.models.quantisation import Quantisation
 from autotune.inputs.nested_lists import read_model
@@ -17,8 +17,8 @@ from autotune.servers.tuned_files import ANY_DEVICE, Deployment, TunedFile, merg
 
 SERVERS = {"vllm": vllm.tuned_files, "sglang": sglang.tuned_files, "aiter": aiter.tuned_files}
 
-_MISS = re.compile(r"Using\sdefault")
-_LONGEST_LINE = 2**14
+_MARKERS = ("Using default", "Using\N{NO-BREAK SPACE}default")
+_MISS = re.compile(r"Using\sdefault.{0,16384}")
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ def config_in(source: Path) -> Path:
 def missed_in_log(path: Path, hidden: int | None = None, topk: int | None = None) -> Wanted | None:
     """The files for lack of which vLLM or SGLang used a default config, if there are any."""
     files, server = dict[TunedFile, None](), ""
-    with open_text(path) as log:
-        for line in filter(_MISS.search, iter(lambda: log.readline(_LONGEST_LINE), "")):
-            for file in files_named_in(line := uncoloured(line)):
+    for piece in log_pieces(path, _MARKERS):
+        for line in _MISS.findall(piece):
+            for file in files_named_in(line):
                 files[structs.replace(file, K=hidden, topk=topk) if file.E else file] = None
                 server = server_of(line)
     return Wanted(server, merged(files)) if files else None

@@ -95,7 +95,7 @@ def test_a_pipe_is_read_once(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "_CHUNK", 2**15 + 1)
+    monkeypatch.setattr("autotune.files.text._PIECE", 2**15 + 1)
     path = write(tmp_path / "log", (line(1, 8, 8) + "noise\n" + line(2, 8, 8).rstrip()) * 10_000)
     tracemalloc.start()
     demands = read_demands(path)
