@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from autotune.search.bench import CONFIRM_SAMPLES, SWEEP_SAMPLES
+from autotune.search.verdict import LEAST_SAMPLES
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -34,7 +35,7 @@ class Arm:
 class Timer(ABC):
     name: str
     sweep_samples = 1
-    confirm_samples = 5
+    confirm_samples = LEAST_SAMPLES
 
     def measure(self, arms: Mapping[Name, Arm], samples: int) -> dict[Name, tuple[float, ...]]:
         """Time each arm `samples` times. Every pass times each once."""

@@ -14,7 +14,7 @@ from autotune.hipblaslt.race import Decision, Race, Solution, race_stem
 from autotune.hipblaslt.staleness import is_current
 from autotune.inputs.bench_output import Row
 from autotune.inputs.demand import Demand
-from autotune.search.verdict import judge, spread
+from autotune.search.verdict import LEAST_SAMPLES, judge, spread
 from autotune.store.records import now
 from autotune.store.store import Store
 from autotune.targets import family_of
@@ -23,7 +23,7 @@ FINALISTS = 3
 MOST_CHECKS = 32
 """Up to half of a GEMM's solutions can be wrong, and those that skip work rank first."""
 FIRST_REPLAYS = 3
-FINAL_REPLAYS = 9
+FINAL_REPLAYS = LEAST_SAMPLES
 
 
 def race_gemm(

@@ -10,7 +10,7 @@ from autotune.backends.timing import Arm, Timer
 from autotune.fingerprint import digest
 from autotune.hipblaslt.race import Solution
 from autotune.inputs.gemm import Gemm
-from autotune.search.verdict import Gain, judge, spread
+from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, spread
 from autotune.space.keys import holds_sizes
 from autotune.space.values import Data
 from autotune.store.records import file_name
@@ -110,6 +110,12 @@ class StoredComparison(Comparison, frozen=True, kw_only=True):
     @property
     def leaders(self) -> list[Timing]:
         return super().leaders if self.status == "compared" else []
+
+    @property
+    def remarks(self) -> list[str]:
+        """Earlier releases took five samples under the interpreter."""
+        is_short = any(len(arm.samples) < LEAST_SAMPLES for arm in self.arms)
+        return self.notes + ["it has too few samples for a verdict; compare again"] * is_short
 
     @property
     def default_us(self) -> float:

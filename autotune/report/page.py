@@ -176,7 +176,7 @@ def _compared(
             comparison.gain("triton"),
             comparisons.outcome(comparison),
             comparison.count,
-            comparison.notes,
+            comparison.remarks,
         )
 
     ordered = sorted(compared, key=_comparison_order)

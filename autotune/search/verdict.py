@@ -10,7 +10,8 @@ from msgspec import Struct
 
 LEAST_GAIN = 0.01
 """Smaller differences come and go with memory placement, however many samples agree on them."""
-LEAST_SAMPLES = 5
+LEAST_SAMPLES = 9
+"""By chance alone, eight pairs all agree once in 128 times, which is too often for 99.5%."""
 
 _Z = 2.81  # Two-sided 99.5%.
 
@@ -44,9 +45,9 @@ def judge(candidate: Sequence[float], baseline: Sequence[float], name: str = "st
     gain, n = statistics.median(means), len(gains)
     outside = max(0, int(len(means) / 2 - _Z * math.sqrt(n * (n + 1) * (2 * n + 1) / 24)))
     margin = gain - means[outside] if gain > 0 else means[-1 - outside] - gain
-    noise = max(margin, math.log1p(LEAST_GAIN))
-    verdict = verdict_on(gain, noise) if n >= LEAST_SAMPLES else "tie"
-    us = statistics.median(baseline)
+    # Too few samples could not have told any difference from none, however large it is.
+    noise = max(margin, math.log1p(LEAST_GAIN), abs(gain) if n < LEAST_SAMPLES else 0)
+    us, verdict = statistics.median(baseline), verdict_on(gain, noise)
     return Gain(name, us, math.exp(gain), math.expm1(noise), verdict, spread(baseline))
 
 

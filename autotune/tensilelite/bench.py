@@ -18,7 +18,7 @@ from autotune.tensilelite.config import RunSetup, pinned
 from autotune.tensilelite.names import decode
 from autotune.tensilelite.runner import Run, Runner
 
-PASSES = 9
+PASSES = LEAST_SAMPLES
 ATTEMPTS = 2
 HALVINGS = 3
 
@@ -74,7 +74,7 @@ class TensileBench:
 
     def _outcomes(self, run: Run, points: Sequence[Point], passes: int) -> dict[Point, Outcome]:
         fewest = min(map(len, run.timings.us.values()), default=0)
-        if fewest < min(passes, LEAST_SAMPLES):
+        if fewest < passes:
             return {}
         outcomes = {}
         for name, times in run.timings.us.items():

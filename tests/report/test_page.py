@@ -60,7 +60,7 @@ def a_search(text="qkv", **key):
 
 def a_comparison(name, problems=(), **times):
     arms = [
-        Timing(arm, [us * wobble for wobble in (1, 1.01, 0.99, 1, 1)]) for arm, us in times.items()
+        Timing(arm, [us * wobble for wobble in (1, 1.01, 0.99) * 3]) for arm, us in times.items()
     ]
     setup = Setup("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
     gemm = torch_gemm(len(name), 8, 8)
@@ -114,3 +114,11 @@ def test_a_real_search_is_reported_under_its_name(cli):
     cli("tune", "gemm", "shapes.txt", "--budget", 3, "--no-isolate")
     cli("report")
     assert "gemm o_proj B=1 M=4 N=16 K=32" in Page().text and "torch 2." in Page().text
+
+
+def test_a_stored_comparison_of_too_few_samples_names_no_winner_and_says_why(cli):
+    arms = [Timing("triton", [1.0] * 5), Timing("library", [2.0] * 5)]
+    setup = Setup("gemm", "torch", "MI300X", "gfx942", 304)
+    Store().save(comparison := StoredComparison(arms=arms, shape={"M": 1}, setup=setup))
+    cli("report")
+    assert comparison.winner == "tie" and "too few samples" in Path("report.html").read_text()

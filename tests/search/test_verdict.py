@@ -1,9 +1,12 @@
+import itertools
 import random
 from collections import Counter
 
 import pytest
 
-from autotune.search.verdict import judge, spread
+from autotune.backends.timing import Timer
+from autotune.search.verdict import LEAST_SAMPLES, judge, spread
+from autotune.tuning.bench import FEWEST_CONFIRMATIONS
 
 
 def trials(slowdown, noise):
@@ -33,8 +36,20 @@ def test_five_percent_is_found_through_drift_and_outliers(slowdown, word):
 
 def test_a_tiny_gain_or_too_few_samples_is_a_tie():
     assert judge([100] * 25, [100.5] * 25).verdict == "tie"
-    assert judge([1] * 4, [2] * 4).verdict == "tie"
-    assert str(judge([1] * 5, [2] * 5)) == "2.00x faster"
+    assert judge([1] * 8, [2] * 8).verdict == "tie"
+    assert str(judge([1] * 9, [2] * 9)) == "2.00x faster"
+
+
+@pytest.mark.parametrize("count", range(1, 13))
+def test_at_most_one_in_200_of_the_ways_that_noise_can_fall_gets_a_verdict(count):
+    signs = itertools.product([-1, 1], repeat=count)
+    noisy = ([(1.2 + place / 10) ** sign for place, sign in enumerate(each)] for each in signs)
+    assert sum(judge(each, [1] * count).verdict != "tie" for each in noisy) <= 2**count / 200
+
+
+def test_every_timer_takes_enough_samples_for_a_verdict():
+    timers = [Timer, *Timer.__subclasses__()]
+    assert min(FEWEST_CONFIRMATIONS, *(each.confirm_samples for each in timers)) >= LEAST_SAMPLES
 
 
 def test_spread_is_the_interquartile_range():
