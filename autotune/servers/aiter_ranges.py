@@ -11,6 +11,7 @@ from pathlib import Path
 from autotune.errors import InputError, warn
 from autotune.hipblaslt.aiter_package import HOW_TO_NAME, triton_configs
 from autotune.servers.tables import Bounds, read_json_table
+from autotune.space.keys import aiters_entry
 from autotune.space.values import Data
 
 _FILE_NAME = re.compile(
@@ -33,9 +34,7 @@ class Ranges:
     bounds: tuple[int, ...]
 
     def name_serving(self, M: int) -> str | None:
-        names = [f"M_LEQ_{bound}" for bound in self.bounds if bound >= M]
-        names += [f"M_GEQ_{bound}" for bound in reversed(self.bounds) if bound <= M]
-        return next((name for name in (*names, "any") if name in self.entries), None)
+        return aiters_entry(self.entries, M, self.bounds)
 
     def entry_serving(self, M: int) -> object:
         return self.entries.get(self.name_serving(M) or "")

@@ -7,16 +7,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec import Struct
 
 from autotune.errors import InputError
 from autotune.files.text import read_text
 from autotune.files.writing import write_atomically
+from autotune.space.keys import aiters_entry
 from autotune.space.values import Data
-
-Value = TypeVar("Value")
 
 Entry = Data
 Table = dict[int, Entry]
@@ -70,7 +68,7 @@ class Rule(ABC):
     def parse(self, content: Mapping[str, Entry]) -> Table: ...
 
     @abstractmethod
-    def layout(self, table: Mapping[int, Value]) -> dict[str, Value]: ...
+    def layout(self, table: Table) -> dict[str, Entry]: ...
 
     def entry_for(self, tokens: int, table: Table) -> Entry:
         return table[self.key_for(tokens, table)]
@@ -129,7 +127,7 @@ class Nearest(Rule):
     def parse(self, content: Mapping[str, Entry]) -> Table:
         return {int(name): entry for name, entry in content.items()}
 
-    def layout(self, table: Mapping[int, Value]) -> dict[str, Value]:
+    def layout(self, table: Table) -> dict[str, Entry]:
         return {str(key): table[key] for key in sorted(table)}
 
 
@@ -164,18 +162,30 @@ class Bounds(Rule):
     def keys_for(self, batches: Iterable[int], present: Iterable[int]) -> list[int]:
         return [*self.BOUNDS, self.ANY]
 
+    def tabulate(
+        self, entry_at: Callable[[int], Entry], keys: Collection[int], sizes: Iterable[int] = ()
+    ) -> Table:
+        """An `M_GEQ_` entry begins at its bound, so the sizes below that get a key of their own."""
+        below = [key - 1 for key in self.BOUNDS[1:] if entry_at(key - 1) != entry_at(key)]
+        return {key: entry_at(key) for key in sorted([*self.keys_for((), ()), *below])}
+
     def parse(self, content: Mapping[str, Entry]) -> Table:
-        def entry(key: int) -> Entry:
-            names = [f"M_LEQ_{bound}" for bound in self.BOUNDS if bound >= key]
-            names += [f"M_GEQ_{bound}" for bound in reversed(self.BOUNDS) if bound < key]
-            return content[next(filter(content.__contains__, names), "any")]
+        return self.tabulate(lambda M: content[aiters_entry(content, M, self.BOUNDS) or "any"], ())
 
-        return {key: entry(key) for key in (*self.BOUNDS, self.ANY)}
+    def layout(self, table: Table) -> dict[str, Entry]:
+        """A shape's file replaces the default one whole, so it must have `any`.
 
-    def layout(self, table: Mapping[int, Value]) -> dict[str, Value]:
-        """A shape's file replaces the default one whole, so it must end in `any`."""
-        bounded = {f"M_LEQ_{key}": table[key] for key in sorted(table) if key != self.ANY}
-        return bounded | {"any": table[max(table)]}
+        An `M_LEQ_` entry hides every `M_GEQ_` one below it. There, a bound's range gets one entry.
+        """
+        ends = (key for key in self.BOUNDS if self.entry_for(key + 1, table) != table[key])
+        last_end = max(ends, default=0)
+        begins = [key for key in self.BOUNDS if key - 1 in table and key > last_end]
+        at_most = [key for key in self.BOUNDS if key < min(begins, default=self.ANY)]
+        return {
+            **{f"M_LEQ_{key}": table[key] for key in at_most},
+            **{f"M_GEQ_{key}": table[key] for key in begins},
+            "any": table[begins[0] - 1 if begins else self.ANY],
+        }
 
 
 @dataclass(frozen=True)

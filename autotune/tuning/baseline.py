@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import triton
 
 from autotune.errors import InputError, unknown
-from autotune.space.keys import is_number
+from autotune.space.keys import aiters_entry, is_number
 from autotune.targets import KNOBS
 
 AnyConfig: TypeAlias = triton.Config | Mapping[str, Any]
@@ -72,15 +72,8 @@ def _table(baseline: object) -> dict[str, AnyConfig] | None:
 
 def _entry_for(table: Mapping[str, AnyConfig], size: float) -> AnyConfig | None:
     """As the table's owner reads it: the nearest size, or the tightest bound that holds."""
-
-    def rank(name: str) -> tuple[int, float]:
-        bound, number = match.groups() if (match := _ENTRY.fullmatch(name)) else (None, None)
-        if number is None:
-            return 2, 0
-        excess = size - int(number)
-        if bound is None or (bound == "M_LEQ_" and excess <= 0):
-            return 0, abs(excess)
-        return (1, excess) if bound == "M_GEQ_" and excess >= 0 else (3, 0)
-
-    best = min(table, key=rank)
-    return table[best] if rank(best) < (3, 0) else None
+    if sizes := [name for name in table if name.isdecimal()]:
+        return table[min(sizes, key=lambda name: abs(size - int(name)))]
+    # A table does not say which of aiter's kernels it is for, so every bound that it has counts.
+    bounds = sorted(int(name.rpartition("_")[2]) for name in table if name != "any")
+    return table.get(aiters_entry(table, size, bounds) or "")

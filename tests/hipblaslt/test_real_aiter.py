@@ -15,7 +15,7 @@ from autotune.hipblaslt.aiter_package import find_aiter, triton_configs
 from autotune.hipblaslt.formats.aiter import VARIABLE
 from autotune.inputs.gemm import torch_gemm
 from autotune.servers.config_files import for_aiter
-from autotune.servers.tables import Bounds, json_table_text
+from autotune.servers.tables import Bounds, json_table_text, read_json_table
 from tests.hipblaslt import real_aiter
 from tests.support import MI355, a_problem, a_race, a_record
 
@@ -117,3 +117,16 @@ def test_a_config_file_changes_only_the_ranges_that_were_tuned(tmp_path, is_repl
             counts["lookups of a winner" if tuned_at else "lookups unchanged"] += 1
     print(dict(counts))
     assert counts["lookups of a winner"]
+
+
+def test_every_shipped_file_is_read_as_aiter_reads_it():
+    shipped = triton_configs(AITER)
+    for path in shapes_files(shipped):
+        if not (content := read_json_table(shipped / path)).get("any"):
+            continue
+        family, sizes = re.fullmatch(r"(?:gfx\w+-)?(.*?)-(\w+=.*)", path.stem).groups()
+        ask = {"specialized_filename": sizes, "backend": "gluon" if "gluon" in path.parts else None}
+        look_up = real_aiter.triton_lookup(AITER, shipped, re.search(r"gfx\w+", str(path))[0])
+        table = Bounds().parse(Bounds().layout(Bounds().parse(content)))
+        for M in (size + step for size in Bounds.BOUNDS for step in (-1, 0, 1)):
+            assert Bounds().entry_for(M, table) == look_up(family, M, **ask)[0], (path, M)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from autotune import Space
 from autotune.servers.selection import ends_of
 from autotune.servers.tables import Bounds, Nearest, Reach, TableFile
+from autotune.space.keys import aiters_entry
 from autotune.spaces import FOLDER
 from autotune.targets import TARGETS, target_named
 from tests.support import outside_data
@@ -57,6 +58,33 @@ def test_aiters_file_gives_each_size_the_same_entry_after_a_rewrite(tmp_path):
     read = TableFile.read(tmp_path / "a.json", Bounds()).table
     entries = [Bounds().entry_for(size, read) for size in (2, 8, 9, 24, 500, 513, 10**6)]
     assert entries == [small, small, middle, middle, middle, large, large]
+
+
+AT_BOUNDS = [size + step for size in Bounds.BOUNDS for step in (-1, 0, 1) if size + step]
+NAMES = st.sets(st.sampled_from([f"M_{side}EQ_{b}" for side in "LG" for b in (2, *Bounds.BOUNDS)]))
+
+
+def as_aiter_serves(content, M):
+    return content[aiters_entry(content, M, Bounds.BOUNDS)]
+
+
+def test_a_lower_bound_serves_the_size_that_it_names():
+    table = Bounds().parse({"M_GEQ_128": {"large": 1}, "any": {"small": 1}})
+    assert [[*Bounds().entry_for(M, table)] for M in (127, 128)] == [["small"], ["large"]]
+
+
+@given(NAMES, st.sampled_from(Bounds.BOUNDS))
+def test_aiters_file_is_read_as_aiter_reads_it_and_a_winner_changes_only_its_reach(names, key):
+    rule, content = Bounds(), {name: {"from": name} for name in [*names, "any"]}
+    table, reach = rule.parse(content), rule.reach(key, Bounds.BOUNDS)
+    rewritten = rule.layout(rule.with_entry(table, table, {"new": 1}, reach))
+    for M in AT_BOUNDS:
+        before = as_aiter_serves(content, M)
+        assert rule.entry_for(M, table) == as_aiter_serves(rule.layout(table), M) == before
+        if M in reach:
+            assert as_aiter_serves(rewritten, M) == {"new": 1}
+        elif key < M or M in Bounds.BOUNDS or not any("GEQ" in name for name in names):
+            assert as_aiter_serves(rewritten, M) == before
 
 
 @pytest.mark.parametrize(
