@@ -1,8 +1,11 @@
 """The file that `autotune model` writes, when another run or a person has changed it."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from autotune import AutotuneWarning
+from autotune.campaign.model_task import _jobs
 from autotune.errors import InputError
 from autotune.search.verdict import Gain
 from autotune.servers.output import OutputFile, Survey
@@ -68,3 +71,14 @@ def test_a_file_whose_tile_is_no_number_is_refused(start):
     output.path.write_text(output.path.read_text().replace("32", '"32"'))
     with pytest.raises(InputError, match="has '32' as its BLOCK_SIZE_M"):
         start()
+
+
+def test_files_that_share_a_kernel_share_its_larger_first_budgets():
+    def output(op, N):
+        survey = SimpleNamespace(file=TunedFile(op, f"{N}.json", N, 128), rule=Nearest())
+        keys = Nearest.usual_keys
+        return SimpleNamespace(survey=survey, keys=keys, tuned_keys=keys, held={})
+
+    jobs = _jobs([output("block_fp8", 128), output("block_fp8", 256), output("moe", 128)])
+    first = [48] * 3 + [32] * 15
+    assert [job.configs for job in jobs] == [*first, *[24] * 18, *first]
