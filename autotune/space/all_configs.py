@@ -9,7 +9,7 @@ import numpy as np
 import triton
 from numpy.typing import NDArray
 
-from autotune.space.listing import MAX_LISTED, refuse_beyond, to_config
+from autotune.space.listing import MAX_LISTED, list_points, to_config
 from autotune.space.product_domain import ProductDomain
 from autotune.space.values import Point
 from autotune.targets import Target
@@ -22,7 +22,10 @@ Mask = NDArray[np.bool_]
 
 def all_configs(domains: Sequence[ProductDomain], target: Target) -> Sequence[triton.Config]:
     """A list, unless that would be too long. A config that two domains allow comes once."""
-    refuse_beyond(MAX_PRODUCT, sum(domain.size for domain in domains))
+    if sum(domain.size for domain in domains) > MAX_PRODUCT:
+        points = dict.fromkeys(point for domain in domains for point in list_points(domain))
+        # With no point, asking for the start names the rule to blame.
+        return [to_config(point, target) for point in points or [domains[0].start]]
     masks = [_allowed(domain) for domain in domains]
     for later, domain in enumerate(domains):
         for earlier in range(later):

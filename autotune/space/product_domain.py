@@ -6,6 +6,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +15,14 @@ from autotune.space.domain import Domain, RuleShares
 from autotune.space.keys import WARM_STARTS, is_number
 from autotune.space.rounds import complete_rounds
 from autotune.space.rules import Rule
-from autotune.space.values import Data, Point, canonical, encode
+from autotune.space.solving import GaveUp, Solver
+from autotune.space.values import Data, Point, canonical, encode, text_of
 
 SCAN_LIMIT = 4096
 """The most points that one look around a centre visits, so that no space is built in full."""
 COUNT_LIMIT = 50_000
 MOST_PROPOSED = 12
+MOST_SOLVED = 256
 
 
 class ProductDomain(Domain):
@@ -88,12 +91,38 @@ class ProductDomain(Domain):
     @cached_property
     def _own_start(self) -> Point:
         """The start config if this call allows it, else the nearest point that it does allow."""
-        near = self.around(self.declared_start)
-        for point in self.allowed(itertools.chain(near, self.sample(COUNT_LIMIT, 0))):
+        for point in self.allowed(self.around(self.declared_start)):
             return point
-        removed = self.rule_shares().removed
-        culprit = max(removed, key=removed.__getitem__)
-        raise InputError(f"the constraints leave no config for this call; {culprit!r} removes most")
+        near = self._scan(self.declared_start, list(self.axes), SCAN_LIMIT)
+        [(culprit, _)] = Counter(map(self.rejection, near)).most_common(1)
+        if self.size <= SCAN_LIMIT or self._solved[1]:
+            raise InputError(
+                f"the constraints leave no config for this call; {culprit!r} removes most"
+            )
+        raise InputError(
+            f"gave up looking for an allowed config among {self.size:,} points, though there may "
+            f"be one; {culprit!r} removes most, so split that rule, narrow the axes or give a start"
+        )
+
+    def solutions(self) -> Iterator[dict[str, Any]]:
+        """The allowed values of the axes that constraints read. It may raise GaveUp."""
+        moves = {axis: self._moves(axis, self.declared_start) for axis in self.axes}
+        nearest_first = {axis: [value for _, value in each] for axis, each in moves.items()}
+        return Solver(nearest_first, self.constraints, self._scope).solutions()
+
+    @cached_property
+    def _solved(self) -> tuple[list[dict[str, Any]], bool]:
+        """The first of the solutions, and whether they were found without giving up."""
+        found: list[dict[str, Any]] = []
+        with suppress(GaveUp):
+            found.extend(itertools.islice(self.solutions(), MOST_SOLVED))
+            return found, True
+        # A rule that reads many axes often leaves only their ends, or else a scattering.
+        ends = itertools.product(*((values[0], values[-1]) for values in self.axes.values()))
+        corners = (dict(zip(self.axes, each, strict=True)) for each in ends)
+        guesses = itertools.chain(itertools.islice(corners, SCAN_LIMIT), self._draws([*self.axes]))
+        found += itertools.islice((g for g in guesses if not self.rejection(g)), MOST_SOLVED)
+        return found, False
 
     @cached_property
     def rounds(self) -> Mapping[str, tuple[str, ...]]:
@@ -108,7 +137,24 @@ class ProductDomain(Domain):
     def around(
         self, centre: Point, axes: Sequence[str] | None = None, limit: int = SCAN_LIMIT
     ) -> Iterator[Point]:
-        opened = list(self.axes if axes is None else axes)
+        """If all axes may move, allowed points from beyond the scan follow it."""
+        seen = set()
+        for point in self._scan(centre, list(self.axes if axes is None else axes), limit):
+            seen.add(point)
+            yield point
+        if axes is None and self.size > limit and self.constraints:
+            yield from (point for point in self._beyond(centre) if point not in seen)
+
+    def _beyond(self, centre: Point) -> Iterable[Point]:
+        """Each solution, the nearest first, and then each again as the axes of no rule vary."""
+        costs = {a: {text_of(v): cost for cost, v in self._moves(a, centre)} for a in self.axes}
+        solved = [Point({**centre, **values}) for values in self._solved[0]]
+        solved.sort(key=lambda point: sum(costs[a][text_of(v)] for a, v in point.items()))
+        free = [a for a in self.axes if not any(a in rule.reads for rule in self.constraints)]
+        varied = (self._scan(point, free, SCAN_LIMIT // len(solved)) for point in solved)
+        return dict.fromkeys(itertools.chain(solved, *varied))
+
+    def _scan(self, centre: Point, opened: Sequence[str], limit: int) -> Iterator[Point]:
         moves = [self._moves(axis, centre) for axis in opened]
         # Best-first over each axis's moves. Advancing only from the last advanced axis onward
         # reaches every combination exactly once.

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import operator
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -119,12 +120,14 @@ class _Expression:
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         names = [node.id for node in nodes if isinstance(node, ast.Name) and node not in called]
         self.reads = tuple(dict.fromkeys(names))
-        self._operators = simpleeval.DEFAULT_OPERATORS | {ast.Pow: _power, ast.LShift: _shift}
 
     def __call__(self, /, **names: Any) -> object:
-        # An evaluator holds its names, so one shared between threads would mix up their calls.
-        evaluator = simpleeval.EvalWithCompoundTypes(self._operators, dict(FUNCTIONS), names)
-        return evaluator.eval(self.text, previously_parsed=self._tree)
+        evaluator = _THREAD.evaluator
+        evaluator.names = names
+        try:
+            return evaluator.eval(self.text, previously_parsed=self._tree)
+        finally:
+            evaluator.names = {}  # They may be the caller's tensors.
 
 
 def _fault(node: ast.AST) -> str | None:
@@ -146,6 +149,16 @@ def _power(base: Any, exponent: Any) -> Any:
 def _shift(value: Any, bits: Any) -> Any:
     return value * _power(2, bits)
 
+
+class _PerThread(threading.local):
+    """An evaluator holds its names, so threads cannot share one. A new one costs two calls."""
+
+    def __init__(self) -> None:
+        operators = simpleeval.DEFAULT_OPERATORS | {ast.Pow: _power, ast.LShift: _shift}
+        self.evaluator = simpleeval.EvalWithCompoundTypes(operators, dict(FUNCTIONS))
+
+
+_THREAD = _PerThread()
 
 LAUNCH_RULES = rules_from(
     {
