@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -49,7 +50,9 @@ def test_writers_take_turns_and_leave_nothing_beside_the_file(tmp_path):
 def is_waiting_for_a_lock(process):
     assert process.poll() is None, "it did not wait"
     files = Path(f"/proc/{process.pid}/fd")
-    return any(os.path.realpath(each).endswith(".lock") for each in files.iterdir())
+    with suppress(FileNotFoundError):  # It closed a file meanwhile.
+        return any(each.readlink().suffix == ".lock" for each in files.iterdir())
+    return False
 
 
 @pytest.mark.parametrize(
