@@ -6,11 +6,12 @@ import hashlib
 import inspect
 import json
 import linecache
+import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.members import Names, is_library, members, methods, names_in, names_used
 
@@ -25,14 +26,36 @@ def fingerprint(value: Any) -> str:
     return digest(list(_Reader().parts(value)))
 
 
-def deep_fingerprint(value: Any) -> tuple[str, Names]:
+class Code(NamedTuple):
+    digest: str
+    names: Names
+    """Every name that the code uses."""
+    words: Names
+    """Every string and name that is written out in it."""
+    caches: list[Any]
+    """The functions under `lru_cache` that it reaches."""
+
+
+def deep_fingerprint(value: Any) -> Code:
     """The same, with the code that it reaches through containers and objects, if there is any.
 
-    Also returns every name that all this code uses. A container may gain code as a program runs,
-    so ask once.
+    A container may gain code as a program runs, so ask once.
     """
     reader = _Reader()
-    return digest([*reader.parts(value), *reader.held_code()]), frozenset(reader.names)
+    parts = [*reader.parts(value), *reader.held_code()]
+    return Code(digest(parts), frozenset(reader.names), frozenset(reader.words), reader.caches)
+
+
+def words_in(value: Any) -> set[str]:
+    """The words in the code that a value reaches, and in the constants that this code uses."""
+    reader = _Reader()
+    return {*re.findall(r"\w+", " ".join([*reader.parts(value), *reader.held_code()]))}
+
+
+def own_fingerprint(function: Any) -> str:
+    """Of a function's own code, whatever the variables that it has captured hold."""
+    code = getattr(function, "__code__", None)
+    return digest(code and [*_bytecode(code)])
 
 
 def scope_of(function: FunctionType) -> dict[str, Any]:
@@ -60,6 +83,8 @@ class _Reader:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
+        self.words: set[str] = set()
+        self.caches: list[Any] = []
         self._seen: dict[int, Any] = {}
         self._holders: list[Any] = []
 
@@ -105,6 +130,7 @@ class _Reader:
             yield from self.parts(tuple(attributes.get("values", {}).items()))  # Heuristics.
             yield from self.parts(tuple(attributes.get("do_not_specialize", ())))
         elif inspect.ismethod(value) or "__wrapped__" in attributes:
+            self.caches += [value] if hasattr(value, "cache_clear") else []
             yield from self.parts(getattr(value, "__func__", None) or value.__wrapped__)
         elif type(value).__name__ == "constexpr":
             yield from self.parts(value.value)
@@ -118,6 +144,7 @@ class _Reader:
         is_lambda = code.co_name == "<lambda>"
         tree = _lambda(code, code.co_filename) if is_lambda else definition(function, source)
         self.names |= names_used(code)
+        self.words.update(_literals((code, function.__defaults__)))
         if tree is None:
             yield from _bytecode(code)
             paths: list[tuple[str, ...]] = [(name,) for name in names_in(code)]
@@ -134,6 +161,16 @@ class _Reader:
                 while attributes and _is_users_module(value):
                     value = getattr(value, attributes.pop(0), None)
                 yield from self.parts(value)
+
+
+def _literals(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, CodeType):
+        yield from _literals((value.co_consts, value.co_varnames, value.co_names))
+    elif isinstance(value, tuple | frozenset):
+        for item in value:
+            yield from _literals(item)
 
 
 def _is_users_module(value: Any) -> bool:

@@ -89,5 +89,6 @@ def checked(
 
 
 def without_check(bound: BoundCall) -> BoundCall:
-    """For timing what has been checked already."""
-    return replace(bound, tunable=bound.tunable.with_options(check=False, reference=None))
+    """For timing what has been checked already, on the workload's own tensors."""
+    timed = bound.tunable.with_options(check=False, reference=None, in_place=True)
+    return replace(bound, tunable=timed)

@@ -1,8 +1,6 @@
 """The launches that a config makes, with the code that each runs."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 from msgspec import structs
 
@@ -17,6 +15,7 @@ from autotune.errors import TuningError
 from autotune.tuning.builder import Builder
 from autotune.tuning.dry_run import start_configs_used
 from autotune.tuning.hooks import Hooks
+from autotune.tuning.trials import Trials
 
 
 @dataclass(frozen=True)
@@ -28,19 +27,16 @@ class CompiledLaunch:
 
 
 def launches_of(call: TunedCall) -> list[CompiledLaunch]:
-    """On a device this launches the call, so a bench must be open to undo that."""
     bound, launches = replace(call.bound), list[Launch]()
-    only_compiles = bound.backend.device == "meta"
-    if only_compiles and (failure := Builder(bound).build([call.point])[call.point].failure):
+    if bound.backend.device != "meta":
+        with (trials := Trials(bound)).open():
+            launches = trials.launches(call.point)
+    elif failure := Builder(bound).build([call.point])[call.point].failure:
         raise TuningError(f"{bound.tunable.name} fails with {call.point}: {failure.reason}")
-
-    def note(launch: Launch) -> Any:
-        launches.append(launch)
-        return None if only_compiles else launch.run()
-
-    inner_calls = start_configs_used(bound.backend) if only_compiles else nullcontext()
-    with bound.host_state.restored(), inner_calls, LAUNCH_RECEIVER.set(note):
-        Hooks(bound).launch(bound.candidate(call.point))
+    else:
+        inner_calls = start_configs_used(bound.backend)
+        with bound.host_state.restored(), inner_calls, LAUNCH_RECEIVER.set(launches.append):
+            Hooks(bound).launch(bound, bound.candidate(call.point))
     return [_compiled(launch, bound.backend) for launch in launches]
 
 

@@ -8,11 +8,12 @@ import torch
 from autotune.authoring.calls import TunedCall, checked
 from autotune.authoring.launches import launches_of
 from autotune.authoring.results import LaunchFigures
+from autotune.checking.checker import given_tolerance
 from autotune.checking.closeness import describe, tolerance_for
 from autotune.checking.inconclusive import is_blank
 from autotune.checking.judges import differences
-from autotune.checking.saved_tensors import Output
 from autotune.checking.tensors import bits, comparable
+from autotune.checking.trial_memory import Output
 from autotune.errors import TuningError
 
 
@@ -44,7 +45,7 @@ def observe(call: TunedCall) -> Observed:
         if failure := bench.failure(call.point):
             kind = WrongResult if failure.status == "wrong" else TuningError
             raise kind(f"{call.point} fails: {failure.reason}")
-        written = bench.trials.outputs(bench.builder.builds[call.point])
+        written = bench.trials.observe(call.point).outputs
         outputs = {name: written[name] for name in written if name in bench.trials.checker.judged}
         bench.arms[call.point].prepare()
         launches = [each.figures for each in launches_of(call)]
@@ -92,17 +93,18 @@ def _faults(old: Observed, new: Observed) -> Iterator[tuple[str, str | None]]:
         if old.is_doubted(name):
             continue
         if (found := new.outputs.get(renamed.get(name, name))) is not None:
-            fault = _fault(expected, found, max(_tolerance(old, expected), _tolerance(new, found)))
+            tolerances = _tolerance(old, name, expected), _tolerance(new, name, found)
+            fault = _fault(expected, found, max(tolerances))
             if fault or not is_blank(expected):  # Zeros and NaN agree with too much.
                 yield name, fault
         elif name not in gone and name not in new.written and not new.is_doubted(name):
             yield name, "is never written"
 
 
-def _tolerance(side: Observed, output: Output) -> float:
+def _tolerance(side: Observed, name: str, output: Output) -> float:
     bound = side.call.bound
-    if bound.options.tolerance is not None:
-        return bound.options.tolerance
+    if (given := given_tolerance(bound.options.tolerance, name)) is not None:
+        return given
     operands = {tensor.dtype for tensor in bound.call.tensors.values()}
     return tolerance_for(
         output.values.dtype, operands, [e.matrix_instruction for e in side.launches]

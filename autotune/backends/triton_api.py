@@ -170,13 +170,13 @@ def _uncompiled_copy(kernel: Any) -> Any:
     return twin
 
 
-class _ThreadOverride:
-    """A value that replaces one of Triton's class attributes, but only for the thread that sets it.
+class ThreadOverride:
+    """A value that replaces an attribute of a library's class, only for the thread that sets it.
 
     The class is patched only while some thread has set one, so ordinary launches pay nothing.
     """
 
-    def __init__(self, owner: Callable[[], type], name: str, wrap: Callable[[Any], Any]) -> None:
+    def __init__(self, owner: Callable[[], Any], name: str, wrap: Callable[[Any], Any]) -> None:
         self._owner, self._name, self._wrap = owner, name, wrap
         self._value: ContextVar[Any] = ContextVar(name, default=None)
         self._lock = new_lock()
@@ -226,9 +226,9 @@ def _diverted(original: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-LAUNCH_RECEIVER: _ThreadOverride = _ThreadOverride(_kernel_class, "run", _diverted)
+LAUNCH_RECEIVER: ThreadOverride = ThreadOverride(_kernel_class, "run", _diverted)
 """A function that is handed each `Launch` in place of its running."""
-DRIVER: _ThreadOverride = _ThreadOverride(
+DRIVER: ThreadOverride = ThreadOverride(
     lambda: type(driver),
     "active",
     lambda original: property(lambda self: DRIVER.get() or original.fget(self)),

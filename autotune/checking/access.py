@@ -43,11 +43,18 @@ class _Effects:
 def access(kernel: Any, arguments: Mapping[str, Any]) -> tuple[set[str], set[str]] | None:
     """The names of the arguments that a launch may read and may write, or None if any memory."""
     effects = _effects(kernel.fn, getattr(kernel, "src", None))
-    numbers = {name for name, value in arguments.items() if isinstance(value, int | float)}
+    numbers = {name for name, value in arguments.items() if _is_number(value)}
     # An address that comes from no pointer was loaded from a table, and could be anyone's.
     if effects is None or any(origins <= numbers for origins in effects.addresses):
         return None
     return effects.reads, effects.writes
+
+
+def _is_number(value: Any) -> bool:
+    """Or anything else that cannot be a pointer. None may stand for an absent one."""
+    if isinstance(value, tuple):
+        return all(map(_is_number, value))
+    return isinstance(value, int | float | str | tl.constexpr | tl.dtype)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from autotune.fingerprint import digest
 from autotune.members import EVERY_FIELD, Names, members
 
 _NO_NAMES: Names = frozenset()
@@ -31,20 +32,27 @@ def is_constant(value: Any) -> bool:
     return is_leaf(value) and tensor_of(value) is None
 
 
-def walk(value: Any, path: str = "", names: Names = _NO_NAMES) -> Iterator[tuple[str, Any]]:
-    """A value and all that it holds, each with a path such as `state.sums[0]`."""
-    return _walk(value, path, names, set())
+def walk(
+    value: Any, path: str = "", names: Names = _NO_NAMES, words: Names | None = None
+) -> Iterator[tuple[str, Any]]:
+    """A value and all that it holds, each with a path such as `state.sums[0]`.
+
+    Given `words`, a path shows only a digest of any other key, which may be the caller's data.
+    """
+    return _walk(value, path, names, words, set())
 
 
-def _walk(value: Any, path: str, names: Names, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _walk(
+    value: Any, path: str, names: Names, words: Names | None, seen: set[int]
+) -> Iterator[tuple[str, Any]]:
     yield path, value
     if not is_leaf(value) and id(value) not in seen:
         seen.add(id(value))
         is_container = isinstance(value, tuple | list | dict | set | frozenset)
         for key, member in members(value, names).items():
-            yield from _walk(
-                member, path + (f"[{key}]" if is_container else f".{key}"), names, seen
-            )
+            is_shown = words is None or isinstance(key, int | enum.Enum) or key in words
+            step = f"[{key if is_shown else digest(repr(key))[:8]}]" if is_container else f".{key}"
+            yield from _walk(member, path + step, names, words, seen)
         if is_container:  # One may be passed twice, and then counts twice.
             seen.remove(id(value))
 

@@ -1,10 +1,10 @@
 """Checking every output of one call, for each config."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -12,14 +12,17 @@ from autotune.checking import mx
 from autotune.checking.arguments import argument_of, returned_tensors
 from autotune.checking.closeness import mismatches, tolerance_for
 from autotune.checking.inconclusive import flaw_of, is_blank
-from autotune.checking.judges import Judge, ReferenceJudge, VoteJudge
-from autotune.checking.saved_tensors import Output, SavedTensors
+from autotune.checking.judges import Judge, ReferenceJudge, Reruns, VoteJudge
 from autotune.checking.tensors import copy_of
+from autotune.checking.trial_memory import Output, TrialMemory
 from autotune.errors import InputError, unknown
 from autotune.space.values import Point
 
 RETURNED = "return"
 """The name of a tuned function's result."""
+
+Tolerance = float | Mapping[str, float] | None
+"""One relative error for all outputs, or one for each named output."""
 
 
 @dataclass(frozen=True)
@@ -31,33 +34,55 @@ class Observation:
     """Whether it writes beside a view that it is given."""
 
 
+class Arguments(Protocol):
+    """What a checker needs of a call."""
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]: ...
+    def stored_path(self, path: str) -> str: ...
+
+
+class Runner(Protocol):
+    """What launches the configs. `Trials` says what each method does."""
+
+    def observe(self, point: Point) -> Observation: ...
+    def nudged(self, point: Point | None) -> Iterator[dict[str, torch.Tensor]]: ...
+
+
+def given_tolerance(tolerance: Tolerance, output: str) -> float | None:
+    return tolerance.get(argument_of(output)) if isinstance(tolerance, Mapping) else tolerance
+
+
 class Checker:
     def __init__(
         self,
-        tensors: Mapping[str, torch.Tensor],
+        call: Arguments,
         chosen: bool | Collection[str],
-        tolerance: float | None,
+        tolerance: Tolerance,
         inputs_hold_nan: Callable[[], bool],
     ) -> None:
-        self._tensors, self._chosen, self._tolerance = tensors, chosen, tolerance
+        self._call, self._chosen, self._tolerance = call, chosen, tolerance
         self._inputs_hold_nan = functools.cache(inputs_hold_nan)
         self._judges: dict[str, Judge] = {}
         self._has_reference = False
         self._overruns: dict[Point, bool] = {}
+        self.expected_arguments: list[torch.Tensor] = []
+        """Those that the reference gives values for."""
 
-    def expect(self, reference: Callable[[], Any]) -> list[torch.Tensor]:
-        """Judge by a reference in place of the vote. Returns the arguments that it names."""
-        tensors = self._tensors
+    def by_output(self, returned: Any) -> dict[str, torch.Tensor]:
+        """What the reference returned, under the names of the outputs."""
+        named = returned if isinstance(returned, Mapping) else {RETURNED: returned}
+        found = (returned_tensors(value, name) for name, value in named.items())
+        return {self._call.stored_path(path): t for paths in found for path, t in paths.items()}
+
+    def expect(self, reference: Callable[[], Any]) -> None:
+        """Judge by a reference in place of the vote."""
+        tensors = self._call.tensors
         versions = {name: t._version for name, t in tensors.items() if not t.is_inference()}
-        returned = reference()
+        expected = self.by_output(reference())
         for name, version in versions.items():
             if tensors[name]._version != version:
                 raise InputError(f"the reference changed {name}; it must work on a clone")
-        expected: dict[str, torch.Tensor] = {}
-        for name, value in (
-            returned if isinstance(returned, Mapping) else {RETURNED: returned}
-        ).items():
-            expected |= returned_tensors(value, name)
         if not expected:
             raise InputError("the reference must return {argument name: expected tensor}")
         for name, tensor in expected.items():
@@ -72,13 +97,11 @@ class Checker:
                 copy_of(tensor).to(tensors.get(name, tensor).device)
             )
         self._has_reference = True
-        return [tensors[name] for name in expected if name in tensors]
+        self.expected_arguments = [tensors[name] for name in expected if name in tensors]
 
-    def submit(
-        self, point: Point, observe: Callable[[], Observation], instructions: list[str | None]
-    ) -> None:
+    def submit(self, point: Point, instructions: list[str | None], runner: Runner) -> None:
         """`instructions` are the matrix instructions of the config's code."""
-        seen, again = observe(), functools.cache(observe)
+        seen, again = runner.observe(point), functools.lru_cache(maxsize=1)(runner.observe)
         missing = {*map(argument_of, self._judges.keys() - seen.outputs.keys())}
         if self._has_reference and RETURNED in missing:
             raise InputError(
@@ -86,16 +109,24 @@ class Checker:
                 "for outputs among the arguments, return {argument name: expected tensor}"
             )
         self._overruns[point] = seen.overruns
-        operands = {tensor.dtype for tensor in self._tensors.values()}
+        operands = {tensor.dtype for tensor in self._call.tensors.values()}
+
+        def judge(name: str, output: Output) -> None:
+            def nudged(source: Point | None) -> Iterator[torch.Tensor]:
+                if given is None:  # The user's own tolerance is the last word.
+                    yield from (outputs[name] for outputs in runner.nudged(source))
+
+            given = given_tolerance(self._tolerance, name)
+            usual = tolerance_for(output.values.dtype, operands, instructions)
+            reruns = Reruns(lambda other: again(other).outputs[name], nudged)
+            self._judges[name].submit(point, output, usual if given is None else given, reruns)
+
         for name, output in seen.outputs.items():
             is_chosen = self._chosen is True or argument_of(name) in (self._chosen or ())
             if is_chosen and not self._has_reference and name not in self._judges:
                 self._judges[name] = VoteJudge(self._inputs_hold_nan)
-            if judge := self._judges.get(name):
-                tolerance = self._tolerance
-                if tolerance is None:
-                    tolerance = tolerance_for(output.values.dtype, operands, instructions)
-                judge.submit(point, output, tolerance, lambda name=name: again().outputs[name])  # type: ignore[misc]
+            if name in self._judges:
+                judge(name, output)
 
     @property
     def judged(self) -> Collection[str]:
@@ -126,8 +157,8 @@ def load_checking_kernels(dtype: torch.dtype, device: torch.device) -> None:
     """torch loads each of its kernels on first use. Have that happen while the workers start."""
     with suppress(RuntimeError):  # torch does no arithmetic on some dtypes.
         tensor = torch.ones(64, 64, dtype=dtype, device=device)
-        (saved := SavedTensors({"": tensor}, lambda size: True)).save(tensor)
-        output = saved.take_outputs(lambda: None, [""])[""]
+        (memory := TrialMemory({"": tensor}, lambda size: True)).save(tensor)
+        output = memory.take_outputs(lambda: None, [tensor], [])[0][""]
         mismatches(output.values, tensor, 0.1).any()
         is_blank(output)
         flaw_of(tensor)

@@ -8,16 +8,16 @@ from autotune.checking import mx
 
 _CHUNK = 2**24
 
-_HALF, _BFLOAT = 2**-7, 2**-5
+FLOAT32_TOLERANCE, _HALF, _BFLOAT = 2e-4, 2**-7, 2**-5
 _MX_SHARE = 2**-4
 """Of an MX output's values, how many may have been rounded the other way."""
 # Several units in the last place, and for float32 and float64 the effect of summing in any order.
 _TOLERANCES = {
     torch.float64: 1e-9,
-    torch.float32: 2e-4,
+    torch.float32: FLOAT32_TOLERANCE,
     torch.float16: _HALF,
     torch.bfloat16: _BFLOAT,
-    torch.complex64: 2e-4,
+    torch.complex64: FLOAT32_TOLERANCE,
     torch.complex128: 1e-9,
 }
 
@@ -62,9 +62,11 @@ def mismatches(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -
     floor = 0.0 if exact else torch.finfo(actual.dtype).tiny
     masks = []
     for a, e in zip(found, wanted, strict=True):
+        # A reference in a wider type may hold a value at which the output rightly overflows.
+        overflows = a.isinf() & (a == e.to(a.dtype)) if a.dtype == torch.float16 else False
         a, e = a.to(wide), e.to(wide)
         close = (a - e).abs() <= tolerance * (e.abs() + typical + floor)
-        masks.append(~(close & e.isfinite() | (a == e) | a.isnan() & e.isnan()))
+        masks.append(~(close & e.isfinite() | overflows | (a == e) | a.isnan() & e.isnan()))
     return torch.cat(masks).view(actual.shape)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from autotune.checking.saved_tensors import Output
 from autotune.checking.tensors import bits, comparable
+from autotune.checking.trial_memory import Output
 from autotune.store.records import EMPTY
 
 ZEROS, NAN = "is all zeros", "holds NaN"

@@ -1,18 +1,27 @@
 """Running host code while seeing each of its launches and torch operations."""
 
-from collections.abc import Callable
-from functools import partial
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autotune.backends.triton_api import LAUNCH_RECEIVER, Launch
+from autotune.backends.triton_api import LAUNCH_RECEIVER, Launch, ThreadOverride
 from autotune.checking import mx
 from autotune.checking.arguments import tensors_in
 from autotune.checking.tensors import allocation_of, bits
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+_EVAL_FRAME = "torch._dynamo.eval_frame"
+_RUNS_EAGERLY: ThreadOverride = ThreadOverride(
+    lambda: sys.modules[_EVAL_FRAME],
+    "_callback_from_stance",
+    lambda original: lambda callback: None if _RUNS_EAGERLY.get() else original(callback),
+)
+"""As `torch.compiler.set_stance("force_eager")`, for one thread. Compiled code would write memory
+unseen, and Dynamo would give up for good on a function that it first met under an observer."""
 
 
 class Observer(TorchDispatchMode):
@@ -27,14 +36,15 @@ class Observer(TorchDispatchMode):
     def on_launch(self, launch: Launch) -> Any:
         raise NotImplementedError
 
-    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
-        """Called for every operator. `given` holds its arguments by name."""
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
+        """`given` holds the operator's arguments by name. `run` may be given others."""
         raise NotImplementedError
 
     def run(self, host_code: Callable[[], Any]) -> Any:
         # On a GPU, a backward pass would launch from another thread, which has no receiver.
         in_this_thread = torch.autograd.set_multithreading_enabled(False)
-        with in_this_thread, LAUNCH_RECEIVER.set(self.on_launch), self:
+        eagerly = _RUNS_EAGERLY.set(_EVAL_FRAME in sys.modules or None)
+        with in_this_thread, eagerly, LAUNCH_RECEIVER.set(self.on_launch), self:
             return host_code()
 
     def callers(self, value: Any) -> list[torch.Tensor]:
@@ -56,11 +66,15 @@ class Observer(TorchDispatchMode):
         return False  # Else the first operation spends seconds on importing Dynamo.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run = partial(func, *args, **(kwargs := kwargs or {}))
+        kwargs = kwargs or {}
         if LAUNCH_RECEIVER.get() != self.on_launch:  # It is our own work, or a nested search's.
-            return run()
-        given = dict(zip((formal.name for formal in func._schema.arguments), args, strict=False))
-        given |= kwargs
+            return func(*args, **kwargs)
+        positional = [formal.name for formal in func._schema.arguments[: len(args)]]
+        given = dict(zip(positional, args, strict=True)) | kwargs
+
+        def run(values: Mapping[str, Any] = given) -> Any:
+            return func(*map(values.get, positional), **{name: values[name] for name in kwargs})
+
         name = func.overloadpacket.__name__
         # `torch.tensor` hands its new memory to `lift_fresh`.
         old = {allocation_of(t) for t in tensors_in(given).values() if name != "lift_fresh"}

@@ -36,10 +36,18 @@ def whole_allocation(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-def view_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
-    """The same view, of another tensor's allocation. Autograd does not link it to either."""
-    place = int(tensor.storage_offset()), tensor.shape, tensor.stride()
-    return tensor.new_empty(0).set_(memory.untyped_storage(), *place)
+def view_like(
+    tensor: torch.Tensor, source: torch.Tensor | None = None, target: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The view of `target` that `tensor` is of `source`, or else the same view again.
+
+    Autograd does not link it to any of them.
+    """
+    if source is None or target is None:
+        source = target = tensor
+    offset = tensor.data_ptr() - source.data_ptr() + target.data_ptr() - allocation_of(target)
+    place = offset // tensor.element_size(), tensor.shape, tensor.stride()
+    return target.new_empty(0, dtype=tensor.dtype).set_(target.untyped_storage(), *place)
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,16 +7,18 @@ from typing import Any
 from torch import compiler
 
 from autotune.backends import triton_api, wrapped_timer
+from autotune.backends.backend import Backend
 from autotune.backends.current import current_backend
 from autotune.errors import DeviceLost, InputError, one_line, without_advice
 from autotune.runtime import summary
 from autotune.runtime.attributes import Entry
 from autotune.runtime.dispatch import Dispatcher, Known
+from autotune.runtime.signatures import SPECIALISATION, Detail
 from autotune.runtime.tuner import Answer
 from autotune.store.usage import Use, note_use
 from autotune.tuning.dry_run import INTERCEPTOR
 from autotune.tuning.options import Options
-from autotune.tuning.tunable import Call, Kernel
+from autotune.tuning.tunable import Call, Kernel, Tunable
 
 _ADOPTED = "_autotune_dispatcher"
 
@@ -98,6 +100,33 @@ def _kernel_of(tuner: Any) -> Kernel:
 
 
 class _Adopted(Dispatcher):
+    """As under Triton's tuner, the calls with one key get one config, and only the first is pruned.
+
+    A backward pass may depend on that, to draw the random numbers that its forward pass drew.
+    """
+
+    def __init__(self, tunable: Tunable, owner: Any) -> None:
+        super().__init__(tunable, owner)
+        self._firsts: dict[Hashable, tuple[Answer, Callable[[], bool]]] = {}
+        """By key, the first call's answer, and whether what led to it is unedited."""
+
+    @staticmethod
+    def _detail_of(tunable: Tunable) -> Detail:
+        exact = {*tunable.options.key, *tunable.constexprs, *tunable.launch_options}
+        return Detail(exact, SPECIALISATION)
+
+    def _serve(self, call: Call, entry: Entry, backend: Backend) -> Answer:
+        key = entry.key, backend.target, *map(call.kwargs.get, self.tunable.launch_options)
+        first, is_unedited = self._firsts.get(key, (None, bool))
+        if first is not None and is_unedited():
+            self.tunable.refuse_tuned_arguments(call)
+            return self.tuner.serve_as_before(first, call, backend)
+        answer = self._inside_timer(functools.partial(super()._serve, call, entry, backend))
+        if answer.lasts and entry.key is not None:
+            watch = self._attributes.watch(entry, answer.candidate.config)
+            self._firsts[key] = answer.without_arguments(), watch
+        return answer
+
     def _choose(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, signature: Hashable
     ) -> Known | None:
@@ -110,6 +139,8 @@ class _Adopted(Dispatcher):
         except DeviceLost:
             raise
         except Exception as error:
+            if self.tunable.must_raise(error):
+                raise
             raise _LeftToTriton(_reason(error)) from None
 
     def _answer(self, call: Call, entry: Entry) -> Answer:
@@ -118,7 +149,7 @@ class _Adopted(Dispatcher):
         for name in options.reset_to_zero if is_first and not options.pre_hook else ():
             if name in call.tensors:
                 call.tensors[name].detach().zero_()
-        answer = self._inside_timer(functools.partial(super()._answer, call, entry))
+        answer = super()._answer(call, entry)
         if is_first and options.pre_hook:
             arguments = self.tunable.hook_arguments(call.args, call.kwargs, answer.candidate)
             options.pre_hook(arguments, reset_only=True)

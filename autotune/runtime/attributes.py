@@ -64,7 +64,7 @@ class Attributes:
         key = _key_of(tunable, call)
         with self._lock:
             entry = self._entries.setdefault(key, Entry(key))
-            if (held := self._owner.cache.get(key)) is not entry.config:
+            if (held := _held(self._owner.cache, key)) is not entry.config:
                 entry.config = _REPLACED  # So that each call which relied on it is looked up again.
                 cleared = now() if held is None else entry.cleared
                 entry = self._entries[key] = Entry(key, held, held is not None, cleared)
@@ -80,10 +80,15 @@ class Attributes:
         owner, key, keys, configs = self._owner, entry.key, self._keys, self._configs
         values = vars(config) | {"kwargs": dict(config.kwargs)}
         return lambda: (
-            owner.cache.get(key) is entry.config
+            (key is None or _held(owner.cache, key) is entry.config)
             and owner.keys == keys
             and (configs is None or (owner.configs == configs and config.__dict__ == values))
         )
+
+
+def _held(cache: Any, key: Key) -> triton.Config | None:
+    """Asked as Triton asks, since a program's own cache may answer for keys that it lacks."""
+    return cache[key] if key in cache else None  # noqa: SIM401
 
 
 def _key_of(tunable: Tunable, call: Call) -> Key:

@@ -1,6 +1,6 @@
 """The config that serves a call, and where it came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autotune.space.values import Point
 from autotune.store.records import Problem, Result
@@ -14,7 +14,7 @@ class Choice:
     lookup: Lookup
     result: Result | None = None
     """None for a fallback, chosen where tuning is not allowed."""
-
-    @property
-    def flaws(self) -> dict[str, str]:
-        return (self.result and self.result.flaws) or {}
+    flaws: dict[str, str] = field(default_factory=dict)
+    """By tensor, what about the data kept its latest check from being conclusive."""
+    is_unchecked: bool = False
+    """Whether a check is due, and could not be made."""

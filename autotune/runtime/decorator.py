@@ -36,7 +36,7 @@ def autotune(
     budget: Budget | int | None = None,
     reference: Reference | None = None,
     check: bool | Iterable[str] = True,
-    tolerance: float | None = None,
+    tolerance: float | Mapping[str, float] | None = None,
     isolate: bool = False,
     work: Callable[..., Work] | None = None,
     baseline: Baseline | None = None,
@@ -45,7 +45,7 @@ def autotune(
     """Tune a jit kernel, or a Python function with a `config` parameter, on its first call.
 
     The arguments up to `cache_results` are those of `triton.autotune`. Results are always stored,
-    and every tensor that a trial writes is restored whether or not it is named.
+    and trials leave the caller's tensors as they were, whether or not those are named.
 
     Args:
         space: What to search, in place of `configs`.
@@ -57,6 +57,7 @@ def autotune(
             Without it, configs are checked against each other.
         check: The outputs to compare, or False to compare none.
         tolerance: The relative error to allow, in place of the one that the dtypes suggest.
+            A mapping gives one for each named output.
         isolate: Try each config's first launch in another process, to survive an illegal access
             or an endless kernel. Starting that process takes a few seconds.
         work: Takes the call's arguments by name and returns its `Work`, for rates and as a guard

@@ -1,6 +1,5 @@
 """The fast path: from a call's arguments to a known config."""
 
-import itertools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,13 +7,16 @@ from typing import Any
 import triton
 from torch import compiler
 
+from autotune.backends.backend import Backend
 from autotune.backends.current import current_backend
 from autotune.backends.triton_api import LAUNCH_RECEIVER, autotuning_listener
 from autotune.backends.triton_errors import also_tritons
 from autotune.errors import TuningError
+from autotune.fingerprint import words_in
 from autotune.runtime.attributes import Attributes, Entry
-from autotune.runtime.recheck import watched
-from autotune.runtime.signatures import Signatures, summary
+from autotune.runtime.checks import watched
+from autotune.runtime.signals import handlers_heard
+from autotune.runtime.signatures import DIVISORS, MAGNITUDE, Detail, Signatures
 from autotune.runtime.static import recorded
 from autotune.runtime.traceable import Traceable
 from autotune.runtime.tuner import Answer, Tuner
@@ -24,6 +26,7 @@ from autotune.tuning.search import SearchOptions
 from autotune.tuning.tunable import Call, Launcher, Tunable
 
 MAX_REMEMBERED_CALLS = 2**12
+_GEOMETRY = {"shape", "size", "stride", "numel", "len", "dim", "ndim", "nbytes", "is_contiguous"}
 
 Known = tuple[triton.Config, Launcher, Callable[[], bool]]
 """A config, its launcher, and whether the attributes that led to it are unedited."""
@@ -38,16 +41,10 @@ class Dispatcher:
         self.tuner = Tuner()
         self._attributes = Attributes(owner, tunable)
         self._repeated: dict[Hashable, Known] = {}
-        """Calls by their exact numbers, which is quick to work out."""
-        self._alike: dict[Hashable, Known] = {}
-        """Calls by what matters about them, for when a seed or an offset keeps changing."""
         self._latest: triton.Config | None = None
         self._thread = threading.local()
-        self._exact = _exact_names(tunable)
-        # A kernel is told its sizes and strides as numbers. Only host code can ask a tensor.
-        self._signatures = Signatures(
-            tunable.parameters, self._exact, tunable.has_host_code, self._summary
-        )
+        self._detail = self._detail_of(tunable)
+        self._signatures = Signatures(tunable.parameters, self._detail)
         self.dispatch = self._dispatcher(self._signatures)
         self.traceable = Traceable(tunable, self.dispatch)
 
@@ -63,13 +60,25 @@ class Dispatcher:
             kept = {name: buckets[name] for name in self.owner.keys if name in buckets}
             self.tunable = self.tunable.with_options(**edits, buckets=kept)
             self._attributes.accept(self.tunable)
-            self._exact |= _exact_names(self.tunable)
+            self._detail.exact |= self._detail_of(self.tunable).exact
             self._signatures.reset()
-            self._forget()
+            self._repeated.clear()
             self.traceable = Traceable(self.tunable, self.dispatch)
 
-    def _summary(self, value: Any, exact: bool) -> Hashable:
-        return summary(value, exact, self.tunable.names)
+    @staticmethod
+    def _detail_of(tunable: Tunable) -> Detail:
+        """A seed or a length outside the key must not make every call a new one."""
+        options = tunable.options
+        exact = {*options.key, *tunable.constexprs, *tunable.launch_options}
+        exact.update(names_read(options.baseline_function, tunable.parameters))
+        exact.update(*(rule.reads for rule in options.space.rules) if options.space else ())
+        exact |= words_in((*options.prune_configs_by.values(),)) & {*tunable.parameters}
+        exact.update(tunable.parameters if options.static else ())
+        integers = DIVISORS if options.reference or tunable.has_host_code else MAGNITUDE
+        # A kernel is told its sizes and strides as numbers. Only host code can ask a tensor.
+        asks_tensors = words_in((*tunable.heuristics.values(),)) & _GEOMETRY
+        geometry = tunable.kernel is None or tunable.has_wrapper or bool(asks_tensors)
+        return Detail(exact, integers, geometry, lambda: tunable.names)
 
     def _dispatcher(self, signatures: Signatures) -> Callable[..., Any]:
         """Every launch comes through here, so a repeated call costs one lookup and little else.
@@ -88,7 +97,8 @@ class Dispatcher:
             signature = signatures.sign(args, kwargs)
             known = recall(signature)
             if known is None or interceptor() is not None or not known[2]():
-                known = self._choose(args, kwargs, grid, signature)
+                with handlers_heard():
+                    known = self._choose(args, kwargs, grid, signature)
                 if known is None:
                     return None
             config, launch, _ = known
@@ -106,10 +116,6 @@ class Dispatcher:
             with calls_intercepted(None):
                 chosen = interceptor(tunable, call := tunable.call(args, kwargs, grid))
             return (chosen.config, tunable.launcher(chosen, call), bool) if chosen else None
-        named = [*itertools.zip_longest(tunable.parameters[: len(args)], args), *kwargs.items()]
-        likeness = (len(args), *[(n, self._summary(v, n in self._exact)) for n, v in named])
-        if (known := self._alike.get(likeness)) and known[2]():
-            return _remember(self._repeated, signature, known)
         call = tunable.call(args, kwargs, grid)
         entry = self._attributes.entry_for(tunable, call)
         with LAUNCH_RECEIVER.set(None):  # This may be a call within another's trial.
@@ -121,7 +127,9 @@ class Dispatcher:
             launch = watched(launch, tunable, answer.choice, self._dispatch_afresh)
         known = config, launch, self._attributes.watch(entry, config)
         if answer.lasts:
-            _remember(self._repeated, signature, _remember(self._alike, likeness, known))
+            if len(self._repeated) >= MAX_REMEMBERED_CALLS:
+                self._repeated.clear()
+            self._repeated[signature] = known
         return known
 
     def _answer(self, call: Call, entry: Entry) -> Answer:
@@ -130,18 +138,19 @@ class Dispatcher:
             pinned = self.tunable.as_called(entry.config, call)
             return Answer(self.tunable.candidate(pinned, backend.target))
         try:
-            answer = self.tuner.serve(self.tunable, call, backend, self._search_options(entry))
+            answer = self._serve(call, entry, backend)
         except TuningError as error:
             raise also_tritons(error) from None
         self._publish(answer, entry)
         return answer
 
-    def _search_options(self, entry: Entry) -> SearchOptions:
-        return SearchOptions(retune=entry.cleared is not None, stale_until=entry.cleared)
+    def _serve(self, call: Call, entry: Entry, backend: Backend) -> Answer:
+        how = SearchOptions(retune=entry.cleared is not None, stale_until=entry.cleared)
+        return self.tuner.serve(self.tunable, call, backend, how)
 
     def _publish(self, answer: Answer, entry: Entry) -> None:
         is_new_key = entry.config is None
-        if answer.lasts:
+        if answer.lasts and not answer.is_follower:
             self._attributes.publish(entry, answer.candidate.config)
         if (choice := answer.choice) and choice.result and (is_new_key or choice.lookup == "raced"):
             self._show_timings(answer, entry, choice.result.seconds, choice.lookup == "hit")
@@ -159,28 +168,6 @@ class Dispatcher:
                 cache_hit=is_hit,
             )
 
-    def _forget(self) -> None:
-        self._repeated.clear()
-        self._alike.clear()
-
     def _dispatch_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
-        self._forget()
+        self._repeated.clear()
         return self.dispatch(grid, *args, **kwargs)
-
-
-def _exact_names(tunable: Tunable) -> set[str]:
-    """The arguments whose very values may change the choice."""
-    options = tunable.options
-    exact = {*options.key, *tunable.constexprs, *tunable.launch_options}
-    if options.space is not None:
-        exact.update(*(rule.reads for rule in options.space.rules))
-    if options.prune_configs_by or options.static:
-        exact.update(tunable.parameters)
-    return exact.union(names_read(options.baseline_function, tunable.parameters))
-
-
-def _remember(calls: dict[Hashable, Known], signature: Hashable, known: Known) -> Known:
-    if len(calls) >= MAX_REMEMBERED_CALLS:
-        calls.clear()
-    calls[signature] = known
-    return known

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,14 +15,15 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 from autotune.backends.current import current_backend
 from autotune.backends.triton_api import Launch
 from autotune.checking.access import access
-from autotune.checking.observer import Observer
+from autotune.checking.arguments import tensors_in
 from autotune.checking.tensors import allocation_of
 from autotune.errors import one_line
 from autotune.runtime.dynamo_operator import add_operator, arguments_from
 from autotune.runtime.traceable import BY_SERIAL, Traceable
 from autotune.space.values import Point
-from autotune.tuning.bound_call import bind
+from autotune.tuning.bound_call import BoundCall, bind
 from autotune.tuning.dry_run import start_configs_used
+from autotune.tuning.rehearsal import Rehearsal, rehearse
 from autotune.tuning.without_memory import OnMeta
 
 _CONFIGS_COMPARED = 24
@@ -49,11 +51,11 @@ def _add(tuned: Traceable, values: list[Any], keywords: list[str]) -> Any:
     given = {twin: value for twin, value in pairs if isinstance(twin, torch.Tensor)}
     leaves, structure = tree_flatten(returned)
     new = [index for index, leaf in enumerate(leaves) if leaf is not None and leaf not in given]
-    _require_plain_results([leaves[index] for index in new], [*given], uses)
+    _require_plain_results([leaves[index] for index in new], [*given])
 
     def is_written(twin: Any) -> bool:
         """A tensor that this config leaves alone may be another's workspace."""
-        return bool(uses.callers_allocations(twin) - (uses.read - uses.written))
+        return bool(_allocations(twin) - (uses.read - uses.written))
 
     written, start = [*map(is_written, twins)], len(tuned.starts) - 1
     made = iter(add_operator(tuned, values, keywords, written, results=new, start=start))
@@ -81,9 +83,11 @@ def _dry_run(
     domain, uses = bound.domain, _Uses()
 
     def run(point: Point) -> Any:
-        as_device = _AsDevice(bound.backend.device)
-        with bound.host_state.restored(), start_configs_used(bound.backend), as_device:
-            return uses.run(partial(bound.launch, bound.candidate(point)))
+        launch = partial(bound.launch, bound.candidate(point))
+        with start_configs_used(bound.backend), _AsDevice(bound.backend.device):
+            rehearsal, returned = rehearse(partial(_OnMeta, bound, uses), launch)
+        uses.keeps_tensors |= rehearsal.keeps_tensors
+        return returned
 
     tuned.starts.append(tuned.tunable.launcher(bound.candidate(domain.start), bound.call))
     if (returned := run(domain.start)) is not None:
@@ -93,6 +97,8 @@ def _dry_run(
                 other = run(point)
             if _layouts(other) != _layouts(returned):
                 raise ValueError("the shapes of its results depend on its config")
+    if uses.keeps_tensors:
+        raise ValueError("it keeps a tensor from one call to the next")
     return uses, returned
 
 
@@ -113,38 +119,46 @@ class _AsDevice(OnMeta):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def _require_plain_results(results: list[Any], given: list[torch.Tensor], uses: "_Uses") -> None:
+def _require_plain_results(results: list[Any], given: list[torch.Tensor]) -> None:
     if not all(isinstance(each, torch.Tensor) for each in results):
         raise ValueError("it returns something other than tensors")
-    if uses.callers(results) or len({*map(allocation_of, results)}) < len(results):
+    if len(_allocations(results) - _allocations(given)) < len(results):
         raise ValueError("it returns a view of an argument or of another result")
     if any(each.grad_fn for each in (*results, *given)):
         raise ValueError("autograd follows its torch operations")
 
 
-class _Uses(Observer):
-    """Finds the caller's allocations that a run on meta tensors reads and writes."""
+@dataclass
+class _Uses:
+    """The caller's allocations that some runs read and write."""
 
-    def __init__(self) -> None:
-        super().__init__(fill=None)
-        self.read: set[int] = set()
-        self.written: set[int] = set()
+    read: set[int] = field(default_factory=set)
+    written: set[int] = field(default_factory=set)
+    keeps_tensors: bool = False
+
+
+class _OnMeta(Rehearsal):
+    def __init__(self, bound: BoundCall, uses: _Uses) -> None:
+        super().__init__(bound, fill=None)
+        self.is_real, self._uses = False, uses
 
     def on_launch(self, launch: Launch) -> None:
+        super().on_launch(launch)
         if (found := access(launch.kernel, launch.arguments)) is None:
             raise ValueError("it launches a kernel that may write anywhere")
-        self._note(*([launch.arguments[name] for name in names] for names in found))
+        self._note_use(*([launch.arguments[name] for name in names] for names in found))
 
-    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
         if not self.touches_no_data(operator) and operator is not torch.ops.aten.lift_fresh.default:
-            self._note(given, self.outputs(operator, given))
-        return run()
+            self._note_use(given, self.outputs(operator, given))
+        return super().on_operation(operator, given, run)
 
-    def callers_allocations(self, value: Any) -> set[int]:
-        return {*map(allocation_of, self.callers(value))}
-
-    def _note(self, read: Any, written: Any) -> None:
+    def _note_use(self, read: Any, written: Any) -> None:
         if not all(tensor.is_meta for tensor in self.callers([read, written])):
             raise ValueError("it uses a tensor that is not among its arguments")
-        self.read |= self.callers_allocations(read)
-        self.written |= self.callers_allocations(written)
+        self._uses.read |= _allocations(self.callers(read))
+        self._uses.written |= _allocations(self.callers(written))
+
+
+def _allocations(value: Any) -> set[int]:
+    return {*map(allocation_of, tensors_in(value).values())}

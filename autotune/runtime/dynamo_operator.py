@@ -35,21 +35,22 @@ def arguments_from(
     values: Sequence[Any], keywords: Sequence[str], slots: Mapping[str, Sequence[Any]]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Undoes `portable`. The last values are those of the keywords."""
-
-    def restored(item: Any) -> Any:
-        match item:
-            case [*items]:
-                return tuple(map(restored, items))
-            case {"slot": slot, "index": index}:
-                return slots[slot][index]
-            case {"dtype": name}:
-                return tl.dtype(name)
-            case {"torch_dtype": name}:
-                return getattr(torch, name)
-        return item
-
-    split, whole = len(values) - len(keywords), restored(values)
+    split, whole = len(values) - len(keywords), _restored(values, slots)
     return whole[:split], dict(zip(keywords, whole[split:], strict=True))
+
+
+def _restored(item: Any, slots: Mapping[str, Sequence[Any]]) -> Any:
+    """As a closure it would refer to itself, and that cycle would keep a graph's buffers alive."""
+    match item:
+        case [*items]:
+            return tuple(_restored(each, slots) for each in items)
+        case {"slot": slot, "index": index}:
+            return slots[slot][index]
+        case {"dtype": name}:
+            return tl.dtype(name)
+        case {"torch_dtype": name}:
+            return getattr(torch, name)
+    return item
 
 
 def add_operator(

@@ -1,22 +1,21 @@
 """The config for a call that has no usable winner, where nothing may be timed."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import replace
 from itertools import chain
 
 from msgspec import structs
 
-from autotune.errors import TuningError, advise, warn
+from autotune.errors import TuningError, advise
 from autotune.runtime.choice import Choice
 from autotune.runtime.prediction import Predictor
 from autotune.space.values import Data, Point, canonical, show
 from autotune.store.misses import why_missed
-from autotune.store.records import Problem, Record
+from autotune.store.records import Problem
 from autotune.store.store import Store, winners_of
 from autotune.store.usage import Lookup
-from autotune.tuning.bench import KernelBench
 from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.builder import Builder
+from autotune.tuning.history import lapsed
 
 MOST_TRIED = 8
 """How many stored configs are compiled for a call, in search of one that can serve it."""
@@ -35,7 +34,9 @@ class Fallbacks:
     def __init__(self) -> None:
         self._predictor = Predictor()
 
-    def serve(self, bound: BoundCall, problem: Problem, store: Store, reason: str) -> Choice:
+    def serve(
+        self, bound: BoundCall, problem: Problem, store: Store, reason: str, pick: Pick
+    ) -> Choice:
         operands = ", ".join(f"{name}: {layout}" for name, layout in problem.operands.items())
         switches = f" and {show(problem.switches)}" if problem.switches else ""
         miss = (
@@ -44,23 +45,27 @@ class Fallbacks:
             f"{store.root}, and {reason}"
         )
         why = f"It missed because {why_missed(problem, store.summaries(problem.kernel))}"
-        if (choice := self.choose(bound, problem, store, first_that_fits)) is None:
+        if (choice := self._choose(bound, problem, store, pick)) is None:
             raise TuningError(f"{miss}; the configs that could stand in are known to fail. {why}")
         advise(f"{miss}; using {_SOURCES[choice.lookup]}, {choice.point}. {why}")
         return choice
 
-    def choose(self, bound: BoundCall, problem: Problem, store: Store, pick: Pick) -> Choice | None:
+    def _choose(
+        self, bound: BoundCall, problem: Problem, store: Store, pick: Pick
+    ) -> Choice | None:
         """The likeliest config that is not known to fail."""
         domain, own = bound.domain, {problem.id, structs.replace(problem, variant=None).id}
         nearest = store.nearest(problem)
         same_code = [each for each in nearest if each.problem.code == problem.code]
         barred = {text for each in same_code if each.problem.id in own for text in each.rejected}
+        record = store.load(problem)
+        barred -= {canonical(m.config) for m in lapsed(bound, record)}
         barred.add(canonical(store.crashed_config(problem)))
         # One that fails on another call may well fail on this one, so it is the last resort.
         suspect = barred.union(*(each.rejected for each in same_code))
 
         def sources() -> Iterator[tuple[Lookup, Iterable[Data]]]:
-            yield "nearest", store.load(problem).runners_up()
+            yield "nearest", record.runners_up()
             yield "predicted", self._predictor.best_first(bound, problem, nearest)
             yield "untuned", filter(None, [bound.baseline_data])
             yield "nearest", winners_of(nearest)
@@ -103,21 +108,3 @@ def start_that_fits(bound: BoundCall) -> Point:
     start = bound.domain.start
     near = (point.data for point in bound.domain.around(start))
     return first_that_fits(bound, chain([start.data], near)) or start
-
-
-def first_that_passes(bound: BoundCall, choice: Choice, record: Record) -> Choice:
-    """Check a winner and its runners-up on this call's data, without timing them."""
-    assert choice.result is not None
-    points = [*dict.fromkeys([choice.point, *bound.domain.find_all(record.runners_up())])][
-        :MOST_TRIED
-    ]
-    with KernelBench(bound).open() as bench:
-        failures = {point: bench.failure(point) for point in bench.check(points)}
-    point = next((point for point, failure in failures.items() if failure is None), None)
-    if failure := failures[choice.point]:
-        fault = f"{record.kernel}: the stored winner {choice.point} fails: {failure.reason}"
-        if point is None:
-            raise TuningError(fault)
-        warn(f"{fault}; using {point}")
-    assert point is not None
-    return replace(choice, point=point, result=structs.replace(choice.result, flaws={}))

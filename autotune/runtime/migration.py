@@ -1,15 +1,14 @@
-"""Carrying over the winners that release 0.1 stored under another identity."""
+"""Finding the winners that earlier releases stored under another identity.
 
-from contextlib import suppress
+None of them says what it was checked on, so each is checked before it serves a call.
+"""
 
 from msgspec.structs import replace
 
-from autotune.checking.judges import QUORUM
 from autotune.store.records import Problem, Record
 from autotune.store.store import Store
-from autotune.tuning.bench import KernelBench
 from autotune.tuning.bound_call import BoundCall
-from autotune.tuning.problem import released_problem_of, shallow_problem_of
+from autotune.tuning.problem import problem_with_text_of, released_problem_of, shallow_problem_of
 
 _RELEASED_CODE = {
     "autotune.kernels.gemm": ("85d3b87426d8842e", "bbcb8a72ba1c36a4"),
@@ -20,17 +19,23 @@ _RELEASED_REGIMES = {"hopper-decode": "decode", "hopper-prefill": "tma-prefill"}
 
 
 def record_for(bound: BoundCall, problem: Problem, store: Store, may_tune: bool) -> Record:
-    """A problem's own record, or else one of that release's that serves the call as it is."""
-    record = own_or_released(problem, store)
-    if record.results:
+    """A problem's own record, or else an earlier release's for the same call."""
+    if (own := store.load(problem)).results:
+        return own
+    with_text = problem_with_text_of(bound, problem)
+    if with_text != problem and (record := store.load(with_text)).results:
         return record
-    return _of_released_gemm(bound, problem, store, may_tune) or record
+    for earlier in (released_problem_of(with_text), shallow_problem_of(bound, with_text)):
+        # Only later releases store the kernels.
+        if earlier != problem and any(r.kernels is None for r in store.load(earlier).results):
+            return store.load(earlier)
+    return _of_released_gemm(bound, problem, store, may_tune) or own
 
 
 def _of_released_gemm(
     bound: BoundCall, problem: Problem, store: Store, may_tune: bool
 ) -> Record | None:
-    """A bundled GEMM's record from before it was edited. Its configs still mean the same.
+    """A bundled GEMM's record from release 0.1. Its code has changed, and its configs have not.
 
     Where the space has grown since, it serves only the calls that cannot search the new one.
     """
@@ -46,42 +51,3 @@ def _of_released_gemm(
     if may_tune or not record.results or bound.domain.find(record.results[0].config) is None:
         return None
     return replace(record, results=[replace(record.results[0], space=space)])
-
-
-def own_or_released(problem: Problem, store: Store) -> Record:
-    """A problem's record, or else the one from before the flush and switches were part of it.
-
-    That one serves as it is, under its own identity, since nothing else about the call differs.
-    """
-    own = store.load(problem)
-    if own.results or (earlier := released_problem_of(problem)) == problem:
-        return own
-    record = store.load(earlier)
-    return record if any(result.kernels is None for result in record.results) else own
-
-
-def migrated(bound: BoundCall, problem: Problem, store: Store) -> Record | None:
-    """An earlier record that did not look inside objects, as this problem's.
-
-    It may be another code path's, or from before an edit that went unnoticed. So its winner
-    serves a call only once it has passed the check on that call.
-    """
-    if (earlier := shallow_problem_of(bound, problem)) == released_problem_of(problem):
-        return None
-    record = store.load(earlier)
-    result = record.result_for(bound.domain.outline())
-    if result is None or result.kernels is not None:  # Only later releases store the kernels.
-        return None
-    if (winner := bound.domain.find(result.config)) is None:
-        return None
-    voters = [] if bound.options.reference else record.fastest_configs()[: QUORUM + 1]
-    with KernelBench(bound).open(bound.options.isolate) as bench:
-        bench.check(bound.domain.find_all([result.config, *voters]))
-        if bench.failure(winner):
-            return None
-        flaws = bench.trials.flaws(bench.builder.builds[winner])
-    kernels = sorted(bench.builder.fingerprints())
-    record = Record(problem, [replace(result, flaws=flaws, kernels=kernels)], record.measurements)
-    with suppress(OSError):  # It is then checked once in each process.
-        store.write(record)
-    return record

@@ -99,7 +99,7 @@ def _load_launcher(kernel: str) -> Callable[..., Any]:
         _import_package()
         _start_compiling_if_new(kernel)
         from autotune.runtime.adopted import launch
-    except ImportError as error:
+    except (ImportError, AttributeError, TypeError) as error:  # A dependency is missing or old.
         note_once = functools.cache(functools.partial(note, lookup="triton", reason=str(error)))
 
         def step_aside(tuner: Any, tritons_run: Any, args: Any, kwargs: Any) -> Any:

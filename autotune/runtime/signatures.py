@@ -1,12 +1,14 @@
 """Recognising a call that was seen before."""
 
 import itertools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from autotune.backends.gpu import has_mixed_gpus
@@ -17,41 +19,64 @@ from autotune.space.values import text_of
 
 MAX_CALL_SITES = 32
 
+SPECIALISATION = "{0} == 1", "{0} & 15 == 0"
+"""What Triton's compiler is told about an integer."""
+MAGNITUDE = "{0}.bit_length()", "{0} & 15 == 0"
+DIVISORS = "{0}.bit_length()", "{0} & -{0}"
+"""Also which powers of two divide it."""
+
 _tags = itertools.count()
 
 
-def summary(value: Any, exact: bool, names: Names = frozenset()) -> Hashable:
-    """All about an argument that could change the key, a rule's answer or the compiled code."""
-    if type(value) is int:
-        return value if exact else (value.bit_length(), value & -value)  # Size and alignment.
-    if isinstance(value, Tensor):
-        return value.dtype, value.shape, value.stride(), value.data_ptr() & 15, value.get_device()
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, float):
-        return repr(value) if exact else "a float"
-    if isinstance(value, tuple | list):
-        return tuple([summary(item, exact, names) for item in value])
-    if (tensor := tensor_of(value)) is not None and is_leaf(value):
-        return summary(tensor, exact)
-    if isinstance(value, Enum):  # One may equal a number, or a member of another.
-        return type(value), value
-    if isinstance(value, FunctionType) and not (value.__closure__ or value.__defaults__):
-        return value.__code__
-    if is_leaf(value):
-        return hashable(value)
-    held = [*walk(value, "", names)]
-    parts = [(path, summary(v, exact) if is_leaf(v) else _opaque(v, exact)) for path, v in held]
-    is_key = exact and all(tensor_of(member) is None for _, member in held)
-    return *parts, hashable(value) if is_key else None
+@dataclass
+class Detail:
+    """How closely two calls must match to share a config."""
 
+    exact: set[str]
+    """The arguments whose very values, shapes and strides count."""
+    integers: tuple[str, str]
+    """Expressions for what counts about any other integer `{0}`."""
+    geometry: bool = False
+    """Whether the shapes and strides of all tensors count."""
+    names: Callable[[], Names] = frozenset
+    """The attributes that count in an object."""
 
-def _opaque(value: Any, exact: bool) -> Hashable:
-    """What matters about a container or an object, other than its members."""
-    if isinstance(value, partial):
-        return summary((value.func, value.args, value.keywords), exact)
-    tensor = tensor_of(value)
-    return id(type(value)), None if tensor is None else summary(tensor, exact)
+    @cached_property
+    def _of_integer(self) -> Callable[[int], Hashable]:
+        return eval(f"lambda n: ({', '.join(self.integers).format('n')})")  # type: ignore[no-any-return]
+
+    def summary(self, value: Any, exact: bool) -> Hashable:
+        """All about an argument that could change the key, a rule's answer or the compiled code."""
+        if value is None or isinstance(value, bool | str):
+            return value
+        if isinstance(value, Tensor):
+            geometry = (value.shape, value.stride()) if exact or self.geometry else None
+            return value.dtype, geometry, value.data_ptr() & 15, value.get_device()
+        if type(value) is int or isinstance(value, np.integer):
+            return value if exact else self._of_integer(int(value))
+        if isinstance(value, float):
+            return repr(value) if exact else "a float"
+        if isinstance(value, tuple | list):
+            return tuple([self.summary(item, exact) for item in value])
+        if (tensor := tensor_of(value)) is not None and is_leaf(value):
+            return self.summary(tensor, exact)
+        if isinstance(value, Enum):  # One may equal a number, or a member of another.
+            return type(value), value
+        if isinstance(value, FunctionType) and not (value.__closure__ or value.__defaults__):
+            return value.__code__
+        if is_leaf(value):
+            return hashable(value)
+        held = [*walk(value, "", self.names())]
+        parts = [(at, (self.summary if is_leaf(v) else self._opaque)(v, exact)) for at, v in held]
+        is_key = exact and all(tensor_of(member) is None for _, member in held)
+        return *parts, hashable(value) if is_key else None
+
+    def _opaque(self, value: Any, exact: bool) -> Hashable:
+        """What matters about a container or an object, other than its members."""
+        if isinstance(value, partial):
+            return self.summary((value.func, value.args, value.keywords), exact)
+        tensor = tensor_of(value)
+        return id(type(value)), None if tensor is None else self.summary(tensor, exact)
 
 
 def hashable(value: Any) -> Hashable:
@@ -85,22 +110,12 @@ class Signatures:
         if len(args) == 2 and len(kwargs) == 0:
             [v0, v1] = args
             if type(v0) is type_7_0 and type(v1) is type_7_1:
-                return 7, v0.dtype, v0.data_ptr() & 15, v1
+                return 7, v0.dtype, v0.data_ptr() & 15, v1 == 1, v1 & 15 == 0
         return learn(args, kwargs)
     """
 
-    def __init__(
-        self,
-        parameters: Sequence[str],
-        exact: Collection[str],
-        geometry: bool,
-        summarise: Callable[[Any, bool], Hashable] = summary,
-    ) -> None:
-        """Shapes and strides count for the `exact` arguments, and for all with `geometry`."""
-        self._parameters = parameters
-        self._exact = exact
-        self._summarise = summarise
-        self._geometry = geometry
+    def __init__(self, parameters: Sequence[str], detail: Detail) -> None:
+        self._parameters, self._detail = parameters, detail
         self._branches: dict[_Site, _Branch] = {}
         self._lock = new_lock()
         self.sign: Callable[[tuple[Any, ...], dict[str, Any]], Hashable] = self._learn
@@ -134,7 +149,9 @@ class Signatures:
         facts = [
             fact.format(value)
             for index, value in enumerate(values)
-            for fact in self._facts(types.get(index, object), names.get(index) in self._exact)
+            for fact in self._facts(
+                types.get(index, object), names.get(index) in self._detail.exact
+            )
         ]
         lines = [
             f"    if {' and '.join(is_site)}:",
@@ -149,15 +166,17 @@ class Signatures:
         """Expressions for what matters about an argument `{}` of a given type."""
         if issubclass(kind, Tensor):
             # Without the alignment, a newly misaligned call would compile here, unchecked.
-            geometry = ["{}.shape", "{}.stride()"] if exact or self._geometry else []
+            geometry = ["{}.shape", "{}.stride()"] if exact or self._detail.geometry else []
             device = ["{}.get_device()"] if has_mixed_gpus() else []
             return ["{}.dtype", "{}.data_ptr() & 15", *geometry, *device]
         if kind is type(None) or (kind is float and not exact):
             return []
+        if kind is int and not exact:
+            return [*self._detail.integers]
         return ["{}"] if kind in (int, float, bool, str) else [f"summary({{}}, {exact})"]
 
     def _compile(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Hashable]:
-        scope: dict[str, Any] = {"summary": self._summarise, "learn": self._learn}
+        scope: dict[str, Any] = {"summary": self._detail.summary, "learn": self._learn}
         for tag, types, _ in self._branches.values():
             scope |= {f"type_{tag}_{index}": kind for index, kind in types.items()}
         body = [branch.source for branch in self._branches.values()]

@@ -1,6 +1,7 @@
 """When a call is served from the store, when it is tuned, and when it gets a fallback."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -9,28 +10,28 @@ from msgspec import structs
 
 from autotune import settings
 from autotune.backends.backend import Backend
-from autotune.errors import TuningError, advise
+from autotune.errors import TuningError, advise, without_advice
 from autotune.locks import new_lock
-from autotune.runtime import buckets
+from autotune.runtime import buckets, lookup
 from autotune.runtime.attributes import timings_of
+from autotune.runtime.checks import Checks, can_check_more
 from autotune.runtime.choice import Choice
-from autotune.runtime.fallback import Fallbacks, first_allowed, first_that_fits, first_that_passes
+from autotune.runtime.fallback import Fallbacks, Pick, first_allowed, first_that_fits
 from autotune.runtime.key_warnings import KeyWarnings
-from autotune.runtime.lookup import Records, Variant, winner_of
-from autotune.runtime.migration import own_or_released, record_for
+from autotune.runtime.lookup import Records, Variant, choice_from
+from autotune.runtime.migration import record_for
 from autotune.runtime.prediction import Prediction
-from autotune.runtime.recheck import can_check_more
 from autotune.runtime.uses import note_choice
 from autotune.space.values import Point, show
-from autotune.store.records import Problem, Record, Result, now
+from autotune.store.records import Problem, Record, Result
 from autotune.store.store import Store
 from autotune.tuning.bound_call import BoundCall, bind, point_of
+from autotune.tuning.history import lapsed
 from autotune.tuning.problem import problem_of
 from autotune.tuning.search import Search, SearchOptions, forget_inconclusive
 from autotune.tuning.tunable import Call, Candidate, Tunable
 
 _MOST_VARIANTS = 64
-_PROCESS_BEGAN = now()
 
 # One search at a time: two would share the GPU and spoil each other's times.
 SEARCHING = new_lock()
@@ -44,12 +45,36 @@ class Answer:
     choice: Choice | None = None
     """None where there was nothing to choose from."""
     timings: Callable[[], dict[triton.Config, list[float]]] = dict
+    bound: BoundCall | None = None
+    is_follower: bool = False
+    """Whether an earlier call with the same key decided it."""
+
+    def without_arguments(self) -> "Answer":
+        """It can be kept without keeping the call's tensors alive."""
+        bound = self.bound and replace(self.bound, call=self.bound.tunable.call((), {}))
+        return replace(self, timings=dict, bound=bound, is_follower=True)
+
+
+@dataclass(frozen=True)
+class _Policy:
+    """What choosing a config may involve."""
+
+    how: SearchOptions
+    barred: str | None
+    """Why nothing may be timed, if that is so."""
+    only_predicts: bool = False
+    """Whether nothing may be compiled or launched either."""
+
+    @property
+    def pick(self) -> Pick:
+        return first_allowed if self.only_predicts else first_that_fits
 
 
 class Tuner:
     def __init__(self) -> None:
         self._records = Records()
         self._fallbacks = Fallbacks()
+        self._checks = Checks()
         self._key_warnings = KeyWarnings()
         self._ever_rejected = cache(_ever_rejected)
 
@@ -62,19 +87,33 @@ class Tuner:
                 return Answer(tunable.candidate(config, backend.target))
         bound = bind(tunable, call, backend)
         if bound.has_choice:
-            return self.answer(bound, how)
+            return self._answer(bound, self.choose(bound, how))
         if self._is_suspect(tunable, start := bound.domain.start):
             _refuse_if_wrong(bound, start)
         return Answer(bound.candidate(start))
 
-    def answer(self, bound: BoundCall, how: SearchOptions) -> Answer:
-        choice = self.choose(bound, how)
+    def serve_as_before(self, first: Answer, call: Call, backend: Backend) -> Answer:
+        """The config that another call with the same key got, unless it fails for this call."""
+        if first.choice is None or first.bound is None:
+            return first
+        bound, choice = replace(first.bound, call=call, backend=backend), first.choice
+        policy = _Policy(SearchOptions(), _why_not_to_tune(backend))
+        if choice.result is not None:
+            record = self.record_of(choice)
+            found = choice_from(bound, record, choice.result, policy.pick, choice.point)
+            kept = found if isinstance(found, Choice) else replace(choice, lookup="hit")
+            choice = self._checked(bound, kept, policy)
+            note_choice(choice)
+        return replace(self._answer(bound, choice), is_follower=True)
+
+    def _answer(self, bound: BoundCall, choice: Choice) -> Answer:
         self._key_warnings.see(bound.call, choice.problem, was_tuned=choice.lookup == "raced")
         if choice.lookup == "raced" and choice.result is not None:
             _announce(bound.tunable, choice.problem, choice.result)
-        lasts = choice.result is not None or not bound.backend.is_capturing()
+        is_provisional = choice.result is None and bound.backend.is_capturing()
         timings = partial(timings_of, bound, self.record_of(choice))
-        return Answer(bound.candidate(choice.point), lasts, choice, timings)
+        lasts = not (is_provisional or choice.is_unchecked)
+        return Answer(bound.candidate(choice.point), lasts, choice, timings, bound)
 
     def record_of(self, choice: Choice) -> Record:
         return self._records.by_id.get(choice.problem.id) or Store().load(choice.problem)
@@ -85,23 +124,25 @@ class Tuner:
 
     def predict(self, bound: BoundCall) -> Prediction:
         """What a frozen call would try first. Nothing is compiled, launched or stored."""
-        problem, store = problem_of(bound), Store()
-        record = record_for(bound, problem, store, may_tune=False)
-        result = record.result_for(bound.domain.outline())
-        if result and (point := winner_of(bound, record, result)):
-            return Prediction(bound.candidate(point).config, "hit")
-        if (choice := self._fallbacks.choose(bound, problem, store, first_allowed)) is None:
-            raise TuningError(f"{problem.kernel}: every config is known to fail for this call")
+        policy = _Policy(SearchOptions(), "this is a prediction", only_predicts=True)
+        choice = self._choose_in_bucket(bound, policy)
         return Prediction(bound.candidate(choice.point).config, choice.lookup)
 
     def choose(self, bound: BoundCall, how: SearchOptions) -> Choice:
-        choice = self._choose_in_bucket(bound, how)
-        note_choice(choice)
+        policy = _Policy(how, _why_not_to_tune(bound.backend))
+        note_choice(choice := self._checked(bound, self._choose_in_bucket(bound, policy), policy))
         return choice
 
-    def _choose_in_bucket(self, bound: BoundCall, how: SearchOptions) -> Choice:
+    def _checked(self, bound: BoundCall, choice: Choice, policy: _Policy) -> Choice:
+        found = self._checks.checked(bound, choice, self.record_of(choice), not policy.barred)
+        if isinstance(found, Choice):
+            return found
+        variant = structs.replace(problem_of(bound), variant=found)
+        return self._choose_variant(bound, variant, policy)
+
+    def _choose_in_bucket(self, bound: BoundCall, policy: _Policy) -> Choice:
         """The first of the bucket's parts whose winner is good at this size, or a new part."""
-        choice = self._choose_variant(bound, problem := problem_of(bound), how)
+        choice = self._choose_variant(bound, problem := problem_of(bound), policy)
         first = structs.replace(problem, variant=choice.problem.variant)
         doubted = []
         while choice.result is not None and not choice.flaws:
@@ -111,20 +152,21 @@ class Tuner:
             gap = buckets.doublings_between(bound, choice.problem, choice.result)
             doubted.append((gap, choice, configs))
             part = buckets.part_of(first, len(doubted) + 1)
-            if len(doubted) == buckets.MOST_PARTS or not self._can_serve(bound, part):
+            if len(doubted) == buckets.MOST_PARTS or not self._can_serve(bound, part, policy):
                 _, nearest, configs = min(doubted, key=lambda each: each[0])
-                return replace(nearest, point=first_that_fits(bound, configs) or nearest.point)
-            choice = self._choose_variant(bound, part, how)
+                return replace(nearest, point=policy.pick(bound, configs, ()) or nearest.point)
+            choice = self._choose_variant(bound, part, policy)
         return choice
 
-    def _can_serve(self, bound: BoundCall, problem: Problem) -> bool:
-        if not _why_not_to_tune(bound.backend):
+    def _can_serve(self, bound: BoundCall, problem: Problem, policy: _Policy) -> bool:
+        if not policy.barred:
             return True
-        return self._records.look_up(bound, problem, Store(), None, may_tune=False) is not None
+        return self._records.look_up(bound, problem, Store(), None, False, policy.pick) is not None
 
-    def _choose_variant(self, bound: BoundCall, problem: Problem, how: SearchOptions) -> Choice:
+    def _choose_variant(self, bound: BoundCall, problem: Problem, policy: _Policy) -> Choice:
+        choose = self._stored_or_fallback if policy.barred else self._stored_or_tuned
         for _ in range(_MOST_VARIANTS):
-            found = self._choose_under(bound, problem, how)
+            found = choose(bound, problem, policy)
             if isinstance(found, Choice):
                 return found
             if found == problem.variant:
@@ -135,30 +177,36 @@ class Tuner:
             "tune it again with AUTOTUNE_RETUNE=1"
         )
 
-    def _choose_under(
-        self, bound: BoundCall, problem: Problem, how: SearchOptions
+    def _stored_or_fallback(
+        self, bound: BoundCall, problem: Problem, policy: _Policy
     ) -> Choice | Variant:
-        store, records, barred = Store(), self._records, _why_not_to_tune(bound.backend)
-        retune = not barred and (how.retune or how.recompile or settings.retune())
+        store = Store()
+        if found := self._records.look_up(bound, problem, store, None, False, policy.pick):
+            return found
+        with without_advice() if policy.only_predicts else nullcontext():
+            return self._fallbacks.serve(bound, problem, store, str(policy.barred), policy.pick)
+
+    def _stored_or_tuned(
+        self, bound: BoundCall, problem: Problem, policy: _Policy
+    ) -> Choice | Variant:
+        store, records, how = Store(), self._records, policy.how
+        retune = how.retune or how.recompile or settings.retune()
         # What another rank has just tuned again is fresh, so that ranks agree.
-        stale_until = (how.stale_until or _PROCESS_BEGAN) if retune else None
-        found = records.look_up(bound, problem, store, stale_until, may_tune=not barred)
-        unchecked = None
-        if isinstance(found, Choice) and can_check_more(
-            bound.tunable, bound.call, bound.backend, found
-        ):
-            unchecked, record = found, records.by_id.pop(problem.id)
-            if barred:
-                return first_that_passes(bound, unchecked, record)
-        elif found is not None or barred:
-            return found or self._fallbacks.serve(bound, problem, store, str(barred))
+        stale_until = (how.stale_until or lookup.PROCESS_BEGAN) if retune else None
+        found = records.look_up(bound, problem, store, stale_until, may_tune=True)
+        inconclusive = None
+        if isinstance(found, Choice) and can_check_more(bound, found.point, found.flaws):
+            inconclusive = found
+            del records.by_id[problem.id]
+        elif found is not None:
+            return found
         with SEARCHING, store.lock(problem):
             found = records.look_up(bound, problem, store, stale_until, may_tune=True)
-            if found is not None and found != unchecked:
+            if found is not None and found != inconclusive:
                 return found  # Another thread or process tuned it while this one waited.
             record = store.load(problem)
-            if unchecked is not None:
-                forget_inconclusive(record, unchecked.flaws)
+            if inconclusive is not None:
+                forget_inconclusive(record, inconclusive.flaws)
             Search(bound, store, record, replace(how, retune=retune)).run()
             records.by_id[problem.id] = record
         found = records.look_up(bound, problem, store, None, may_tune=False)
@@ -178,8 +226,9 @@ def _ever_rejected(kernel: str) -> set[str]:
 
 def _refuse_if_wrong(bound: BoundCall, point: Point) -> None:
     problem = problem_of(bound)
-    failure = own_or_released(problem, Store()).rejected().get(point.text)
-    if failure is not None and failure.status == "wrong":
+    record = record_for(bound, problem, Store(), may_tune=False)
+    failure = record.rejected().get(point.text)
+    if failure is not None and failure.status == "wrong" and failure not in lapsed(bound, record):
         raise TuningError(
             f"{problem.kernel}: its only config, {point}, is stored as wrong for "
             f"{show(problem.key)} ({failure.reason}); `autotune cache clear` forgets that"

@@ -64,6 +64,7 @@ class ServerKernel:
         }
         given = {name: value for name, value in options.items() if value is not None}
         self._tunable = Function(tuned, Options(**defaults | given))
+        self._tunable.constexprs |= {"op", "version", "quantisation"}  # Other text is not stored.
 
     def bound(self, tokens: int, budget: Budget | None = None) -> BoundCall:
         layer, tunable = self.layer, self._tunable.with_options(budget=budget)

@@ -5,7 +5,7 @@ import itertools
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import ClassVar, Literal
 
@@ -18,6 +18,7 @@ from autotune.search.descent import Round
 from autotune.search.experience import NO_FIGURES, Figures
 from autotune.search.verdict import Gain
 from autotune.space.keys import distance, holds_sizes
+from autotune.space.tiles import outvotes
 from autotune.space.values import Data, canonical, show
 from autotune.store.figures import require_not_negative, require_possible
 from autotune.targets import INTERPRETER
@@ -26,6 +27,15 @@ EMPTY = "is empty"
 CRASHES = ("aborted", "timeout")
 SHORTLIST = "shortlist"
 """Stands for the rules in the outline of a few configs that `diff` picked from a space."""
+
+DIED = "the process died during its first launch"
+TWICE = ", twice"
+
+_BY_VOTE = re.compile("configs that agree|that other configs write|that more configs compute")
+_NEVER_THE_CONFIGS = re.compile("No space left|quota exceeded|Too many open files|output error")
+_ONCE_MAY_BE_CHANCE = re.compile(
+    f"{DIED}|SIGKILL|SIGTERM|OSError|PermissionError|MemoryError|out of memory"
+)
 
 _ID_FIELDS = (
     *("kernel", "key", "regime", "operands", "constants", "code", "check", "variant"),
@@ -94,6 +104,17 @@ class Measurement(Struct, frozen=True):
     def time(self) -> float | None:
         return statistics.median(self.us) if self.us else None
 
+    @property
+    def is_outvoted(self) -> bool:
+        """Whether it is wrong only by the word of other configs."""
+        return self.status == "wrong" and bool(_BY_VOTE.search(self.reason))
+
+    @property
+    def may_be_chance(self) -> bool:
+        """Whether the machine may have caused its failure, so that it deserves another try."""
+        is_first = _ONCE_MAY_BE_CHANCE.search(self.reason) and not self.reason.endswith(TWICE)
+        return bool(is_first or _NEVER_THE_CONFIGS.search(self.reason))
+
 
 class Result(Struct, frozen=True):
     """A finished search."""
@@ -131,6 +152,8 @@ class Result(Struct, frozen=True):
     """What `start` and `gain` refer to. It is the start if the baseline failed."""
     shape: Data | None = None
     """The sizes and settings that a command's workload was given, so that it can run again."""
+    checked: list[str] | None = None
+    """Digests of the code and the launches on which the winner has passed its check."""
 
     @property
     def is_shortlist(self) -> bool:
@@ -197,10 +220,36 @@ class Record(Struct):
 
     def rejected(self) -> dict[str, Measurement]:
         """By their text, the configs that are wrong, crash or hang, and their duplicates."""
-        own = {canonical(m.config): m for m in self.measurements if m.status in (*CRASHES, "wrong")}
+        failures = [m for m in self.measurements if m.status in (*CRASHES, "wrong")]
+        if self._was_miscounted(failures):
+            accepted = [m for m in self.measurements if m.status == "ok"]
+            failures = [m for m in failures if not m.is_outvoted]
+            failures += [replace(m, status="wrong", reason="it is outvoted") for m in accepted]
+        own = {canonical(m.config): m for m in failures}
         twins = (m for m in self.measurements if own and m.same_as)
         found = {canonical(m.config): own.get(canonical(m.same_as)) for m in twins}
         return own | {text: original for text, original in found.items() if original}
+
+    def _was_miscounted(self, failures: list[Measurement]) -> bool:
+        """Earlier releases let the first three configs that agreed outvote any number of others."""
+        if not (failures and self.results) or any(result.checked for result in self.results):
+            return False
+        accepted = [m.config for m in self.measurements if m.status == "ok"]
+        return any(outvotes([m.config for m in group], accepted) for group in self._outvoted())
+
+    def _outvoted(self) -> list[list[Measurement]]:
+        """In groups that agreed with each other, and so were given the same reason."""
+        groups = defaultdict(list)
+        for m in self.measurements:
+            if m.is_outvoted:
+                groups[m.reason].append(m)
+        return [*groups.values()]
+
+    def lapsed(self, is_open: Callable[[Data], object]) -> list[Measurement]:
+        """The outvoted configs that the voters which are still open would not outvote."""
+        voters = [m.config for m in self.measurements if m.status == "ok" and is_open(m.config)]
+        groups = ([m for m in group if is_open(m.config)] for group in self._outvoted())
+        return [m for g in groups if not outvotes(voters, [m.config for m in g]) for m in g]
 
     def is_rejected(self, config: Data) -> bool:
         return canonical(config) in self.rejected()

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import ClassVar, Protocol, TypeVar
 
 from filelock import FileLock
+from msgspec.structs import replace
 
 from autotune import settings
 from autotune.errors import DeviceLost, StoreError, warn
 from autotune.fingerprint import digest
 from autotune.space.values import Data
 from autotune.store.codec import read_if_usable, write_file
-from autotune.store.records import Problem, Record, kernel_folder
+from autotune.store.records import Problem, Record, Result, kernel_folder
 from autotune.store.summary import Summary, summary_of
 from autotune.store.table import Table, read_table
 
@@ -38,6 +39,7 @@ class Stored(Protocol):
 
 Item = TypeVar("Item", bound=Stored)
 
+_MOST_CHECKED = 64
 _HOLDERS: dict[Path, int] = {}
 """The id of the process that took each lock which is held here. A fork inherits the entries."""
 
@@ -150,6 +152,16 @@ class Store:
             if record.results:
                 with suppress(OSError, StoreError):
                     self.write(record)
+
+    def note_checked(self, problem: Problem, result: Result, digests: list[str]) -> None:
+        """A frozen program writes nothing, and a table's record is not copied into the folder."""
+        if settings.frozen() or self.find(Record, Record(problem).stem) is None:
+            return
+        with self.editing(problem) as record:
+            for index, own in enumerate(record.results):
+                if own.date == result.date:
+                    checked = [*dict.fromkeys([*(own.checked or ()), *digests])]
+                    record.results[index] = replace(own, checked=checked[:_MOST_CHECKED])
 
     def summaries(self, kernel: str) -> list[Summary]:
         """Of all of a kernel's records, in the table and in the folder."""

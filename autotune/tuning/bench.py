@@ -54,8 +54,9 @@ class KernelBench:
         return CustomTimer(options.do_bench) if options.do_bench else backend.new_timer()
 
     @contextmanager
-    def open(self, isolate: bool = False) -> Iterator["KernelBench"]:
-        with self.trials.open(isolate):
+    def open(self, isolate: bool = False, is_suspect: bool = False) -> Iterator["KernelBench"]:
+        """If a config `is_suspect` of having killed a process, even the interpreter isolates."""
+        with self.trials.open(is_suspect or (isolate and self._bound.backend.can_isolate)):
             self.trials.run_reference()
             yield self
 

@@ -116,6 +116,11 @@ class BoundCall:
         return launchers[candidate](call.args, call.kwargs, call.grid)
 
     @cached_property
+    def dry_runs(self) -> dict[Point, Any]:
+        """Kept for its builders, several of which look at one config before it is served."""
+        return {}
+
+    @cached_property
     def _launchers(self) -> dict[Candidate, Launcher]:
         return {}
 

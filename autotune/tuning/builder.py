@@ -55,7 +55,7 @@ class Builder:
         self._launch = launch or bound.launch
         self._recompile = recompile
         self._originals: dict[str, Point] = {}
-        self._traced: dict[Point, Build] = {}
+        self._traced: dict[Point, Build] = bound.dry_runs if launch is None else {}
         self.builds: dict[Point, Build] = {}
 
     def build(self, points: Sequence[Point]) -> dict[Point, Build]:
@@ -116,6 +116,8 @@ class Builder:
             try:
                 build = Build(candidate, dry_run(self._bound, lambda: self._launch(candidate)))
             except Exception as error:
+                if self._bound.tunable.must_raise(error):
+                    raise
                 status: Status = (
                     "too_large" if isinstance(error, OutOfResources) else "compile_error"
                 )

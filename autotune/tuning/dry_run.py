@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,18 +12,18 @@ import torch
 from autotune.backends.backend import Backend
 from autotune.backends.binary import Binary
 from autotune.backends.triton_api import Launch, Source
-from autotune.checking.arguments import tensor_of
-from autotune.checking.observer import Observer
-from autotune.fingerprint import digest, fingerprint
-from autotune.space.values import encode
+from autotune.checking.arguments import tensor_of, tensors_in
+from autotune.fingerprint import digest, fingerprint, own_fingerprint
+from autotune.space.keys import is_number
+from autotune.space.values import Point, encode, text_of
 from autotune.tuning.bound_call import BoundCall, bind
-from autotune.tuning.tunable import Call, Candidate, Tunable
+from autotune.tuning.rehearsal import Rehearsal, rehearse
+from autotune.tuning.tunable import Call, Candidate, Tunable, constexprs_of
 
 Interceptor = Callable[[Tunable, Call], Candidate | None]
 
 INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
-_READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _kernel_fingerprint = functools.lru_cache(maxsize=1024)(fingerprint)
 
 
@@ -49,7 +49,8 @@ def start_configs_used(backend: Backend) -> AbstractContextManager[None]:
 
 @dataclass
 class Trace:
-    kernels: set[Any] = field(default_factory=set)
+    launches: list[tuple[Any, tuple[int, ...], dict[str, Any]]] = field(default_factory=list)
+    """Each one's kernel, its grid, and its arguments other than tensors."""
     code: list[Source | Binary] = field(default_factory=list)
     """For each launch. Empty under the interpreter, which compiles nothing."""
     steps: list[Any] = field(default_factory=list)
@@ -67,58 +68,62 @@ class Trace:
 
     @property
     def fingerprints(self) -> set[str]:
-        return {*map(_kernel_fingerprint, self.kernels)}
+        return {_kernel_fingerprint(kernel) for kernel, _, _ in self.launches}
+
+    def digests(self, bound: BoundCall, point: Point) -> tuple[str, str]:
+        """What a check of this trace vouches for: its code at any size, and this very launch.
+
+        They change with whatever the host code works out, wherever its constants are held.
+        """
+        passed = [value for value in bound.call.values.values() if is_number(value)]
+        constexprs, numbers = set(), []
+        for kernel, grid, values in self.launches:
+            fixed = {name: values[name] for name in constexprs_of(kernel.fn) & values.keys()}
+            constexprs.add(text_of([(n, v) for n, v in sorted(fixed.items()) if n not in point]))
+            numbers.append([grid, [v for v in values.values() if is_number(v) and v not in passed]])
+        code = digest([own_fingerprint(bound.call.grid), sorted(constexprs)])
+        return code, digest([code, point.text, bound.sizes, encode(numbers)])
 
 
 def dry_run(bound: BoundCall, host_code: Callable[[], object]) -> Trace:
     """Run host code with its launches, and its writes to the caller's tensors, left out."""
-    observer = _DryRun(bound.backend)
+    runs: list[_DryRun] = []
+
+    def new_run() -> _DryRun:
+        runs.append(_DryRun(bound))
+        return runs[-1]
+
     try:
-        with bound.host_state.restored(), start_configs_used(bound.backend):
-            observer.run(host_code)
+        with start_configs_used(bound.backend):
+            run = rehearse(new_run, host_code)[0]
     except Exception:
-        if not observer.trace.is_partial:
+        if not (run := runs[0]).is_partial:  # With no device, it went on with made-up values.
             raise
-    return observer.trace
+    return replace(run.trace, is_partial=run.is_partial)
 
 
-class _DryRun(Observer):
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(fill=0)  # Zero is a safe index, where a skipped kernel would write one.
-        self._backend = backend
-        self._has_skipped = False
+class _DryRun(Rehearsal):
+    def __init__(self, bound: BoundCall) -> None:
+        super().__init__(bound)
         self.trace = Trace()
 
     def on_launch(self, launch: Launch) -> None:
-        self._has_skipped = True
-        self.trace.kernels.add(launch.kernel)
+        super().on_launch(launch)
         arguments, extent = launch.arguments, launch.extent
-        if code := self._backend.code_for(launch):
+        plain = {name: value for name, value in arguments.items() if _is_plain(value)}
+        self.trace.launches.append((launch.kernel, extent, plain))
+        if code := self.bound.backend.code_for(launch):
             values = [arguments[p.name] for p in launch.kernel.params if not p.is_constexpr]
             self.trace.code.append(code)
             self.trace.steps.append([extent, _geometry(values)])
 
-    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
         self.trace.steps.append([str(operator), _geometry(list(given.values()))])
-        to_host = operator is torch.ops.aten._to_copy.default and str(given.get("device")) == "cpu"
-        if self._has_skipped and (to_host or not _READS_DATA.isdisjoint(operator.tags)):
-            self.trace.is_partial = True
-        outputs, returns = self.outputs(operator, given), operator._schema.returns
-        if not self.callers(outputs):
-            return run()
-        self._has_skipped = True
-        if not returns:
-            return None
-        if all(returned.alias_info for returned in returns):
-            return outputs[0] if len(outputs) == 1 else tuple(outputs)
-        # It also computes something new, so it has to run, on copies.
-        return operator(**{name: _copied(value) for name, value in given.items()})
+        return super().on_operation(operator, given, run)
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_copied(item) for item in value]
-    return value.clone() if isinstance(value, torch.Tensor) else value
+def _is_plain(value: Any) -> bool:
+    return type(value) is int or not (torch.is_tensor(value) or tensors_in(value))
 
 
 def _geometry(value: Any) -> Any:

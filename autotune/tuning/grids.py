@@ -1,15 +1,16 @@
 """How many programs a config launches, found without compiling or running anything."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from autotune.backends.triton_api import Launch
-from autotune.checking.observer import Observer
 from autotune.space.values import Point, canonical
 from autotune.targets import KNOBS
 from autotune.tuning.bound_call import BoundCall
-from autotune.tuning.dry_run import calls_intercepted
+from autotune.tuning.dry_run import start_configs_used
+from autotune.tuning.rehearsal import Rehearsal, Stop, rehearse
 
 
 class ProgramCounter:
@@ -25,41 +26,42 @@ class ProgramCounter:
         texts = [canonical({a: v for a, v in p.data.items() if a not in KNOBS}) for p in points]
         new = {text: p for text, p in zip(texts, points, strict=True) if text not in self._counts}
         if new:
-            with self._bound.host_state.restored(), calls_intercepted(lambda *call: None):
+            with self._bound.host_state.restored(), start_configs_used(self._bound.backend):
                 self._counts |= {text: self._count(point) for text, point in new.items()}
         return [self._counts[text] for text in texts]
 
     def _count(self, point: Point) -> int | None:
-        bound, run = self._bound, _UntilLaunch(point)
-        with suppress(_Stop, Exception):
-            run.run(lambda: bound.launch(bound.candidate(point)))
-        return run.programs
+        bound, run = self._bound, partial(self._bound.launch, self._bound.candidate(point))
+        with suppress(Exception):
+            return rehearse(partial(_UntilLaunch, bound, point), run)[0].programs
+        return None
 
 
-class _Stop(BaseException):
-    """Unwinds a tuned function past its own handlers."""
+class _UntilLaunch(Rehearsal):
+    """It computes nothing, so it is quick, and adds nothing to a graph that is being captured."""
 
-
-class _UntilLaunch(Observer):
-    """It puts no work on the device, so it is safe while a graph is being captured."""
-
-    def __init__(self, point: Point) -> None:
-        super().__init__(fill=None)
+    def __init__(self, bound: BoundCall, point: Point) -> None:
+        super().__init__(bound, fill=None)
         self._axes = point.keys()
         self.programs: int | None = None
 
+    def undone(self) -> ExitStack:
+        """Reading the generators' states is slow, so the counter does that once for many runs."""
+        (undo := ExitStack()).callback(self.bound.host_state.restore)
+        return undo
+
     def on_launch(self, launch: Launch) -> None:
+        super().on_launch(launch)
         is_tuned = not self._axes.isdisjoint(launch.kernel.arg_names)
         if is_tuned or self.programs is None:
             self.programs = launch.programs
         if is_tuned:
-            raise _Stop
+            raise Stop
 
-    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
         if self.touches_no_data(operator):
             return run()
-        if not operator._schema.returns:  # As a server's sort of tokens by expert.
-            return None
-        if len(outputs := self.outputs(operator, given)) == 1:  # As `out.zero_()`.
-            return outputs[0]
-        raise _Stop
+        # These are such as `out.zero_()`, and a server's sort of tokens by expert.
+        if len(self.outputs(operator, given)) == 1 or not operator._schema.returns:
+            return self.skip(operator, given, run)
+        raise Stop

@@ -2,8 +2,8 @@
 
 from autotune.search.bench import Outcome
 from autotune.search.descent import Budget
-from autotune.space.values import Point, canonical
-from autotune.store.records import CRASHES, Record
+from autotune.space.values import Data, Point, canonical
+from autotune.store.records import CRASHES, Measurement, Record
 from autotune.tuning.bound_call import BoundCall
 
 
@@ -21,8 +21,18 @@ def unspent_budget(bound: BoundCall, record: Record) -> Budget | None:
     return None if is_spent else Budget(configs, seconds)
 
 
+def lapsed(bound: BoundCall, record: Record) -> list[Measurement]:
+    """The configs that were outvoted by others which this call no longer has."""
+    return [] if bound.options.reference else record.lapsed(bound.find)
+
+
 class History:
-    def __init__(self, bound: BoundCall, record: Record) -> None:
+    def __init__(self, bound: BoundCall, record: Record, just_died: Data | None) -> None:
+        """It takes the failures that deserve another try out of the record."""
+        again = [*lapsed(bound, record), *(m for m in record.measurements if m.may_be_chance)]
+        again = [m for m in again if m.config != just_died]
+        record.measurements = [m for m in record.measurements if m not in again]
+        self.retried = {point: m for m in again if (point := bound.find(m.config))}
         self._bound = bound
         self._domain = domain = bound.domain
         self.unspent = unspent_budget(bound, record)
@@ -40,6 +50,8 @@ class History:
 
     def is_old(self, point: Point) -> bool:
         """Whether an earlier search has dealt with a point, if only by passing it over."""
+        if point in self.retried:
+            return False
         past = self.measured.get(point.text)
         if past is None:
             passed_over = (self._domain.was_in(result.space, point) for result in self._results)
@@ -57,7 +69,7 @@ class History:
 
     def is_still_best(self) -> bool:
         """Whether the latest winner is allowed, and no other allowed point is new to it."""
-        if self.latest is None or self.incumbent is None:
+        if self.latest is None or self.incumbent is None or self.retried:
             return False
         if (baseline := self._bound.baseline) and baseline.data != self.latest.baseline:
             return False

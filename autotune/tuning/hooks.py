@@ -14,33 +14,34 @@ class Hooks:
         self._pre_hook, self._post_hook = bound.options.pre_hook, bound.options.post_hook
         self._last: Candidate | None = None
 
-    def launch(self, candidate: Candidate) -> Any:
+    def launch(self, bound: BoundCall, candidate: Candidate) -> Any:
+        """`bound` is the call, perhaps with other tensors."""
         self._last = candidate
-        self._call(self._pre_hook)
+        self._call(self._pre_hook, bound)
         try:
-            result = self._bound.launch(candidate)
+            result = bound.launch(candidate)
         except Exception as error:
-            self._call(self._post_hook, exception=error)
+            self._call(self._post_hook, bound, exception=error)
             raise
-        self._call(self._post_hook, exception=None)
+        self._call(self._post_hook, bound, exception=None)
         return result
 
     def tell_failure(self, candidate: Candidate, error: Exception) -> None:
         """For a config that is known to fail, and so is never launched."""
 
         def call_both() -> None:
-            self._call(self._pre_hook)
-            self._call(self._post_hook, exception=error)
+            self._call(self._pre_hook, self._bound)
+            self._call(self._post_hook, self._bound, exception=error)
 
         if self._post_hook is not None:
             self._last = candidate
-            dry_run(self._bound, call_both)  # Nothing has saved what they may write.
+            dry_run(self._bound, call_both)  # Nothing protects what they may write.
 
-    def reset(self) -> None:
+    def reset(self, bound: BoundCall) -> None:
         """After the last trial."""
-        self._call(self._pre_hook, reset_only=True)
+        self._call(self._pre_hook, bound, reset_only=True)
 
-    def _call(self, hook: Callable[..., object] | None, **options: object) -> None:
+    def _call(self, hook: Callable[..., object] | None, bound: BoundCall, **more: object) -> None:
         if hook is not None and self._last is not None:
-            call = self._bound.call
-            hook(self._bound.tunable.hook_arguments(call.args, call.kwargs, self._last), **options)
+            call = bound.call
+            hook(bound.tunable.hook_arguments(call.args, call.kwargs, self._last), **more)

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.testing
 
-from autotune.checking.checker import RETURNED
+from autotune.checking.checker import RETURNED, Tolerance
 from autotune.errors import InputError, advise, one_line, unknown
 from autotune.fingerprint import fingerprint
 from autotune.search.descent import Budget
@@ -32,7 +32,7 @@ class Options:
     budget: Budget | None = None
     reference: Reference | None = None
     check: bool | Sequence[str] = True
-    tolerance: float | None = None
+    tolerance: Tolerance = None
     isolate: bool = False
     work: Callable[..., Work] | None = None
     baseline: Baseline | None = None
@@ -45,6 +45,8 @@ class Options:
     do_bench: Callable[..., Any] | None = None
     graph_calls: int = 0
     """If set, what is timed is the replay of a graph of this many calls."""
+    in_place: bool = False
+    """Whether trials write the call's own tensors, so that two calls can be timed on one memory."""
 
     @functools.cached_property
     def bucket_functions(self) -> dict[str, Callable[[Any], Any]]:
@@ -90,7 +92,13 @@ class Options:
     @functools.cached_property
     def check_digest(self) -> str:
         chosen = self.check if isinstance(self.check, bool) else tuple(self.check)
-        return fingerprint((self.reference, chosen, self.tolerance))
+        is_named = isinstance(self.tolerance, Mapping)
+        tolerance = (*sorted(self._tolerances.items()),) if is_named else self.tolerance
+        return fingerprint((self.reference, chosen, tolerance))
+
+    @property
+    def _tolerances(self) -> Mapping[str, float | None]:
+        return self.tolerance if isinstance(self.tolerance, Mapping) else {RETURNED: self.tolerance}
 
     def validate(self, name: str, parameters: list[str], knobs: Collection[str] | None) -> None:
         """`knobs` are the names that a config may set, if they can be known."""
@@ -116,8 +124,10 @@ class Options:
         _require("field of prune_configs_by", list(self.prune_configs_by), pruners)
         if self.budget is not None and not isinstance(self.budget, Budget):
             raise InputError("budget= takes a number of configs, or a Budget")
-        if self.tolerance is not None and not (is_number(self.tolerance) and self.tolerance >= 0):
-            raise InputError(f"tolerance= takes a relative error, not {self.tolerance!r}")
+        _require("output", list(self._tolerances), [*parameters, RETURNED])
+        for tolerance in self._tolerances.values():
+            if tolerance is not None and not (is_number(tolerance) and tolerance >= 0):
+                raise InputError(f"tolerance= takes a relative error, not {tolerance!r}")
         if self.reference is not None and self.check is False:
             raise InputError("reference= would be ignored with check=False")
         for config in [] if self.baseline is None else configs_in(self.baseline):

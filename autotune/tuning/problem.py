@@ -1,5 +1,6 @@
 """The problem that a call poses: the identity under which its results are stored."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ def problem_of(bound: BoundCall) -> Problem:
         kernel=tunable.name,
         key={name: _key_value(name, bound) for name in bound.options.key if name in call.named},
         regime=bound.domain.regime,
-        operands={name: layout_of(tensor) for name, tensor in call.tensors.items()},
+        operands=_operands(bound),
         constants=dict(_constants(bound)),
         code=tunable.code,
         check=bound.options.check_digest,
@@ -42,6 +43,16 @@ def _timer_name(bound: BoundCall) -> str:
     if bound.options.graph_calls:
         return GraphTimer.name
     return CustomTimer.name if bound.options.do_bench else bound.backend.timer_name
+
+
+def problem_with_text_of(bound: BoundCall, problem: Problem) -> Problem:
+    """As earlier releases posed it, with all the strings and keys that the arguments hold."""
+    earlier = dataclasses.replace(bound, call=dataclasses.replace(bound.call, words=None))
+    return replace(problem, operands=_operands(earlier), constants=dict(_constants(earlier)))
+
+
+def _operands(bound: BoundCall) -> dict[str, str]:
+    return {name: layout_of(tensor) for name, tensor in bound.call.tensors.items()}
 
 
 def released_problem_of(problem: Problem) -> Problem:
@@ -74,11 +85,14 @@ def _constants(bound: BoundCall) -> Iterator[tuple[str, Any]]:
         has_tensors = bool(call.tensors_of(name))
         if name in options.tuned_names or (name in options.key and not has_tensors):
             continue
+        is_compiled_in = name in bound.tunable.compiled_in
+        if call.is_data(argument) and not is_compiled_in:
+            continue
         if argument is None or (name in bound.tunable.constexprs and not has_tensors):
             yield name, encode(argument)
             continue
-        for path, value in walk(argument, name, call.names):
-            if _selects_code(value):
+        for path, value in walk(argument, name, call.names, call.words):
+            if _selects_code(value) and (is_compiled_in or not call.is_data(value)):
                 yield path, encode(value)
             elif isinstance(value, functools.partial):
                 yield path, {"function": "partial", "code": fingerprint(value)}

@@ -1,7 +1,8 @@
 """One problem's search, begun from what the store knows and saved as it goes."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,15 +12,14 @@ from msgspec import structs
 from autotune.backends.compile_pool import POOL
 from autotune.backends.triton_errors import also_tritons
 from autotune.checking.inconclusive import NAN
-from autotune.checking.judges import QUORUM
-from autotune.errors import TuningError, warn
-from autotune.search.bench import Outcome
+from autotune.errors import DeviceLost, TuningError, warn
+from autotune.search.bench import ROUND_SIZE, Outcome
 from autotune.search.descent import Budget, Descent, Round, descend
 from autotune.search.ranking import Ranker
 from autotune.search.verdict import spread
 from autotune.space.keys import WARM_STARTS
 from autotune.space.values import Point, show
-from autotune.store.records import CRASHES, Measurement, Record, Result, now
+from autotune.store.records import CRASHES, DIED, TWICE, Measurement, Record, Result, now
 from autotune.store.store import Store, winners_of
 from autotune.store.summary import Summary
 from autotune.tuning.bench import KernelBench
@@ -53,14 +53,14 @@ class Search:
         self._domain, self._options = bound.domain, bound.options
         past = Record(record.problem) if how.retune else record
         if (crashed := store.crashed_config(record.problem)) is not None:
+            known = next((m for m in record.measurements if m.config == crashed), None)
+            is_sure = known is not None and known.status == "aborted"
             for each in (record, past):
-                each.add(
-                    [Measurement(crashed, "aborted", "the process died during its first launch")]
-                )
+                each.add([Measurement(crashed, "aborted", DIED + TWICE if is_sure else DIED)])
             store.save(record)
             store.clear_crash(record.problem)
             warn(f"{record.kernel}: skipping {show(crashed)}, during which the last run died")
-        self._history = History(bound, past)
+        self._history = History(bound, past, crashed)
         self._past = past.measurements
 
     def run(self) -> None:
@@ -75,24 +75,20 @@ class Search:
         began, history, options = time.monotonic(), self._history, self._options
         if self._bound.backend.compiles:
             POOL.start()
-        bench = KernelBench(
-            self._bound,
-            self._how.recompile,
-            lambda point: self._store.launching(self._record.problem, point.data),
-        )
+        bench = KernelBench(self._bound, self._how.recompile, self._launching)
         bench.exclude(history.rejected())  # Else the start would be launched, however old.
 
         def on_sweep(outcomes: Mapping[Point, Outcome]) -> None:
             self._note(bench, outcomes)
             self._store.save(self._record)
 
-        with bench.open(options.isolate):
+        is_suspect = any(failure.reason == DIED for failure in history.retried.values())
+        with bench.open(options.isolate, is_suspect):
             _ = bench.timer  # It takes a while to make, which passes while the workers start.
             for point, too_many in self._bound.unlaunchable().items():
                 bench.trials.hooks.tell_failure(self._bound.candidate(point), too_many)
-            if options.reference is None and options.check:
-                # What was timed before is not timed again, but it votes on the new configs.
-                bench.check([*filter(None, [history.incumbent]), *history.timed[:QUORUM]])
+            voters = self._voters() if options.reference is None and options.check else []
+            bench.check(voters)
             try:
                 descent = descend(
                     self._domain,
@@ -111,8 +107,27 @@ class Search:
             except TuningError as error:
                 named = type(error)(f"{self._record.kernel}: {error}")
                 raise also_tritons(named, bench.errors()) from None
-            self._note(bench, descent.outcomes)
+            outvoted = {p: f for p in voters if (f := bench.failure(p)) and f.status == "wrong"}
+            self._note(bench, outvoted | descent.outcomes)
             return self._result(bench, descent, began)
+
+    @contextmanager
+    def _launching(self, point: Point) -> Iterator[None]:
+        try:
+            with self._store.launching(self._record.problem, point.data):
+                yield
+        except DeviceLost:  # Unlike a death, this leaves no doubt about its cause.
+            self._record.add([Measurement(point.data, "aborted", "it broke the GPU's context")])
+            self._store.save(self._record)
+            raise
+
+    def _voters(self) -> list[Point]:
+        """Configs that were timed before vote on the new ones. A list votes before any timing."""
+        history, domain = self._history, self._domain
+        earlier = [*filter(None, [history.incumbent]), *history.timed]
+        if not self._options.tries_all:
+            return earlier[:ROUND_SIZE]
+        return [*earlier, *(p for p in domain.allowed(domain.points()) if not history.is_old(p))]
 
     def _budget(self) -> Budget:
         default = self._bound.backend.default_configs if self._options.space else None
@@ -148,6 +163,7 @@ class Search:
         """The baseline's neighbourhood is searched too, if the space holds a point like it."""
         baseline = self._domain.find_all(filter(None, [self._bound.baseline_data]))
         baseline = [point for point in baseline if not self._history.is_old(point)]
+        baseline += self._history.retried
         if self._history.timed:
             return [*baseline, *self._history.contenders()[:WARM_STARTS]]
         if self._options.tries_all:
@@ -159,17 +175,24 @@ class Search:
     def _note(self, bench: KernelBench, outcomes: Mapping[Point, Outcome]) -> None:
         def measurement(point: Point) -> Measurement:
             outcome = bench.failure(point) or outcomes[point]
-            return Measurement(
+            found = Measurement(
                 point.data,
                 outcome.status,
-                outcome.reason,
+                self._bound.call.redacted(outcome.reason),
                 [float(f"{sample:.6g}") for sample in outcome.samples],
                 outcome.same_as.data if outcome.same_as else None,
                 outcomes[point].figures,
                 self._bound.is_outside(point),
             )
+            is_again = found.may_be_chance and point in self._history.retried
+            return structs.replace(found, reason=found.reason + TWICE) if is_again else found
 
+        # Later votes may have cleared a config that was never timed.
+        cleared = [p.data for p in outcomes if not outcomes[p].ok and not bench.failure(p)]
         self._record.add(map(measurement, outcomes))
+        self._record.measurements = [
+            m for m in self._record.measurements if m.config not in cleared
+        ]
 
     def _result(self, bench: KernelBench, descent: Descent, began: float) -> Result:
         best, builds = descent.best, bench.builder.builds
@@ -200,7 +223,7 @@ class Search:
             flaws=bench.trials.flaws(builds[best]),
             seconds=round(time.monotonic() - began + (earlier.seconds if earlier else 0), 2),
             date=now(),
-            notes=notes,
+            notes=[*map(self._bound.call.redacted, notes)],
             inert_knobs=bench.builder.inert_knobs(),
             trajectory=[*(earlier.trajectory if earlier else ()), *descent.rounds],
             space=self._domain.outline(),
@@ -209,4 +232,5 @@ class Search:
             software={name: str(version) for name, version in versions.items() if version},
             baseline=self._bound.baseline_data,
             against="baseline" if baseline and not has_failed else "start",
+            checked=[*builds[best].trace.digests(self._bound, best)],
         )

@@ -3,6 +3,9 @@
 import copy
 import functools
 import inspect
+import itertools
+import re
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -15,8 +18,8 @@ import triton
 from autotune.backends import triton_api
 from autotune.checking.arguments import tensor_of, tensors_in, walk
 from autotune.errors import InputError
-from autotune.fingerprint import deep_fingerprint, fingerprint
-from autotune.members import Names
+from autotune.fingerprint import Code, deep_fingerprint, definition, dotted_names, fingerprint
+from autotune.members import Names, is_library
 from autotune.space.listing import CONFIG_FIELDS
 from autotune.space.values import encode
 from autotune.targets import KNOBS, Target
@@ -24,6 +27,9 @@ from autotune.tuning.options import Options
 
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
 """Takes a call's positional arguments, its keyword arguments and its grid."""
+
+_OUR_NEEDS = ("chardet", "cloudpickle", "filelock", "msgspec", "threadpoolctl")
+"""The libraries that tuning a kernel calls, besides torch, Triton and numpy."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +41,31 @@ class Call:
     """Every argument by name, defaults included."""
     names: Names
     """Those that the tuned code uses, and so the attributes that it can read."""
+    words: Names | None = None
+    """The text that is written in the tuned code. Other text is data, and is not stored."""
 
     @cached_property
     def values(self) -> dict[str, Any]:
         """The arguments and all that they hold, by paths such as `xs[0]`."""
-        return dict(pair for n, value in self.named.items() for pair in walk(value, n, self.names))
+        walks = (walk(value, name, self.names, self.words) for name, value in self.named.items())
+        return dict(itertools.chain(*walks))
+
+    def stored_path(self, path: str) -> str:
+        """What `values` calls a path that spells out its keys."""
+        return dict(zip(replace(self, words=None).values, self.values, strict=False)).get(
+            path, path
+        )
+
+    def is_data(self, value: Any) -> bool:
+        return isinstance(value, str) and self.words is not None and value not in self.words
+
+    def redacted(self, message: str) -> str:
+        """Without the caller's text, which an error of the tuned code may quote."""
+        for text in filter(self.is_data, self.values.values()):
+            message = (
+                re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "...", message) if text else message
+            )
+        return message
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -72,6 +98,12 @@ def changed(config: triton.Config, **fields: Any) -> triton.Config:
     return twin
 
 
+@functools.lru_cache(maxsize=1024)
+def constexprs_of(function: Callable[..., Any]) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters
+    return frozenset(n for n, p in parameters.items() if "constexpr" in str(p.annotation))
+
+
 class Tunable(ABC):
     """A kernel or a function, with the decorator's options."""
 
@@ -90,10 +122,12 @@ class Tunable(ABC):
         self.fn = fn
         self.function = function
         self.name: str = function.__name__
+        self.repeated_actions: set[tuple[int, ...]] = set()
+        """The sequences of launches and operations that its host code makes on every run."""
         parameters = inspect.signature(function).parameters
         self.parameters = list(parameters)
         self.defaults = {n: p.default for n, p in parameters.items() if p.default is not p.empty}
-        self.constexprs = {n for n, p in parameters.items() if "constexpr" in str(p.annotation)}
+        self.constexprs = constexprs_of(function)
 
     def with_options(self, **changes: Any) -> "Tunable":
         twin = copy.copy(self)
@@ -102,7 +136,7 @@ class Tunable(ABC):
         return twin
 
     @cached_property
-    def _code_and_names(self) -> tuple[str, Names]:
+    def _code(self) -> Code:
         """Read at the first call, when the helpers below the kernel have been defined."""
         return deep_fingerprint(self.fn)
 
@@ -113,12 +147,22 @@ class Tunable(ABC):
 
     @property
     def code(self) -> str:
-        return self._code_and_names[0]
+        return self._code.digest
+
+    @property
+    def caches(self) -> list[Any]:
+        """The functions under `lru_cache` that its code reaches."""
+        return self._code.caches
 
     @property
     def names(self) -> Names:
         """A kernel reads no object's attributes. Only host code can."""
-        return self._code_and_names[1] if self.has_host_code else frozenset()
+        return self._code.names if self.has_host_code else frozenset()
+
+    @property
+    def compiled_in(self) -> Collection[str]:
+        """The parameters whose strings become part of the code, and so are no data."""
+        return self.constexprs
 
     @property
     def has_host_code(self) -> bool:
@@ -128,7 +172,17 @@ class Tunable(ABC):
         if len(args) > len(self.parameters):
             raise TypeError(f"{self.name} takes {len(self.parameters)} arguments, not {len(args)}")
         named = self.defaults | dict(zip(self.parameters, args, strict=False)) | kwargs
-        return Call(args, kwargs, grid, named, self.names)
+        return Call(args, kwargs, grid, named, self.names, self._code.words)
+
+    def must_raise(self, error: Exception) -> bool:
+        """Whether the program's own code raised it, where Triton's tuner would pass it on."""
+        if not self.is_adopted or isinstance(error, triton.TritonError | torch.OutOfMemoryError):
+            return False
+        for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
+            package = str(frame.f_globals.get("__name__", "autotune")).partition(".")[0]
+            if package == "autotune" or not (is_library(package) or package in _OUR_NEEDS):
+                return package != "autotune"
+        return False
 
     def configs_for(self, call: Call) -> list[triton.Config]:
         return [self.as_called(config, call) for config in self.options.configs]
@@ -204,6 +258,13 @@ class Kernel(Tunable):
         positional = self.parameters[: self.function.__code__.co_argcount]
         self._positional = {*positional} - compiler_options - {*self.heuristics}
         options.validate(self.name, self.parameters, self.knobs)
+
+    @cached_property
+    def compiled_in(self) -> Collection[str]:
+        tree = definition(self.function, getattr(self.kernel, "src", None))
+        if tree is None or self.has_host_code:
+            return self.parameters
+        return {name for name, *_ in dotted_names(tree)}
 
     @property
     def _has_hooks(self) -> bool:

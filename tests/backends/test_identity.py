@@ -94,7 +94,7 @@ def test_a_table_of_the_first_release_keeps_serving(monkeypatch, cli, switch):
         monkeypatch.setenv("AUTOTUNE_FROZEN", frozen)
         assert launch() == 64
     monkeypatch.setenv("AUTOTUNE_RETUNE", "1")
-    monkeypatch.setattr("autotune.runtime.tuner._PROCESS_BEGAN", now())
+    monkeypatch.setattr("autotune.runtime.lookup.PROCESS_BEGAN", now())
     assert launch() == 32
 
 

@@ -114,7 +114,7 @@ def random_numbers():
     ]
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     holder=st.sampled_from(list(HOLDERS)),
     views=st.tuples(

@@ -26,6 +26,11 @@ def test_nan_and_infinity_match_only_themselves():
     assert all(wrong(values, values.roll(shift)) == 4 for shift in (1, 2, 3))
 
 
+def test_an_output_may_overflow_where_its_reference_is_too_large_for_it():
+    overflowed = torch.tensor([torch.inf], dtype=torch.float16)
+    assert [wrong(overflowed, torch.tensor([value])) for value in (7e4, 6e4, -7e4)] == [0, 1, 1]
+
+
 def test_a_few_huge_values_do_not_hide_errors_in_the_rest():
     expected = torch.ones(1000).index_fill(0, torch.arange(10), -1e30)
     assert wrong(expected + 0.1, expected) == 990

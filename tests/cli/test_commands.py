@@ -162,7 +162,7 @@ def test_a_users_kernel_is_tuned_then_stored_then_retuned(cli, monkeypatch):
     assert first["source"] == ("device" if DEVICE == "cuda" else "interpreted")
     assert (first["library"] is not None) == (first["gbps"] is not None) == (DEVICE == "cuda")
     assert cli.json("tune", "mine.py:run", "n=100") == [first | {"raced": False}]
-    monkeypatch.setattr("autotune.runtime.tuner._PROCESS_BEGAN", now())
+    monkeypatch.setattr("autotune.runtime.lookup.PROCESS_BEGAN", now())
     out, err = cli("tune", "mine.py:run", "n=100", "--retune")
     assert "tried" in err and "stored" not in out
     assert ("INTERPRETED" in out) == (DEVICE == "cpu")

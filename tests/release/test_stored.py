@@ -172,7 +172,7 @@ def test_a_winner_stored_under_a_less_exact_identity_serves_where_it_passes(inst
     install("cpu_shallow")
     assert deeper_program.run(Plan.TILED, do_bench=pytest.fail) == 16
     monkeypatch.setenv("AUTOTUNE_FROZEN", "0")
-    with pytest.warns(AutotuneWarning, match="1 wrong config"):
+    with pytest.warns(AutotuneWarning, match="winner BLOCK=16 .* fails"):
         assert deeper_program.run(Plan.WHOLE, do_bench=lambda run, quantiles: 1) == 128
     assert deeper_program.run(Plan.TILED, do_bench=pytest.fail) == 16
 

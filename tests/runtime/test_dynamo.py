@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 import triton
@@ -119,6 +122,58 @@ def test_a_tuned_function_joins_one_dynamic_graph_with_its_writes_and_results():
         )
         torch.testing.assert_close(out, 2 * x + 2)
     assert both.best_config.kwargs["BLOCK"] == 32 and counter.frame_count == 1
+
+
+def test_inductor_compiles_functions_that_return_tensors_with_and_without_writing():
+    @tuned
+    def new(x, config):
+        return doubling(x, torch.empty_like(x), config)
+
+    @tuned
+    def both(x, out, config):
+        return doubling(doubling(x, out, config), torch.empty_like(x), config)
+
+    x, out = torch.rand(40, device=DEVICE), torch.zeros(40, device=DEVICE)
+    model = torch.compile(lambda x, out: both(new(x), out), fullgraph=True)
+    torch.testing.assert_close((model(x, out), out), (8 * x, 4 * x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("what", ["kernel", "function", "matmul"])
+def test_an_untuned_key_is_tuned_under_cuda_graphs(what):
+    kernel = autotune(blocks(64, 128, 256), ["n"], reference=lambda x: {"y": 2 * x})(double)
+    function = autotune(blocks(64, 128, 256))(doubling)
+    twice = 2 * torch.eye(64, dtype=torch.float16, device="cuda")
+
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def model(x):
+        x, y = x + 1, torch.empty_like(x)
+        if what == "kernel":
+            kernel[over(x.numel())](x, y, x.numel())
+        return (
+            matmul(x, twice) if what == "matmul" else function(x, y) if what == "function" else y
+        ) - 2
+
+    for rows in (16, 16, 16, 40, 40, 40):
+        x = torch.randint(9, (rows, 64), device="cuda").half()
+        torch.testing.assert_close(model(x), 2 * x)
+    assert stored()
+
+
+def test_a_compiled_call_frees_its_buffers_at_once(request):
+    kernel, seen = autotune(blocks(16, 32), **Clock().options)(double), []
+    kernel.configs[1].pre_hook = lambda arguments: seen.append(weakref.ref(arguments["x"]))
+
+    @torch.compile(backend=BACKEND, fullgraph=True)
+    def model(x):
+        kernel[over(40)](x + 1, y := torch.empty_like(x), 40)
+        return y + 1
+
+    model(x := torch.ones(40, device=DEVICE))
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    values = model(x).unique().tolist()  # Inductor may reuse the buffer for the result.
+    assert values == [5] and seen[-1]() is None
 
 
 OUTSIDE = torch.ones(40, device=DEVICE)

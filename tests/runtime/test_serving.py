@@ -84,6 +84,16 @@ def test_a_bucket_is_split_where_one_config_cannot_serve_it():
     assert [loss(n, launch(later, n)) for n in (one_more, full)] == [1, 1]
 
 
+@pytest.mark.filterwarnings("ignore:.*has no stored winner")
+def test_a_prediction_is_what_a_frozen_call_launches_in_a_split_bucket(monkeypatch):
+    full, kernel = 256 * CUS, tuned(waves(), buckets={"n": "pow2"})
+    assert launch(kernel, full) != launch(kernel, full + 16)
+    monkeypatch.setenv("AUTOTUNE_FROZEN", "1")
+    later = tuned(Clock(None), buckets={"n": "pow2"})
+    for n in (full, full + 16, 2**17, 2**16 + 16, 2**12):
+        assert predict(later, n).kwargs["BLOCK"] == launch(later, n)
+
+
 def test_however_sizes_vary_a_bucket_is_tuned_a_few_times():
     kernel = tuned(clock := waves(), buckets={"n": [2**20]})
     losses = [loss(n, launch(kernel, n)) for n in range(2**14, 2**19, 16 * 1171)]

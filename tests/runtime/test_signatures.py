@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.runtime import signatures
-from autotune.runtime.signatures import Signatures
+from autotune.runtime.signatures import MAGNITUDE, Detail, Signatures
 
 SQUARE = torch.ones(4, 4)
 # A kernel could tell any two of these apart, and so could a key.
@@ -28,7 +28,7 @@ def sign(signer, positional, keywords):
 
 @given(st.lists(calls, max_size=8))
 def test_calls_that_differ_never_share_a_signature_and_repeats_come_to(sequence):
-    signer = Signatures("abcd", exact={*"abcd", "it's {}"}, geometry=False)
+    signer = Signatures("abcd", Detail({*"abcd", "it's {}"}, MAGNITUDE, False))
     first, second, third = ([sign(signer, *call) for call in sequence] for _ in range(3))
     assert second == third
     signed = zip(first + second, 2 * sequence, strict=True)
@@ -48,12 +48,12 @@ def test_calls_that_differ_never_share_a_signature_and_repeats_come_to(sequence)
     ],
 )
 def test_outside_the_key_only_what_a_kernel_is_told_counts(one, other, is_same_launch):
-    signer = Signatures(["x"], exact=(), geometry=False)
+    signer = Signatures(["x"], Detail(set(), MAGNITUDE, False))
     assert (signer.sign((one,), {}) == signer.sign((other,), {})) == is_same_launch
 
 
 def test_host_code_can_tell_layouts_apart():
-    signer = Signatures(["x"], exact=(), geometry=True)
+    signer = Signatures(["x"], Detail(set(), MAGNITUDE, True))
     assert signer.sign((SQUARE,), {}) != signer.sign((SQUARE.T,), {})
 
 
@@ -63,13 +63,13 @@ def test_gpus_of_different_models_are_told_apart(monkeypatch):
             return int(self[0])
 
     monkeypatch.setattr(signatures, "has_mixed_gpus", lambda: True)
-    signer = Signatures(["x"], exact=(), geometry=False)
+    signer = Signatures(["x"], Detail(set(), MAGNITUDE, False))
     signed = [signer.sign((torch.tensor([i]).as_subclass(OnPretendedGpu),), {}) for i in (0, 1, 0)]
     assert signed[0] == signed[2] != signed[1]
 
 
 def test_endless_call_sites_are_forgotten():
-    signer = Signatures([], exact=(), geometry=False)
+    signer = Signatures([], Detail(set(), MAGNITUDE, False))
     before = signer.sign((), {"first": 1})
     for index in range(signatures.MAX_CALL_SITES):
         signer.sign((), {f"option_{index}": 1})

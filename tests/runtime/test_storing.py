@@ -3,6 +3,7 @@
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,7 +80,7 @@ def test_retune_tunes_each_key_once_and_retries_failures(monkeypatch):
     assert run_double(autotune(configs, **Clock().options)(double)) == 32
 
     monkeypatch.setenv("AUTOTUNE_RETUNE", "1")
-    monkeypatch.setattr("autotune.runtime.tuner._PROCESS_BEGAN", now())
+    monkeypatch.setattr("autotune.runtime.lookup.PROCESS_BEGAN", now())
     kernel = autotune(configs, **(clock := Clock()).options)(double)
     assert [run_double(kernel, n) for n in (100, 101)] == [64, 64]
     assert clock.values() == {16, 32, 64} and clock.values("n") == {100}
@@ -161,13 +162,13 @@ SCRIPT = """
     from tests.toys import blocks, double, run_double
 
     def die(arguments):
-        if INTERCEPTOR.get() is None:  # It is no dry run.
+        if INTERCEPTOR.get() is None and "spared" not in sys.argv:  # It is no dry run.
             os.kill(os.getpid(), signal.SIGKILL)
 
     deadly = [triton.Config({"BLOCK": 128}, pre_hook=die)] if "deadly" in sys.argv else []
-    luck = {block: random.uniform(1, 9) for block in (8, 16, 32, 64)}
+    luck = {block: random.uniform(1, 9) for block in (8, 16, 32, 64)} | {128: 0.1}
     clock = Clock(lambda arguments: luck[arguments["BLOCK"]])
-    kernel = autotune(deadly + blocks(*luck), ["n"], **clock.options)(double)
+    kernel = autotune(deadly + blocks(8, 16, 32, 64), ["n"], **clock.options)(double)
     print(run_double(kernel), bool(clock.timed))
 """
 
@@ -179,8 +180,66 @@ def test_processes_that_share_a_store_tune_once_and_agree(tmp_path):
     assert sorted(timed for _, timed in answers) == ["False", "False", "True"]
 
 
-def test_the_next_run_skips_and_names_the_config_that_killed_the_last(tmp_path):
+@pytest.mark.parametrize("is_innocent", [True, False])
+def test_a_config_during_which_a_run_died_is_skipped_and_then_gets_one_more_try(
+    tmp_path, is_innocent
+):
     script = write(tmp_path / "run.py", SCRIPT)
     run_python(script, "deadly", status=-signal.SIGKILL)
     assert "skipping BLOCK=128" in run_python(script, "deadly").stderr
-    assert [m.status for m in stored()[0].measurements if m.config["BLOCK"] == 128] == ["aborted"]
+    if is_innocent:
+        assert run_python(script, "deadly", "spared").stdout == "128 True\n"
+    else:
+        run_python(script, "deadly", status=-signal.SIGKILL)
+        assert "skipping BLOCK=128" in run_python(script, "deadly").stderr
+        assert run_python(script, "deadly").stdout.endswith(" False\n")
+
+
+@pytest.mark.parametrize(
+    ("error", "is_forgiven_twice"),
+    [
+        (OSError(28, "No space left on device"), True),
+        (torch.OutOfMemoryError("out of memory"), False),
+    ],
+)
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_fault_of_the_machine_is_not_held_against_a_config(
+    error, is_forgiven_twice, failures, monkeypatch
+):
+    faults, winners = [], []
+
+    def fail_on_a_bad_day(arguments):
+        for fault in faults:
+            raise fault
+
+    configs = [*blocks(16, 32), triton.Config({"BLOCK": 64}, pre_hook=fail_on_a_bad_day)]
+    monkeypatch.setattr("autotune.runtime.lookup.PROCESS_BEGAN", "9999")  # Each day is a process.
+    for day in range(3):
+        faults[:] = [error] if day < failures else []
+        winners.append(run_double(autotune(configs, **Clock().options)(double)))
+    assert winners == [32] * failures + [64 if failures == 1 or is_forgiven_twice else 32] * (
+        3 - failures
+    )
+
+
+@triton.jit
+def tagged(x, y, n, TAG: tl.constexpr, BLOCK: tl.constexpr):
+    double(x, y, n, BLOCK, "")
+
+
+def test_no_text_from_the_callers_data_is_stored(cli, store_folder):
+    @autotune(blocks(16, 32, 64), **(clock := Clock()).options)
+    def layer(prompt, batch, by_request, config):
+        if config.kwargs["BLOCK"] == 16:
+            raise ValueError(f"cannot take {prompt}")
+        return (batch["x"] + sum(by_request.values())) * (batch["mode"] == "exact")
+
+    x = torch.ones(4, device=DEVICE)
+    for secret in ("a private prompt", "another private prompt"):
+        clock.timed.clear()
+        layer(secret, {"x": x, "mode": "exact", "tokens": [secret]}, {"private id": x})
+    assert not clock.timed and stored()[0].problem.constants == {"batch[mode]": "exact"}
+    autotune(blocks(16, 32), **clock.options)(tagged)[over(4)](x, x.clone(), 4, "a private tag")
+    cli("cache", "export", "table.json"), cli("report")
+    files = [*store_folder.rglob("*.json"), Path("table.json"), Path("report.html")]
+    assert not any("private" in file.read_text() for file in files)

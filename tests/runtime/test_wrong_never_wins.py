@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from autotune import AutotuneWarning, autotune
 from autotune.errors import TuningError
-from autotune.runtime import recheck
+from autotune.runtime import checks
 from autotune.store.records import Measurement
 from autotune.store.store import Store, winners_of
 from autotune.store.table import read_table
@@ -84,8 +84,8 @@ def test_an_inconclusive_winner_is_checked_on_the_next_call_that_can(
 
 def test_an_input_that_stays_zero_is_looked_at_ever_more_seldom(monkeypatch):
     looks = []
-    monkeypatch.setattr(recheck, "EVERY_CALL_UNTIL", 4)
-    monkeypatch.setattr(recheck, "flaw_of", lambda tensor: looks.append(1) or "is all zeros")
+    monkeypatch.setattr(checks, "EVERY_CALL_UNTIL", 4)
+    monkeypatch.setattr(checks, "flaw_of", lambda tensor: looks.append(1) or "is all zeros")
 
     @autotune(blocks(16, 32), **Clock().options)
     def biased(x, bias, config):
@@ -213,7 +213,7 @@ def test_an_argument_that_selects_code_has_its_own_record(selector):
 def test_numbers_and_attributes_that_are_never_read_share_a_record():
     @autotune(blocks(16, 32), **Clock().options)
     def function(x, sizes, settings, config):
-        return x * sizes[0] * len(settings.plan)
+        return x * sizes[0] * (settings.plan == "TILED")
 
     for number in (1, 2, 300):
         function(torch.ones(4, device=DEVICE), [number], Settings("TILED", f"request {number}"))
