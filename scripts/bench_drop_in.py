@@ -7,10 +7,12 @@ Each tuner runs in a process of its own, with nothing compiled. Run as
 import functools
 import itertools
 import json
+import random
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from operator import truediv
 from typing import Any
 
@@ -18,9 +20,10 @@ import torch
 import triton
 import triton.language as tl
 
-from autotune import autotune, current_target
+from autotune import autotune, current_target, patch_triton
 from autotune.backends.current import current_backend
 from autotune.backends.timing import Arm
+from autotune.errors import without_advice
 from autotune.search.verdict import judge
 from scripts.fresh import run_fresh
 
@@ -32,7 +35,7 @@ CONFIGS = [
     )
 ]
 LISTS = {"72": CONFIGS, "4": CONFIGS[36:40]}
-HOST_ROUNDS = 200
+HOST_ROUNDS, LAUNCHES = 200, 200
 TUNERS = {"triton": triton.autotune, "ours": autotune}
 
 
@@ -103,30 +106,40 @@ def compare_tuning(configs: str) -> None:
         )
 
 
-def compare_host_time(warps: int, stages: int) -> None:
-    grid, arguments = operands(64, 64, 64)  # So small that the GPU never holds the host up.
-    # Whichever of the two wins, all three launch with the same options.
+def compare_host_time(warps: int, stages: int, lengths_change: bool) -> None:
+    """With `lengths_change`, M is outside the key, and each launch has another M than the last."""
+    grid, (a, b, c, M, *rest) = operands(256, 64, 64)  # The GPU never holds the host up.
+    rows = (
+        random.Random(0).choices(range(1, M + 1), k=LAUNCHES) if lengths_change else [M] * LAUNCHES
+    )
+    calls = [(a[:count], b, c[:count], count, *rest) for count in rows]
+    # Whichever of the two wins, all launch with the same options.
     configs = [triton.Config({"BM": 128, "BN": 128, "BK": k}, warps, stages) for k in (32, 64)]
-    kernels = {name: tuner(configs, key=["M", "N", "K"])(matmul) for name, tuner in TUNERS.items()}
+    tuners = TUNERS | {"patched": triton.autotune}
+    kernels = {name: tuner(configs, key=["N", "K"])(matmul) for name, tuner in tuners.items()}
     kernels["bare"] = matmul
     samples: dict[str, list[float]] = {name: [] for name in kernels}
     for _, (name, kernel) in itertools.product(range(1 + HOST_ROUNDS), kernels.items()):
         config = configs[0].all_kwargs() if kernel is matmul else {}
-        began = time.perf_counter()
-        for _ in range(200):
-            kernel[grid](*arguments, **config)
-        samples[name].append((time.perf_counter() - began) / 200 * 1e6)
+        with patch_triton() if name == "patched" else nullcontext(), without_advice():
+            kernel[grid](*calls[0], **config)
+            began = time.perf_counter()
+            for arguments in calls:
+                kernel[grid](*arguments, **config)
+            samples[name].append((time.perf_counter() - began) / LAUNCHES * 1e6)
         torch.cuda.synchronize()
-    us = {name: statistics.median(times[1:]) for name, times in samples.items()}
-    low, ratio, high = statistics.quantiles(
-        map(truediv, samples["ours"][1:], samples["triton"][1:])
-    )
+    theirs = samples.pop("triton")[1:]
     print(
-        f"host time with {warps} warps and {stages} stages: {us['ours']:.1f} us against "
-        f"{us['triton']:.1f} us, {ratio:.3f}x (quartiles {low:.3f} and {high:.3f}); "
-        f"the bare jit function takes {us['bare']:.1f} us",
-        flush=True,
+        f"host time with {warps} warps, {stages} stages and "
+        f"{'changing' if lengths_change else 'fixed'} lengths: "
+        f"Triton's tuner takes {statistics.median(theirs):.1f} us"
     )
+    for name, (_, *times) in samples.items():
+        low, ratio, high = statistics.quantiles(map(truediv, times, theirs))
+        us = statistics.median(times)
+        print(
+            f"  {name}: {us:.1f} us, {ratio:.2f}x (quartiles {low:.2f} and {high:.2f})", flush=True
+        )
 
 
 if __name__ == "__main__":
@@ -136,5 +149,6 @@ if __name__ == "__main__":
         print(f"{current_target().name}, Triton {triton.__version__}")
         for name in LISTS:
             compare_tuning(name)
-        compare_host_time(warps=4, stages=3)  # Triton's defaults, which a launch can leave out.
-        compare_host_time(warps=8, stages=4)
+        # 4 warps and 3 stages are Triton's defaults, which a launch can leave out.
+        for options, change in itertools.product([(4, 3), (8, 4)], [False, True]):
+            compare_host_time(*options, lengths_change=change)
