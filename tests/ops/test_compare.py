@@ -27,7 +27,7 @@ OWN_KERNEL = """
 
 
 def comparison(count=1, **times):
-    wobble = [1, 1.004, 0.997, 1.002, 0.999, 1.001, 0.996]
+    wobble = [1, 1.004, 0.997, 1.002, 0.999, 1.001, 0.996, 1.003, 0.998]
     arms = [Timing(name, tuple(us * w for w in wobble)) for name, us in times.items()]
     return StoredComparison(count=count, setup=None, arms=arms)
 
