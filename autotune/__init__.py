@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autotune.authoring.diff import diff
-    from autotune.authoring.explain import explain
-    from autotune.authoring.recheck import recheck
-    from autotune.backends.current import current_target
+    from autotune.device.gpu import current_target
     from autotune.errors import AutotuneError, AutotuneWarning
+    from autotune.jobs.diff import diff
+    from autotune.jobs.explain import explain
+    from autotune.jobs.recheck import recheck
     from autotune.runtime.decorator import autotune
     from autotune.runtime.patch import patch_triton
     from autotune.search.descent import Budget
@@ -39,11 +39,11 @@ _HOMES = {
     "Space": "space.space",
     "Work": "targets",
     "autotune": "runtime.decorator",
-    "current_target": "backends.current",
-    "diff": "authoring.diff",
-    "explain": "authoring.explain",
+    "current_target": "device.gpu",
+    "diff": "jobs.diff",
+    "explain": "jobs.explain",
     "patch_triton": "runtime.patch",
-    "recheck": "authoring.recheck",
+    "recheck": "jobs.recheck",
 }
 
 

@@ -1,10 +1,17 @@
-"""What each GPU allows: shared memory, wave size, last-level cache, peak rates and knobs."""
+"""This machine's ROCm installation, asked without loading it.
 
+What each GPU allows: shared memory, wave size, last-level cache, peak rates and knobs.
+"""
+
+import os
 import re
+import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError, unknown
+from autotune.programs import run_tool
 
 KIB, MIB = 2**10, 2**20
 MAX_THREADS = 1024
@@ -133,3 +140,37 @@ def family_of(arch: str) -> Target:
     relatives = {"sm_": "sm_89", "gfx9": "gfx90a", "gfx125": "gfx1250", "gfx12": "gfx1201"}
     relative = next((r for prefix, r in relatives.items() if arch.startswith(prefix)), "gfx1100")
     return replace(TARGETS[relative], arch=arch, peak_tflops=float("inf"), peak_tbps=float("inf"))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: str
+    name: str
+    cu_count: int
+    """Of one partition, if the part is divided."""
+
+
+def find_program(name: str) -> str | None:
+    home = Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+    return shutil.which(name) or shutil.which(name, path=home / "bin")
+
+
+def visible_gpus() -> list[Gpu]:
+    """The GPUs as HIP numbers them. Empty if `rocminfo` is missing."""
+    program = find_program("rocminfo")
+    agents = re.split(r"(?m)^Agent \d+", run_tool([program], 30).output) if program else []
+    gpus = []
+    for agent in agents:
+        facts = dict(reversed(re.findall(r"(?m)^ *([A-Za-z ]+): +(.*?) *$", agent)))
+        if facts.get("Name", "").startswith("gfx") and facts.get("Compute Unit", "").isdigit():
+            name, cu_count = facts.get("Marketing Name", ""), int(facts["Compute Unit"])
+            gpus.append(Gpu(facts["Name"], name, cu_count))
+    # rocminfo honours ROCR_VISIBLE_DEVICES, and HIP then chooses among what is left.
+    chosen = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES") or ""
+    if re.fullmatch(r"\d+(,\d+)*", chosen):
+        return [gpus[number] for number in map(int, chosen.split(",")) if number < len(gpus)]
+    return gpus
+
+
+def gpu_at(device: int) -> Gpu | None:
+    return next(iter(visible_gpus()[device : device + 1]), None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from autotune.backends.current import current_target
+from autotune.device.gpu import current_target
 from autotune.errors import InputError
 from autotune.kernels.block_kernels import block_scaled_gemm
 from autotune.kernels.gemm import DTYPES

@@ -7,7 +7,7 @@ import triton
 from torch.compiler import is_dynamo_compiling
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from autotune.backends.current import current_target
+from autotune.device.gpu import current_target
 from autotune.errors import InputError
 from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm
 from autotune.kernels.product import Product as Product

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from autotune.backends.current import current_target
+from autotune.device.gpu import current_target
 from autotune.kernels.gemm_kernels import sum_splits
 from autotune.space.keys import cdiv, next_pow2
 

@@ -6,7 +6,7 @@ import torch
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from autotune.backends.current import current_target
+from autotune.device.gpu import current_target
 from autotune.errors import InputError
 from autotune.kernels.product import Product, admits_next, as_rows, launch_sum, split_steps
 from autotune.kernels.warpgroup_kernel import Plan, warpgroup_gemm

@@ -23,9 +23,9 @@ from functools import cache, partial
 from pathlib import Path
 
 import autotune
-from autotune.authoring.results import Diff
-from autotune.backends.helpers import start_helpers
 from autotune.cli.main import build_app
+from autotune.device.fork_server import start_helpers
+from autotune.jobs.results import Diff
 
 BEGAN = time.perf_counter()
 LOSS, REGRESSION = 0.05, 0.15

@@ -7,8 +7,8 @@ import statistics
 import sys
 from importlib import import_module
 
-from autotune.inputs.arguments import shapes_from
-from autotune.ops.block_gemm import BlockMatmul
+from autotune.inputs.reading import shapes_from
+from autotune.ops.gemms import BlockMatmul
 from scripts.bench_gemm import replayed_speedup
 
 

@@ -21,8 +21,8 @@ import triton
 import triton.language as tl
 
 from autotune import autotune, current_target, patch_triton
-from autotune.backends.current import current_backend
-from autotune.backends.timing import Arm
+from autotune.device.gpu import current_backend
+from autotune.device.timing import Arm
 from autotune.errors import without_advice
 from autotune.search.verdict import judge
 from scripts.fresh import run_fresh

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from autotune.backends.current import current_backend
-from autotune.backends.timing import GRAPH_CALL, Arm
+from autotune.device.gpu import current_backend
+from autotune.device.timing import GRAPH_CALL, Arm
 from autotune.kernels.gemm import matmul
 from autotune.ops.operation import operations
 from autotune.search.verdict import judge

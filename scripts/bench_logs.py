@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 
-from autotune.inputs.bench_commands import PROGRAM, arguments_of
+from autotune.inputs.bench_text import PROGRAM, arguments_of
 from autotune.inputs.gemm import torch_gemm
 from scripts.fresh import run_fresh
 

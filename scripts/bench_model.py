@@ -22,10 +22,10 @@ from pathlib import Path
 import torch
 from triton.runtime.errors import OutOfResources
 
-from autotune.backends.compile_pool import POOL
-from autotune.backends.current import current_backend
-from autotune.ops.experts import random_routing
-from autotune.servers.kernel import ServerKernel
+from autotune.device.compile import POOL
+from autotune.device.gpu import current_backend
+from autotune.ops.moe import random_routing
+from autotune.servers.adapters import ServerKernel
 from autotune.servers.layers import Experts, Layer
 from autotune.servers.listing import wanted_for_model
 from autotune.servers.tables import Entry, Nearest, Table, TableFile

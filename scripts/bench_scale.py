@@ -15,8 +15,7 @@ from statistics import median
 
 import triton
 
-from autotune.runtime.decorator import autotune
-from autotune.runtime.tuned import TunedFunction
+from autotune.runtime.decorator import TunedFunction, autotune
 from autotune.space.space import Space
 from scripts.fresh import CHECKOUT
 

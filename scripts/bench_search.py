@@ -15,8 +15,7 @@ from itertools import product
 from pathlib import Path
 
 from autotune.search.descent import DEFAULT_CONFIGS, Budget
-from autotune.search.landscape import Landscape, Timings, read_landscape
-from autotune.search.replay import Replay, Replayer
+from autotune.search.replay import Landscape, Replay, Replayer, Timings, read_landscape
 
 WITH_HISTORY = 30
 

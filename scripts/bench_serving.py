@@ -23,9 +23,9 @@ import torch
 import triton
 
 from autotune import autotune
-from autotune.backends.current import current_backend
-from autotune.backends.timing import Arm
-from autotune.inputs.arguments import shapes_from
+from autotune.device.gpu import current_backend
+from autotune.device.timing import Arm
+from autotune.inputs.reading import shapes_from
 from autotune.kernels import gemm
 from autotune.kernels.gemm_launch import is_describable, work
 

@@ -8,11 +8,11 @@ from collections import Counter
 
 import torch
 
-from autotune.backends.current import current_backend, current_target
-from autotune.backends.timing import Arm, Timer
+from autotune.device.gpu import current_backend, current_target
+from autotune.device.timing import Arm, Timer
 from autotune.kernels.gemm import SPACE, gemm
 from autotune.search.verdict import Gain, judge
-from autotune.space.listing import to_config
+from autotune.space.domain import to_config
 
 TRIALS = 100
 SLOWDOWN = 1.05

@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune.files.writing import write_atomically
-from autotune.hipblaslt.library import Library
-from autotune.hipblaslt.race import Race, Solution
+from autotune.amd.hipblaslt import Library
+from autotune.amd.race import Race, Solution
+from autotune.files import write_atomically
 from autotune.store.records import Measurement, Problem, Record, Result
-from autotune.store.store import Store
-from autotune.store.table import table_text
+from autotune.store.store import Store, table_text
 
 CHECKOUT = Path(__file__).parents[1]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.doctor import builds
+from autotune.cli import doctor as builds
 from autotune.store.store import Store
 from tests.support import a_problem, a_record, write
 

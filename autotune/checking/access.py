@@ -16,8 +16,7 @@ from typing import Any
 
 import triton.language as tl
 
-from autotune.fingerprint import definition, scope_of
-from autotune.members import is_library
+from autotune.fingerprint import definition, is_library, scope_of
 
 Origins = frozenset[str]
 """The parameters that a value may have been computed from."""

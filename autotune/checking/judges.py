@@ -9,13 +9,11 @@ from typing import Protocol
 
 import torch
 
-from autotune.checking import mx
-from autotune.checking.closeness import describe, mismatches
-from autotune.checking.rounding import is_rounding
+from autotune.checking import closeness as mx
+from autotune.checking.closeness import describe, is_rounding, mismatches
 from autotune.checking.tensors import bits, comparable
 from autotune.checking.trial_memory import Output
-from autotune.space.tiles import outvotes, tiles_in
-from autotune.space.values import Data, Point
+from autotune.space.values import Data, Point, outvotes, tiles_in
 
 MAX_HELD = 6
 """How many differing results are kept, for later configs to agree with."""
@@ -50,7 +48,7 @@ class ReferenceJudge:
 
     def submit(self, point: Point, output: Output, tolerance: float, reruns: Reruns) -> None:
         actual = output.values
-        expected = self._expected = mx.stored_as(actual.dtype, self._expected)
+        expected = self._expected = mx.mx_stored_as(actual.dtype, self._expected)
         if actual.shape != expected.shape:
             found, wanted = list(actual.shape), list(expected.shape)
             self._faults[point] = f"has shape {found}, and the reference's is {wanted}"

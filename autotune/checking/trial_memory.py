@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from autotune.checking.arguments import tensor_of
 from autotune.checking.tensors import (
     Span,
     allocation_of,
     bits,
     comparable,
     copy_of,
+    tensor_of,
     view_like,
     whole_allocation,
 )

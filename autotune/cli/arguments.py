@@ -1,16 +1,43 @@
-"""Arguments that several commands take."""
+"""From a command's arguments to the stored results that they select.
 
+Where a command writes a result that replaces a whole file.
+
+Arguments that several commands take.
+"""
+
+import itertools
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from autotune.errors import InputError
-from autotune.inputs.baselines import read_baseline
+from autotune.amd.race import RACES
+from autotune.errors import InputError, unknown, warn
+from autotune.files import (
+    Content,
+    IsOurs,
+    locked,
+    may_replace,
+    require_ours,
+    require_writable,
+    version_of,
+    write_atomically,
+)
+from autotune.inputs.reading import read_baseline
+from autotune.inputs.shape import typed_pairs
+from autotune.jobs.results import Explanation, Rechecked, ShapeDiff
+from autotune.ops.comparison import StoredComparison
 from autotune.search.descent import Budget
+from autotune.servers.output import FileResult
 from autotune.space.space import Space
+from autotune.store.records import Record
+from autotune.store.store import Item, Store, Stored
+from autotune.tables import parse_size
 from autotune.targets import MIB
+from autotune.terminal import progress
 
 Kernel = Annotated[
     str,
@@ -112,3 +139,74 @@ def baseline_from(name: str | None) -> dict[Any, Any] | str | None:
 
 def space_from(path: Path | None) -> Space | None:
     return None if path is None else Space.load(path)
+
+
+class Destination:
+    """Made before the work begins. Whatever is written there after that is never replaced."""
+
+    def __init__(self, path: Path, is_ours: IsOurs, is_default: bool = False) -> None:
+        """Another's file is refused, unless its name is only a default: that gets a number."""
+        self._names, self._is_default = _numbered(path), is_default
+        self._path = next(n for n in self._names if not is_default or may_replace(n, is_ours))
+        require_writable(self._path)
+        require_ours(self._path, is_ours)
+        self._version = version_of(self._path)
+
+    def write(self, content: Content) -> Path:
+        """Returns the file that was written: ours, or the first free one with a number."""
+        with locked(self._path):
+            version = version_of(self._path)
+            free_names = (name for name in self._names if not os.path.lexists(name))
+            path = self._path if version in (None, self._version) else next(free_names)
+            write_atomically(path, content)
+        if path == self._path and version:
+            progress(f"replaced the earlier {path}")
+        elif path != self._path and not self._is_default:
+            warn(f"something else wrote {self._path} meanwhile, so this result is in {path}")
+        return path
+
+
+def _numbered(path: Path) -> Iterator[Path]:
+    yield path
+    suffix = "".join(path.suffixes[-2 if path.suffix == ".gz" else -1 :])
+    for number in itertools.count(2):
+        yield path.with_name(f"{path.name.removesuffix(suffix)}-{number}{suffix}")
+
+
+OTHER_RESULTS: list[type[Stored]] = [
+    StoredComparison,
+    FileResult,
+    ShapeDiff,
+    Explanation,
+    Rechecked,
+]
+"""What commands store about a kernel, other than its searches."""
+
+KernelName = Annotated[
+    str | None, typer.Argument(metavar="[KERNEL]", help=f"Only this kernel, or {RACES}.")
+]
+
+
+def select(kind: type[Item], kernel: str | None, shape: str | None) -> dict[Path, Item]:
+    return dict(each(kind, kernel, shape))
+
+
+def each(kind: type[Item], kernel: str | None, shape: str | None) -> Iterator[tuple[Path, Item]]:
+    """One at a time, as a large store's records do not all fit in memory."""
+    store, is_empty = Store(), True
+    for found in store.each(kind, kernel, _sizes_in(shape) if shape else None):
+        is_empty = False
+        yield found
+    if issubclass(kind, Record) and is_empty and kernel not in (None, RACES):
+        kernels = {record.kernel for _, record in store.each(Record)}
+        kernels |= {item.kernel for other in OTHER_RESULTS for _, item in store.each(other)}
+        if kernels and kernel not in kernels:
+            raise InputError(unknown("kernel", kernel, [*sorted(kernels), RACES]))
+
+
+def _sizes_in(shape: str) -> dict[str, int]:
+    """Every name is a key's, even one such as `count` that means something else in a list."""
+    pairs = typed_pairs(shape, "--shape")
+    if len(dict(pairs)) < len(pairs):
+        raise InputError(f"--shape: {shape!r} gives a size twice")
+    return {name: parse_size(text, f"--shape, {name}") for name, text in pairs}

@@ -3,22 +3,21 @@ from pathlib import Path
 
 import typer
 
+from autotune.amd.race import RACES, Race
 from autotune.cli import arguments
-from autotune.cli.stored import OTHER_RESULTS, KernelName, each, select
+from autotune.cli.arguments import OTHER_RESULTS, KernelName, each, select
+from autotune.cli.gemm_views import print_races, race_json
+from autotune.cli.tuning_views import print_record, print_summaries, record_json, summary_json
 from autotune.errors import InputError
-from autotune.files.writing import require_writable
-from autotune.hipblaslt.race import RACES, Race
-from autotune.report.gemms import print_races, race_json
-from autotune.report.records import print_record, print_summaries, record_json, summary_json
+from autotune.files import require_writable
 from autotune.store.records import Record
-from autotune.store.store import Store, Stored
-from autotune.store.table import add_to_table, read_table
+from autotune.store.store import Store, Stored, add_to_table, read_table
 from autotune.terminal import print_json, print_json_list, progress, say
 
-app = typer.Typer(help="The store of measurements and winners.", rich_markup_mode=None)
+cache = typer.Typer(help="The store of measurements and winners.", rich_markup_mode=None)
 
 
-@app.command("list")
+@cache.command("list")
 def list_(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
@@ -39,7 +38,7 @@ def _race_json(race: Race) -> dict[str, object]:
     return {"kernel": RACES, **race_json(race)}
 
 
-@app.command()
+@cache.command()
 def show(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
@@ -60,7 +59,7 @@ def show(
         say(f"Nothing found in {Store().root}")
 
 
-@app.command()
+@cache.command()
 def clear(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
@@ -74,8 +73,8 @@ def clear(
     _count("cleared", cleared, json)
 
 
-@app.command()
-def export(
+@cache.command("export")
+def export_table(
     file: Path, kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """Add stored winners to one file, to commit and ship. Its other winners are kept."""
@@ -89,7 +88,7 @@ def export(
     _count("exported", exported, json)
 
 
-@app.command("import")
+@cache.command("import")
 def import_(file: Path, json: arguments.Json = False) -> None:
     """Add an exported file's results to the store."""
     records, store = read_table(file), Store()

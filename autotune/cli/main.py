@@ -9,14 +9,31 @@ from typing import NoReturn
 import typer
 
 from autotune.errors import AutotuneError, TuningError
-from autotune.programs.stopping import unwinding_on_signals
+from autotune.programs import unwinding_on_signals
 from autotune.terminal import print_text, progress
 
-COMMANDS = (
-    *("tune", "probe", "record", "replay", "cache", "model", "run"),
-    *("diff", "explain", "recheck"),
-    *("capture", "problems", "race", "compare", "export", "verify", "tensile", "report", "doctor"),
-)
+COMMANDS = {
+    "tune": "tune",
+    "probe": "tune",
+    "record": "tune",
+    "replay": "tune",
+    "cache": "cache",
+    "model": "model",
+    "run": "run",
+    "diff": "editing",
+    "explain": "editing",
+    "recheck": "editing",
+    "capture": "hipblaslt",
+    "problems": "hipblaslt",
+    "race": "hipblaslt",
+    "compare": "tune",
+    "export": "hipblaslt",
+    "verify": "run",
+    "tensile": "tensile",
+    "report": "report",
+    "doctor": "doctor",
+}
+"""Each command, and the module of this package that defines it under the same name."""
 
 
 def build_app(wanted: str) -> typer.Typer:
@@ -30,11 +47,11 @@ def build_app(wanted: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in [wanted] if wanted in COMMANDS else COMMANDS:
-        module = import_module(f"autotune.cli.{name}")
-        if hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
+        command = getattr(import_module(f"autotune.cli.{COMMANDS[name]}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
         else:
-            app.command()(getattr(module, name))
+            app.command()(command)
     return app
 
 

@@ -1,12 +1,19 @@
-"""A GEMM as hipBLASLt sees it. Fields are named as `hipblaslt-bench`'s options are.
+"""How often a workload asks for each GEMM, and which solutions served it.
+
+The values of a list's `quant` field, as the library's types and scale modes.
+
+A GEMM as hipBLASLt sees it. Fields are named as `hipblaslt-bench`'s options are.
 
 The library is column-major, so torch swaps the operands: its A is torch's second, m is torch's N
 and n is torch's M.
+
+hipBLASLt's element types, and what torch, TunableOp and TensileLite call them.
 """
 
 import math
 import re
-from collections.abc import Hashable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from operator import attrgetter
@@ -14,8 +21,64 @@ from typing import Any
 
 from autotune.errors import InputError, unknown
 from autotune.fingerprint import digest
-from autotune.inputs.datatypes import COMPUTE_TYPES, DATATYPES, library_name
-from autotune.targets import Work
+from autotune.targets import MIB, Work
+
+
+@dataclass(frozen=True)
+class Datatype:
+    name: str
+    bits: int
+    torch: str | None
+    tunableop: str | None
+    tensile: str
+    tolerance: float
+    """The relative error, in the Frobenius norm, of a right result that was rounded to it."""
+
+
+DATATYPES = {
+    datatype.name: datatype
+    for datatype in (
+        Datatype("f64_r", 64, "float64", "double", "D", 1e-10),
+        Datatype("f32_r", 32, "float32", "float", "S", 1e-4),
+        Datatype("f16_r", 16, "float16", "Half", "H", 5e-3),
+        Datatype("bf16_r", 16, "bfloat16", "BFloat16", "B", 2e-2),
+        Datatype("i32_r", 32, "int32", None, "I", 1e-4),
+        Datatype("i8_r", 8, "int8", None, "I8", 1e-2),
+        Datatype("f8_r", 8, "float8_e4m3fn", "Float8_e4m3fn", "F8", 0.125),
+        Datatype("bf8_r", 8, "float8_e5m2", "Float8_e5m2", "B8", 0.25),
+        Datatype("f8_fnuz_r", 8, "float8_e4m3fnuz", "Float8_e4m3fnuz", "F8N", 0.125),
+        Datatype("bf8_fnuz_r", 8, "float8_e5m2fnuz", "Float8_e5m2fnuz", "B8N", 0.25),
+        Datatype("f6_r", 6, None, None, "F6", 0.25),
+        Datatype("bf6_r", 6, None, None, "B6", 0.25),
+        Datatype("f4_r", 4, "float4_e2m1fn_x2", None, "F4", 0.5),
+    )
+}
+
+COMPUTE_TYPES = ("f32_r", "xf32_r", "f64_r", "i32_r", "f16_r", "f32_f16_r", "f32_bf16_r")
+
+_SHORT_NAMES = {
+    spelling: f"f{bits}_r"
+    for bits in (8, 16, 32, 64)
+    for spelling in (f"fp{bits}", f"fp{bits}_r", f"f{bits}")
+} | {"bf16": "bf16_r"}
+BY_ANY_NAME = _SHORT_NAMES | {
+    spelling.lower(): datatype.name
+    for datatype in DATATYPES.values()
+    for spelling in (datatype.name, datatype.torch, datatype.tunableop)
+    if spelling
+}
+
+
+def library_name(name: str) -> str | None:
+    """The library's name for `bf16`, `torch.bfloat16`, `BFloat16` or `bf16_r`."""
+    return BY_ANY_NAME.get(name.lower().removeprefix("torch."))
+
+
+def on_device(name: str, arch: str) -> Datatype:
+    """What a logged type is. Up to ROCm 6.4, `f8_r` also stood for gfx942's own FNUZ format."""
+    is_fnuz = arch.startswith("gfx94") and name in ("f8_r", "bf8_r")
+    return DATATYPES[name.replace("_r", "_fnuz_r") if is_fnuz else name]
+
 
 LAYOUTS = ("NT", "NN", "TN", "TT")
 """How torch's `a @ b` is stored: N by rows, T by columns. NT is `x @ w.T`, a linear layer."""
@@ -288,3 +351,78 @@ def _number(name: str, text: str) -> float:
     except ValueError:
         pass
     raise InputError(f"{name} cannot be {text[:40]!r}")
+
+
+NVFP4_SCALE = 6
+
+QUANTS = {
+    "fp8": ("f8_r", TENSOR_SCALE),
+    "fp8_row": ("f8_r", ROW_SCALE),
+    "mxfp8": ("f8_r", MX_SCALE),
+    "mxfp4": ("f4_r", MX_SCALE),
+    "nvfp4": ("f4_r", NVFP4_SCALE),
+    "int8": ("i8_r", 0),
+}
+"""Beside these, `fp8_NxK` has a scale for each N x K block of the weights."""
+
+
+def quant_options(quant: str) -> dict[str, object]:
+    """Options for `gemm_from`. They leave the result's type alone, unless it must be int32."""
+    if block := re.fullmatch(r"fp8_([1-9]\d{0,8}x[1-9]\d{0,8})", name := quant.lower()):
+        return {"a_type": "f8_r", "b_type": "f8_r", SCALE_BLOCK: block[1]}
+    if name not in QUANTS:
+        raise InputError(unknown("quant", quant, [*QUANTS, "fp8_128x128"]))
+    operands, mode = QUANTS[name]
+    sums = {"c_type": "i32_r", "d_type": "i32_r"} if name == "int8" else {}
+    return {"a_type": operands, "b_type": operands, "scaleA": mode, "scaleB": mode, **sums}
+
+
+TORCH_WORKSPACE = 76 * MIB
+
+
+@dataclass(frozen=True)
+class Demand:
+    gemm: Gemm
+    count: int = 1
+    ran: Counter[int] = field(default_factory=Counter)
+    """Calls by solution index, where the source says."""
+    workspace: int | None = None
+    """The bytes that the caller lent the library."""
+    name: str = ""
+    gpu_us: float | None = None
+    """The time of all its calls, where the source is a trace."""
+
+    @classmethod
+    def once(cls, gemm: Gemm, index: int | None) -> "Demand":
+        return cls(gemm, 1, Counter({} if index is None else {index: 1}))
+
+    @property
+    def index(self) -> int | None:
+        """The solution that served it most."""
+        return max(self.ran, key=self.ran.__getitem__, default=None)
+
+    def workspace_bytes(self, chosen: int | None = None) -> int:
+        """The workspace to time it with: the one chosen, else the caller's, else torch's."""
+        return next(size for size in (chosen, self.workspace, TORCH_WORKSPACE) if size is not None)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.gemm}".strip()
+
+    def __add__(self, other: "Demand") -> "Demand":
+        return replace(
+            self,
+            count=self.count + other.count,
+            ran=self.ran + other.ran,
+            workspace=other.workspace if self.workspace is None else self.workspace,
+            name=self.name or other.name,
+            gpu_us=(self.gpu_us or 0) + (other.gpu_us or 0) or None,
+        )
+
+
+def ranked(demands: Iterable[Demand]) -> list[Demand]:
+    """One for each GEMM: by GPU time where that is known, and then by calls."""
+    merged: dict[Hashable, Demand] = {}
+    for demand in demands:
+        key = demand.gemm.identity
+        merged[key] = merged[key] + demand if key in merged else demand
+    return sorted(merged.values(), key=lambda demand: (-(demand.gpu_us or 0), -demand.count))

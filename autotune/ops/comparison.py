@@ -6,9 +6,9 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
-from autotune.backends.timing import Arm, Timer
+from autotune.amd.race import Solution
+from autotune.device.timing import Arm, Timer
 from autotune.fingerprint import digest
-from autotune.hipblaslt.race import Solution
 from autotune.inputs.gemm import Gemm
 from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, spread
 from autotune.space.keys import holds_sizes

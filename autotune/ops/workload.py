@@ -13,18 +13,18 @@ from typing import Any
 
 import torch
 
-from autotune.backends.backend import Backend
-from autotune.checking.host_state import seeded
+from autotune.checking.observer import seeded
+from autotune.device.backend import Backend
 from autotune.errors import AutotuneError, InputError, one_line, unknown, warn
 from autotune.inputs.shape import Shape
 from autotune.ops.operation import Operation, operations
-from autotune.runtime.fallback import start_that_fits
+from autotune.runtime.lookup import start_that_fits
 from autotune.runtime.patch import is_patched, patch_this_process
 from autotune.space.values import Point
-from autotune.tuning.bound_call import BoundCall, bind
+from autotune.tuning.call import BoundCall, bind
 from autotune.tuning.dry_run import Interceptor, calls_intercepted
+from autotune.tuning.probe import without_memory
 from autotune.tuning.tunable import Call, Candidate, Tunable
-from autotune.tuning.without_memory import without_memory
 
 Chooser = Callable[[BoundCall], Point | None]
 """Gives the config to launch for a tuned call, or None to skip the call."""

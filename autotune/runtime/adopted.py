@@ -6,16 +6,17 @@ from typing import Any
 
 from torch import compiler
 
-from autotune.backends import triton_api, wrapped_timer
-from autotune.backends.backend import Backend
-from autotune.backends.current import current_backend
+from autotune.device import triton_api
+from autotune.device import triton_api as wrapped_timer
+from autotune.device.backend import Backend
+from autotune.device.gpu import current_backend
 from autotune.errors import DeviceLost, InputError, one_line, without_advice
 from autotune.runtime import summary
 from autotune.runtime.attributes import Entry
 from autotune.runtime.dispatch import Dispatcher, Known
+from autotune.runtime.resolve import Answer
 from autotune.runtime.signatures import SPECIALISATION, Detail
-from autotune.runtime.tuner import Answer
-from autotune.store.usage import Use, note_use
+from autotune.store.misses import Use, note_use
 from autotune.tuning.dry_run import INTERCEPTOR
 from autotune.tuning.options import Options
 from autotune.tuning.tunable import Call, Kernel, Tunable

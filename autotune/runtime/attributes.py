@@ -10,12 +10,12 @@ import numpy as np
 import torch
 import triton
 
-from autotune.locks import new_lock
+from autotune.programs import new_lock
 from autotune.runtime.signatures import hashable
 from autotune.space.space import Space
 from autotune.space.values import canonical
 from autotune.store.records import Record, now
-from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.call import BoundCall
 from autotune.tuning.tunable import Call, Tunable
 
 Key = tuple[Hashable, ...]

@@ -3,37 +3,92 @@
 A stored winner was checked on one call. A later call may come after an edit that the problem's
 identity does not show, take another path through the kernel, have a size of another kind, or have
 data that tells more. A prediction was checked on no call of its problem. Nothing is timed here.
+
+Letting the exceptions of a program's signal handlers through a search.
+
+A search catches many errors, and takes them for a config's or a file's. A handler can raise at any
+of those places, and its exception belongs to the program.
 """
 
 import itertools
+import os
+import signal
+import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import FrameType
 from typing import Any
 
 import torch
 from msgspec import structs
 
-from autotune.backends.current import current_backend
-from autotune.backends.triton_api import LAUNCH_RECEIVER
-from autotune.checking.inconclusive import NAN, flaw_of
+from autotune.checking.checker import NAN, flaw_of
+from autotune.device.gpu import current_backend
+from autotune.device.triton_api import LAUNCH_RECEIVER
 from autotune.errors import TuningError, advise, without_advice
-from autotune.runtime.choice import Choice
-from autotune.runtime.lookup import Variant
-from autotune.runtime.signals import handlers_heard
+from autotune.runtime.lookup import Choice, Variant
 from autotune.space.keys import cdiv
-from autotune.space.tiles import QUORUM, tile_of
-from autotune.space.values import Point, canonical
+from autotune.space.values import QUORUM, Point, canonical, tile_of
 from autotune.store.records import EMPTY, Record, Result
 from autotune.store.store import Store
 from autotune.tuning.bench import KernelBench
-from autotune.tuning.bound_call import BoundCall, bind
 from autotune.tuning.builder import Builder
+from autotune.tuning.call import BoundCall, bind
 from autotune.tuning.problem import problem_of
 from autotune.tuning.trials import Trials
 from autotune.tuning.tunable import Call, Launcher, Tunable
+
+
+class _Carried(BaseException):
+    """Takes a handler's exception past every `except Exception`."""
+
+
+class _Handler:
+    is_carrying = False
+
+    def __init__(self, programs: Callable[[int, FrameType | None], Any]) -> None:
+        self.programs = programs
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self.programs(number, frame)
+        except Exception as error:
+            if _Handler.is_carrying:
+                raise _Carried(error) from None
+            raise
+
+
+# A fork never returns to the frame that would unwrap an exception.
+os.register_at_fork(after_in_child=lambda: setattr(_Handler, "is_carrying", False))
+
+
+@contextmanager
+def handlers_heard() -> Iterator[None]:
+    if _Handler.is_carrying or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handlers = {number: signal.getsignal(number) for number in range(1, signal.NSIG)}
+    wrapped = {
+        number: _Handler(handler)
+        for number, handler in handlers.items()
+        if callable(handler) and handler is not signal.default_int_handler
+    }
+    try:
+        _Handler.is_carrying = True
+        for number, wrapper in wrapped.items():
+            signal.signal(number, wrapper)
+        yield
+    except _Carried as carried:
+        raise carried.args[0] from None
+    finally:
+        _Handler.is_carrying = False
+        for number, wrapper in wrapped.items():
+            if id(signal.getsignal(number)) == id(wrapper):  # Or the program has set another.
+                signal.signal(number, wrapper.programs)
+
 
 EVERY_CALL_UNTIL = 64
 """Looking at a call's data waits for the GPU, and a bias may be zero for ever. So after this

@@ -7,19 +7,17 @@ from typing import Any
 import triton
 from torch import compiler
 
-from autotune.backends.backend import Backend
-from autotune.backends.current import current_backend
-from autotune.backends.triton_api import LAUNCH_RECEIVER, autotuning_listener
-from autotune.backends.triton_errors import also_tritons
+from autotune.device.backend import Backend
+from autotune.device.gpu import current_backend
+from autotune.device.triton_api import LAUNCH_RECEIVER, also_tritons, autotuning_listener
 from autotune.errors import TuningError
 from autotune.fingerprint import words_in
 from autotune.runtime.attributes import Attributes, Entry
-from autotune.runtime.checks import watched
-from autotune.runtime.signals import handlers_heard
+from autotune.runtime.checks import handlers_heard, watched
+from autotune.runtime.resolve import Answer, Tuner
 from autotune.runtime.signatures import DIVISORS, MAGNITUDE, Detail, Signatures
 from autotune.runtime.static import recorded
 from autotune.runtime.traceable import Traceable
-from autotune.runtime.tuner import Answer, Tuner
 from autotune.tuning.dry_run import INTERCEPTOR, calls_intercepted
 from autotune.tuning.options import names_read
 from autotune.tuning.search import SearchOptions

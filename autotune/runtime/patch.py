@@ -29,7 +29,7 @@ def patch_triton() -> AbstractContextManager[object]:
     That includes the kernels that are already defined. As a context manager, it ends with the
     block. A summary goes to stderr when the process exits.
     """
-    from autotune.startup.environment import PATCH, startup_variables
+    from autotune.programs import PATCH, startup_variables
 
     open_log()
     undo = patch_this_process()
@@ -131,7 +131,7 @@ def _import_package() -> None:
 def _start_compiling_if_new(kernel: str) -> None:
     """The compile server then starts up while this process loads the rest."""
     from autotune import settings
-    from autotune.backends.helpers import start_helpers
+    from autotune.device.fork_server import start_helpers
     from autotune.errors import AutotuneError
     from autotune.store.store import Store
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from autotune.backends.gpu import has_mixed_gpus
-from autotune.checking.arguments import is_leaf, tensor_of, walk
-from autotune.locks import new_lock
-from autotune.members import Names
+from autotune.checking.tensors import is_leaf, tensor_of, walk
+from autotune.device.gpu import has_mixed_gpus
+from autotune.fingerprint import Names
+from autotune.programs import new_lock
 from autotune.space.values import text_of
 
 MAX_CALL_SITES = 32

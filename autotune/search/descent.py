@@ -19,7 +19,7 @@ from autotune.space.keys import is_number
 from autotune.space.values import Data, Point
 
 if TYPE_CHECKING:
-    from autotune.search.ranking import Ranker
+    from autotune.search.model import Ranker
 
 DEFAULT_CONFIGS = 100
 FINALISTS = 3

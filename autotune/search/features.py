@@ -1,17 +1,20 @@
-"""A config and its problem as numbers, chosen so that one shape's timings say much of another's.
+"""How a config's time changes with the problem's sizes, judged by its grid alone.
+
+A config and its problem as numbers, chosen so that one shape's timings say much of another's.
 
 Nothing is declared for a kernel. Which axes are tiles, and which tiles divide the grid, is worked
 out from their names, their values and the numbers of programs that they launch.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.search.experience import Example, Experience
+from autotune.search.bench import Example, Experience
 from autotune.space.keys import is_number, next_pow2
 from autotune.targets import KNOBS
 
@@ -223,3 +226,27 @@ def _one_hot(values: Sequence[Any]) -> Floats:
     codes: dict[str, int] = {}
     places = [codes.setdefault(text, len(codes)) for text in map(repr, values)]
     return np.asarray(np.eye(len(codes))[places] * 0.5**0.5)
+
+
+class Slowdown(NamedTuple):
+    """A config's time at another size, over its time at the one that was measured."""
+
+    by_waves: float
+    """If each CU's speed bounds the kernel."""
+    by_programs: float
+    """If the memory's does."""
+
+    @property
+    def likely(self) -> float:
+        """Which of them bounds it is not known."""
+        return math.sqrt(self.by_waves * self.by_programs)
+
+
+def slowdowns(
+    axes: Mapping[str, Sequence[Any]], before: Experience, after: Experience
+) -> list[Slowdown]:
+    """For two problems whose examples are the same configs."""
+    if not before.examples:
+        return []
+    new, old = np.split(Features(axes, [after, before]).loads(), 2)
+    return [*map(Slowdown, (np.ceil(new) / np.ceil(old)).tolist(), (new / old).tolist())]

@@ -7,9 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from autotune.backends.timing import GRAPH_CALL
+from autotune.device.sandbox import CONSTANTS
+from autotune.device.timing import GRAPH_CALL
 from autotune.errors import InputError
-from autotune.inputs.models.quantisation import USUAL_GROUP_SIZE
+from autotune.inputs.models import USUAL_GROUP_SIZE
 from autotune.kernels.moe import TOLERANCE, mixture
 from autotune.kernels.quantisation import (
     MX_BLOCK,
@@ -20,9 +21,8 @@ from autotune.kernels.quantisation import (
     uneven_normal,
 )
 from autotune.kernels.scaled_gemm import fp8_dtypes
-from autotune.ops.experts import Routing, Weights, random_routing, random_weights
-from autotune.servers.tuned_files import TunedFile
-from autotune.workers.sandbox import CONSTANTS
+from autotune.ops.moe import Routing, Weights, random_routing, random_weights
+from autotune.servers.files import TunedFile
 
 SKEWS = (0.0, 0.3, 0.6)
 """Of the routings that are timed together: from even, to a favourite with 4 times its share.

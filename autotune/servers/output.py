@@ -1,19 +1,104 @@
-"""One file of the output folder: what it starts from, and taking each entry as it is found."""
+"""Whether a server read the files that `autotune model` wrote.
 
+One file of the output folder: what it starts from, and taking each entry as it is found.
+
+What `autotune model` found for one tuned file.
+"""
+
+import filecmp
+import os
 import shlex
-from collections.abc import Iterable, Sequence
+import statistics
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar, Literal
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from autotune.errors import InputError, warn
-from autotune.files.writing import locked
-from autotune.servers.results import EntryResult, FileResult
-from autotune.servers.tables import Reach, Rule, Table, TableFile
-from autotune.servers.tuned_files import TunedFile
-from autotune.store.figures import require_possible
+from autotune.files import locked
+from autotune.fingerprint import digest
+from autotune.programs import OPENED_LOG, startup_variables
+from autotune.search.verdict import Gain, Verdict
+from autotune.servers.files import TunedFile
+from autotune.servers.tables import Entry, Reach, Rule, Table, TableFile
+from autotune.space.keys import holds_sizes
+from autotune.space.values import Data
+from autotune.store.records import require_possible
 from autotune.store.store import Store
+
+Cache = Literal["cold", "warm"]
+
+
+class Trial(Struct, frozen=True):
+    """An entry against what the server runs today, at one of the batch sizes that it serves."""
+
+    M: int
+    cache: Cache
+    us: float
+    gain: Gain | None
+    """None if what the server runs today fails."""
+
+
+class EntryResult(Struct, frozen=True):
+    M: int
+    entry: Entry
+    is_new: bool
+    """Whether it replaced the entry that was there."""
+    trials: list[Trial]
+    problem: str
+    """The id of its search."""
+    reach: Reach | None = None
+    """The batch sizes that it was written for, if it was."""
+
+    def at(self, cache: Cache) -> Trial | None:
+        return next((each for each in self.trials if (each.M, each.cache) == (self.M, cache)), None)
+
+    @property
+    def worst(self) -> Trial | None:
+        gains = [(each.gain.speedup, place) for place, each in enumerate(self.trials) if each.gain]
+        return self.trials[min(gains)[1]] if gains else None
+
+    @property
+    def verdict(self) -> Verdict:
+        """A loss in any trial counts before a win."""
+        verdicts = {each.gain.verdict if each.gain else "faster" for each in self.trials}
+        return "slower" if "slower" in verdicts else "faster" if "faster" in verdicts else "tie"
+
+
+class FileResult(Struct, frozen=True):
+    PATTERN: ClassVar = ".servers/*.json"
+
+    path: str
+    folder: str
+    """The output folder that `path` is in."""
+    kernel: str
+    sizes: Data
+    software: str
+    """The server and its version."""
+    triton: str
+    device: str
+    against: Literal["file", "default"]
+    """What the server ran when this was tuned."""
+    install: str
+    """What to type so that the server finds the file."""
+    entries: list[EntryResult] = []
+    is_written: bool = False
+
+    @property
+    def stem(self) -> str:
+        return f".servers/{self.kernel}.{digest(self.path)}"
+
+    def has_sizes(self, sizes: Mapping[str, int]) -> bool:
+        return any(holds_sizes(self.sizes | {"M": e.M}, sizes) for e in self.entries)
+
+    def geomean(self, cache: Cache) -> float | None:
+        trials = filter(None, (each.at(cache) for each in self.entries))
+        speedups = [each.gain.speedup for each in trials if each.gain]
+        return statistics.geometric_mean(speedups) if speedups else None
 
 
 @dataclass(frozen=True)
@@ -126,3 +211,38 @@ class OutputFile:
 def _by_size(entries: Iterable[EntryResult]) -> list[EntryResult]:
     """In order, and of those for one batch size the last."""
     return sorted({each.M: each for each in entries}.values(), key=lambda each: each.M)
+
+
+class Read(Struct, frozen=True):
+    file: str
+    status: Literal["read", "read another", "not read"]
+    opened: str | None
+    """The file of that name that the workload opened."""
+    install: str
+
+
+@contextmanager
+def reads_watched(environment: dict[str, str]) -> Iterator[Callable[[], list[Read]]]:
+    """Has Python processes that get `environment` note the files that they open."""
+    stored = Store().select(FileResult).values()
+    written = [each for each in stored if each.is_written and Path(each.path).is_file()]
+    with tempfile.NamedTemporaryFile(prefix="autotune-") as log:
+        if written:
+            environment |= startup_variables(environment, OPENED_LOG, log.name)
+        yield lambda: _reads(written, {*map(Path, os.fsdecode(log.read()).split("\0"))})
+
+
+def _reads(written: Sequence[FileResult], opened: set[Path]) -> list[Read]:
+    """Of the output folders that the workload used, or if it used none, of all."""
+    reads = {each.path: _read(each, sorted(opened)) for each in written}
+    used = {each.folder for each in written if reads[each.path].status == "read"}
+    return [reads[each.path] for each in written if each.folder in used or not used]
+
+
+def _read(result: FileResult, opened: Sequence[Path]) -> Read:
+    ours = Path(result.path)
+    namesakes = [path for path in opened if path.name == ours.name and path.is_file()]
+    if others := [path for path in namesakes if not filecmp.cmp(path, ours, shallow=False)]:
+        return Read(result.path, "read another", str(others[0]), result.install)
+    copy = str(namesakes[0]) if namesakes else None
+    return Read(result.path, "read" if copy else "not read", copy, result.install)

@@ -9,8 +9,7 @@ import numpy as np
 import triton
 from numpy.typing import NDArray
 
-from autotune.space.listing import MAX_LISTED, list_points, to_config
-from autotune.space.product_domain import ProductDomain
+from autotune.space.domain import MAX_LISTED, ProductDomain, list_points, to_config
 from autotune.space.values import Point
 from autotune.targets import Target
 

@@ -1,14 +1,36 @@
-"""The points open to one call on one target. This is all that a search sees of a space."""
+"""All the allowed configs of a space, for the few uses that cannot search it.
 
+A space as one call sees it: axes, and the rules over them.
+
+Rounds: the groups of axes that a search opens together.
+
+A list of configs as one call sees it.
+
+The points open to one call on one target. This is all that a search sees of a space.
+"""
+
+import heapq
+import itertools
+import math
 import random
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from autotune.space.keys import is_number
-from autotune.space.values import Point, distinct, text_of
+from autotune.errors import InputError
+from autotune.fingerprint import digest
+from autotune.space.keys import WARM_STARTS, is_number
+from autotune.space.rules import GaveUp, Rule, Solver
+from autotune.space.values import Data, Point, canonical, distinct, encode, text_of
+from autotune.targets import Target
+
+if TYPE_CHECKING:
+    import triton
 
 
 @dataclass(frozen=True)
@@ -119,3 +141,369 @@ def axes_of(points: Collection[Point]) -> dict[str, list[Any]]:
 
 def sample_of(points: Collection[Point], count: int, seed: int) -> list[Point]:
     return random.Random(seed).sample(list(points), min(count, len(points)))
+
+
+class ListDomain(Domain):
+    """A fixed list of points, which a search never leaves."""
+
+    def __init__(
+        self,
+        listed: Iterable[Point],
+        reasons: Mapping[Point, str | None],
+        rules: str,
+        regime: str | None = None,
+    ) -> None:
+        """`reasons` holds each point's rejection for this call; `rules` names what decided it."""
+        self.regime = regime
+        self._reasons = reasons
+        self._outline = {"list": sorted(digest(point.text) for point in listed), "rules": [rules]}
+        self._by_text = {point.text: point for point in self.allowed(reasons)}
+
+    @property
+    def size(self) -> int:
+        return len(self._reasons)
+
+    @property
+    def start(self) -> Point:
+        for point in self._by_text.values():
+            return point
+        raise InputError(f"no config is left for this call: {next(iter(self._reasons.values()))}")
+
+    @cached_property
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        return axes_of(self._reasons)
+
+    def sample(self, count: int, seed: int) -> Iterable[Point]:
+        return sample_of(self._by_text.values(), count, seed)
+
+    def points(self) -> Iterator[Point]:
+        return iter(self._reasons)
+
+    def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterator[Point]:
+        return self.points()
+
+    def rejection(self, point: Point) -> str | None:
+        return self._reasons.get(point, "not in the list")
+
+    def find(self, data: Mapping[str, Any]) -> Point | None:
+        return self._by_text.get(canonical(data))
+
+    def rule_shares(self) -> RuleShares:
+        counts = Counter(filter(None, self._reasons.values()))
+        return RuleShares(
+            self.size, {reason: count / self.size for reason, count in counts.items()}
+        )
+
+    def outline(self) -> dict[str, Any]:
+        return self._outline
+
+    def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
+        same_rules = outline.get("rules") == self._outline["rules"]
+        return same_rules and digest(point.text) in outline.get("list", ())
+
+
+Rounds = Mapping[str, Iterable[str]] | Iterable[Iterable[str]]
+
+# In order of impact. Depth is in two rounds: it trades against the tile, and against the stages.
+_MECHANISMS = {
+    "tile": r"block|tile|^b[a-z]$|num_warps",
+    "split": r"split",
+    "pipeline": r"stages|(block|tile)(_size)?_?k$|^bk$|num_warps",
+    "matrix": r"^(matrix_instr_nonkdim|kpack|waves_per_eu|maxnreg)$",
+    "order": r"group|swizzle|xcd|cache|evict|num_ctas",
+}
+
+
+def named_rounds(rounds: Rounds) -> dict[str, tuple[str, ...]]:
+    """Rounds as the user gave them: a mapping of names to axes, or a list of groups."""
+    if isinstance(rounds, str) or not isinstance(rounds, Iterable):
+        raise InputError(f"rounds must be lists of axes, not {rounds!r}")
+    if isinstance(rounds, Mapping):
+        return {str(name): _group(axes) for name, axes in rounds.items()}
+    return {"+".join(axes): axes for axes in map(_group, rounds)}
+
+
+def _group(axes: Iterable[str]) -> tuple[str, ...]:
+    group = tuple(axes) if isinstance(axes, list | tuple) else (axes,)
+    return tuple(dict.fromkeys(map(str, group)))
+
+
+def complete_rounds(
+    given: Mapping[str, tuple[str, ...]], axes: Collection[str]
+) -> dict[str, tuple[str, ...]]:
+    """The given rounds over `axes`, then the axes that they leave out, grouped by mechanism."""
+    rounds = {name: tuple(axis for axis in group if axis in axes) for name, group in given.items()}
+    for mechanisms in (_MECHANISMS, {"other": ""}):
+        left = [axis for axis in axes if not any(axis in group for group in rounds.values())]
+        for name, pattern in mechanisms.items():
+            matching = tuple(axis for axis in left if re.search(pattern, axis, re.IGNORECASE))
+            rounds[name] = rounds.get(name, ()) + matching
+    return {name: group for name, group in rounds.items() if group}
+
+
+SCAN_LIMIT = 4096
+"""The most points that one look around a centre visits, so that no space is built in full."""
+COUNT_LIMIT = 50_000
+MOST_PROPOSED = 12
+MOST_SOLVED = 256
+
+
+class ProductDomain(Domain):
+    """The product of axes, less what constraints forbid. Points are made only on demand."""
+
+    def __init__(
+        self,
+        axes: Mapping[str, Sequence[Any]],
+        *,
+        constraints: Sequence[Rule] = (),
+        preferences: Sequence[Rule] = (),
+        scope: Mapping[str, Any] | None = None,
+        rounds: Mapping[str, tuple[str, ...]] | None = None,
+        start: Mapping[str, Any] | None = None,
+        starts: Sequence[Data] = (),
+        proposed: Callable[[], Iterable[Data]] = tuple,
+        regime: str | None = None,
+    ) -> None:
+        self._axes = axes
+        self.regime = regime
+        self._starts, self._proposals = starts, proposed
+        self.constraints = constraints
+        self.preferences = preferences
+        self._scope = scope or {}
+        self.given_rounds = rounds or {}
+        self._verdicts: dict[tuple[Any, ...], bool] = {}
+        declared = Point(
+            {axis: _middle(values) for axis, values in axes.items()} | dict(start or {})
+        )
+        self.declared_start = Point(
+            {axis: axes[axis][self._position(axis, declared)] for axis in axes}
+        )
+
+    def _position(self, axis: str, point: Point) -> int:
+        return self.positions[axis][canonical(point.data[axis])]
+
+    @property
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        return self._axes
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.axes.values()))
+
+    @cached_property
+    def start(self) -> Point:
+        given = itertools.chain(self._all_proposed(), self._starts)
+        return next(self._allowed(given), None) or self._own_start
+
+    @cached_property
+    def proposed(self) -> Sequence[Point]:
+        return [*itertools.islice(self._allowed(self._all_proposed()), MOST_PROPOSED)]
+
+    @property
+    def starts(self) -> Sequence[Point]:
+        nearest = itertools.islice(self._allowed(self._starts), WARM_STARTS)
+        return [*dict.fromkeys([*self.proposed, *nearest, self._own_start])]
+
+    def _all_proposed(self) -> Iterator[Data]:
+        """Those that name another regime's axes are not meant for this one."""
+        return (config for config in self._proposals() if config.keys() <= self.axes.keys())
+
+    def _allowed(self, configs: Iterable[Data]) -> Iterator[Point]:
+        return filter(None, map(self.find, configs))
+
+    @cached_property
+    def _own_start(self) -> Point:
+        """The start config if this call allows it, else the nearest point that it does allow."""
+        for point in self.allowed(self.around(self.declared_start)):
+            return point
+        near = self._scan(self.declared_start, list(self.axes), SCAN_LIMIT)
+        [(culprit, _)] = Counter(map(self.rejection, near)).most_common(1)
+        if self.size <= SCAN_LIMIT or self._solved[1]:
+            raise InputError(
+                f"the constraints leave no config for this call; {culprit!r} removes most"
+            )
+        raise InputError(
+            f"gave up looking for an allowed config among {self.size:,} points, though there may "
+            f"be one; {culprit!r} removes most, so split that rule, narrow the axes or give a start"
+        )
+
+    def solutions(self) -> Iterator[dict[str, Any]]:
+        """The allowed values of the axes that constraints read. It may raise GaveUp."""
+        moves = {axis: self._moves(axis, self.declared_start) for axis in self.axes}
+        nearest_first = {axis: [value for _, value in each] for axis, each in moves.items()}
+        return Solver(nearest_first, self.constraints, self._scope).solutions()
+
+    @cached_property
+    def _solved(self) -> tuple[list[dict[str, Any]], bool]:
+        """The first of the solutions, and whether they were found without giving up."""
+        found: list[dict[str, Any]] = []
+        with suppress(GaveUp):
+            found.extend(itertools.islice(self.solutions(), MOST_SOLVED))
+            return found, True
+        # A rule that reads many axes often leaves only their ends, or else a scattering.
+        ends = itertools.product(*((values[0], values[-1]) for values in self.axes.values()))
+        corners = (dict(zip(self.axes, each, strict=True)) for each in ends)
+        guesses = itertools.chain(itertools.islice(corners, SCAN_LIMIT), self._draws([*self.axes]))
+        found += itertools.islice((g for g in guesses if not self.rejection(g)), MOST_SOLVED)
+        return found, False
+
+    @cached_property
+    def rounds(self) -> Mapping[str, tuple[str, ...]]:
+        return complete_rounds(self.given_rounds, [a for a, v in self.axes.items() if len(v) > 1])
+
+    def sample(self, count: int, seed: int) -> Iterable[Point]:
+        return map(Point, self._draws(list(self.axes), count, seed))
+
+    def points(self) -> Iterator[Point]:
+        return map(Point, self._product(list(self.axes)))
+
+    def around(
+        self, centre: Point, axes: Sequence[str] | None = None, limit: int = SCAN_LIMIT
+    ) -> Iterator[Point]:
+        """If all axes may move, allowed points from beyond the scan follow it."""
+        seen = set()
+        for point in self._scan(centre, list(self.axes if axes is None else axes), limit):
+            seen.add(point)
+            yield point
+        if axes is None and self.size > limit and self.constraints:
+            yield from (point for point in self._beyond(centre) if point not in seen)
+
+    def _beyond(self, centre: Point) -> Iterable[Point]:
+        """Each solution, the nearest first, and then each again as the axes of no rule vary."""
+        costs = {a: {text_of(v): cost for cost, v in self._moves(a, centre)} for a in self.axes}
+        solved = [Point({**centre, **values}) for values in self._solved[0]]
+        solved.sort(key=lambda point: sum(costs[a][text_of(v)] for a, v in point.items()))
+        free = [a for a in self.axes if not any(a in rule.reads for rule in self.constraints)]
+        varied = (self._scan(point, free, SCAN_LIMIT // len(solved)) for point in solved)
+        return dict.fromkeys(itertools.chain(solved, *varied))
+
+    def _scan(self, centre: Point, opened: Sequence[str], limit: int) -> Iterator[Point]:
+        moves = [self._moves(axis, centre) for axis in opened]
+        # Best-first over each axis's moves. Advancing only from the last advanced axis onward
+        # reaches every combination exactly once.
+        frontier = [(0.0, (0,) * len(opened), 0)]
+        for _ in range(limit):
+            if not frontier:
+                return
+            cost, steps, last = heapq.heappop(frontier)
+            moved = {axis: moves[i][steps[i]][1] for i, axis in enumerate(opened)}
+            yield Point({**centre, **moved})
+            for i in range(last, len(opened)):
+                if steps[i] + 1 < len(moves[i]):
+                    extra = moves[i][steps[i] + 1][0] - moves[i][steps[i]][0]
+                    advanced = (*steps[:i], steps[i] + 1, *steps[i + 1 :])
+                    heapq.heappush(frontier, (cost + extra, advanced, i))
+
+    def _moves(self, axis: str, centre: Point) -> list[tuple[float, Any]]:
+        """An axis's values by cost. A few long steps on one axis cost less than moving two."""
+        here = self._position(axis, centre)
+        costs = [
+            (0.0 if index == here else 0.75 + abs(index - here) / 4, value)
+            for index, value in enumerate(self.axes[axis])
+        ]
+        return sorted(costs, key=lambda move: move[0])
+
+    def rejection(self, point: Mapping[str, Any]) -> str | None:
+        return next((rule.name for rule in self.constraints if not self.holds(rule, point)), None)
+
+    def broken_preferences(self, point: Point) -> int:
+        return sum(not self.holds(rule, point) for rule in self.preferences)
+
+    def holds(self, rule: Rule, point: Mapping[str, Any]) -> bool:
+        key = (rule, repr([point[name] for name in rule.reads if name in self.axes]))
+        if key not in self._verdicts:
+            self._verdicts[key] = rule.holds({**self._scope, **point})
+        return self._verdicts[key]
+
+    def find(self, data: Mapping[str, Any]) -> Point | None:
+        """Axes that the stored config lacks, being new or another GPU's, take their start value."""
+        values = dict(self.declared_start)
+        for axis in data.keys() & self.axes.keys():
+            position = self.positions[axis].get(canonical(data[axis]))
+            if position is None:
+                return None
+            values[axis] = self.axes[axis][position]
+        return next(self.allowed([Point(values)]), None)
+
+    def rule_shares(self) -> RuleShares:
+        # Axes that no constraint reads multiply every count alike, so they are left out.
+        read = [axis for axis in self.axes if any(axis in r.reads for r in self.constraints)]
+        exact = math.prod(len(self.axes[axis]) for axis in read) <= COUNT_LIMIT
+        reasons = Counter(map(self.rejection, self._product(read) if exact else self._draws(read)))
+        names = [rule.name for rule in self.constraints]
+        return RuleShares(
+            self.size, {name: reasons[name] / reasons.total() for name in names}, exact
+        )
+
+    def _product(self, axes: list[str]) -> Iterator[dict[str, Any]]:
+        combinations = itertools.product(*(self.axes[axis] for axis in axes))
+        return (dict(zip(axes, values, strict=True)) for values in combinations)
+
+    def _draws(
+        self, axes: list[str], count: int = COUNT_LIMIT, seed: int = 0
+    ) -> Iterator[dict[str, Any]]:
+        draw = random.Random(seed).choice
+        return ({axis: draw(self.axes[axis]) for axis in axes} for _ in range(count))
+
+    def outline(self) -> dict[str, Any]:
+        return {
+            "axes": {axis: encode(list(values)) for axis, values in self.axes.items()},
+            "rules": sorted(rule.code for rule in self.constraints),
+        }
+
+    def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
+        axes = outline.get("axes", {})
+        # A rule that is gone or edited may have kept any point out.
+        return (
+            axes.keys() == point.keys()
+            and all(value in axes[axis] for axis, value in point.data.items())
+            and set(outline.get("rules", ())) <= self._rule_codes
+        )
+
+    @cached_property
+    def _rule_codes(self) -> set[str]:
+        return {rule.code for rule in self.constraints}
+
+
+def _middle(values: Sequence[Any]) -> Any:
+    return values[(len(values) - 1) // 2] if all(map(is_number, values)) else values[0]
+
+
+MAX_LISTED = 200_000
+"""The most points that are held at once."""
+
+CONFIG_FIELDS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+"""The knobs that `triton.Config` takes by keyword. AMD's travel in its positional dict."""
+
+
+def list_points(domain: Domain) -> list[Point]:
+    """In the order of the axes' product, which may be of any size if few points are allowed."""
+    if domain.size <= MAX_LISTED:
+        return list(domain.allowed(domain.points()))
+    if isinstance(domain, ProductDomain):
+        with suppress(GaveUp):
+            if (points := _few_points(domain)) is not None:
+                return points
+    raise InputError(
+        f"the space has {domain.size:,} points, too many to list unless its constraints are found "
+        f"to leave at most {MAX_LISTED:,}; narrow it, or let @autotune(space=...) search it"
+    )
+
+
+def _few_points(domain: ProductDomain) -> list[Point] | None:
+    choices, count = [], 0
+    for solution in domain.solutions():
+        choices.append([[solution[a]] if a in solution else v for a, v in domain.axes.items()])
+        if (count := count + math.prod(map(len, choices[-1]))) > MAX_LISTED:
+            return None
+    rows = (row for each in choices for row in itertools.product(*each))
+    points = domain.allowed(Point(dict(zip(domain.axes, row, strict=True))) for row in rows)
+    return sorted(points, key=lambda p: [at[text_of(p[a])] for a, at in domain.positions.items()])
+
+
+def to_config(point: Point, target: Target) -> "triton.Config":
+    import triton
+
+    fields = {"num_stages": target.default_stages}
+    fields |= {name: point[name] for name in CONFIG_FIELDS if name in point}
+    return triton.Config({a: v for a, v in point.items() if a not in CONFIG_FIELDS}, **fields)

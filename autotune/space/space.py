@@ -1,24 +1,214 @@
-"""`Space` and `Regime`: what a kernel's author declares."""
+"""`Space` and `Regime`: what a kernel's author declares.
+
+A space's YAML file: read to the arguments of `Space` and `Regime`, or written.
+
+Where a search begins: at configs that won elsewhere, or that the space's author proposes.
+"""
 
 import itertools
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autotune.errors import InputError, closest, errors_at, unknown
-from autotune.space.product_domain import ProductDomain
-from autotune.space.rounds import Rounds, named_rounds
-from autotune.space.rules import LAUNCH_RULES, Condition, Conditions, Rule, rules_from
-from autotune.space.starts import Propose, Starts
-from autotune.space.values import distinct, encode, show, text_of
-from autotune.space.yaml_file import read_space
+import yaml
+
+from autotune.errors import InputError, closest, errors_at, unknown, warn
+from autotune.files import read_text
+from autotune.space.domain import ProductDomain, Rounds, named_rounds
+from autotune.space.keys import distance, is_number
+from autotune.space.rules import (
+    LAUNCH_RULES,
+    Condition,
+    Conditions,
+    Rule,
+    required_parameters,
+    rules_from,
+)
+from autotune.space.values import Data, Point, decode, distinct, encode, show, text_of
+from autotune.tables import parse_value, read_table
 from autotune.targets import FACTS, KNOBS, Target, target_named
+from autotune.yaml_files import Dumper, compose, construct, errors_located
 
 if TYPE_CHECKING:
     import triton
+
+
+MAX_BYTES = 2**20
+MAX_CELLS = 1_000_000
+
+Propose = Callable[..., Iterable[Mapping[str, Any]]]
+
+
+class Starts:
+    """In each row, the axes make up a config. The other names are arguments or a target's facts."""
+
+    def __init__(
+        self,
+        rows: Iterable[Mapping[str, Any]],
+        axes: Collection[str],
+        propose: Propose | None = None,
+    ) -> None:
+        given = list(rows) if isinstance(rows, Iterable) else [rows]
+        if not all(isinstance(row, Mapping) for row in given):
+            raise InputError("starts must be a list of mappings of names to values")
+        if not (propose is None or callable(propose)):
+            raise InputError(f"propose must be a function, not {propose!r}")
+        self._axes, self._propose = axes, propose
+        self._reads = required_parameters(propose) if propose else ()
+        self._rows = [
+            (
+                Point({name: value for name, value in row.items() if name in axes}).data,
+                {name: _plain(value) for name, value in row.items() if name not in axes},
+            )
+            for row in given
+        ]
+        self._names = list(dict.fromkeys(name for _, won_for in self._rows for name in won_for))
+
+    def require(self, names: Collection[str]) -> None:
+        """Refuse a name that is no axis and none of `names`."""
+        for name in (*self._names, *self._reads):
+            if name not in names:
+                raise InputError(f"starts: {unknown('name', name, [*names, *self._axes])}")
+
+    def proposed(self, scope: Mapping[str, Any]) -> Iterator[Data]:
+        """Nothing where an argument that the function reads is not known."""
+        if self._propose is None or not scope.keys() >= {*self._reads}:
+            return
+        for config in self._propose(**{name: scope[name] for name in self._reads}):
+            for name in config.keys() - {*self._axes}:
+                raise InputError(f"propose: {unknown('axis', name, self._axes)}")
+            yield Point(config).data
+
+    def nearest_first(self, scope: Mapping[str, Any]) -> list[Data]:
+        """Numbers may differ from the call's, and all else must be equal."""
+        here = {name: _plain(scope[name]) for name in self._names if name in scope}
+
+        def suits(won_for: Mapping[str, Any]) -> bool:
+            exact = (name for name in won_for if name in here and not is_number(won_for[name]))
+            return all(won_for[name] == here[name] for name in exact)
+
+        suitable = [row for row in self._rows if suits(row[1])]
+        return [config for config, _ in sorted(suitable, key=lambda row: distance(row[1], here))]
+
+
+def read_starts(path: Path, axes: set[str]) -> list[dict[str, Any]]:
+    def is_header(cells: list[str]) -> bool:
+        return not axes.isdisjoint(cells)
+
+    wanted = f"an axis of the space ({', '.join(sorted(axes))})"
+    table = read_table(path, read_text(path, MAX_BYTES), is_header, wanted, MAX_CELLS)
+    rows = {line: dict(zip(table.names, cells, strict=True)) for line, cells in table}
+    if not rows:
+        raise InputError(f"{path} holds no configs")
+    numeric = {name for row in rows.values() for name in row if row[name][:1].isdigit()}
+    for line, row in rows.items():
+        for name in filter(numeric.__contains__, row):
+            if _is_unclear_number(row[name]):
+                raise InputError(f"{path}, line {line}: {name} is {row[name]!r}, no plain number")
+    return [{n: parse_value(cell) for n, cell in row.items() if cell} for row in rows.values()]
+
+
+def _is_unclear_number(cell: str) -> bool:
+    """A spreadsheet may write 2880 as 2.880."""
+    is_bare_text = cell != "" and parse_value(cell) == cell
+    return is_bare_text or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) is not None
+
+
+def _plain(value: Any) -> float | str:
+    """A file can give a dtype only as text."""
+    return value if is_number(value) else str(value)
+
+
+MAX_VALUES = 100_000
+
+_FIELDS = ("axes", "constraints", "prefer", "rounds", "start")
+
+
+def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The space's own fields, and each regime's by name."""
+    text = read_text(path, MAX_BYTES)
+    with errors_located(path):
+        document = construct(compose(text, MAX_VALUES))
+        fields = _section("a space", document, (*_FIELDS, "regimes", "starts"))
+        regimes = fields.pop("regimes", {})
+        if not isinstance(regimes, dict):
+            raise InputError("regimes must be a mapping of names to regimes")
+        regimes = {
+            str(name): _section(f"regime {name!r}", regime, (*_FIELDS, "when"))
+            for name, regime in regimes.items()
+        }
+    if isinstance(starts := fields.get("starts"), str):
+        sections = [each.get("axes") for each in (fields, *regimes.values())]
+        axes = {axis for each in sections if isinstance(each, dict) for axis in each}
+        fields["starts"] = read_starts(path.parent / starts, axes)
+    return fields, regimes
+
+
+def space_text(domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> str:
+    """The space that one call saw, with the `narrowed` axes in place of its own."""
+    axes = {axis: encode(list(values)) for axis, values in {**domain.axes, **narrowed}.items()}
+    for axis, values in axes.items():
+        try:
+            decode(values)
+        except InputError:
+            raise InputError(f"the values of {axis} cannot be written as YAML") from None
+    fields = {
+        "axes": axes,
+        "constraints": _expressions(domain.constraints),
+        "prefer": _expressions(domain.preferences),
+        "rounds": {n: [a for a in group if a in axes] for n, group in domain.given_rounds.items()},
+        "start": domain.start.data,
+    }
+    return _dumped({name: field for name, field in fields.items() if field})
+
+
+def is_space_text(text: str) -> bool:
+    """Whether `space_text` made it: it starts every axis, and has no layout of a person's."""
+    with suppress(yaml.YAMLError, LookupError, TypeError, ValueError):
+        fields = construct(compose(text, MAX_VALUES))
+        return {*fields["start"]} == {*fields["axes"]} and _dumped(fields) == text
+    return False
+
+
+def _dumped(fields: Mapping[str, Any]) -> str:
+    return yaml.dump(fields, Dumper=Dumper, default_flow_style=None, sort_keys=False)
+
+
+def _expressions(rules: Sequence[Rule]) -> dict[str, str]:
+    for rule in rules:
+        if rule.text is None:
+            warn(f"rule {rule.name!r} is a Python function, so it is left out of the YAML")
+    return {rule.name: rule.text for rule in rules if rule.text and rule not in LAUNCH_RULES}
+
+
+def _section(what: str, data: Any, known: Collection[str]) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise InputError(f"{what} must be a mapping with fields such as 'axes'")
+    for field in data:
+        if field not in known:
+            raise InputError(unknown("field", field, known))
+    fields = {field: value for field, value in data.items() if value is not None}
+    if isinstance(fields.get("when"), bool):
+        fields["when"] = str(fields["when"])
+    if isinstance(fields.get("axes"), dict):
+        fields["axes"] = {axis: _axis(axis, values) for axis, values in fields["axes"].items()}
+    if isinstance(fields.get("start"), dict):
+        fields["start"] = {axis: decode(value) for axis, value in fields["start"].items()}
+    return fields
+
+
+def _axis(axis: str, values: Any) -> tuple[Any, ...]:
+    if values is None:
+        return ()
+    if isinstance(values, str) and "," in values:
+        raise InputError(f"put the values of {axis} in brackets: [{values}]")
+    return tuple(map(decode, values if isinstance(values, list) else [values]))
+
 
 _KNOB_DEFAULTS = {
     "num_warps": 4,

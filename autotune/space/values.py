@@ -1,16 +1,20 @@
-"""Axis values as plain data, for YAML, the store and the terminal."""
+"""Counting votes by tile, since configs that differ only in compiler knobs tend to err alike.
+
+Axis values as plain data, for YAML, the store and the terminal.
+"""
 
 import dataclasses
 import enum
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
 from autotune.errors import InputError, one_line, unknown
 from autotune.fingerprint import fingerprint
+from autotune.targets import KNOBS
 
 Data = dict[str, Any]
 """Names and their encoded values, such as a config or a key."""
@@ -140,3 +144,23 @@ class Point(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return show(self.data)
+
+
+QUORUM = 3
+"""It takes this many configs that agree to outvote another."""
+
+
+def tile_of(config: Data) -> Data:
+    """The part of a config that the kernel's own code can see."""
+    return {axis: value for axis, value in config.items() if axis not in {*KNOBS, "pre_hook"}}
+
+
+def tiles_in(configs: Collection[Data]) -> set[str]:
+    return {canonical(tile_of(config)) for config in configs}
+
+
+def outvotes(voters: Collection[Data], others: Collection[Data]) -> bool:
+    """More distinct tiles win. Among configs of the same tiles, more configs win."""
+    ours, theirs = tiles_in(voters), tiles_in(others)
+    is_ahead = len(voters) > len(others) if ours == theirs else len(ours) > len(theirs)
+    return is_ahead and len(voters) >= QUORUM

@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from autotune.errors import InputError, StoreError, warn
-from autotune.files.text import decode_text, read_bytes
-from autotune.files.writing import write_atomically
+from autotune.files import decode_text, read_bytes, write_atomically
 
 FORMAT = 1
 OPENING = f'{{\n  "format": {FORMAT},\n'

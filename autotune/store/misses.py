@@ -1,11 +1,17 @@
-"""Why a problem has no stored winner: how it differs from the most similar one that has."""
+"""The log by which `autotune verify` learns which configs a workload's processes really used.
 
+Why a problem has no stored winner: how it differs from the most similar one that has.
+"""
+
+import json
 from collections.abc import Collection, Mapping
-from typing import Any
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
 
-from autotune.space.values import show
-from autotune.store.records import Problem
-from autotune.store.summary import Summary
+from autotune import settings
+from autotune.space.values import Data, show
+from autotune.store.records import Problem, Summary
 
 OTHER_SPACE = "its space or list of configs has changed"
 
@@ -63,3 +69,37 @@ def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         return f"{name} has been edited" if old == new else f"{name} was {old} and is now {new}"
 
     return [cause(name) for name in {**before, **now} if before.get(name) != now.get(name)]
+
+
+Lookup = Literal["hit", "raced", "predicted", "nearest", "untuned", "triton"]
+"""`verify --json` prints these. There, "raced" means tuned by this call, and "triton" left to
+Triton's own tuner."""
+
+
+@dataclass(frozen=True)
+class Use:
+    kernel: str
+    key: Data
+    device: str
+    lookup: Lookup
+    """All but a hit are misses."""
+    config: Data
+    reason: str | None = None
+    """Why it missed."""
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.lookup in ("hit", "raced")
+
+
+def note_use(use: Use) -> None:
+    # The log is gone if this process has outlived `verify`.
+    if (path := settings.usage_log()) and path.exists():
+        with path.open("ab", buffering=0) as log:  # One write, so that ranks do not interleave.
+            log.write(json.dumps(asdict(use)).encode() + b"\n")
+
+
+def read_uses(path: Path) -> list[Use]:
+    """The distinct uses, in the order in which they first happened."""
+    lines = dict.fromkeys(path.read_text().splitlines(keepends=True))
+    return [Use(**json.loads(line)) for line in lines if line.endswith("\n")]

@@ -1,4 +1,11 @@
-"""A record: all that is known about one problem."""
+"""Which knobs mattered, by a record's measurements.
+
+What a record says that other problems can use.
+
+A record: all that is known about one problem.
+
+Finding figures that no measurement could give, in a file that is otherwise well formed.
+"""
 
 import datetime
 import itertools
@@ -6,22 +13,39 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from autotune.fingerprint import digest
-from autotune.search.bench import Status
+from autotune.search.bench import NO_FIGURES, Figures, Status
 from autotune.search.descent import Round
-from autotune.search.experience import NO_FIGURES, Figures
 from autotune.search.verdict import Gain
 from autotune.space.keys import distance, holds_sizes
-from autotune.space.tiles import outvotes
-from autotune.space.values import Data, canonical, show
-from autotune.store.figures import require_not_negative, require_possible
+from autotune.space.values import Data, canonical, outvotes, show
 from autotune.targets import INTERPRETER
+
+
+def require_positive(what: str, *figures: float | None) -> None:
+    for figure in figures:
+        if figure is not None and not figure > 0:
+            raise ValueError(f"{what} cannot be {figure}")
+
+
+def require_not_negative(what: str, *figures: float | None) -> None:
+    if (least := min(filter(None, figures), default=0)) < 0:
+        raise ValueError(f"{what} cannot be {least}")
+
+
+def require_possible(*gains: Gain | None) -> None:
+    for gain in filter(None, gains):
+        require_positive("a speed-up", gain.speedup)
+        require_positive("a time", gain.baseline_us)
+        require_not_negative("the noise", gain.noise, gain.baseline_spread)
+
 
 EMPTY = "is empty"
 CRASHES = ("aborted", "timeout")
@@ -302,3 +326,43 @@ def file_name(text: str) -> str:
 
 def kernel_folder(kernel: str) -> str:
     return file_name(kernel).strip(".") or "kernel"
+
+
+class Summary(NamedTuple):
+    problem: Problem
+    winner: Data | None
+    rejected: set[str]
+    record: Callable[[], Record | None]
+    """Reads the whole record, which is shared and must not be edited."""
+
+
+def summary_of(record: Record, read: Callable[[], Record | None]) -> Summary:
+    rejected = record.rejected()
+    configs = (result.config for result in record.results)
+    winners = (c for c in configs if canonical(c) not in rejected and not record.is_outside(c))
+    return Summary(record.problem, next(winners, None), {*rejected}, read)
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    losses: dict[str, float]
+    """For each value, the best time that it had over the best of all, the least first."""
+
+    @property
+    def cost_without_best(self) -> float:
+        """What is lost without its best value, even if the other knobs adapt."""
+        return list(self.losses.values())[1]
+
+
+def knobs_of(record: Record) -> list[Knob]:
+    """Those that were timed at two values or more, the most important first."""
+    times = {canonical(each.config): each.time for each in record.measurements}
+    best: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    timed = [(times.get(canonical(m.same_as or m.config)), m.config) for m in record.measurements]
+    ranked = sorted(((us, config) for us, config in timed if us), key=lambda pair: pair[0])
+    for us, config in ranked:
+        for name, value in config.items():
+            best[name].setdefault(show(value), us / ranked[0][0])
+    knobs = [Knob(name, losses) for name, losses in best.items() if len(losses) > 1]
+    return sorted(knobs, key=lambda knob: -knob.cost_without_best)

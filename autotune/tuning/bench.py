@@ -9,13 +9,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from autotune import settings
-from autotune.backends.timing import Arm, CustomTimer, Timer
-from autotune.backends.triton_errors import error_for
-from autotune.search.bench import ROUND_SIZE, Outcome
-from autotune.search.experience import Figures
+from autotune.device.timing import Arm, CustomTimer, Timer
+from autotune.device.triton_api import error_for
+from autotune.search.bench import ROUND_SIZE, Figures, Outcome
 from autotune.space.values import Point
-from autotune.tuning.bound_call import BoundCall
-from autotune.tuning.grids import ProgramCounter
+from autotune.tuning.builder import ProgramCounter
+from autotune.tuning.call import BoundCall
 from autotune.tuning.trials import Trials
 
 SLOW_FACTOR = 1.5

@@ -1,24 +1,239 @@
-"""A dry run of a call: what it would compile and launch."""
+"""A dry run of a call: what it would compile and launch.
+
+Running host code with its launches left out, so that nothing keeps what they did not compute.
+
+Host code may build a table with a kernel once, and keep it behind `lru_cache`. Such one-time work
+shows as steps that a second run does not repeat, and those steps are then carried out for real.
+Host code that reads a value which a skipped step would have written is stopped there.
+"""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime import Autotuner
 
-from autotune.backends.backend import Backend
-from autotune.backends.binary import Binary
-from autotune.backends.triton_api import Launch, Source
-from autotune.checking.arguments import tensor_of, tensors_in
+from autotune.checking.access import access
+from autotune.checking.observer import Observer
+from autotune.checking.tensors import allocation_of, tensor_of, tensors_in
+from autotune.device.backend import Backend
+from autotune.device.compile import Binary
+from autotune.device.triton_api import Launch, Source, ThreadOverride
 from autotune.fingerprint import digest, fingerprint, own_fingerprint
 from autotune.space.keys import is_number
 from autotune.space.values import Point, encode, text_of
-from autotune.tuning.bound_call import BoundCall, bind
-from autotune.tuning.rehearsal import Rehearsal, rehearse
+from autotune.tuning.call import BoundCall, bind
 from autotune.tuning.tunable import Call, Candidate, Tunable, constexprs_of
+
+_MOST_CATCH_UPS = 4
+_READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_READS_ON_THE_CPU = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+
+_STOCK_TIMING: ThreadOverride = ThreadOverride(
+    lambda: Autotuner,
+    "_bench",
+    lambda original: lambda *args, **kwargs: (_STOCK_TIMING.get() or original)(*args, **kwargs),
+)
+"""Replaces the timing of Triton's own tuner, which would keep a winner among skipped launches."""
+
+
+class Stop(BaseException):
+    """Ends a rehearsal early, past the host code's own handlers."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    action: Any
+    """A kernel or a torch operator."""
+    tensors: list[torch.Tensor]
+    writes: set[int]
+    carry_out: Callable[[], object]
+
+
+class Rehearsal(Observer):
+    """Skips every launch, and every torch operation that would write to the caller's memory."""
+
+    def __init__(self, bound: BoundCall, fill: float | None = 0) -> None:
+        super().__init__(fill)  # Zero is a safe index, where a skipped kernel would write one.
+        self.bound = bound
+        self.is_real = bound.backend.device != "meta"
+        """Whether its tensors have values, and its steps can be carried out."""
+        self.is_partial = False
+        """Whether the host code needed a value that was not computed, and so may go otherwise."""
+        self.keeps_tensors = False
+        self._steps: list[_Step] = []
+        self._unreal: set[int] = set()
+        """The allocations that lack what a skipped step would have written."""
+
+    def on_launch(self, launch: Launch) -> None:
+        arguments, found = launch.arguments, access(launch.kernel, launch.arguments)
+        written = [arguments[name] for name in found[1]] if found else self.bound.call.tensors
+        writes = _allocations(written)
+        self._unreal |= writes
+        self._steps.append(_Step(launch.kernel, _tensors(arguments), writes, launch.run))
+
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
+        if self.touches_no_data(operator):
+            return run()
+        to_host = operator is torch.ops.aten._to_copy.default and str(given.get("device")) == "cpu"
+        if to_host or not _READS_DATA.isdisjoint(operator.tags):
+            self._on_host_read(given)
+        if self.callers(self.outputs(operator, given)):
+            return self.skip(operator, given, run)
+        return self._note(operator, given, run, run(), bool(self._unreal & _allocations(given)))
+
+    def skip(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
+        """Returns what the operator would, without writing to its arguments."""
+        outputs, returns = self.outputs(operator, given), operator._schema.returns
+        if all(returned.alias_info for returned in returns):
+            result = outputs[0] if len(returns) == 1 else tuple(outputs) if returns else None
+        else:  # It also computes something new, so it has to run, on copies.
+            result = run({name: _copied(value) for name, value in given.items()})
+        return self._note(operator, given, run, result, is_unreal=True)
+
+    def _note(
+        self, operator: Any, given: dict[str, Any], run: Any, result: Any, is_unreal: bool
+    ) -> Any:
+        writes = _allocations([self.outputs(operator, given), result])
+        self._unreal |= writes if is_unreal else set()
+        carry_out = partial(_run_into, run, result)
+        self._steps.append(_Step(operator, _tensors([given, result]), writes, carry_out))
+        return result
+
+    def _on_host_read(self, value: Any) -> None:
+        if self._unreal & _allocations(value):
+            self.is_partial = True
+            if self.is_real:
+                raise Stop
+
+    def _on_stock_timing(self, *args: Any, **kwargs: Any) -> None:
+        self.is_partial = True
+        raise Stop
+
+    def undone(self) -> AbstractContextManager[object]:
+        """Undoes what a run does to attributes and random generators."""
+        return self.bound.host_state.restored()
+
+    def _play(self, host_code: Callable[[], Any]) -> Any:
+        is_on_cpu = self.bound.backend.device == "cpu"
+        cpu_reads = _CpuReads(self._on_host_read) if is_on_cpu else nullcontext()
+        with self.undone(), _STOCK_TIMING.set(self._on_stock_timing), cpu_reads:
+            with suppress(Stop):
+                return self.run(host_code)
+            return None
+
+    @property
+    def _actions(self) -> tuple[int, ...]:
+        return tuple(id(step.action) for step in self._steps)
+
+    def _one_time_steps(self, again: "Rehearsal") -> list[_Step]:
+        """Those that a second run does not repeat, with the earlier steps that they depend on."""
+        lasting = _allocations(again.callers([step.tensors for step in again._steps]))
+
+        def likeness(step: _Step) -> Hashable:
+            places = ((t.shape, allocation_of(t)) for t in step.tensors)
+            return id(step.action), *((shape, at in lasting and at) for shape, at in places)
+
+        repeats, needed, found = Counter(map(likeness, again._steps)), set[int](), list[_Step]()
+        for step in reversed(self._steps):
+            repeats[likeness(step)] -= 1
+            is_needed = step.writes & needed and step.writes <= self._allocated
+            if repeats[likeness(step)] < 0 or is_needed:
+                found.insert(0, step)
+                needed |= _allocations(step.tensors)
+        # A second run with steps of its own is no repeat, and so says nothing about the first.
+        return [] if any(count > 0 for count in repeats.values()) else found
+
+
+Kind = TypeVar("Kind", bound=Rehearsal)
+
+
+def rehearse(new: Callable[[], Kind], host_code: Callable[[], Any]) -> tuple[Kind, Any]:
+    """A run that had no one-time work left to do, and what the host code returned from it."""
+    for _ in range(_MOST_CATCH_UPS):
+        rehearsal = new()
+        caches = {cache: cache.cache_info().misses for cache in rehearsal.bound.tunable.caches}
+        try:
+            returned = rehearsal._play(host_code)
+        except Exception:
+            if not _catch_up(rehearsal, new, host_code, caches) or not rehearsal.is_real:
+                raise
+        else:
+            if not _catch_up(rehearsal, new, host_code, caches) or not rehearsal.is_real:
+                return rehearsal, returned
+    return (rehearsal := new()), rehearsal._play(host_code)
+
+
+def _catch_up(
+    first: Rehearsal, new: Callable[[], Rehearsal], host_code: Callable[[], Any], caches: Any
+) -> bool:
+    """Carry out the one-time work that a run skipped, and say whether there was any."""
+    tunable = first.bound.tunable
+    is_harmless = not (first._unreal if first.is_real else first._steps)
+    if is_harmless or first._actions in (*tunable.repeated_actions, (id(tunable.kernel),)):
+        return False
+    (second := new())._unreal = {*first._unreal}
+    with suppress(Exception):
+        second._play(host_code)
+    if not (steps := first._one_time_steps(second)):
+        tunable.repeated_actions.add(first._actions)
+    elif first.is_real:
+        for step in steps:
+            step.carry_out()
+    else:  # Nothing can be computed here, so the caches that took the results must forget them.
+        first.keeps_tensors = True
+        for cache, misses in caches.items():
+            if cache.cache_info().misses > misses:
+                cache.cache_clear()
+    return bool(steps)
+
+
+class _CpuReads(TorchFunctionMode):
+    """Sees the reads of a CPU tensor that go through no operator."""
+
+    def __init__(self, on_read: Callable[[torch.Tensor], None]) -> None:
+        super().__init__()
+        self._on_read = on_read
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READS_ON_THE_CPU:
+            self._on_read(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _run_into(run: Callable[[], Any], result: Any) -> None:
+    """Run an operator again, and put its values in the tensors that it gave the first time."""
+    with torch.no_grad():
+        for old, new in zip(tree_leaves(result), tree_leaves(run()), strict=True):
+            if isinstance(old, torch.Tensor) and old is not new:
+                old.copy_(new)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    """In the arguments or results of a launch or an operator. It is quicker than `tensors_in`."""
+    if isinstance(value, tuple | list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items if type(item) is not int for tensor in _tensors(item)]
+    return [] if (tensor := tensor_of(value)) is None else [tensor]
+
+
+def _allocations(value: Any) -> set[int]:
+    return {allocation_of(tensor) for tensor in _tensors(value) if tensor.numel()}
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_copied(item) for item in value]
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
 
 Interceptor = Callable[[Tunable, Call], Candidate | None]
 

@@ -7,17 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import triton
-from msgspec.structs import replace
+from msgspec import structs
 
-from autotune.backends.switches import compiler_switches
-from autotune.backends.timing import CustomTimer, EventTimer, GraphTimer
-from autotune.checking.arguments import is_leaf, tensor_of, tensors_in, walk
-from autotune.checking.tensors import layout_of
-from autotune.fingerprint import fingerprint
-from autotune.members import methods
+from autotune.checking.tensors import is_leaf, layout_of, tensor_of, tensors_in, walk
+from autotune.device.timing import CustomTimer, EventTimer, GraphTimer
+from autotune.device.triton_api import compiler_switches
+from autotune.fingerprint import fingerprint, methods
 from autotune.space.values import encode
 from autotune.store.records import Problem
-from autotune.tuning.bound_call import BoundCall
+from autotune.tuning.call import BoundCall
 
 
 def problem_of(bound: BoundCall) -> Problem:
@@ -48,7 +46,9 @@ def _timer_name(bound: BoundCall) -> str:
 def problem_with_text_of(bound: BoundCall, problem: Problem) -> Problem:
     """As earlier releases posed it, with all the strings and keys that the arguments hold."""
     earlier = dataclasses.replace(bound, call=dataclasses.replace(bound.call, words=None))
-    return replace(problem, operands=_operands(earlier), constants=dict(_constants(earlier)))
+    return structs.replace(
+        problem, operands=_operands(earlier), constants=dict(_constants(earlier))
+    )
 
 
 def _operands(bound: BoundCall) -> dict[str, str]:
@@ -58,14 +58,14 @@ def _operands(bound: BoundCall) -> dict[str, str]:
 def released_problem_of(problem: Problem) -> Problem:
     """As release 0.1 posed it, which had no switches and one flush for all GPUs."""
     timer = EventTimer.name if problem.timer.startswith(EventTimer.name) else problem.timer
-    return replace(problem, timer=timer, switches=None)
+    return structs.replace(problem, timer=timer, switches=None)
 
 
 def shallow_problem_of(bound: BoundCall, problem: Problem) -> Problem:
     """That release also did not look inside objects, or inside containers for code."""
     named, constexprs = bound.call.named, bound.tunable.constexprs
     operands = {path for name, value in named.items() for path in tensors_in(value, name)}
-    return replace(
+    return structs.replace(
         released_problem_of(problem),
         operands={path: layout for path, layout in problem.operands.items() if path in operands},
         constants={

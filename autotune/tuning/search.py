@@ -1,31 +1,198 @@
-"""One problem's search, begun from what the store knows and saved as it goes."""
+"""One problem's search, begun from what the store knows and saved as it goes.
 
+Stored records as what the model learns from.
+
+What a problem's earlier searches mean for the next one.
+"""
+
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 import torch
 from msgspec import structs
 
-from autotune.backends.compile_pool import POOL
-from autotune.backends.triton_errors import also_tritons
-from autotune.checking.inconclusive import NAN
+from autotune.checking.checker import NAN
+from autotune.device.compile import POOL
+from autotune.device.triton_api import also_tritons
 from autotune.errors import DeviceLost, TuningError, warn
-from autotune.search.bench import ROUND_SIZE, Outcome
+from autotune.search.bench import ROUND_SIZE, Example, Experience, Figures, Outcome
 from autotune.search.descent import Budget, Descent, Round, descend
-from autotune.search.ranking import Ranker
+from autotune.search.features import Slowdown, slowdowns
+from autotune.search.model import NEAREST, Ranker
 from autotune.search.verdict import spread
-from autotune.space.keys import WARM_STARTS
-from autotune.space.values import Point, show
-from autotune.store.records import CRASHES, DIED, TWICE, Measurement, Record, Result, now
+from autotune.space.keys import WARM_STARTS, is_number
+from autotune.space.values import Data, Point, canonical, show
+from autotune.store.records import (
+    CRASHES,
+    DIED,
+    EMPTY,
+    TWICE,
+    Measurement,
+    Problem,
+    Record,
+    Result,
+    Summary,
+    now,
+)
 from autotune.store.store import Store, winners_of
-from autotune.store.summary import Summary
 from autotune.tuning.bench import KernelBench
-from autotune.tuning.bound_call import BoundCall
-from autotune.tuning.history import History
-from autotune.tuning.learning import experience_of, stored_experience
+from autotune.tuning.builder import ProgramCounter
+from autotune.tuning.call import BoundCall
+
+
+def unspent_budget(bound: BoundCall, record: Record) -> Budget | None:
+    """What a given budget leaves after a record's searches, if there is more to try with it."""
+    if (budget := bound.options.budget) is None or not record.results:
+        return None
+    configs = budget.configs and budget.configs - len(record.measurements)
+    seconds = budget.seconds and budget.seconds - sum(each.seconds for each in record.results)
+    if any(left is not None and left <= 0 for left in (configs, seconds)):
+        return None
+    domain, measured = bound.domain, {canonical(each.config) for each in record.measurements}
+    centre = domain.find(record.results[0].config) or domain.start
+    is_spent = all(point.text in measured for point in domain.allowed(domain.around(centre)))
+    return None if is_spent else Budget(configs, seconds)
+
+
+def lapsed(bound: BoundCall, record: Record) -> list[Measurement]:
+    """The configs that were outvoted by others which this call no longer has."""
+    return [] if bound.options.reference else record.lapsed(bound.find)
+
+
+class History:
+    def __init__(self, bound: BoundCall, record: Record, just_died: Data | None) -> None:
+        """It takes the failures that deserve another try out of the record."""
+        again = [*lapsed(bound, record), *(m for m in record.measurements if m.may_be_chance)]
+        again = [m for m in again if m.config != just_died]
+        record.measurements = [m for m in record.measurements if m not in again]
+        self.retried = {point: m for m in again if (point := bound.find(m.config))}
+        self._bound = bound
+        self._domain = domain = bound.domain
+        self.unspent = unspent_budget(bound, record)
+        self.latest = record.results[0] if record.results else None
+        winners = (r.config for r in record.results[:1] if not record.is_outside(r.config))
+        self.incumbent = next((domain.find(c) for c in winners if not record.is_rejected(c)), None)
+        self.timed = domain.find_all(record.fastest_configs())
+        """The allowed points that have a time, fastest first."""
+        self._results = list(record.results)
+        # Where nothing has ever run, the fault may have been the machine's: try again what is safe.
+        has_run = bool(record.results or record.fastest_configs())
+        self.measured = {
+            canonical(m.config): m for m in record.measurements if has_run or m.status in CRASHES
+        }
+
+    def is_old(self, point: Point) -> bool:
+        """Whether an earlier search has dealt with a point, if only by passing it over."""
+        if point in self.retried:
+            return False
+        past = self.measured.get(point.text)
+        if past is None:
+            passed_over = (self._domain.was_in(result.space, point) for result in self._results)
+            return self.unspent is None and any(passed_over)
+        if past.same_as is not None:
+            return self._domain.find(past.same_as) is not None
+        return past.status != "launch_error"  # That may have been a passing lack of memory.
+
+    def contenders(self) -> list[Point]:
+        """The timed points that the incumbent has not beaten, such as a killed search's."""
+        if self.latest is None or self.incumbent is None:
+            return self.timed
+        won = [result.space for result in self._results if result.config == self.latest.config]
+        return [p for p in self.timed if not any(self._domain.was_in(space, p) for space in won)]
+
+    def is_still_best(self) -> bool:
+        """Whether the latest winner is allowed, and no other allowed point is new to it."""
+        if self.latest is None or self.incumbent is None or self.retried:
+            return False
+        if (baseline := self._bound.baseline) and baseline.data != self.latest.baseline:
+            return False
+        others = self._domain.allowed(self._domain.around(self.incumbent))
+        unchanged = self.incumbent.data == self.latest.config
+        return unchanged and not self.contenders() and all(map(self.is_old, others))
+
+    def rejected(self) -> dict[Point, Outcome]:
+        """The allowed points, or the baseline, that are known to crash, hang or be wrong."""
+        failures = [m for m in self.measured.values() if m.status in (*CRASHES, "wrong")]
+        found = ((self._bound.find(m.config), m) for m in failures)
+        return {
+            point: Outcome(m.status, m.reason)
+            for point, m in found
+            if point is not None and point.data == m.config
+        }
+
+
+RESCALED = 24
+"""How many of the fastest configs are judged at another size. Each needs its grid counted."""
+
+
+def experience_of(
+    problem: Problem, sizes: Mapping[str, Any], measurements: Iterable[Measurement] = ()
+) -> Experience:
+    """`sizes` are one call's, as `Result.sizes` holds them."""
+    keyed = {name: sizes.get(name, value) for name, value in problem.key.items()}
+    facts = dict(_flattened(problem.constants | keyed))
+    numbers = {name: value for name, value in facts.items() if is_number(value) and value > 0}
+    labels = {name: canonical(value) for name, value in facts.items() if name not in numbers}
+    labels |= {f"{name}'s layout": layout for name, layout in problem.operands.items()}
+    for name in ("code", "regime", "device", "triton", "timer"):
+        labels[f"the {name}"] = str(getattr(problem, name))
+    examples = [
+        Example(each.config, each.time or math.inf, each.figures)
+        for each in measurements
+        if each.same_as is None and not each.is_outside
+    ]
+    return Experience(numbers, labels, problem.cu_count, sorted(examples, key=lambda e: e.us))
+
+
+def stored_experience(summaries: Sequence[Summary], problem: Problem) -> list[Experience]:
+    """Of the first few records that have timings. Those of an empty batch say nothing."""
+    # Another regime's configs lack axes that `problem` has, and mislead the model about them.
+    same_regime = [each for each in summaries if each.problem.regime == problem.regime]
+    records = (record for summary in same_regime or summaries if (record := summary.record()))
+    useful = (
+        record
+        for record in records
+        if any(each.us for each in record.measurements) and not _was_empty(record)
+    )
+    return [
+        experience_of(
+            each.problem, each.results[0].sizes if each.results else {}, each.measurements
+        )
+        for each in islice(useful, NEAREST)
+    ]
+
+
+def rescaled(
+    bound: BoundCall, here: Experience, known: Experience
+) -> list[tuple[Example, Slowdown]]:
+    """The fastest examples that this call allows, with their slowdowns, in their order for it."""
+    timed = (each for each in known.examples if math.isfinite(each.us))
+    found = ((each, bound.domain.find(each.config)) for each in timed)
+    allowed = list(islice(((each, point) for each, point in found if point), RESCALED))
+    examples, counts = [each for each, _ in allowed], ProgramCounter(bound)([p for _, p in allowed])
+    moved = [e._replace(figures=Figures(n)) for e, n in zip(examples, counts, strict=True)]
+    before, after = replace(known, examples=examples), replace(here, examples=moved)
+    pairs = zip(examples, slowdowns(bound.domain.axes, before, after), strict=True)
+    return sorted(pairs, key=lambda pair: pair[0].us * pair[1].likely)
+
+
+def _was_empty(record: Record) -> bool:
+    return any(EMPTY in (result.flaws or {}).values() for result in record.results)
+
+
+def _flattened(facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A tensor in the key gives a size for each of its dimensions."""
+    for name, value in facts.items():
+        if isinstance(value, list):
+            yield from _flattened({f"{name}[{index}]": item for index, item in enumerate(value)})
+        else:
+            yield name, value
 
 
 @dataclass(frozen=True)

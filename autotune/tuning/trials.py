@@ -1,32 +1,231 @@
-"""Trial launches of one call: their outputs are checked, and the caller sees none of them."""
+"""Trial launches of one call: their outputs are checked, and the caller sees none of them.
 
-from collections.abc import Callable, Iterator
+One run of a call's host code, whose launches and torch operations write the trials' memory.
+
+Trying launches in the sandbox, where an illegal access or an endless kernel does no harm.
+
+Trial launches between the decorator's `pre_hook` and `post_hook`, as Triton makes them.
+"""
+
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.errors import OutOfResources
 
-from autotune.backends.timing import Arm
-from autotune.backends.triton_api import LAUNCH_RECEIVER, Launch
-from autotune.checking.addresses import LiveTensors
-from autotune.checking.arguments import argument_of, returned_tensors
-from autotune.checking.checker import RETURNED, Checker, Observation, load_checking_kernels
-from autotune.checking.inconclusive import Inputs
-from autotune.checking.rounding import nudges
-from autotune.checking.tensors import copy_of
+from autotune.checking.access import access
+from autotune.checking.checker import RETURNED, Checker, Inputs, Observation, load_checking_kernels
+from autotune.checking.closeness import nudges
+from autotune.checking.observer import Observer
+from autotune.checking.tensors import (
+    LiveTensors,
+    allocation_of,
+    argument_of,
+    copy_of,
+    returned_tensors,
+    tensors_in,
+    whole_allocation,
+)
 from autotune.checking.trial_memory import Output, TrialMemory
-from autotune.errors import AutotuneError, DeviceLost, advise, one_line
+from autotune.device import compile as pickling
+from autotune.device.backend import Backend
+from autotune.device.fork_server import SANDBOX_SERVER
+from autotune.device.sandbox import Sandbox, Unavailable, as_view
+from autotune.device.timing import Arm
+from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
+from autotune.errors import AutotuneError, DeviceLost, advise, one_line, warn
 from autotune.search.bench import Outcome
 from autotune.space.values import Point
 from autotune.store.records import EMPTY
-from autotune.tuning.bound_call import BoundCall
 from autotune.tuning.builder import Build, Builder
-from autotune.tuning.hooks import Hooks
-from autotune.tuning.isolation import Isolation
+from autotune.tuning.call import BoundCall
+from autotune.tuning.dry_run import dry_run
 from autotune.tuning.options import call_by_name
-from autotune.tuning.trial_run import CopiesDropped, FirstRun, Redirecting, Refused, Vet
+from autotune.tuning.tunable import Candidate
+
+
+class Hooks:
+    def __init__(self, bound: BoundCall) -> None:
+        self._bound = bound
+        self._pre_hook, self._post_hook = bound.options.pre_hook, bound.options.post_hook
+        self._last: Candidate | None = None
+
+    def launch(self, bound: BoundCall, candidate: Candidate) -> Any:
+        """`bound` is the call, perhaps with other tensors."""
+        self._last = candidate
+        self._call(self._pre_hook, bound)
+        try:
+            result = bound.launch(candidate)
+        except Exception as error:
+            self._call(self._post_hook, bound, exception=error)
+            raise
+        self._call(self._post_hook, bound, exception=None)
+        return result
+
+    def tell_failure(self, candidate: Candidate, error: Exception) -> None:
+        """For a config that is known to fail, and so is never launched."""
+
+        def call_both() -> None:
+            self._call(self._pre_hook, self._bound)
+            self._call(self._post_hook, self._bound, exception=error)
+
+        if self._post_hook is not None:
+            self._last = candidate
+            dry_run(self._bound, call_both)  # Nothing protects what they may write.
+
+    def reset(self, bound: BoundCall) -> None:
+        """After the last trial."""
+        self._call(self._pre_hook, bound, reset_only=True)
+
+    def _call(self, hook: Callable[..., object] | None, bound: BoundCall, **more: object) -> None:
+        if hook is not None and self._last is not None:
+            call = bound.call
+            hook(bound.tunable.hook_arguments(call.args, call.kwargs, self._last), **more)
+
+
+_idle: list[Sandbox] = []
+"""Searches often come in a row, and a new GPU context takes seconds."""
+
+
+class Isolation:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        while _idle and not _idle[-1].wake(backend):
+            _idle.pop()
+        self._sandbox: Sandbox | None = _idle.pop() if _idle else Sandbox(SANDBOX_SERVER, backend)
+
+    def close(self) -> None:
+        if self._sandbox is not None:
+            self._sandbox.rest()
+            _idle.append(self._sandbox)
+
+    def vet(self, launch: Launch, unchanging: Collection[int]) -> Outcome | None:
+        """Why a launch must not be made. The `unchanging` allocations are sent only once."""
+        if self._sandbox is None:
+            return None
+        arguments = launch.arguments
+        reads = (access(launch.kernel, arguments) or [arguments])[0]
+        read = tensors_in([arguments[name] for name in reads]).values()
+        memories = {allocation_of(t): whole_allocation(t) for t in tensors_in(arguments).values()}
+        try:
+            if any(memory.device.type != self._backend.device for memory in memories.values()):
+                raise Unavailable("it has tensors on another device")
+            pickled = self._pickled(launch)
+            return self._sandbox.try_launch(
+                pickled, memories, {*map(allocation_of, read)}, unchanging
+            )
+        except Unavailable as error:
+            self._sandbox.stop()
+            self._sandbox = None
+            warn(f"{launch.kernel.__name__} is tuned without isolation: {error}")
+            return None
+
+    def _pickled(self, launch: Launch) -> bytes:
+        if (load := self._backend.loader_for(launch)) is None:
+            raise Unavailable("this launch cannot be rebuilt in another process")
+        try:
+            return pickling.dumps((load, list(launch.arguments.values())), as_view)
+        except Exception as error:
+            raise Unavailable(one_line(error)) from error
+
+
+Vet = Callable[[Launch], Outcome | None]
+"""Says why a launch must not be made."""
+
+
+class Refused(BaseException):
+    """Unwinds a tuned function past its own handlers, from a launch that must not happen."""
+
+    def __init__(self, failure: Outcome) -> None:
+        self.failure = failure
+
+
+class CopiesDropped(BaseException):
+    """Unwinds a run that began on private copies, and has to begin again without them."""
+
+
+class Redirecting(Observer):
+    """Gives each launch and torch operation the private copies of the tensors that have one."""
+
+    def __init__(self, memory: TrialMemory, fill: float | None = None) -> None:
+        super().__init__(fill)
+        self.memory = memory
+        self.has_redirected = False
+        self._pass_on = LAUNCH_RECEIVER.get() or Launch.run
+
+    def on_launch(self, launch: Launch) -> Any:
+        return self._pass_on(self.redirected(launch))
+
+    def redirected(self, launch: Launch) -> Launch:
+        kwargs = {name: self._redirect(value) for name, value in launch.kwargs.items()}
+        return replace(launch, args=self._redirect(launch.args), kwargs=kwargs)
+
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
+        # A view of the caller's tensor stays one, and is redirected where it is used.
+        if self.touches_no_data(operator) or torch.Tag.inplace_view in operator.tags:
+            return run()
+        moved = {name: self._redirect(value) for name, value in given.items()}
+        pairs = zip(tree_leaves(moved), tree_leaves(given), strict=True)
+        originals = {id(new): old for new, old in pairs}
+        return tree_map_only(torch.Tensor, lambda made: originals.get(id(made), made), run(moved))
+
+    def _redirect(self, value: Any) -> Any:
+        moved = self.memory.redirect(value)
+        self.has_redirected |= moved is not value
+        return moved
+
+
+class FirstRun(Redirecting):
+    """Also notes what a config reads and writes, and protects each tensor before it is written."""
+
+    def __init__(self, memory: TrialMemory, live: LiveTensors, vet: Vet) -> None:
+        super().__init__(memory, fill=float("nan"))  # New memory may hold the last right answer.
+        self._live, self._vet = live, vet
+        self.read: list[torch.Tensor] = []
+        self.written: list[torch.Tensor] = []
+        self.launches: list[Launch] = []
+
+    def on_launch(self, launch: Launch) -> Any:
+        arguments = launch.arguments
+        if found := access(launch.kernel, arguments):
+            reads, writes = ([arguments[name] for name in names] for names in found)
+        else:
+            reads = writes = self._reached_by_address(launch)
+        self._note(reads, writes)
+        self.launches.append(launch := self.redirected(launch))
+        if failure := self._vet(launch):
+            raise Refused(failure)
+        return launch.run()
+
+    def _reached_by_address(self, launch: Launch) -> list[Any]:
+        memory, had_copies = self.memory, bool(self.memory.copies)
+        memory.stop_copying()
+        if had_copies:
+            raise CopiesDropped
+        for name, tensor in self._live.addressed_by(launch.arguments).items():
+            if self.callers(tensor) and not memory.names_of([tensor]):
+                memory.named[name] = tensor
+            self._note(tensor, tensor)
+        return [launch.arguments, memory.named]
+
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
+        if torch.Tag.inplace_view in operator.tags:
+            for tensor in self.callers(self.outputs(operator, given)):
+                self.memory.save_shape(tensor)
+        elif not self.touches_no_data(operator):
+            self._note(given, self.outputs(operator, given))
+        return super().on_operation(operator, given, run)
+
+    def _note(self, reads: Any, writes: Any) -> None:
+        self.read += self.callers(reads)
+        read = {tensor.untyped_storage().data_ptr() for tensor in self.read}
+        for tensor in self.callers(writes):
+            self.written.append(tensor)
+            self.memory.save(tensor, is_read=tensor.untyped_storage().data_ptr() in read)
 
 
 class Trials:

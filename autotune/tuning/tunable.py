@@ -15,12 +15,19 @@ from typing import Any
 import torch
 import triton
 
-from autotune.backends import triton_api
-from autotune.checking.arguments import tensor_of, tensors_in, walk
+from autotune.checking.tensors import tensor_of, tensors_in, walk
+from autotune.device import triton_api
 from autotune.errors import InputError
-from autotune.fingerprint import Code, deep_fingerprint, definition, dotted_names, fingerprint
-from autotune.members import Names, is_library
-from autotune.space.listing import CONFIG_FIELDS
+from autotune.fingerprint import (
+    Code,
+    Names,
+    deep_fingerprint,
+    definition,
+    dotted_names,
+    fingerprint,
+    is_library,
+)
+from autotune.space.domain import CONFIG_FIELDS
 from autotune.space.values import encode
 from autotune.targets import KNOBS, Target
 from autotune.tuning.options import Options

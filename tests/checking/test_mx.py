@@ -6,9 +6,8 @@ import triton
 import triton.language as tl
 
 from autotune import AutotuneWarning, autotune
-from autotune.checking import fp4
-from autotune.checking.closeness import mismatches, tolerance_for
-from autotune.checking.mx import DTYPES, E8M0, FP4
+from autotune.checking import closeness as fp4
+from autotune.checking.closeness import DTYPES, E8M0, FP4, mismatches, tolerance_for
 from tests.support import DEVICE, Clock, stored
 from tests.toys import blocks, over
 
@@ -35,7 +34,7 @@ def codes(dtype):
 
 
 def as_floats(x):
-    return fp4.unpack(x) if x.dtype == FP4 else x.float()
+    return fp4.unpack_fp4(x) if x.dtype == FP4 else x.float()
 
 
 def as_bytes(x):

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from autotune import Space
-from autotune.backends.compile_pool import POOL
-from autotune.backends.helpers import COMPILE_SERVER, SANDBOX_SERVER, stop_helpers
+from autotune.device.compile import POOL
+from autotune.device.fork_server import COMPILE_SERVER, SANDBOX_SERVER, stop_helpers
 from autotune.ops.comparison import Setup, StoredComparison
-from autotune.search.landscape import read_landscape
+from autotune.search.replay import read_landscape
 from autotune.store.records import now
 from autotune.store.store import Store
 from tests.support import CHECKOUT, DEVICE, a_problem, a_record, run_python, write
@@ -182,9 +182,8 @@ def test_a_users_kernel_is_tuned_then_stored_then_retuned(cli, monkeypatch):
 )
 def test_helpers_start_early_only_for_what_is_surely_new(cli, monkeypatch, arguments, starts):
     started = []
-    monkeypatch.setattr("autotune.campaign.head_start.start_helpers", started.append)
-    for command in ("tune", "compare"):
-        monkeypatch.setattr(f"autotune.cli.{command}.run_campaign", lambda *arguments: [])
+    monkeypatch.setattr("autotune.jobs.job.start_helpers", started.append)
+    monkeypatch.setattr("autotune.cli.tune.run_campaign", lambda *arguments: [])
     Store().save(a_record(a_problem(B=1, M=16, N=64, K=32)))
     cli(*arguments.split())
     assert bool(started) == starts

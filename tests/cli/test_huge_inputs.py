@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.files import text
+from autotune import files as text
 
 MIB = 2**20
 MISS = b"Using default MoE config. Not found at /a/E=8,N=1792,device_name=X.json\n"

@@ -8,16 +8,14 @@ import pytest
 from msgspec.structs import replace
 
 from autotune import Space
-from autotune.inputs.demand import Demand
-from autotune.inputs.gemm import torch_gemm
+from autotune.inputs.gemm import Demand, torch_gemm
 from autotune.inputs.logs import is_log_text, log_text
-from autotune.space.yaml_file import is_space_text, space_text
+from autotune.space.space import is_space_text, space_text
 from autotune.spaces import FOLDER
-from autotune.store.store import Store
-from autotune.store.table import read_table
+from autotune.store.store import Store, read_table
 from autotune.targets import target_named
+from tests.amd.tensile_records import a_name
 from tests.support import a_problem, a_race, a_record, write, write_table
-from tests.tensilelite.records import a_name
 
 pytestmark = pytest.mark.filterwarnings("ignore:the pin may not be", "ignore:aiter's own tables")
 

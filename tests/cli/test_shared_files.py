@@ -12,15 +12,15 @@ from pathlib import Path
 import pytest
 
 from autotune import AutotuneWarning
-from autotune.campaign.landscapes import LandscapeWriter
-from autotune.cli.destination import Destination
+from autotune.cli.arguments import Destination
 from autotune.errors import InputError
-from autotune.files.writing import locked, write_atomically, write_together
+from autotune.files import locked, write_atomically, write_together
 from autotune.inputs.gemm import torch_gemm
-from autotune.search.landscape import Recording, read_landscape
+from autotune.jobs.survey import LandscapeWriter
+from autotune.search.replay import Recording, read_landscape
 from autotune.space.values import Point
 from autotune.store.store import Store
-from tests.hipblaslt.test_deploy import VALIDATORS
+from tests.amd.test_deploy import VALIDATORS
 from tests.processes import wait_until
 from tests.support import CHECKOUT, a_problem, a_race, a_record, start_python, write
 
@@ -99,7 +99,7 @@ def test_two_recordings_of_one_landscape_keep_both():
 
 
 def test_a_landscape_never_grows_too_large_to_read(monkeypatch):
-    monkeypatch.setattr("autotune.campaign.landscapes.MAX_CELLS", 15)
+    monkeypatch.setattr("autotune.jobs.survey.MAX_CELLS", 15)
     writer = LandscapeWriter(Path("l.csv"), 1, print)
     writer.landscape["first"] = Recording({Point({"BLOCK": n}): (1.0,) for n in (1, 2)})
     writer.save()

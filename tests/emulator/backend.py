@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 from triton.runtime.cache import get_cache_manager
 
-from autotune.backends.current import current_backend
-from autotune.backends.no_device import CompileOnly
-from autotune.backends.triton_api import OfflineDriver, gpu_target
+from autotune.device.backend import CompileOnly
+from autotune.device.gpu import current_backend
+from autotune.device.triton_api import OfflineDriver, gpu_target
 from autotune.targets import MAX_THREADS
 from tests.emulator.assembly import parse
 from tests.emulator.dispatch import dispatch

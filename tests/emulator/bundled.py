@@ -8,8 +8,8 @@ import torch
 
 from autotune.kernels import block_gemm, gemm, gluon_gemm, moe, mxfp4_gemm, scaled_gemm
 from autotune.ops.operation import operations
-from autotune.space.listing import to_config
-from autotune.space.starts import read_starts
+from autotune.space.domain import to_config
+from autotune.space.space import read_starts
 from autotune.space.values import Point
 from autotune.spaces import FOLDER
 from autotune.targets import target_named

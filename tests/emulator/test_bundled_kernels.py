@@ -12,7 +12,7 @@ import triton
 from autotune.errors import InputError
 from autotune.kernels.block_gemm import block_matmul
 from autotune.kernels.scaled_gemm import fp8_dtypes, scaled_matmul
-from autotune.ops.scaled_gemm import ScaledMatmul
+from autotune.ops.gemms import ScaledMatmul
 from autotune.targets import target_named
 from tests.emulator.backend import Emulator
 from tests.emulator.bundled import ARCHES, KERNELS, listed_starts, sample, small_case, starts

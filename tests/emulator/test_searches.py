@@ -8,9 +8,8 @@ import triton.language as tl
 from autotune import AutotuneWarning, Budget, Space, autotune
 from autotune.errors import TuningError
 from autotune.kernels import gemm, scaled_gemm
-from autotune.ops.gemm import Matmul
-from autotune.ops.scaled_gemm import ScaledMatmul
-from autotune.runtime.tuned import TunedFunction
+from autotune.ops.gemms import Matmul, ScaledMatmul
+from autotune.runtime.decorator import TunedFunction
 from autotune.targets import target_named
 from tests.emulator.backend import Emulator
 from tests.emulator.bundled import ARCHES

@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.inputs.gemm_files import read_demands
+from autotune.inputs.reading import read_demands
 
 
 @pytest.fixture

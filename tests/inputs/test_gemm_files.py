@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.amd.hipblaslt import parse_output
 from autotune.errors import AutotuneWarning, InputError
-from autotune.hipblaslt.program import parse_output
 from autotune.inputs import logs
-from autotune.inputs.bench_commands import arguments_of, parse_command, parse_logged
+from autotune.inputs.bench_text import arguments_of, parse_command, parse_logged
 from autotune.inputs.gemm import torch_gemm
-from autotune.inputs.gemm_files import read_demands
+from autotune.inputs.reading import read_demands
 from tests.stand_ins import hipblaslt_workload as workload
 from tests.stand_ins.hipblaslt_workload import line
 from tests.support import write
@@ -95,7 +95,7 @@ def test_a_pipe_is_read_once(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
-    monkeypatch.setattr("autotune.files.text._PIECE", 2**15 + 1)
+    monkeypatch.setattr("autotune.files._PIECE", 2**15 + 1)
     path = write(tmp_path / "log", (line(1, 8, 8) + "noise\n" + line(2, 8, 8).rstrip()) * 10_000)
     tracemalloc.start()
     demands = read_demands(path)

@@ -4,8 +4,8 @@ import pytest
 
 from autotune import AutotuneWarning
 from autotune.errors import InputError
-from autotune.inputs import gemm_files
-from autotune.inputs.arguments import demands_from, shapes_from
+from autotune.inputs import reading as gemm_files
+from autotune.inputs.reading import demands_from, shapes_from
 from autotune.inputs.shape import Shape, parse_shape
 
 SIZES = {"M": 16, "N": 4096, "K": 512}

@@ -9,7 +9,7 @@ import torch
 
 from autotune.errors import AutotuneWarning, InputError
 from autotune.inputs.gemm import torch_gemm
-from autotune.inputs.gemm_files import read_demands
+from autotune.inputs.reading import read_demands
 
 
 @pytest.fixture

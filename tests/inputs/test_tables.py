@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from autotune.errors import AutotuneWarning, InputError
-from autotune.inputs.arguments import shapes_from
+from autotune.inputs.reading import shapes_from
 from tests.support import write
 
 ALIGNED = "name     M    N     K     count\nqkv      16   6144  4096  32\n"

@@ -7,14 +7,13 @@ import pytest
 import torch
 import triton
 
-from autotune.backends.current import current_target
-from autotune.backends.no_device import CompileOnly
-from autotune.campaign.probing import probe_shape
+from autotune.device.backend import CompileOnly
+from autotune.device.gpu import current_target
 from autotune.errors import InputError
 from autotune.inputs.shape import parse_shape
+from autotune.jobs.survey import probe_shape
 from autotune.kernels import block_gemm, mxfp4_gemm
-from autotune.ops.block_gemm import BlockMatmul
-from autotune.ops.mxfp4_gemm import Mxfp4Matmul
+from autotune.ops.gemms import BlockMatmul, Mxfp4Matmul
 from autotune.ops.workload import load_workload
 from autotune.targets import target_named
 from tests.support import DEVICE, outside_data, stored

@@ -6,11 +6,11 @@ import torch
 import triton
 
 from autotune import autotune
-from autotune.backends.current import current_target
+from autotune.device.gpu import current_target
 from autotune.errors import InputError
 from autotune.kernels import gemm_launch as module
 from autotune.kernels.gemm import SPACE, gemm, matmul
-from autotune.space.listing import to_config
+from autotune.space.domain import to_config
 from autotune.targets import target_named
 from tests.support import DEVICE, outside_data, stored
 from tests.toys import meta

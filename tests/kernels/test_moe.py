@@ -5,8 +5,7 @@ import triton
 from autotune.checking.closeness import mismatches
 from autotune.errors import InputError
 from autotune.kernels import moe
-from autotune.ops.experts import random_routing, random_weights
-from autotune.ops.moe import BlockMoe, Moe
+from autotune.ops.moe import BlockMoe, Moe, random_routing, random_weights
 from tests.support import DEVICE
 
 CONFIG = triton.Config({"BLOCK_M": 16, "BLOCK_N": 64, "BLOCK_K": 64}, num_stages=2)

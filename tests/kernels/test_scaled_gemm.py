@@ -2,7 +2,7 @@ import pytest
 import torch
 import triton
 
-from autotune.backends.no_device import CompileOnly
+from autotune.device.backend import CompileOnly
 from autotune.errors import InputError
 from autotune.kernels.scaled_gemm import fp8_dtypes, scaled_gemm, scaled_matmul
 from autotune.targets import target_named

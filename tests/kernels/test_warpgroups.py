@@ -5,9 +5,9 @@ import torch
 import triton
 
 from autotune import autotune
-from autotune.backends.current import current_target
-from autotune.backends.no_device import CompileOnly
-from autotune.backends.triton_api import LAUNCH_RECEIVER
+from autotune.device.backend import CompileOnly
+from autotune.device.gpu import current_target
+from autotune.device.triton_api import LAUNCH_RECEIVER
 from autotune.kernels import gemm, scaled_gemm
 from autotune.kernels.gemm_launch import Product, is_describable, launch
 from autotune.kernels.product import admits_next

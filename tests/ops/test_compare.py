@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune.campaign import compare_task
 from autotune.inputs.gemm import torch_gemm
-from autotune.ops import vendor
+from autotune.jobs import tune as compare_task
+from autotune.ops import operation as vendor
 from autotune.ops.comparison import StoredComparison, Timing
-from autotune.ops.gemm import Matmul, why_inexpressible
+from autotune.ops.gemms import Matmul, why_inexpressible
 from autotune.targets import target_named
 from tests.support import MI355, a_race, write
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune.backends.no_device import CompileOnly
-from autotune.inputs.arguments import demands_from
+from autotune.device.backend import CompileOnly
 from autotune.inputs.gemm import torch_gemm
-from autotune.ops.logged import Inexpressible, operation_for
+from autotune.inputs.reading import demands_from
+from autotune.ops.gemms import Inexpressible, operation_for
 from autotune.targets import target_named
 from tests.inputs.test_models import LLAMA_8B
 from tests.support import DEVICE, outside_data, write

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.servers.kernel import ADAPTERS
+from autotune.servers.adapters import ADAPTERS
 from tests.stand_ins.backends import priced_mi355
 from tests.stand_ins.server import Vllm
 

@@ -16,13 +16,13 @@ import torch
 import triton
 
 import autotune
-from autotune.backends.no_device import CompileOnly
+from autotune.device.backend import CompileOnly
 from autotune.targets import target_named
+from tests.amd.tensile_records import a_name
 from tests.inputs.test_profiler import call, trace_of
 from tests.release.wider_program import blocks, scale
 from tests.stand_ins import StandIn
 from tests.support import INTERPRETED, run_python
-from tests.tensilelite.records import a_name
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "names.json").read_text())

@@ -16,33 +16,33 @@ import triton
 from msgspec import structs
 
 from autotune import AutotuneWarning, recheck, settings
-from autotune.authoring.results import Explanation, Rechecked, ShapeDiff
-from autotune.backends.no_device import CompileOnly
-from autotune.files.text import read_text
-from autotune.hipblaslt.race import Race
+from autotune.amd.race import Race
+from autotune.amd.tensile_deploy import Winner
+from autotune.amd.tensile_runner import Run
+from autotune.device.backend import CompileOnly
+from autotune.files import read_text
+from autotune.jobs.results import Explanation, Rechecked, ShapeDiff
 from autotune.kernels.gemm import gemm
 from autotune.kernels.scaled_gemm import scaled_gemm
 from autotune.ops.comparison import StoredComparison
-from autotune.runtime.tuned import TunedFunction
-from autotune.runtime.tuner import Tuner
-from autotune.search.landscape import read_landscape, write_landscape
-from autotune.servers.results import FileResult
+from autotune.runtime.decorator import TunedFunction
+from autotune.runtime.resolve import Tuner
+from autotune.search.replay import read_landscape, write_landscape
+from autotune.servers.output import FileResult
 from autotune.store.codec import read_file, write_file
+from autotune.store.misses import read_uses
 from autotune.store.records import Problem, Record
 from autotune.store.store import Store
-from autotune.store.usage import read_uses
 from autotune.targets import INTERPRETER, target_named
-from autotune.tensilelite.runner import Run
-from autotune.tensilelite.winner import Winner
-from autotune.tuning.bound_call import bind
+from autotune.tuning.call import bind
 from autotune.tuning.search import SearchOptions
+from tests.amd.tensile_trees import a_checkout
 from tests.emulator.backend import Emulator
 from tests.release import deeper_program, program, wider_program
 from tests.release.deeper_program import Plan
 from tests.stand_ins import StandIn
 from tests.stand_ins.backends import PricedSingly
 from tests.support import INTERPRETED
-from tests.tensilelite.trees import a_checkout
 from tests.toys import meta
 
 RELEASED = Path(__file__).with_name("format_1")

@@ -5,8 +5,8 @@ import triton
 
 from autotune import AutotuneWarning, Space, autotune
 from autotune.errors import InputError
-from autotune.inputs.baselines import read_baseline
-from autotune.tuning.baseline import as_function
+from autotune.inputs.reading import read_baseline
+from autotune.tuning.options import as_function
 from tests.support import Clock, stored, write
 from tests.toys import double, run_double
 

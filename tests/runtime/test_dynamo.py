@@ -8,9 +8,9 @@ import triton.language as tl
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from autotune import AutotuneWarning, Space, autotune
-from autotune.backends.no_device import Interpreter
+from autotune.device.backend import Interpreter
 from autotune.kernels.gemm import matmul
-from autotune.runtime.dynamo_function import _dry_run
+from autotune.runtime.dynamo import _dry_run
 from autotune.targets import INTERPRETER
 from tests.support import DEVICE, Clock, stored
 from tests.toys import blocks, double, over

@@ -5,7 +5,7 @@ import torch
 import triton
 
 from autotune import AutotuneWarning, Space, autotune
-from autotune.runtime.buckets import MOST_PARTS
+from autotune.runtime.lookup import MOST_PARTS
 from autotune.space.keys import bucket_function, sizes_across
 from autotune.targets import target_named
 from tests.stand_ins.backends import StandInGpu

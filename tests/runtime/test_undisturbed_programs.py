@@ -69,7 +69,7 @@ def test_the_start_up_hook_is_silent_in_old_pythons():
 def test_the_compile_server_is_not_a_child_and_ends_with_its_program():
     program = """if True:
         import os
-        from autotune.backends.helpers import COMPILE_SERVER
+        from autotune.device.fork_server import COMPILE_SERVER
         COMPILE_SERVER.connection()
         try:
             os.waitpid(-1, os.WNOHANG)

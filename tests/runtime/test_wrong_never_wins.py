@@ -15,8 +15,7 @@ from autotune import AutotuneWarning, autotune
 from autotune.errors import TuningError
 from autotune.runtime import checks
 from autotune.store.records import Measurement
-from autotune.store.store import Store, winners_of
-from autotune.store.table import read_table
+from autotune.store.store import Store, read_table, winners_of
 from tests.support import DEVICE, Clock, a_problem, a_record, stored, write, write_table
 from tests.toys import blocks, double, over
 

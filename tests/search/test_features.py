@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from autotune.search.experience import Example, Experience, Figures
+from autotune.search.bench import Example, Experience, Figures
 from autotune.search.features import Features
 
 CUS = 132

@@ -5,8 +5,7 @@ import pytest
 
 from autotune import Budget
 from autotune.errors import InputError
-from autotune.search.landscape import Recording, as_recorded, read_landscape, write_landscape
-from autotune.search.replay import Replayer
+from autotune.search.replay import Recording, Replayer, as_recorded, read_landscape, write_landscape
 from autotune.space.values import Point
 from autotune.spaces import FOLDER
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from autotune.backends.timing import Timer
+from autotune.device.timing import Timer
 from autotune.search.verdict import LEAST_SAMPLES, judge, spread
 from autotune.tuning.bench import FEWEST_CONFIRMATIONS
 

@@ -5,13 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from autotune import AutotuneWarning
-from autotune.campaign.model_task import _jobs
 from autotune.errors import InputError
+from autotune.jobs.model import _jobs
 from autotune.search.verdict import Gain
-from autotune.servers.output import OutputFile, Survey
-from autotune.servers.results import EntryResult, FileResult, Trial
+from autotune.servers.files import TunedFile
+from autotune.servers.output import EntryResult, FileResult, OutputFile, Survey, Trial
 from autotune.servers.tables import Nearest, Reach, TableFile
-from autotune.servers.tuned_files import TunedFile
 from autotune.store.store import Store
 
 

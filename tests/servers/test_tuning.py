@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from autotune.servers.kernel import ADAPTERS
+from autotune.servers.adapters import ADAPTERS
 from autotune.servers.selection import _finalists
 from autotune.servers.tables import Nearest
 from autotune.space.values import Point

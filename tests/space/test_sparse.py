@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from autotune import Space, autotune
 from autotune.errors import InputError
-from autotune.space import product_domain, solving
-from autotune.space.listing import list_points
+from autotune.space import domain as product_domain
+from autotune.space import rules as solving
+from autotune.space.domain import list_points
 from autotune.targets import target_named
 from autotune.tuning.probe import _nearest
 from tests.support import DEVICE, Clock

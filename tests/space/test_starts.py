@@ -3,7 +3,7 @@ import torch
 
 from autotune import Regime, Space, autotune
 from autotune.errors import InputError
-from autotune.space.yaml_file import read_space
+from autotune.space.space import read_space
 from autotune.spaces import FOLDER
 from autotune.targets import target_named
 from tests.support import Clock, write

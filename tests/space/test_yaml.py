@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from autotune import Space
 from autotune.errors import InputError
 from autotune.space.rules import Rule
-from autotune.space.yaml_file import space_text
+from autotune.space.space import space_text
 from autotune.targets import target_named
 
 TEXT = """\

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
 
-from autotune.backends.no_device import CompileOnly, Interpreter
-from autotune.backends.timing import Timer
-from autotune.backends.triton_api import LAUNCH_RECEIVER, OfflineDriver, gpu_target
+from autotune.device.backend import CompileOnly, Interpreter
+from autotune.device.timing import Timer
+from autotune.device.triton_api import LAUNCH_RECEIVER, OfflineDriver, gpu_target
 from autotune.targets import target_named
 
 

@@ -18,8 +18,8 @@ from unittest.mock import MagicMock, patch
 
 import torch
 
-from autotune.backends.no_device import CompileOnly
-from autotune.backends.triton_api import DRIVER
+from autotune.device.backend import CompileOnly
+from autotune.device.triton_api import DRIVER
 from autotune.targets import target_named
 from tests.stand_ins import compiled_ops
 

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from autotune.backends.triton_api import LAUNCH_RECEIVER
+from autotune.device.triton_api import LAUNCH_RECEIVER
 from autotune.kernels.quantisation import quantise
 
 

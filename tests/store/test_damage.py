@@ -10,13 +10,13 @@ import pytest
 from msgspec.structs import replace
 
 from autotune import AutotuneWarning
+from autotune.amd.tensile_runner import Run
 from autotune.inputs.gemm import torch_gemm
 from autotune.search.verdict import judge
-from autotune.servers.results import EntryResult, FileResult, Trial
+from autotune.servers.output import EntryResult, FileResult, Trial
 from autotune.store import codec
 from autotune.store.records import Measurement
 from autotune.store.store import Store
-from autotune.tensilelite.runner import Run
 from tests.support import CHECKOUT, MI355, a_problem, a_race, a_record, stored, write
 
 RELEASED = CHECKOUT / "tests/release/format_1/cpu"

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from autotune import AutotuneWarning
 from autotune.errors import StoreError
 from autotune.store.records import Record
-from autotune.store.store import Store, winners_of
-from autotune.store.table import read_table
+from autotune.store.store import Store, read_table, winners_of
 from tests.support import a_problem, a_record, start_python, stored, write, write_table
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from autotune import AutotuneWarning
 from autotune.errors import InputError, StoreError
-from autotune.store import codec, table
+from autotune.store import codec
+from autotune.store import store as table
 from autotune.store.records import Measurement
-from autotune.store.store import Store
-from autotune.store.table import read_table
+from autotune.store.store import Store, read_table
 from tests.support import a_problem, a_record, stored, write_table
 
 RECORDS = [a_record(a_problem(M=M), BLOCK=M, text="é \udc80"[:M]) for M in (1, 2, 3)]

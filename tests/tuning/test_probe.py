@@ -5,7 +5,7 @@ import torch
 import triton
 
 from autotune import Space, autotune
-from autotune.backends import triton_api
+from autotune.device import triton_api
 from tests.toys import blocks, double, meta, over, plain_gemm
 
 pytestmark = pytest.mark.compiles

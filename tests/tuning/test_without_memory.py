@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune.tuning.without_memory import without_memory
+from autotune.tuning.probe import without_memory
 from tests.support import write
 
 ROUTED = """

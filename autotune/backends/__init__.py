@@ -1,1 +1,0 @@
-"""Where a candidate runs: a GPU, Triton's interpreter, or a compiler with no device."""

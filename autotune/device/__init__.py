@@ -1,0 +1,1 @@
+"""Where configs are compiled, launched and timed."""

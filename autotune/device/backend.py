@@ -1,0 +1,131 @@
+"""The backends that need no GPU.
+
+What tuning asks of the place where its candidates run.
+"""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from operator import getitem
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from autotune.device import triton_api
+from autotune.device.compile import Binary, summarise
+from autotune.device.timing import EventTimer, Timer, WallClockTimer
+from autotune.device.triton_api import Launch, Source
+from autotune.errors import InputError
+from autotune.search.descent import DEFAULT_CONFIGS
+from autotune.targets import Target
+
+SELECTED: "ContextVar[Backend | None]" = ContextVar("backend", default=None)
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """The defaults suit a backend that compiles, and whose tensors are in the host's memory."""
+
+    target: Target
+
+    device: ClassVar[str] = "cpu"
+    """Where tensors must be, as torch names it."""
+    default_configs: ClassVar[int] = DEFAULT_CONFIGS
+    compiles: ClassVar[bool] = True
+    can_isolate: ClassVar[bool] = False
+
+    @property
+    def timer_name(self) -> str:
+        """Release 0.1 flushed AMD's caches as it does NVIDIA's, and stored the same name."""
+        return EventTimer.name + ", plain loads" * (self.target.vendor == "amd")
+
+    @abstractmethod
+    def new_timer(self) -> Timer: ...
+
+    def new_graph_timer(self, calls: int, is_warm: bool = False) -> Timer:
+        """Where there are no graphs, it is the usual timer."""
+        return self.new_timer()
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """Serve this thread's tuned calls and `current_target`. Other threads see no change."""
+        token = SELECTED.set(self)
+        try:
+            yield
+        finally:
+            SELECTED.reset(token)
+
+    def code_for(self, launch: Launch) -> Source | Binary | None:
+        """What a launch runs. It is compiled already only if Triton cannot say that beforehand."""
+        return triton_api.specialise(launch) or summarise(triton_api.compile_here(launch))
+
+    def loader_for(self, launch: Launch) -> Callable[[], Any] | None:
+        """A function that another process can call to get the kernel, with its grid bound."""
+        source = triton_api.specialise(launch)
+        return partial(triton_api.load, source, launch.extent) if source else None
+
+    def prepare_launches(self, source: Source) -> Future[None] | None:
+        """Begin what a first launch needs besides its binary, if it needs anything."""
+        return None
+
+    def attach(self) -> None:  # noqa: B027
+        """Make this the device of a new process."""
+
+    def fatal_error(self) -> str | None:
+        """Wait for all launches. Returns the error after which nothing more can run, if any."""
+        return None
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def has_room(self, size: int) -> bool:
+        return True
+
+    def generators(self) -> list[Any]:
+        """The default random generators whose state can be read now."""
+        return [random, np.random, torch.default_generator]
+
+
+class Interpreter(Backend):
+    """Triton's, under `TRITON_INTERPRET=1`."""
+
+    timer_name = WallClockTimer.name
+    default_configs = 8  # Its times say nothing about a GPU, so a long search would be wasted.
+    compiles = False
+
+    def new_timer(self) -> Timer:
+        return WallClockTimer()
+
+    def code_for(self, launch: Launch) -> None:
+        return None
+
+    def loader_for(self, launch: Launch) -> Callable[[], Any]:
+        return partial(getitem, launch.kernel, launch.extent)
+
+    def attach(self) -> None:
+        triton_api.mend_interpreter()
+
+
+class CompileOnly(Backend):
+    """Compiles for a target, whatever GPU there is, and runs nothing."""
+
+    device = "meta"
+
+    def new_timer(self) -> Timer:
+        raise InputError(f"nothing can be timed while only compiling for {self.target.arch}")
+
+    def driver(self) -> triton_api.OfflineDriver:
+        return triton_api.OfflineDriver(triton_api.gpu_target(self.target))
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        if triton_api.is_interpreting():
+            raise InputError("interpreted kernels cannot be compiled; unset TRITON_INTERPRET")
+        with super().selected(), triton_api.DRIVER.set(self.driver()):
+            yield

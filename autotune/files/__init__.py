@@ -1,1 +1,0 @@
-"""Reading and writing text: plain, delimited and YAML."""

@@ -1,1 +1,0 @@
-"""The bridge to hipBLASLt: a workload's GEMMs, races among solutions, and deploying the winners."""

@@ -1,1 +1,0 @@
-"""The files by which a workload is told which solutions to use."""

@@ -1,1 +1,0 @@
-"""The GEMMs in the traces that `torch.profiler` exports."""

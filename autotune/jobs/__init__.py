@@ -1,0 +1,1 @@
+"""A command's work over many shapes."""

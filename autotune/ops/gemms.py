@@ -1,0 +1,392 @@
+"""From a GEMM of a log or a list to the operation that computes that very GEMM.
+
+`x @ w.T` with both operands in MXFP4.
+
+fp8 `x @ w.T`, with a scale for each block of the weights and each stretch of a row of `x`.
+
+fp8 `x @ w.T`, with a scale for each operand or for each of its rows.
+
+`a @ b + bias` in bf16 or fp16, from sizes or as a log shows it.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from autotune.device.gpu import current_target
+from autotune.errors import InputError
+from autotune.inputs.gemm import (
+    DATATYPES,
+    MX_SCALE,
+    ROW_SCALE,
+    SCALE_BLOCK,
+    TENSOR_SCALE,
+    Gemm,
+    on_device,
+    torch_gemm,
+)
+from autotune.kernels.block_gemm import block_matmul, block_reference, check_block
+from autotune.kernels.gemm import DTYPES, matmul, reference
+from autotune.kernels.gluon_gemm import linear
+from autotune.kernels.mxfp4_gemm import mxfp4_matmul, mxfp4_reference, why_unsupported
+from autotune.kernels.quantisation import MX_BLOCK, Block, quantise, quantise_mxfp4, uneven_normal
+from autotune.kernels.scaled_gemm import fp8_dtypes, scaled_matmul, scaled_reference
+from autotune.ops.operation import Operation
+
+Multiply = Callable[..., object]
+"""Takes `a` and `b`, and may take `out` and `bias`."""
+
+
+@dataclass
+class Matmul(Operation):
+    a: torch.Tensor
+    b: torch.Tensor
+    out: torch.Tensor
+    bias: torch.Tensor | None
+    multiply: Multiply = matmul
+
+    name = "gemm"
+    calls_blas = True
+
+    @classmethod
+    def from_sizes(
+        cls,
+        M: int,
+        N: int,
+        K: int,
+        device: str,
+        dtype: torch.dtype = torch.bfloat16,
+        layout: str = "NT",
+        batch: int = 1,
+        bias: bool = False,
+    ) -> "Matmul":
+        gemm = torch_gemm(M, N, K, str(dtype), layout, batch_count=batch, bias_vector=bias)
+        return cls.from_log(gemm, device)
+
+    @classmethod
+    def from_log(cls, gemm: Gemm, device: str, multiply: Multiply = matmul) -> "Matmul":
+        """With the logged strides."""
+
+        def matrix(rows: int, columns: int, trans: str, pitch: int, stride: int) -> torch.Tensor:
+            shape, strides = [rows, columns], [pitch, 1] if trans == "N" else [1, pitch]
+            if gemm.batch_count > 1:
+                shape, strides = [gemm.batch_count, *shape], [stride, *strides]
+            extent = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+            return torch.randn(extent, dtype=_dtype(gemm), device=device).as_strided(shape, strides)
+
+        M, N, K = gemm.torch_sizes.values()
+        return cls(
+            matrix(M, K, gemm.transB, gemm.ldb, gemm.stride_b),
+            matrix(K, N, gemm.transA, gemm.lda, gemm.stride_a),
+            matrix(M, N, "N", gemm.ldd, gemm.stride_d),
+            torch.randn(N, dtype=_dtype(gemm), device=device) if gemm.bias_vector else None,
+            multiply,
+        )
+
+    def arms(self) -> dict[str, Callable[[], object]]:
+        optional = {name: getattr(self, name) for name in optional_parameters(self.multiply)}
+        return {
+            "triton": partial(self.multiply, self.a, self.b, **optional),
+            "library": self.by_library,
+        }
+
+    def by_library(self) -> torch.Tensor:
+        is_batch = self.a.ndim == 3
+        if self.bias is None:
+            return (torch.bmm if is_batch else torch.mm)(self.a, self.b, out=self.out)
+        return (torch.baddbmm if is_batch else torch.addmm)(self.bias, self.a, self.b, out=self.out)
+
+    def reference(self) -> torch.Tensor:
+        return reference(self.a, self.b, self.bias)["c"]
+
+
+class GluonMatmul(Matmul):
+    name = "gluon_gemm"
+
+    @classmethod
+    def from_sizes(  # type: ignore[override]
+        cls, M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
+    ) -> Matmul:
+        return cls.from_log(torch_gemm(M, N, K, str(dtype)), device, lambda a, b: linear(a, b.T))
+
+
+def optional_parameters(multiply: Multiply) -> list[str]:
+    signature = inspect.signature(multiply)
+    names = [name for name in ("out", "bias") if name in signature.parameters]
+    try:
+        signature.bind("a", "b", **dict.fromkeys(names))
+    except TypeError:
+        name = multiply.__name__
+        raise InputError(f"{name} must take two operands, and may take out and bias") from None
+    return names
+
+
+def why_inexpressible(gemm: Gemm, multiply: Multiply = matmul) -> str | None:
+    """What keeps a function from computing this very GEMM, beside torch's call for it."""
+    types = {gemm.a_type, gemm.b_type, gemm.c_type, gemm.d_type}
+    types |= {gemm.bias_type} if gemm.bias_vector else set()
+    if len(types) > 1:
+        return f"it mixes the types {', '.join(sorted(types))}"
+    if _dtype(gemm) not in (DTYPES if multiply is matmul else (*DTYPES, torch.float32)):
+        return f"the kernel takes no {gemm.a_type}"
+    if extras := replace(gemm, batch_count=1, bias_vector=False).features:
+        return f"it has {', '.join(extras)}"
+    if gemm.bias_vector and (gemm.batch_count > 1 or gemm.ldd != gemm.m):
+        return "torch cannot ask the library for a bias on a batched or sliced output"
+    if gemm.k == 0:
+        return "it multiplies nothing"
+    is_short = any(getattr(gemm, name) < least for name, least in gemm.least_leading.items())
+    # A batch's results may lie side by side in each row, as attention heads do.
+    is_apart = gemm.stride_d >= gemm.ldd * (gemm.n - 1) + gemm.m
+    is_apart |= gemm.m <= gemm.stride_d <= (gemm.ldd - gemm.m) / max(1, gemm.batch_count - 1)
+    if is_short or (gemm.batch_count > 1 and not is_apart):
+        return "its rows or its results overlap"
+    if gemm.bias_vector and "bias" not in optional_parameters(multiply):
+        return "the kernel takes no bias"
+    return None
+
+
+def _dtype(gemm: Gemm) -> torch.dtype | None:
+    dtype: torch.dtype | None = getattr(torch, DATATYPES[gemm.a_type].torch or "", None)
+    return dtype
+
+
+@dataclass
+class ScaledMatmul(Operation):
+    a: torch.Tensor
+    b: torch.Tensor
+    scales: list[torch.Tensor]
+    out: torch.Tensor
+    bias: torch.Tensor | None = None
+
+    name = "scaled_gemm"
+    calls_blas = True
+    tolerance = 2**-3  # Fast accumulation can lose several percent over a long K.
+    fast_accum = False
+
+    @classmethod
+    def from_sizes(
+        cls, M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
+    ) -> "ScaledMatmul":
+        """`dtype` is the result's."""
+        return cls.from_types(M, N, K, device, (fp8_dtypes()[0],) * 2, dtype)
+
+    @classmethod
+    def from_types(
+        cls,
+        M: int,
+        N: int,
+        K: int,
+        device: str,
+        operands: tuple[torch.dtype, ...],
+        result: torch.dtype,
+        rowwise: tuple[bool, bool] = (False, False),
+        bias: bool = False,
+    ) -> "ScaledMatmul":
+        """`operands` and `rowwise` are of `x`, then of `w`."""
+        x, w = (
+            torch.randn(n, K, device=device).to(t) for n, t in zip((M, N), operands, strict=True)
+        )
+        scales = [
+            0.25 + torch.rand(shape if is_rowwise else (), device=device) / 2
+            for shape, is_rowwise in zip(((M, 1), (1, N)), rowwise, strict=True)
+        ]
+        out = torch.empty(M, N, dtype=result, device=device)
+        return cls(x, w.T, scales, out, torch.randn_like(out[0]) if bias else None)
+
+    def arms(self) -> dict[str, Callable[[], object]]:
+        a, b, (a_scale, b_scale), out, bias = self.a, self.b, self.scales, self.out, self.bias
+        inputs = a, b, a_scale, b_scale, out
+        return {
+            "triton": partial(scaled_matmul, *inputs, bias, out.dtype, self.fast_accum),
+            **library_arm(*inputs, bias=bias, use_fast_accum=self.fast_accum),
+        }
+
+    def reference(self) -> torch.Tensor:
+        return scaled_reference(self.a, self.b, self.bias, *self.scales)["c"]
+
+
+class FastScaledMatmul(ScaledMatmul):
+    name = "scaled_gemm_fast"
+    fast_accum = True
+
+
+def library_arm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scale: torch.Tensor,
+    b_scale: torch.Tensor,
+    out: torch.Tensor,
+    **options: Any,
+) -> dict[str, Callable[[], object]]:
+    """`torch._scaled_mm`, if a trial shows that it takes these, on this GPU and build."""
+    call = partial(
+        torch._scaled_mm, a, b, a_scale, b_scale, out=out, out_dtype=out.dtype, **options
+    )
+    if a.is_meta:
+        return {}
+    try:
+        call()
+    except (RuntimeError, ValueError):
+        return {}
+    return {"library": call}
+
+
+@dataclass
+class BlockMatmul(Operation):
+    x: torch.Tensor
+    w: torch.Tensor
+    x_scale: torch.Tensor
+    w_scale: torch.Tensor
+    out: torch.Tensor
+    block: Block
+
+    name = "block_gemm"
+    calls_blas = True
+    tolerance = 2**-5  # Hopper sums a block's products in about 14 bits.
+
+    @classmethod
+    def from_sizes(
+        cls,
+        M: int,
+        N: int,
+        K: int,
+        device: str,
+        dtype: torch.dtype = torch.bfloat16,
+        block_n: int = 128,
+        block_k: int = 128,
+    ) -> "BlockMatmul":
+        """`dtype` is the result's."""
+        check_block(block := (block_n, block_k))
+        (x, x_scale), (w, w_scale) = (
+            quantise(uneven_normal(rows, K, each, device), each, fp8_dtypes()[0])
+            for rows, each in ((M, (1, block_k)), (N, block))
+        )
+        return cls(x, w, x_scale, w_scale, torch.empty(M, N, dtype=dtype, device=device), block)
+
+    def arms(self) -> dict[str, Callable[[], object]]:
+        inputs = self.x, self.w, self.x_scale, self.w_scale, self.block
+        return {
+            "triton": partial(block_matmul, *inputs, self.out, self.out.dtype),
+            **self._library(),
+        }
+
+    def _library(self) -> dict[str, Callable[[], object]]:
+        """cuBLAS has one size of block, on Hopper. hipBLASLt has none."""
+        if self.block != (128, 128):
+            return {}
+        # It reads the scales of `x` by columns, and those of `w` in rows that are padded to four.
+        blocks = self.w_scale.shape[1]
+        w_scale = pad(self.w_scale, (0, -blocks % 4))[:, :blocks]
+        return library_arm(self.x, self.w.T, self.x_scale.T.contiguous().T, w_scale.T, self.out)
+
+    def reference(self) -> torch.Tensor:
+        return block_reference(self.x, self.w, self.x_scale, self.w_scale, *self.block)["out"]
+
+
+@dataclass
+class Mxfp4Matmul(Operation):
+    x: torch.Tensor
+    w: torch.Tensor
+    x_scale: torch.Tensor
+    w_scale: torch.Tensor
+    out: torch.Tensor
+
+    name = "mxfp4_gemm"
+    calls_blas = True
+
+    @classmethod
+    def from_sizes(
+        cls, M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
+    ) -> "Mxfp4Matmul":
+        """`dtype` is the result's."""
+        (x, x_scale), (w, w_scale) = (
+            quantise_mxfp4(uneven_normal(rows, K, (1, MX_BLOCK), device)) for rows in (M, N)
+        )
+        return cls(x, w, x_scale, w_scale, torch.empty(M, N, dtype=dtype, device=device))
+
+    def arms(self) -> dict[str, Callable[[], object]]:
+        inputs = self.x, self.w, self.x_scale, self.w_scale
+        return {
+            "triton": partial(mxfp4_matmul, *inputs, self.out, self.out.dtype),
+            **self._library(),
+        }
+
+    def _library(self) -> dict[str, Callable[[], object]]:
+        """hipBLASLt's. Where torch has MXFP4 on NVIDIA, it wants the scales shuffled."""
+        if current_target().vendor != "amd":
+            return {}
+        x, w = (each.view(torch.float4_e2m1fn_x2) for each in (self.x, self.w))
+        x_scale, w_scale = (  # torch wants their rows padded to 128.
+            pad(each, (0, 0, 0, -len(each) % 128)).view(torch.float8_e8m0fnu)
+            for each in (self.x_scale, self.w_scale)
+        )
+        return library_arm(x, w.T, x_scale, w_scale, self.out)
+
+    def reference(self) -> torch.Tensor:
+        return mxfp4_reference(self.x, self.w, self.x_scale, self.w_scale)["out"]
+
+
+class Inexpressible(Exception):
+    """No kernel here computes the GEMM as it was asked for."""
+
+
+def operation_for(gemm: Gemm, device: str, multiply: Multiply = matmul) -> Operation:
+    """A user's `multiply` takes no scales, so only the bundled kernels serve quantised GEMMs."""
+    is_quantised = gemm.scaleA or gemm.scaleB or gemm.scale_block
+    if is_quantised and multiply is matmul:
+        return _quantised(gemm, device)
+    if obstacle := why_inexpressible(gemm, multiply):
+        raise Inexpressible(obstacle)
+    return Matmul.from_log(gemm, device, multiply)
+
+
+def _quantised(gemm: Gemm, device: str) -> Operation:
+    if obstacle := _obstacle(gemm):
+        raise Inexpressible(obstacle)
+    (M, N, K), result = gemm.torch_sizes.values(), _logged_dtype(gemm.d_type)
+    # The library's A is torch's second operand.
+    types, modes = (
+        (_logged_dtype(gemm.b_type), _logged_dtype(gemm.a_type)),
+        (gemm.scaleB, gemm.scaleA),
+    )
+    is_fp8 = {*types} <= {*fp8_dtypes()}
+    if is_fp8 and {*modes} <= {TENSOR_SCALE, ROW_SCALE}:
+        rowwise = modes[0] == ROW_SCALE, modes[1] == ROW_SCALE
+        return ScaledMatmul.from_types(M, N, K, device, types, result, rowwise, gemm.bias_vector)
+    if gemm.bias_vector and (gemm.is_mx or gemm.scale_block):
+        raise Inexpressible("the block-scaled kernels take no bias")
+    if is_fp8 and (block := gemm.scale_block) and block[1] % 32 == 0:
+        return BlockMatmul.from_sizes(M, N, K, device, result, *block)
+    if {*types} == {torch.float4_e2m1fn_x2} and {*modes} == {MX_SCALE} and K % 2 == 0:
+        if obstacle := why_unsupported(current_target()):
+            raise Inexpressible(obstacle)
+        return Mxfp4Matmul.from_sizes(M, N, K, device, result)
+    scales = gemm.more.get(SCALE_BLOCK) or f"modes {gemm.scaleA} and {gemm.scaleB}"
+    raise Inexpressible(f"no kernel for this GPU takes {gemm.types} with scales of {scales}")
+
+
+def _obstacle(gemm: Gemm) -> str | None:
+    """What no quantised kernel does."""
+    more = {name: text for name, text in gemm.more.items() if name != SCALE_BLOCK}
+    if extras := replace(gemm, scaleA=0, scaleB=0, bias_vector=False, more=more).features:
+        return f"it has {', '.join(extras).replace('scales', 'a scaled result')}"
+    if gemm.d_type not in ("bf16_r", "f16_r"):
+        return f"the kernels write no {gemm.d_type}"
+    if gemm.bias_vector and gemm.bias_type != gemm.d_type:
+        return f"its bias is {gemm.bias_type}, and its result {gemm.d_type}"
+    if gemm.torch_layout != "NT" or not gemm.is_packed:
+        return "quantised GEMMs are compared only as x @ w.T, with no slices"
+    if not all(DATATYPES[name].torch for name in (gemm.a_type, gemm.b_type)):
+        return f"torch has no type for {gemm.types}"
+    return "it multiplies nothing" if gemm.k == 0 else None
+
+
+def _logged_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, on_device(name, current_target().arch).torch or "")
+    return dtype

@@ -1,0 +1,27 @@
+import pytest
+
+from autotune.cli.tuning_views import print_tuned, tuned_json
+from autotune.inputs.shape import Shape
+from autotune.jobs.tune import TunedShape
+from autotune.targets import Work
+from tests.support import a_problem, a_record
+
+
+@pytest.mark.parametrize(
+    ("device", "work", "tflops", "gbps", "shown"),
+    [
+        ("MI300X", Work(bytes=4e7), None, 4000, "4000 GB/s"),
+        ("MI300X", Work(bytes=24e7), None, None, None),
+        ("MI300X", Work(bytes=5.8e7), None, None, None),
+        ("MI325X", Work(bytes=5.8e7), None, 5800, "5800 GB/s"),
+        ("MI300X", Work(2e10, operand_bits=8), 2000, None, "2000.0 TFLOPS"),
+        ("MI300X", Work(2e10), None, None, None),
+    ],
+)
+def test_no_rate_is_beyond_the_hardwares_peak(capsys, device, work, tflops, gbps, shown):
+    problem = a_problem(device=device)
+    tuned = TunedShape(Shape({"M": 1}), problem, a_record(problem).results[0], work, True)
+    assert (tuned_json(tuned)["tflops"], tuned_json(tuned)["gbps"]) == (tflops, gbps)
+    print_tuned([tuned])
+    table = capsys.readouterr().out
+    assert shown in table if shown else "GB/s" not in table and "TFLOPS" not in table

@@ -1,0 +1,230 @@
+import linecache
+import signal
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from autotune import AutotuneWarning, Space, autotune
+from autotune.device.backend import CompileOnly
+from autotune.device.compile import POOL
+from autotune.device.fork_server import COMPILE_SERVER
+from autotune.targets import target_named
+from autotune.tuning.builder import Builder
+from autotune.tuning.call import bind
+from tests import toys
+from tests.support import run_python, start_python, write
+
+pytestmark = pytest.mark.compiles
+
+
+@contextmanager
+def building(hows, **options):
+    tunable = autotune(space=Space({"HOW": hows}))(risky).tunable
+    with (backend := CompileOnly(target_named("gfx942"))).selected():
+        bound = bind(tunable, tunable.call((torch.empty(1),), {}, (1,)), backend)
+        yield Builder(bound, **options), list(bound.domain.points())
+
+
+def probe(kernel, **axes):
+    records = autotune(space=Space(axes))(kernel).probe(torch.empty(256), target="gfx942")
+    return sorted(records, key=lambda r: [axes[a].index(v) for a, v in r.point.items()])
+
+
+@triton.constexpr_function
+def misbehave(how):
+    # Triton refuses globals that are plain functions.
+    from os import abort, getpid, kill
+    from time import sleep
+
+    if how == "abort":
+        abort()
+    if how == "signal":
+        kill(getpid(), 40)
+    if how == "eat":
+        hoard = b"x" * 2**30
+        sleep(len(hoard))
+    if how.startswith("/"):  # A file in which each attempt leaves its process id.
+        with open(how, "a") as attempts:  # noqa: PTH123
+            print(getpid(), file=attempts)
+        sleep(600)
+
+
+@triton.jit
+def risky(x, HOW: tl.constexpr):
+    misbehave(HOW)
+    tl.store(x, 1.0)
+
+
+def test_a_compile_that_aborts_or_eats_memory_costs_that_config_only(monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_COMPILE_GB", "0.7")
+    aborted, eaten, fine = probe(risky, HOW=["abort", "eat", "fine"])
+    assert (aborted.status, aborted.reason) == ("aborted", "SIGABRT")
+    assert (eaten.status, fine.status) == ("aborted", "ok") and "0.7 GB" in eaten.reason
+
+
+def test_a_worker_that_a_real_time_signal_kills_costs_that_config_only():
+    killed, fine = probe(risky, HOW=["signal", "fine"])
+    assert (killed.status, killed.reason, fine.status) == ("aborted", "signal 40", "ok")
+
+
+def test_a_round_does_not_wait_for_a_slow_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOTUNE_WORKERS", "2")
+    hows = ["first", str(tmp_path / "hangs"), "third"]
+    with building(hows) as (builder, points):
+        ready = builder.compile_ahead(points, 2, float("inf"))
+    POOL.cancel()
+    assert [point["HOW"] for point in ready] == ["first", "third"]
+
+
+def test_a_build_can_be_checked_while_later_ones_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOTUNE_WORKERS", "2")
+    with building(["early", str(tmp_path / "hangs")]) as (builder, points):
+        point, build = next(builder.build_each(points, float("inf")))
+    still_compiling = len(COMPILE_SERVER.pending)
+    POOL.cancel()
+    assert (point["HOW"], build.failure) == ("early", None) and still_compiling
+
+
+def test_the_largest_share_of_a_tile_starts_compiling_first(monkeypatch):
+    @triton.jit
+    def in_order(x, BLOCK: tl.constexpr):
+        tl.store(x + tl.arange(0, BLOCK), 1.0)
+
+    monkeypatch.setenv("AUTOTUNE_WORKERS", "1")
+    probe(in_order, BLOCK=[64, 256], num_warps=[1, 2])
+    written = Path(triton.knobs.cache.dir).glob("*/in_order.ttgir")
+    texts = [path.read_text() for path in sorted(written, key=lambda p: p.stat().st_mtime_ns)]
+    order = [("tensor<256x" in text, '"ttg.num-warps" = 1' in text) for text in texts]
+    assert order == [(True, True), (True, False), (False, True), (False, False)]
+
+
+def test_a_compile_that_hangs_is_tried_once_more_and_then_remembered(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOTUNE_COMPILE_SECONDS", "1.5")
+    (record,) = probe(risky, HOW=[str(tmp_path / "attempts")])
+    assert record.status == "timeout"
+    assert probe(risky, HOW=[str(tmp_path / "attempts")]) == [record]
+    assert len((tmp_path / "attempts").read_text().split()) == 2
+
+
+def test_a_deadline_abandons_all_but_the_first_compile(tmp_path):
+    hows = ["prompt", str(tmp_path / "attempts")]
+    with building(hows) as (builder, points):
+        builds = dict(builder.build_each(points, deadline=time.monotonic()))
+    assert [point["HOW"] for point in builds] == ["prompt"]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_workers_die_with_their_parent(tmp_path, ending):
+    attempts = tmp_path / "attempts"
+    code = f"from tests.device.test_compiles import *; probe(risky, HOW=[{str(attempts)!r}])"
+    parent = start_python("-c", code)
+    wait_for(lambda: attempts.exists() and attempts.read_text().endswith("\n"))
+    worker = Path(f"/proc/{attempts.read_text().strip()}/cmdline")
+    assert b"autotune.device" in worker.read_bytes()
+    parent.send_signal(ending)
+    parent.communicate(timeout=30)
+    wait_for(lambda: not (worker.exists() and worker.read_bytes()))
+
+
+def test_dtypes_and_gluon_layouts_reach_the_workers():
+    @gluon.jit
+    def fill(x, LAYOUT: gl.constexpr, DTYPE: gl.constexpr):
+        offsets = gl.arange(0, 1024, LAYOUT)
+        gl.store(x + offsets, gl.load(x + offsets).to(DTYPE).to(gl.float32))
+
+    layouts = [gl.BlockedLayout([width], [64], [4], [0]) for width in (1, 4)]
+    records = probe(fill, LAYOUT=layouts, DTYPE=[gl.float16, gl.bfloat16])
+    assert [record.status for record in records] == ["ok"] * 4
+
+
+def test_closures_other_modules_kernels_and_triton_helpers_reach_the_workers():
+    offset = tl.constexpr(3)
+
+    @triton.jit
+    def outer(x, BLOCK: tl.constexpr):
+        toys.double(x + offset, x, tl.cdiv(200, 2), BLOCK, "")
+
+    assert [record.status for record in probe(outer, BLOCK=[64, 128])] == ["ok", "ok"]
+
+
+def test_a_kernel_from_a_notebook_cell_reaches_the_workers(monkeypatch):
+    cell = "import triton, triton.language as tl\n@triton.jit\ndef k(x, V: tl.constexpr):\n"
+    cell += "    tl.store(x, V)\n"
+    monkeypatch.setitem(linecache.cache, "<cell>", (0, None, cell.splitlines(True), "<cell>"))
+    exec(compile(cell, "<cell>", "exec"), scope := {"__name__": "__main__"})
+    assert [record.status for record in probe(scope["k"], V=[1, 2])] == ["ok", "ok"]
+
+
+def test_a_script_with_no_main_guard_runs_once_and_finds_the_workers_binaries(tmp_path):
+    script = """
+        import torch, triton, triton.language as tl
+        from autotune import Space, autotune
+        from autotune.device.backend import CompileOnly
+        from autotune.targets import target_named
+
+        print("ran")
+
+        @triton.jit
+        def helper(v):
+            return v + 1
+
+        @autotune(space=Space({"V": [1, 2]}))
+        @triton.jit
+        def kernel(x, V: tl.constexpr):
+            tl.store(x, helper(tl.load(x)) * V)
+
+        x = torch.empty(4)
+        config = kernel.probe(x, target="gfx950")[0].config
+        triton.knobs.compilation.listener = lambda cache_hit, **rest: print("hit", cache_hit)
+        with CompileOnly(target_named("gfx950")).selected():
+            kernel.fn.warmup(x, grid=(1,), **config.all_kwargs())
+    """
+    assert run_python(write(tmp_path / "script.py", script)).stdout == "ran\nhit True\n"
+
+
+def test_a_kernel_that_cannot_be_sent_is_compiled_here_with_a_warning():
+    lock = type("Lock", (), {"lock": threading.Lock(), "size": 4})
+
+    @triton.jit
+    def held(x, V: tl.constexpr):
+        tl.store(x, V.size)
+
+    with pytest.warns(AutotuneWarning, match="compiled in this process"):
+        assert [record.status for record in probe(held, V=[lock])] == ["ok"]
+
+
+def test_workers_find_a_module_that_joined_the_path_after_they_started(tmp_path, monkeypatch):
+    POOL.start()
+    write(tmp_path / "late_sizes.py", "class Size:\n    size = 4")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @triton.jit
+    def sized(x, V: tl.constexpr):
+        tl.store(x, V.size)
+
+    assert [record.status for record in probe(sized, V=[__import__("late_sizes").Size])] == ["ok"]
+
+
+def test_recompile_bypasses_tritons_cache():
+    def written_at(recompile):
+        POOL.compiled.clear()
+        with building(["recompiled"], recompile=recompile) as (builder, points):
+            builder.build(points)
+        return max(f.stat().st_mtime_ns for f in Path(triton.knobs.cache.dir).glob("*/risky.hsaco"))
+
+    assert written_at(False) == written_at(False) < written_at(True)

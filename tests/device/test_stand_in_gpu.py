@@ -1,0 +1,151 @@
+"""Whole searches for gfx942, with real compiles. The times are dictated and nothing is computed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+
+from autotune import AutotuneError, AutotuneWarning, Space, autotune, current_target
+from autotune.device import triton_api
+from autotune.device.backend import SELECTED
+from autotune.device.compile import POOL
+from autotune.device.fork_server import COMPILE_SERVER, stop_helpers
+from autotune.targets import target_named
+from tests.device.test_compiles import risky
+from tests.stand_ins.backends import StandInGpu
+from tests.support import Clock, stored
+from tests.toys import plain_gemm
+
+pytestmark = pytest.mark.compiles
+
+TILE = {"BM": [128], "BN": [128], "BK": [64], "num_warps": [8]}
+
+
+@pytest.fixture
+def gpu():
+    with (backend := StandInGpu(target_named("gfx942"))).selected():
+        yield backend
+    plain_gemm.device_caches.clear()
+
+
+def tuned(clock, **axes):
+    options = {"key": ["K"], "buckets": {"K": "pow2"}, "check": False, **clock.options}
+    return autotune(space=Space(TILE | axes), **options)(plain_gemm)
+
+
+def launch(kernel, K=256):
+    a, b, c = (torch.ones(128, size, dtype=torch.bfloat16) for size in (K, K, 128))
+    kernel[1, 1](a, b, c, 128, 128, K)
+
+
+def test_the_winners_knobs_reach_the_launch_and_dropped_configs_are_not_timed(gpu):
+    clock = Clock(lambda arguments: 1 / arguments["num_stages"] / arguments["kpack"])
+    axes = {"num_stages": [2, 4], "kpack": [1, 2], "matrix_instr_nonkdim": [0, 32]}
+    with pytest.warns(AutotuneWarning, match="matrix_instr_nonkdim never changed the code"):
+        launch(tuned(clock, **axes))
+    assert (gpu.launched[-1].num_stages, gpu.launched[-1].kpack) == (2, 2)
+    statuses = sorted(measurement.status for measurement in stored()[0].measurements)
+    assert statuses == ["duplicate"] * 2 + ["ok"] * 2 + ["too_large"] * 4
+    timed = {tuple(arguments[axis] for axis in axes) for arguments in clock.timed}
+    assert sorted(each[:2] for each in timed) == [(2, 1), (2, 2)]
+
+
+def test_a_buckets_winner_gives_way_where_its_code_no_longer_fits(gpu):
+    clock = Clock(lambda arguments: 1 / arguments["num_stages"])
+    kernel = tuned(clock, num_stages=[4, 3])
+    # Unaligned loads are not pipelined, so at this K the stages cost no LDS.
+    with pytest.warns(AutotuneWarning, match="num_stages never changed"):
+        launch(kernel, 250)
+    for K in (256, 249):
+        launch(kernel, K)
+    assert [each.num_stages for each in gpu.launched[-3:]] == [4, 3, 4]
+    assert clock.values("K") == {250}
+
+
+@pytest.mark.parametrize("K", [256, 250])
+def test_a_stored_winner_is_launched_with_no_timing_and_no_helper(gpu, K):
+    def cost(arguments):
+        return arguments["num_stages"]
+
+    for size in (256, K):  # The second has code of its own, which is then in Triton's cache.
+        launch(tuned(Clock(cost), num_stages=[1, 2]), size)
+    stop_helpers()
+    POOL.compiled.clear()
+    gpu.launched.clear()
+    launch(tuned(Clock(None), num_stages=[1, 2]), K)
+    assert [each.num_stages for each in gpu.launched] == [1] and not COMPILE_SERVER.is_running
+
+
+def test_without_tritons_private_hook_a_search_compiles_in_this_process(gpu, monkeypatch):
+    monkeypatch.setattr(triton_api, "specialise", lambda launch: None)
+    monkeypatch.setattr(COMPILE_SERVER, "submit", None)
+    launch(tuned(Clock(lambda arguments: 1 / arguments["num_stages"]), num_stages=[1, 2, 4]))
+    assert gpu.launched[-1].num_stages == 2
+    assert sorted(each.status for each in stored()[0].measurements) == ["ok", "ok", "too_large"]
+
+
+def test_a_launch_that_the_dry_run_missed_is_compiled_in_a_worker(gpu):
+    configs = [triton.Config({"HOW": how}) for how in ("abort", "one", "another")]
+
+    @autotune(configs, check=False, **Clock(lambda arguments: len(arguments["HOW"])).options)
+    def if_positive(x, config):
+        if x.add_(1).item() > 0:
+            risky[1,](x, **config.kwargs)
+
+    if_positive(x := torch.zeros(1))
+    assert [each.status for each in stored()[0].measurements] == ["aborted", "ok", "ok"]
+    assert x.item() == 1
+
+
+def test_choosing_a_backend_changes_nothing_for_other_threads(gpu):
+    def what_triton_sees():
+        try:
+            return triton.runtime.driver.active.get_current_target().arch
+        except RuntimeError:
+            return "no driver"
+
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(what_triton_sees).result() != "gfx942" or torch.version.hip
+        assert other.submit(SELECTED.get).result() is None
+    assert what_triton_sees() == current_target().arch == "gfx942"
+
+
+@pytest.mark.parametrize("values", [(4, 2, 1, 0), (4, 3, 2, 0), (8, 1, 1, 2)])
+def test_a_launch_runs_the_code_that_triton_would_for_the_same_config(gpu, values):
+    knobs = dict(zip(["num_warps", "num_stages", "kpack", "waves_per_eu"], values, strict=True))
+    tile = {"BM": 32, "BN": 32, "BK": 32}
+    launch(autotune(space=Space(tile | knobs))(plain_gemm))
+    a = torch.ones(128, 256, dtype=torch.bfloat16)
+    plain_gemm[1, 1](a, a, a, 128, 128, 256, **tile, **knobs)
+    ours, tritons = gpu.launched
+    assert ours.hash == tritons.hash
+
+
+def test_a_launch_still_goes_through_tritons_hooks_and_checks(gpu, monkeypatch):
+    seen = []
+    monkeypatch.setattr(plain_gemm, "pre_run_hooks", [lambda *args, **kwargs: seen.append(kwargs)])
+    kernel = autotune([triton.Config({"BM": 32, "BN": 32, "BK": 32})])(plain_gemm)
+    for _ in range(3):
+        launch(kernel)
+    assert [(each["BM"], each["num_warps"]) for each in seen] == [(32, 4)] * 3
+    a = torch.ones(1)
+    with pytest.raises(KeyError, match=r"1\) or exit\( was specified but unrecognised"):
+        kernel[1, 1](a, a, a, 1, 1, 1, **{"1) or exit(": 0})
+
+
+@pytest.mark.parametrize(
+    ("axes", "kind"),
+    [({"num_stages": [4, 5]}, triton.OutOfResources), ({"BM": [24, 48]}, triton.CompilationError)],
+)
+def test_what_fails_in_a_worker_reaches_the_post_hook_and_the_caller_as_tritons_error(
+    gpu, axes, kind
+):
+    told = []
+    hook = {"post_hook": lambda arguments, exception: told.append(exception)}
+    with pytest.raises(kind) as caught:
+        launch(autotune(space=Space(TILE | axes), **hook, **Clock().options)(plain_gemm))
+    assert isinstance(caught.value, AutotuneError)
+    assert [type(error) for error in told if error] == [kind] * 2
+    if kind is triton.OutOfResources:
+        assert (caught.value.required, caught.value.limit) == (98304, 65536)

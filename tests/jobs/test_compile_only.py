@@ -1,0 +1,80 @@
+"""`--target`, on real machine code."""
+
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+import autotune
+from autotune.store.store import read_table
+from autotune.targets import target_named
+from tests.support import CHECKOUT, write_table
+
+pytestmark = pytest.mark.compiles
+
+GEMM = f"{CHECKOUT}/scripts/plain_gemm.py:run"
+SMALL = {"ROWS": 32, "COLUMNS": 32, "DEPTH": 64, "num_warps": 4, "num_stages": 2}
+
+
+def only(**knobs):
+    return autotune.Space({name: [value] for name, value in (SMALL | knobs).items()})
+
+
+def causes(found):
+    return {finding.cause: finding.text for finding in found.findings}
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
+def test_one_program_too_many_and_an_odd_K_are_named(arch):
+    cu_count = target_named(arch).cu_count
+    shapes = [f"{32 * cu_count}x32x512", f"{32 * cu_count + 32}x32x512", f"{32 * cu_count}x31x513"]
+    whole, over, odd = autotune.explain(GEMM, shapes, target=arch, space=only())
+    assert (whole.source, whole.us, whole.findings) == ("compile-only", None, [])
+    assert whole.launches[0].load_bytes == 16 and whole.launches[0].occupancy > 1
+    assert [*causes(over)] == ["last wave"] and over.launches[0].last_wave == 1
+    assert (
+        "loads 2 bytes a thread, because K=513 is no multiple of 16. "
+        in causes(odd)["unaligned loads"]
+    )
+
+
+def test_spills_are_named_and_narrow_loads_that_alignment_would_not_widen_are_not(project):
+    space = only(ROWS=128, COLUMNS=128, num_warps=2, waves_per_eu=8)
+    (found,) = autotune.explain(GEMM, f"{128 * 304}x128x512", target="gfx942", space=space)
+    assert [*causes(found)] == ["spills"]
+    project.edit("tl.load(x + offsets,", "tl.load(x + 2 * offsets,")
+    (strided,) = autotune.explain("scale.py:run", "n=9727", target="gfx942")
+    assert strided.launches[0].load_bytes == 4 and not strided.findings
+
+
+def test_a_diff_gives_what_changed_in_the_code(project, command):
+    project.commit()
+    diff = "diff", "HEAD:scale.py:run", "scale.py:run", "n=64", "--target=gfx950"
+    assert command.json(*diff)[0]["changes"] == ["the same machine code"]
+    project.edit("FACTOR * tl.load(x + offsets, offsets < n)", "tl.cumsum(tl.load(x + offsets), 0)")
+    shown = command(*diff).out
+    assert "COMPILED ONLY" in shown and "registers " in shown and "no verdict" in shown
+    project.edit("tl.cumsum", "tl.absent")
+    assert command.json(*diff, status=1)[0]["verdict"] == "failed"
+
+
+def test_a_released_table_is_compiled_for_its_own_gpu(command, monkeypatch):
+    records = read_table(CHECKOUT / "tests/release/format_1/h100/table.json.gz").values()
+    record = next(
+        each for each in records if each.problem.regime == "decode" and each.kernel == "gemm"
+    )
+    monkeypatch.setattr("triton.__version__", record.problem.triton)
+    recheck = "recheck", "gemm", "--table=table.json", "--target=sm_90"
+    write_table(Path("table.json"), [record])
+    (row,) = command.json(*recheck)
+    assert (row["status"], row["source"]) == ("ok", "compile-only") and "H100" in row["device"]
+    huge = record.results[0].config | {
+        "BLOCK_N": 64,
+        "BLOCK_K": 512,
+        "num_stages": 8,
+        "num_warps": 8,
+    }
+    record.results = [replace(record.results[0], config=huge)]
+    write_table(Path("table.json"), [record])
+    (row,) = command.json(*recheck, status=1)
+    assert row["status"] == "broken" and "bytes of LDS" in row["reasons"][0]
