@@ -18,12 +18,13 @@ import numpy as np
 import torch
 
 from autotune.device import triton_api
-from autotune.device.compile import Binary, summarise
+from autotune.device.compile import POOL, Binary, CompilePool, summarise
+from autotune.device.sandbox import Sandbox
 from autotune.device.timing import EventTimer, Timer, WallClockTimer
 from autotune.device.triton_api import Launch, Source
 from autotune.errors import InputError
 from autotune.search.descent import DEFAULT_CONFIGS
-from autotune.targets import Target
+from autotune.targets import INTERPRETER, Target
 
 SELECTED: "ContextVar[Backend | None]" = ContextVar("backend", default=None)
 
@@ -39,6 +40,25 @@ class Backend(ABC):
     default_configs: ClassVar[int] = DEFAULT_CONFIGS
     compiles: ClassVar[bool] = True
     can_isolate: ClassVar[bool] = False
+
+    @property
+    def runs(self) -> bool:
+        """Whether launches compute anything. They do not while we only compile."""
+        return self.device != "meta"
+
+    @property
+    def has_real_times(self) -> bool:
+        """Whether times measured here say how fast a kernel is on a GPU."""
+        return self.runs and self.target != INTERPRETER
+
+    @property
+    def compile_pool(self) -> CompilePool:
+        """All backends of a process share one pool, since they share its cores."""
+        return POOL
+
+    def open_sandbox(self) -> Sandbox:
+        """Return a sandbox for one search. Call its `release` when the search ends."""
+        return Sandbox.acquire(self)
 
     @property
     def timer_name(self) -> str:

@@ -10,7 +10,7 @@ import pickle
 import tempfile
 import time
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,9 @@ from weakref import WeakValueDictionary
 import torch
 
 from autotune import settings
-from autotune.device.fork_server import Ending, ForkServer, Job, own_environment
+from autotune.device.compile import dumps
+from autotune.device.fork_server import SANDBOX_SERVER, Ending, ForkServer, Job, own_environment
+from autotune.device.triton_api import Launch
 from autotune.errors import one_line
 from autotune.search.bench import Outcome
 
@@ -41,6 +43,7 @@ class Device(Protocol):
     device: ClassVar[str]
 
     def attach(self) -> None: ...
+    def loader_for(self, launch: Launch) -> Callable[[], Any] | None: ...
     def fatal_error(self) -> str | None: ...
 
 
@@ -144,6 +147,14 @@ CONSTANTS = WeakValueDictionary[int, torch.Tensor]()
 """By address, tensors that nothing will write to. Their copies last from search to search."""
 
 
+_idle: list["Sandbox"] = []
+
+
+def mark_constant(tensor: torch.Tensor) -> None:
+    """Promise that nothing will write to a tensor, so that one copy can serve many searches."""
+    CONSTANTS[tensor.data_ptr()] = tensor
+
+
 class Unavailable(Exception):
     """The sandbox cannot try a launch, through no fault of the config."""
 
@@ -164,6 +175,40 @@ class Sandbox:
         self._setting = os.getpid(), backend, own_environment()
         self._idle_since = 0.0
         self._start()
+
+    @classmethod
+    def acquire(cls, backend: Device) -> "Sandbox":
+        while _idle:
+            if (sandbox := _idle.pop()).wake(backend):
+                return sandbox
+        return cls(SANDBOX_SERVER, backend)
+
+    def release(self) -> None:
+        self.rest()
+        _idle.append(self)
+
+    def vet(
+        self,
+        launch: Launch,
+        memories: Mapping[int, torch.Tensor],
+        read: Collection[int],
+        unchanging: Collection[int],
+    ) -> Outcome | None:
+        try:
+            if any(memory.device.type != self._backend.device for memory in memories.values()):
+                raise Unavailable("it has tensors on another device")
+            return self.try_launch(self._pickled(launch), memories, read, unchanging)
+        except Unavailable:
+            self.stop()
+            raise
+
+    def _pickled(self, launch: Launch) -> bytes:
+        if (load := self._backend.loader_for(launch)) is None:
+            raise Unavailable("this launch cannot be rebuilt in another process")
+        try:
+            return dumps((load, list(launch.arguments.values())), as_view)
+        except Exception as error:
+            raise Unavailable(one_line(error)) from error
 
     def _start(self) -> None:
         self._key = uuid.uuid4()
