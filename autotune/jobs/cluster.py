@@ -1,9 +1,12 @@
-"""A Ray actor for each GPU of a cluster. Each keeps a store of its own, in a temporary folder.
+"""Runs a job on a Ray cluster, with an actor for each GPU.
 
-Carrying stored results and a task's files between machines that share no disk.
+The machines share no disk. Each actor keeps a store and a copy of the job's files in a temporary
+folder. With every item it is sent the results that it has not yet seen, and it sends back the ones
+that it stored. Workers therefore resume the caller's searches, and warm-start each other's.
 """
 
 import logging
+import math
 import os
 import socket
 import subprocess
@@ -14,7 +17,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -26,78 +28,32 @@ from autotune.amd.race import Race
 from autotune.device.triton_api import compiler_switches
 from autotune.errors import DeviceLost, InputError, one_line
 from autotune.files import write_atomically
-from autotune.jobs.job import Reply, Task, Worker, reply_to
+from autotune.jobs.job import Job, Reply, Worker, reply_to
 from autotune.store.records import Record
 from autotune.store.store import Store
 
 Files = dict[str, bytes]
-"""Contents, by their path within a folder."""
+"""The contents of files, by their path within a folder."""
 
-MAX_TASK_BYTES = 256 * 2**20
-
-
-def pack(folder: Path, paths: Iterable[Path], limit: float = MAX_TASK_BYTES) -> Files:
-    files = [path for path in paths if path.is_file()]
-    if sum(path.stat().st_size for path in files) > limit:
-        raise InputError(f"the files to send from {folder} exceed {limit // 2**20} MiB")
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
-
-
-def unpack(folder: Path, files: Files) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / name, content)
-
-
-def stored_files(store: Store) -> dict[Path, int]:
-    """The store's results, with the time at which each was written."""
-    paths = (*store.paths(Record.PATTERN), *store.paths(Race.PATTERN))
-    return {path: path.stat().st_mtime_ns for path in paths}
-
-
-class SharedResults:
-    """All that the caller's store held, and then each result that comes back to it.
-
-    Workers are sent what they have not yet seen, so they resume, and warm-start each other.
-    """
-
-    def __init__(self) -> None:
-        self._store = store = Store()
-        self._files = list(pack(store.root, stored_files(store), float("inf")).items())
-        self._lock = threading.Lock()
-
-    def since(self, seen: int) -> tuple[Files, int]:
-        with self._lock:
-            return dict(self._files[seen:]), len(self._files)
-
-    def add(self, results: Files) -> None:
-        with self._lock:
-            self._files += results.items()
-        with TemporaryDirectory() as folder, self._store.failures_warned():
-            unpack(Path(folder), results)
-            for race in Store(Path(folder)).select(Race).values():
-                self._store.write(race)
-            for record in Store(Path(folder)).select(Record).values():
-                self._store.merge(record)
-
-
+MAX_JOB_BYTES = 256 * 2**20
 _CONNECT_SECONDS = 5
-# Its input ends when the actor dies, which a busy actor does with no chance to clean up. It runs
-# in the background, since Ray kills an actor's own children.
-_CLEANER = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") &'
 _VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _LOCAL_VARIABLES = ("AUTOTUNE_CACHE_DIR", "AUTOTUNE_TABLE", "AUTOTUNE_WORKERS", settings.USAGE_LOG)
+# A busy actor is killed with no chance to clean up, so this script removes the actor's folder when
+# its input closes. It runs in the background, since Ray kills an actor's own children.
+_CLEANER = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") &'
 
 
 @contextmanager
-def cluster_workers(address: str, task: Task[Any, Any], most: int) -> Iterator[list[Worker]]:
+def cluster_workers(address: str, job: Job[Any, Any], most: int) -> Iterator[list[Worker]]:
+    """Connect to a cluster, and yield a worker for each of its GPUs, up to `most`."""
     with redirect_stdout(sys.stderr):  # Ray prints its own messages there, from a thread.
         _connect(address)
         try:
             if not (gpus := int(ray.cluster_resources().get("GPU", 0))):
                 raise InputError(f"the Ray cluster at {address} has no GPUs")
-            shared = SharedResults()
-            yield [RayWorker(task, shared) for _ in range(min(gpus, most))]
+            shared = SharedResults(job.store)
+            yield [RayWorker(job, shared) for _ in range(min(gpus, most))]
         finally:
             ray.shutdown()
 
@@ -115,41 +71,69 @@ def _connect(address: str) -> None:
         raise InputError(f"cannot reach Ray at {address}: {cause}") from None
 
 
+class SharedResults:
+    """A log of stored files: all that the caller's store held, then each that a worker returns."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._files = list(_pack(store.root, _stored_files(store), math.inf).items())
+        self._lock = threading.Lock()
+
+    def since(self, seen: int) -> tuple[Files, int]:
+        """Return the files after the first `seen`, and the length of the log."""
+        with self._lock:
+            return dict(self._files[seen:]), len(self._files)
+
+    def add(self, results: Files) -> None:
+        """Log a worker's results, and merge them into the caller's store."""
+        with self._lock:
+            self._files += results.items()
+        with tempfile.TemporaryDirectory() as folder, self._store.failures_warned():
+            _unpack(Path(folder), results)
+            received = Store(Path(folder))
+            for race in received.select(Race).values():
+                self._store.write(race)
+            for record in received.select(Record).values():
+                self._store.merge(record)
+
+
 class RayWorker:
-    def __init__(self, task: Task[Any, Any], shared: SharedResults) -> None:
+    """The caller's end of an actor."""
+
+    def __init__(self, job: Job[Any, Any], shared: SharedResults) -> None:
         self.name = "a Ray worker"
-        self._task = task
+        self._job = job
         self._shared = shared
         self._actor: Any = None
 
     def start(self) -> Reply:
-        ours = {n: v for n, v in os.environ.items() if n.startswith("AUTOTUNE_")}
-        variables = {name: ours[name] for name in ours.keys() - _LOCAL_VARIABLES}
-        variables |= {name: os.environ[name] for name in compiler_switches()}
+        ours = {name for name in os.environ if name.startswith("AUTOTUNE_")}
+        forwarded = ours.difference(_LOCAL_VARIABLES).union(compiler_switches())
+        variables = {name: os.environ[name] for name in forwarded}
         table = path.read_bytes() if (path := settings.table()) else None
         self._seen = 0
         self._actor = ray.remote(_Actor).options(num_gpus=1, num_cpus=0).remote()
         try:
-            self.name = ray.get(self._actor.set_up.remote(replace(self._task), variables, table))
+            self.name = ray.get(self._actor.set_up.remote(replace(self._job), variables, table))
         except RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise InputError(f"{cause}; each node needs this release of autotune") from None
         return self.run(None)
 
     def run(self, item: Any) -> Reply:
-        task = self._task
+        job = self._job
         unseen, self._seen = self._shared.since(self._seen)
-        files = pack(task.folder, task.files(item))
+        files = _pack(job.folder, job.files(item))
         try:
             reply: Reply
             running = self._actor.run.remote(item, unseen, files)
-            reply, results, written = ray.get(running, timeout=task.time_limit)
+            reply, results, written = ray.get(running, timeout=job.time_limit)
         except GetTimeoutError:
-            raise task.timed_out() from None
+            raise job.timed_out() from None
         except RayError as error:
             raise DeviceLost(one_line(error)) from None
         self._shared.add(results)
-        unpack(task.folder, written)
+        _unpack(job.folder, written)
         return reply
 
     def stop(self) -> None:
@@ -159,40 +143,59 @@ class RayWorker:
 
 class _Actor:
     def __init__(self) -> None:
-        """Ray can be told to leave all GPUs visible. This runs before any task is unpickled."""
+        # Ray can be told to leave all GPUs visible. Hide the others before a job is unpickled.
         own = str(ray.get_gpu_ids()[0])
         if own not in map(os.environ.get, ("ROCR_VISIBLE_DEVICES", *_VISIBILITY)):
             os.environ.update(dict.fromkeys(_VISIBILITY, own))
 
-    def set_up(self, task: Task[Any, Any], variables: dict[str, str], table: bytes | None) -> str:
-        """Returns the worker's name."""
-        self._home = Path(tempfile.mkdtemp(prefix="autotune-"))
+    def set_up(self, job: Job[Any, Any], variables: dict[str, str], table: bytes | None) -> str:
+        """Give the job a temporary folder and the caller's settings. Return this worker's name."""
+        home = Path(tempfile.mkdtemp(prefix="autotune-"))
         self._cleaner = subprocess.Popen(
-            ["/bin/sh", "-c", _CLEANER, self._home], stdin=subprocess.PIPE, start_new_session=True
+            ["/bin/sh", "-c", _CLEANER, home], stdin=subprocess.PIPE, start_new_session=True
         )
-        self._callers_folder = task.folder
-        self._task = replace(task, folder=self._home / "files")
+        self._callers_folder = job.folder
+        self._job = replace(job, folder=home / "files")
         node_id = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
         for name in compiler_switches():  # The caller could not find results made with other ones.
             del os.environ[name]
-        os.environ.update(variables, AUTOTUNE_CACHE_DIR=str(self._home / "store"))
+        os.environ.update(variables, AUTOTUNE_CACHE_DIR=str(home / "store"))
         os.environ["LOCAL_WORLD_SIZE"] = str(int(node["Resources"]["GPU"]))
         if table is not None:
-            unpack(self._home, {"table": table})
-            os.environ["AUTOTUNE_TABLE"] = str(self._home / "table")
+            _unpack(home, {"table": table})
+            os.environ["AUTOTUNE_TABLE"] = str(home / "table")
         return f"{node['NodeManagerHostname']} GPU {ray.get_gpu_ids()[0]}"
 
     def run(self, item: Any, unseen: Files, files: Files) -> tuple[Reply, Files, Files]:
-        """A reply, with the results that were stored and the files that were written."""
-        task, store = self._task, Store()
-        unpack(store.root, unseen)
-        unpack(task.folder, files)
-        before = stored_files(store).items()
-        reply = reply_to(task, item)
-        if reply.error:  # It should name the caller's file, and not this copy.
-            cause = str(reply.error).replace(str(task.folder), str(self._callers_folder))
+        """Return an item's reply, the results that it stored and the files that it wrote."""
+        job, store = self._job, self._job.store
+        _unpack(store.root, unseen)
+        _unpack(job.folder, files)
+        before = _stored_files(store).items()
+        reply = reply_to(job, item)
+        if reply.error:  # The message should name the caller's file, and not this copy.
+            cause = str(reply.error).replace(str(job.folder), str(self._callers_folder))
             reply = replace(reply, error=type(reply.error)(cause))
-        changed = dict(stored_files(store).items() - before)
-        written = task.files(item) if task.writes_files else ()
-        return reply, pack(store.root, changed, float("inf")), pack(task.folder, written)
+        changed = dict(_stored_files(store).items() - before)
+        written = job.files(item) if job.writes_files else ()
+        return reply, _pack(store.root, changed, math.inf), _pack(job.folder, written)
+
+
+def _stored_files(store: Store) -> dict[Path, int]:
+    """Map the file of each stored search or race to the time at which it was written."""
+    paths = (*store.paths(Record.PATTERN), *store.paths(Race.PATTERN))
+    return {path: path.stat().st_mtime_ns for path in paths}
+
+
+def _pack(folder: Path, paths: Iterable[Path], limit: float = MAX_JOB_BYTES) -> Files:
+    files = [path for path in paths if path.is_file()]
+    if sum(path.stat().st_size for path in files) > limit:
+        raise InputError(f"the files to send from {folder} exceed {limit // 2**20} MiB")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def _unpack(folder: Path, files: Files) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / name, content)

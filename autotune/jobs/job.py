@@ -1,6 +1,7 @@
-"""What a tuning command does before it loads Triton, so as to end sooner.
+"""A job is what a command does for each of its items, in a form that can go to another process.
 
-What a command does for each shape, in a form that can be sent to another process.
+This file loads neither torch nor Triton. A command can therefore read its options, and start the
+compile server, before it pays for those imports.
 """
 
 import gc
@@ -8,7 +9,8 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -16,8 +18,11 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from autotune import settings
 from autotune.device.fork_server import start_helpers
 from autotune.errors import AutotuneError, DeviceLost, TuningError, one_line
+from autotune.search.descent import Budget
+from autotune.space.space import Space
 from autotune.store.records import Record
 from autotune.store.store import Store
+from autotune.targets import Target
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -29,60 +34,99 @@ class Gpus:
     is_amd: bool
 
 
-@dataclass
-class Task(ABC, Generic[Item, Value]):
-    """Its fields travel to workers. Whatever it caches is built again there."""
+@dataclass(kw_only=True)
+class Job(ABC, Generic[Item, Value]):
+    """Turns each item, such as a shape, into a value. `run_job` decides where that happens.
 
-    folder: Path
-    """Where its own files are. A worker on another machine gets a copy of its `files`."""
+    A worker process receives only the job's fields, and builds each cached property for itself.
+    """
+
+    folder: Path = Path()
+    """Holds the job's `files`. On another machine it is a temporary copy."""
     writes_files: ClassVar[bool] = False
+    """Whether a worker on another machine must send an item's `files` back."""
 
-    @abstractmethod
-    def gpus(self) -> Gpus:
-        """Those of this machine that it may use."""
-
-    def check(self, items: Sequence[Item]) -> None:
-        """Refuse a bad last item now, rather than after all the others."""
+    @cached_property
+    def store(self) -> Store:
+        return Store()
 
     @abstractmethod
     def prepare(self) -> None:
-        """Fail if no item could run in this process."""
+        """Load what all items need, and raise if none of them could run in this process."""
 
     @abstractmethod
     def run(self, item: Item) -> Value: ...
 
-    def receive(self, value: Value) -> None:
-        """Called in the caller's process, as each value arrives."""
+    @abstractmethod
+    def cost(self, item: Item) -> float:
+        """Estimate an item's work in any unit. The costliest items start first."""
 
     @abstractmethod
-    def cost(self, item: Item) -> float: ...
+    def gpus(self) -> Gpus:
+        """Count the GPUs of this machine that the job may use."""
+
+    def plan(self, items: Sequence[Item]) -> None:
+        """Look over all items before any runs on this machine, so that a bad one fails early."""
+
+    def receive(self, value: Value) -> None:
+        """Keep a value as soon as it arrives. This runs in the caller's process."""
 
     def files(self, item: Item | None) -> Iterable[Path]:
-        """Those in its folder that an item needs, or with None, that preparing needs."""
+        """List the files in `folder` that an item needs, or with None, that `prepare` needs."""
         return ()
 
     def allowed_seconds(self) -> float:
-        """The time that the command's own options give an item."""
+        """Return the time that the command's own options give to one item."""
         return 0
 
     @property
     def time_limit(self) -> float:
-        """After this long on one item, a worker counts as hung."""
+        """A worker counts as hung after this many seconds on one item."""
         return settings.shape_seconds() + self.allowed_seconds()
 
     def timed_out(self) -> DeviceLost:
         return DeviceLost(f"it took more than {self.time_limit:g} s (AUTOTUNE_SHAPE_SECONDS)")
 
 
+@dataclass
+class Task(Job[Item, Value]):
+    folder: Path = field()
+
+    def check(self, items: Sequence[Item]) -> None:
+        pass
+
+    def plan(self, items: Sequence[Item]) -> None:
+        self.check(items)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions:
+    """How a command tunes its kernels. None leaves a choice to the workload or its decorator."""
+
+    dtype: str | None = None
+    layout: str | None = None
+    space: Space | None = None
+    budget: Budget | None = None
+    baseline: dict[Any, Any] | str | None = None
+    """A config, a table of configs by size, or `FILE.py:FUNCTION`, which each worker imports."""
+    isolate: bool | None = None
+    retune: bool = False
+    recompile: bool = False
+    target: Target | None = None
+    """If this is given, kernels are compiled for it and nothing runs."""
+
+
 @dataclass(frozen=True)
 class Reply:
+    """A worker's answer to one request."""
+
     value: Any = None
     error: AutotuneError | None = None
     warnings: tuple[str, ...] = ()
 
 
 class Worker(Protocol):
-    """One GPU. Each method may raise DeviceLost, after which it can be started again."""
+    """A process that runs a job on one GPU. After DeviceLost it can be stopped and restarted."""
 
     name: str
 
@@ -91,18 +135,18 @@ class Worker(Protocol):
     def stop(self) -> None: ...
 
 
-def reply_to(task: Task[Any, Any], item: object | None) -> Reply:
-    """In a worker: run an item, or with None, prepare."""
+def reply_to(job: Job[Any, Any], item: object | None) -> Reply:
+    """Run an item inside a worker, or prepare the job if the item is None."""
     value, error = None, None
     with warnings.catch_warnings(record=True) as caught:
         try:
             if item is None:
-                task.prepare()
+                job.prepare()
             else:
-                value = task.run(item)
+                value = job.run(item)
         except Exception as raised:  # Only our own errors are sure to pickle.
             error = raised if isinstance(raised, AutotuneError) else TuningError(one_line(raised))
-    return Reply(value, error, tuple(str(each.message) for each in caught))
+    return Reply(value, error, tuple(str(warning.message) for warning in caught))
 
 
 def start_helpers_if_needed(
@@ -126,7 +170,7 @@ def load_torch_beside_helpers(isolate: bool) -> None:
 
 
 def load_torch() -> None:
-    """Keep torch's objects out of garbage collection: scanning them slows tuning and the exit.
+    """Import torch and exempt its objects from garbage collection, which slows tuning and exit.
 
     Triton must load later. Its bindings report as leaks whatever is not collected at exit.
     """

@@ -49,7 +49,7 @@ class Workload:
     overrides: dict[str, Any]
     """Decorator arguments to replace in the kernels that it calls, such as `space`."""
 
-    def arguments(self, shape: Shape, device: str) -> dict[str, Any]:
+    def arguments(self, shape: Shape, device: str = "cuda") -> dict[str, Any]:
         """The function's arguments for a shape, whose sizes may be named in any letter case."""
         parameters = inspect.signature(self.function).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -131,7 +131,7 @@ def test_tune_and_compare_spread_over_gpus(cli, monkeypatch):
     monkeypatch.setattr(TritonTask, "gpus", lambda task: Gpus(2, is_amd=False))
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{first},{first}")
-    monkeypatch.setattr("autotune.jobs.run._in_this_process", None)
+    monkeypatch.setattr("autotune.jobs.run._run_here", None)
     shapes, quick = ["4x16x16", "4x32x16", "4x16x48"], ["--budget", 2, "--no-isolate"]
     tuned = cli.json("tune", "gemm", *shapes, *quick)
     assert [each["shape"]["N"] for each in tuned] == [16, 32, 16] and len(stored()) == 3
