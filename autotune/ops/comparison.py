@@ -1,61 +1,20 @@
-"""Timing any number of arms in turns, and saying which wins."""
+"""What `autotune compare` stores for one shape."""
 
-import statistics
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
 from autotune.amd.race import Solution
-from autotune.device.timing import Arm, Timer
+from autotune.device.comparison import Comparison, Timing, compare
 from autotune.fingerprint import digest
 from autotune.inputs.gemm import Gemm
-from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, spread
+from autotune.search.verdict import LEAST_SAMPLES
 from autotune.space.keys import holds_sizes
 from autotune.space.values import Data
 from autotune.store.records import file_name
 
-
-class Timing(Struct, frozen=True):
-    name: str
-    samples: list[float]
-
-    @property
-    def us(self) -> float:
-        return statistics.median(self.samples)
-
-    @property
-    def spread(self) -> float:
-        return spread(self.samples)
-
-
-class Comparison(Struct, frozen=True, kw_only=True):
-    arms: list[Timing] = []
-
-    def arm(self, name: str) -> Timing | None:
-        return next((arm for arm in self.arms if arm.name == name), None)
-
-    def gain(self, name: str, baseline: str = "library") -> Gain | None:
-        arm, other = self.arm(name), self.arm(baseline)
-        return judge(arm.samples, other.samples, baseline) if arm and other else None
-
-    @property
-    def leaders(self) -> list[Timing]:
-        """The fastest arm, and those that it does not beat beyond the noise."""
-        ranked = sorted(self.arms, key=lambda arm: arm.us) if len(self.arms) > 1 else []
-        return [arm for arm in ranked if judge(ranked[0].samples, arm.samples).verdict != "faster"]
-
-    @property
-    def winner(self) -> str | None:
-        names = [arm.name for arm in self.leaders]
-        return "tie" if len(names) > 1 else next(iter(names), None)
-
-
-def compare(arms: Mapping[str, Arm], timer: Timer) -> Comparison:
-    for arm in arms.values():
-        timer.warm_up(arm)
-    samples = timer.measure(arms, timer.confirm_samples)
-    return Comparison(arms=[Timing(name, list(times)) for name, times in samples.items()])
+__all__ = ["Comparison", "Setup", "StoredComparison", "Timing", "compare"]
 
 
 class Setup(Struct, frozen=True):
@@ -74,19 +33,19 @@ class StoredComparison(Comparison, frozen=True, kw_only=True):
     PATTERN: ClassVar = ".comparisons/*.json"
 
     gemm: Gemm | None = None
-    shape: Data = {}
+    shape: Data = field(default_factory=dict)
     """The sizes and settings of an operation that is no logged GEMM."""
     name: str = ""
     count: int = 1
     setup: Setup = field(name="venue")
     status: Literal["compared", "inexpressible", "failed"] = "compared"
-    configs: list[Data] = []
+    configs: list[Data] = field(default_factory=list)
     """Triton's winners, one for each tuned call."""
-    problems: list[str] = []
-    """The ids of their searches."""
+    problems: list[str] = field(default_factory=list)
+    """The ids of the searches that found the `configs`."""
     solution: Solution | None = None
     """What the `raced` arm ran."""
-    notes: list[str] = []
+    notes: list[str] = field(default_factory=list)
 
     @property
     def sizes(self) -> Data:
@@ -94,10 +53,10 @@ class StoredComparison(Comparison, frozen=True, kw_only=True):
 
     @property
     def stem(self) -> str:
-        setup = {
-            n: getattr(self.setup, n) for n in ("kernel", "library", "device", "arch", "cu_count")
-        }
-        identity = digest([self.gemm.id if self.gemm else self.shape, setup])  # Format 1's.
+        # These fields are named one by one, so that a new field cannot rename stored files.
+        fields = "kernel", "library", "device", "arch", "cu_count"
+        setup = {name: getattr(self.setup, name) for name in fields}
+        identity = digest([self.gemm.id if self.gemm else self.shape, setup])
         return f".comparisons/{file_name('x'.join(map(str, self.sizes.values())))}.{identity}"
 
     @property
@@ -113,19 +72,20 @@ class StoredComparison(Comparison, frozen=True, kw_only=True):
 
     @property
     def remarks(self) -> list[str]:
-        """Earlier releases took five samples under the interpreter."""
-        is_short = any(len(arm.samples) < LEAST_SAMPLES for arm in self.arms)
-        return self.notes + ["it has too few samples for a verdict; compare again"] * is_short
+        """The notes, and a warning if the stored samples are too few to judge."""
+        if any(len(arm.samples) < LEAST_SAMPLES for arm in self.arms):
+            return [*self.notes, "it has too few samples for a verdict; compare again"]
+        return self.notes
 
     @property
     def default_us(self) -> float:
-        """The time that the workload's calls take now."""
+        """The time that all the workload's calls of this shape take with the library."""
         default = self.arm("library")
         return default.us * self.count if default and self.leaders else 0.0
 
     @property
     def saved_us(self) -> float:
-        """Over all calls. A gain within the noise saves nothing."""
+        """The time that the winner saves over all calls. A gain within the noise saves nothing."""
         if self.default_us and all(arm.name != "library" for arm in self.leaders):
             return self.default_us - self.leaders[0].us * self.count
         return 0.0
