@@ -14,6 +14,7 @@ import torch
 from autotune.checking import closeness as mx
 from autotune.checking.closeness import mismatches, tolerance_for
 from autotune.checking.judges import Judge, ReferenceJudge, Reruns, VoteJudge
+from autotune.checking.judges import differences as differences
 from autotune.checking.tensors import argument_of, bits, comparable, copy_of, returned_tensors
 from autotune.checking.trial_memory import Output, TrialMemory
 from autotune.errors import InputError, unknown

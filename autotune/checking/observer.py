@@ -16,6 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotune.checking import closeness as mx
+from autotune.checking.access import access as access
 from autotune.checking.tensors import allocation_of, bits, is_leaf, tensors_in, walk
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch, ThreadOverride
 from autotune.fingerprint import Names, members
@@ -43,7 +44,7 @@ class HostState:
             and not (only_tensors and isinstance(holder, list))
         ]
         found = {id(each): each for each in (*generators, *inside, *outside)}
-        self._generators = [access for each in found.values() if (access := _state_access(each))]
+        self._generators = [*filter(None, map(_state_access, found.values()))]
         self._drawn_from: dict[Callable[[Any], object], Any] = {}
 
     @contextmanager
@@ -202,3 +203,11 @@ def _fill(tensor: torch.Tensor, value: float) -> None:
         bits(tensor).fill_(-1 if value else 0)
     else:
         tensor.fill_(value if tensor.is_floating_point() else 0)
+
+
+@contextmanager
+def record_launches() -> Iterator[list[Launch]]:
+    """Collect this thread's kernel launches in a list, and run none of them."""
+    launches: list[Launch] = []
+    with LAUNCH_RECEIVER.set(launches.append):
+        yield launches

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from autotune.checking.observer import seeded as seeded
 from autotune.checking.tensors import (
     Span,
     allocation_of,

@@ -37,7 +37,7 @@ class KernelBench:
         self._bound, self._watch = bound, watch
         self.trials = Trials(bound, recompile)
         self.builder = self.trials.builder
-        self.count_programs = ProgramCounter(bound)
+        self.count_programs = ProgramCounter(bound, self.trials.state)
         self.arms: dict[Point, Arm] = {}
         self._last_us: dict[Point, float] = {}
         self._failed: dict[Point, Outcome] = {}
@@ -125,6 +125,12 @@ class KernelBench:
             return Outcome("wrong", fault)
         return self._failed.get(point)
 
+    def arm(self, point: Point) -> Arm | None:
+        """Return a checked point's arm, or None if it failed. A duplicate gets its original's."""
+        if (failure := self.failure(point)) is None:
+            return self.arms[point]
+        return self.arm(failure.same_as) if failure.same_as else None
+
     def _measure(
         self, points: Sequence[Point], samples: int, warm: bool = False
     ) -> dict[Point, tuple[float, ...]]:
@@ -154,3 +160,15 @@ class KernelBench:
         lds_bytes = max((binary.lds_bytes for binary in binaries), default=None)
         registers = max((binary.registers or 0 for binary in binaries), default=0)
         return Figures(self.count_programs([point])[0], lds_bytes, registers or None)
+
+
+@contextmanager
+def checked_arms(
+    bound: BoundCall, points: Sequence[Point] = (), isolate: bool = False
+) -> Iterator[KernelBench]:
+    """Open a bench on which `points` have been compiled and checked, and so can be timed."""
+    with KernelBench(bound).open(isolate) as bench:
+        bench.check(points)
+        if bench.arms:  # Undo the last trial, since another bench may now save the same tensors.
+            next(iter(bench.arms.values())).prepare()
+        yield bench

@@ -15,6 +15,7 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
+from autotune.checking.observer import HostState
 from autotune.device.compile import POOL, Binary
 from autotune.device.triton_api import Launch, Source
 from autotune.errors import one_line
@@ -30,8 +31,8 @@ from autotune.tuning.tunable import Candidate
 class ProgramCounter:
     """Counts the grid of the first launch that takes a tuned parameter, or else of the first."""
 
-    def __init__(self, bound: BoundCall) -> None:
-        self._bound = bound
+    def __init__(self, bound: BoundCall, state: HostState | None = None) -> None:
+        self._bound, self._state = bound, state or bound.snapshot()
         self._counts: dict[str, int | None] = {}
 
     def __call__(self, points: Sequence[Point]) -> list[int | None]:
@@ -40,28 +41,28 @@ class ProgramCounter:
         texts = [canonical({a: v for a, v in p.data.items() if a not in KNOBS}) for p in points]
         new = {text: p for text, p in zip(texts, points, strict=True) if text not in self._counts}
         if new:
-            with self._bound.host_state.restored(), start_configs_used(self._bound.backend):
+            with self._state.restored(), start_configs_used(self._bound.backend):
                 self._counts |= {text: self._count(point) for text, point in new.items()}
         return [self._counts[text] for text in texts]
 
     def _count(self, point: Point) -> int | None:
         bound, run = self._bound, partial(self._bound.launch, self._bound.candidate(point))
         with suppress(Exception):
-            return rehearse(partial(_UntilLaunch, bound, point), run)[0].programs
+            return rehearse(partial(_UntilLaunch, bound, self._state, point), run)[0].programs
         return None
 
 
 class _UntilLaunch(Rehearsal):
     """It computes nothing, so it is quick, and adds nothing to a graph that is being captured."""
 
-    def __init__(self, bound: BoundCall, point: Point) -> None:
-        super().__init__(bound, fill=None)
+    def __init__(self, bound: BoundCall, state: HostState, point: Point) -> None:
+        super().__init__(bound, None, state)
         self._axes = point.keys()
         self.programs: int | None = None
 
     def undone(self) -> ExitStack:
         """Reading the generators' states is slow, so the counter does that once for many runs."""
-        (undo := ExitStack()).callback(self.bound.host_state.restore)
+        (undo := ExitStack()).callback(self.state.restore)
         return undo
 
     def on_launch(self, launch: Launch) -> None:
@@ -107,8 +108,9 @@ class Builder:
         bound: BoundCall,
         launch: Callable[[Candidate], object] | None = None,
         recompile: bool = False,
+        state: HostState | None = None,
     ) -> None:
-        self._bound = bound
+        self._bound, self._state = bound, state or bound.snapshot()
         self._lds_bytes = bound.backend.target.lds_bytes
         self._launch = launch or bound.launch
         self._recompile = recompile
@@ -172,7 +174,9 @@ class Builder:
         if point not in self._traced:
             candidate = self._bound.candidate(point)
             try:
-                build = Build(candidate, dry_run(self._bound, lambda: self._launch(candidate)))
+                build = Build(
+                    candidate, dry_run(self._bound, self._state, lambda: self._launch(candidate))
+                )
             except Exception as error:
                 if self._bound.tunable.must_raise(error):
                     raise

@@ -65,9 +65,12 @@ class BoundCall:
         work: Work = call_by_name(self.options.work, self.call.named)
         return work
 
-    @cached_property
+    @property
     def host_state(self) -> HostState:
-        """As it is before the first run."""
+        return self.snapshot()
+
+    def snapshot(self) -> HostState:
+        """Save the attributes and random generators that running this call could change."""
         tunable, options = self.tunable, self.options
         hooks = (options.pre_hook, options.post_hook, *(c.pre_hook for c in self.listed.values()))
         may_draw = tunable.has_host_code or options.reference or any(hooks)

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import Autotuner
 
 from autotune.checking.access import access
-from autotune.checking.observer import Observer
+from autotune.checking.observer import HostState, Observer
 from autotune.checking.tensors import allocation_of, tensor_of, tensors_in
 from autotune.device.backend import Backend
 from autotune.device.compile import Binary
@@ -61,9 +61,12 @@ class _Step:
 class Rehearsal(Observer):
     """Skips every launch, and every torch operation that would write to the caller's memory."""
 
-    def __init__(self, bound: BoundCall, fill: float | None = 0) -> None:
+    def __init__(
+        self, bound: BoundCall, fill: float | None = 0, state: HostState | None = None
+    ) -> None:
         super().__init__(fill)  # Zero is a safe index, where a skipped kernel would write one.
         self.bound = bound
+        self.state = state or bound.snapshot()
         self.is_real = bound.backend.device != "meta"
         """Whether its tensors have values, and its steps can be carried out."""
         self.is_partial = False
@@ -120,7 +123,7 @@ class Rehearsal(Observer):
 
     def undone(self) -> AbstractContextManager[object]:
         """Undoes what a run does to attributes and random generators."""
-        return self.bound.host_state.restored()
+        return self.state.restored()
 
     def _play(self, host_code: Callable[[], Any]) -> Any:
         is_on_cpu = self.bound.backend.device == "cpu"
@@ -156,8 +159,14 @@ class Rehearsal(Observer):
 Kind = TypeVar("Kind", bound=Rehearsal)
 
 
-def rehearse(new: Callable[[], Kind], host_code: Callable[[], Any]) -> tuple[Kind, Any]:
+def rehearse(make: Callable[[], Kind], host_code: Callable[[], Any]) -> tuple[Kind, Any]:
     """A run that had no one-time work left to do, and what the host code returned from it."""
+    state = make().state
+
+    def new() -> Kind:
+        (made := make()).state = state
+        return made
+
     for _ in range(_MOST_CATCH_UPS):
         rehearsal = new()
         caches = {cache: cache.cache_info().misses for cache in rehearsal.bound.tunable.caches}
@@ -300,26 +309,26 @@ class Trace:
         return code, digest([code, point.text, bound.sizes, encode(numbers)])
 
 
-def dry_run(bound: BoundCall, host_code: Callable[[], object]) -> Trace:
+def dry_run(bound: BoundCall, state: HostState, host_code: Callable[[], object]) -> Trace:
     """Run host code with its launches, and its writes to the caller's tensors, left out."""
     runs: list[_DryRun] = []
 
     def new_run() -> _DryRun:
-        runs.append(_DryRun(bound))
+        runs.append(_DryRun(bound, state))
         return runs[-1]
 
     try:
         with start_configs_used(bound.backend):
             run = rehearse(new_run, host_code)[0]
     except Exception:
-        if not (run := runs[0]).is_partial:  # With no device, it went on with made-up values.
+        if not (run := runs[1]).is_partial:  # With no device, it went on with made-up values.
             raise
     return replace(run.trace, is_partial=run.is_partial)
 
 
 class _DryRun(Rehearsal):
-    def __init__(self, bound: BoundCall) -> None:
-        super().__init__(bound)
+    def __init__(self, bound: BoundCall, state: HostState) -> None:
+        super().__init__(bound, state=state)
         self.trace = Trace()
 
     def on_launch(self, launch: Launch) -> None:

@@ -20,7 +20,7 @@ from triton.runtime.errors import OutOfResources
 from autotune.checking.access import access
 from autotune.checking.checker import RETURNED, Checker, Inputs, Observation, load_checking_kernels
 from autotune.checking.closeness import nudges
-from autotune.checking.observer import Observer
+from autotune.checking.observer import HostState, Observer, record_launches
 from autotune.checking.tensors import (
     LiveTensors,
     allocation_of,
@@ -37,20 +37,20 @@ from autotune.device.fork_server import SANDBOX_SERVER
 from autotune.device.sandbox import Sandbox, Unavailable, as_view
 from autotune.device.timing import Arm
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
-from autotune.errors import AutotuneError, DeviceLost, advise, one_line, warn
+from autotune.errors import AutotuneError, DeviceLost, TuningError, advise, one_line, warn
 from autotune.search.bench import Outcome
 from autotune.space.values import Point
 from autotune.store.records import EMPTY
 from autotune.tuning.builder import Build, Builder
 from autotune.tuning.call import BoundCall
-from autotune.tuning.dry_run import dry_run
+from autotune.tuning.dry_run import dry_run, start_configs_used
 from autotune.tuning.options import call_by_name
 from autotune.tuning.tunable import Candidate
 
 
 class Hooks:
-    def __init__(self, bound: BoundCall) -> None:
-        self._bound = bound
+    def __init__(self, bound: BoundCall, state: HostState | None = None) -> None:
+        self._bound, self._state = bound, state or bound.snapshot()
         self._pre_hook, self._post_hook = bound.options.pre_hook, bound.options.post_hook
         self._last: Candidate | None = None
 
@@ -75,7 +75,7 @@ class Hooks:
 
         if self._post_hook is not None:
             self._last = candidate
-            dry_run(self._bound, call_both)  # Nothing protects what they may write.
+            dry_run(self._bound, self._state, call_both)  # Nothing protects what they may write.
 
     def reset(self, bound: BoundCall) -> None:
         """After the last trial."""
@@ -229,7 +229,10 @@ class FirstRun(Redirecting):
 
 
 class Trials:
-    def __init__(self, bound: BoundCall, recompile: bool = False) -> None:
+    def __init__(
+        self, bound: BoundCall, recompile: bool = False, state: HostState | None = None
+    ) -> None:
+        self.state = state or bound.snapshot()
         self._bound, self._options = bound, bound.options
         self._memory = TrialMemory(bound.call.tensors, bound.backend.has_room)
         if bound.options.in_place:
@@ -241,8 +244,8 @@ class Trials:
         """By id, the builds that have run, and whether each needs more than its arguments moved."""
         self._on_copies: tuple[int, BoundCall] = (0, bound)
         # None of these may refer back to this object. A cycle would keep the tensors alive.
-        self.hooks = Hooks(bound)
-        self.builder = Builder(bound, partial(self.hooks.launch, bound), recompile)
+        self.hooks = Hooks(bound, self.state)
+        self.builder = Builder(bound, partial(self.hooks.launch, bound), recompile, self.state)
         self.checker = Checker(
             bound.call, bound.options.check, bound.options.tolerance, self._inputs.hold_nan
         )
@@ -250,7 +253,7 @@ class Trials:
     @contextmanager
     def open(self, isolate: bool = False) -> Iterator[None]:
         """However this ends, all that the caller can see is left as it was found."""
-        backend, state = self._bound.backend, self._bound.host_state
+        backend, state = self._bound.backend, self.state
         with torch.no_grad(), LAUNCH_RECEIVER.installed():
             self._isolation = Isolation(backend) if isolate else None
             try:
@@ -285,7 +288,7 @@ class Trials:
                     "it is restored between trials and never zeroed, so zero it before each call"
                 )
         if options.reference is not None:
-            with self._bound.host_state.restored():
+            with self.state.restored():
                 self.checker.expect(partial(call_by_name, options.reference, call.named))
 
     def _private_call(self) -> BoundCall:
@@ -298,7 +301,7 @@ class Trials:
 
     def _reset(self, keep_new: bool = False) -> None:
         self._memory.reset()
-        self._bound.host_state.restore(keep_new)
+        self.state.restore(keep_new)
 
     def arm(self, build: Build) -> Arm:
         """For a build that has had its first launch."""
@@ -361,7 +364,7 @@ class Trials:
             for tensor in self.checker.expected_arguments:
                 self._memory.save(tensor)
             run, copies = FirstRun(self._memory, self._live, vet), len(self._memory.copies)
-            with suppress(CopiesDropped), self._bound.host_state.restored():
+            with suppress(CopiesDropped), self.state.restored():
                 returned = _results(run.run(partial(host_code, self._private_call())), self._memory)
                 if len(self._memory.copies) == copies:
                     return run, returned
@@ -381,7 +384,7 @@ class Trials:
 
     def nudged(self, point: Point | None) -> Iterator[dict[str, torch.Tensor]]:
         """A point's outputs, or the reference's for None, on several sets of nudged inputs."""
-        twin, builds = Trials(self._bound), self.builder.builds
+        twin, builds = Trials(self._bound, state=self.state), self.builder.builds
         given = self._bound.call.tensors
         floats = (
             name for name in given if name in self._inputs.read and given[name].is_floating_point()
@@ -401,7 +404,7 @@ class Trials:
 
     def _outputs_as_is(self, build: Build | None) -> dict[str, torch.Tensor]:
         memory, reference = self._memory, self._options.reference
-        with self._bound.host_state.restored():
+        with self.state.restored():
             if build is None:
                 assert reference is not None
                 run = partial(call_by_name, reference, self._private_call().call.named)
@@ -433,6 +436,19 @@ class Trials:
                 raise
             return empty
         return empty | ({} if self._memory.oversized else self._inputs.flaws(outputs))
+
+
+def launches_made(bound: BoundCall, point: Point) -> list[Launch]:
+    """Return the launches that a config makes for a call, without changing the caller's state."""
+    trials = Trials(bound)
+    if bound.backend.device != "meta":
+        with trials.open():
+            return trials.launches(point)
+    if failure := Builder(bound).build([point])[point].failure:
+        raise TuningError(f"{bound.tunable.name} fails with {point}: {failure.reason}")
+    with trials.state.restored(), start_configs_used(bound.backend), record_launches() as launches:
+        trials.hooks.launch(bound, bound.candidate(point))
+    return launches
 
 
 def _instructions(build: Build) -> list[str | None]:

@@ -30,7 +30,11 @@ from autotune.fingerprint import (
 from autotune.space.domain import CONFIG_FIELDS
 from autotune.space.values import encode
 from autotune.targets import KNOBS, Target
-from autotune.tuning.options import Options
+from autotune.tuning.options import Baseline as Baseline
+from autotune.tuning.options import Options as Options
+from autotune.tuning.options import Reference as Reference
+from autotune.tuning.options import deprecated_timer as deprecated_timer
+from autotune.tuning.options import names_read as names_read
 
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
 """Takes a call's positional arguments, its keyword arguments and its grid."""
