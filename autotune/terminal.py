@@ -1,4 +1,8 @@
-"""Tables and JSON on stdout, progress on stderr. A reader that leaves never stops the work."""
+"""All that is written to a terminal: text, tables and JSON on stdout, and progress on stderr.
+
+Control characters in text are escaped, since names come from users' files. If the reader of either
+stream goes away, the work goes on and its results are still stored.
+"""
 
 import errno
 import itertools
@@ -8,21 +12,22 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 import msgspec
 
-_GAP = "   "
-_NARROWEST = 8
+_COLUMN_GAP = "   "
+_NARROWEST_COLUMN = 8
 _READER_LEFT = (errno.EPIPE, errno.EIO)
 """A pipe was closed, as by `head`, or the terminal hung up."""
 
 
-def say(text: str = "") -> None:
-    print_text(printable(text) + "\n")
+def say(line: str = "") -> None:
+    print_text(printable(line) + "\n")
 
 
 def print_text(text: str) -> None:
+    """Write text to stdout as it is, with nothing escaped and no newline added."""
     try:
         print(text, end="", flush=True)
     except OSError as error:
@@ -31,54 +36,52 @@ def print_text(text: str) -> None:
             raise OSError(error.errno, error.strerror, "stdout") from None
 
 
-def progress(text: str) -> None:
+def progress(line: str) -> None:
     try:
         if sys.stderr:
-            print(printable(text), file=sys.stderr, flush=True)
+            print(printable(line), file=sys.stderr, flush=True)
     except OSError:
         _discard(sys.stderr)
 
 
 def _discard(stream: TextIO) -> None:
-    """Or what is still in its buffer would fail again at exit, and change the status."""
+    """Redirect a broken stream to /dev/null, or its buffer would fail again at exit."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, stream.fileno())
     os.close(nowhere)
 
 
-def print_json(data: Any) -> None:
-    print_text(_as_json(data) + "\n")
+def print_json(data: object) -> None:
+    """Print indented JSON. An iterator is printed as a list, with one item in memory at a time."""
+    if not isinstance(data, Iterator):
+        print_text(_as_json(data) + "\n")
+        return
+    separator = "["
+    for item in data:
+        print_text(separator + _as_json([item]).removeprefix("[").removesuffix("\n]"))
+        separator = ","
+    print_text("[]\n" if separator == "[" else "\n]\n")
 
 
-def print_json_list(items: Iterable[Any]) -> None:
-    """As `print_json` prints a list, but with one item in memory at a time."""
-    is_empty = True
-    for item in items:
-        print_text(("[" if is_empty else ",") + _as_json([item])[1:-2])
-        is_empty = False
-    print_text("[]\n" if is_empty else "\n]\n")
-
-
-def _as_json(data: Any) -> str:
+def _as_json(data: object) -> str:
     return json.dumps(msgspec.to_builtins(data, enc_hook=str), indent=2)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A column whose name starts with `>` is aligned to the right.
+    """Print a table that fits the terminal. A column whose name starts with `>` is right-aligned.
 
-    Laid out here, since rich takes about a millisecond for each row.
+    It is laid out here, since rich takes about a millisecond for each row.
     """
     header = [printable(column.lstrip(">")) for column in columns]
     body = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(_width, cells)) for cells in zip(header, *body, strict=True)]
-    gaps = len(_GAP) * (len(columns) - 1)
+    gaps = len(_COLUMN_GAP) * (len(columns) - 1)
     if sys.stdout and sys.stdout.isatty():
         widths = _narrowed(widths, shutil.get_terminal_size().columns - gaps)
 
     def lines_of(row: Sequence[str]) -> Iterator[str]:
-        folded = (_folded(cell, width) for cell, width in zip(row, widths, strict=True))
-        for cells in itertools.zip_longest(*folded, fillvalue=""):
-            yield _GAP.join(map(_padded, cells, widths, columns)).rstrip()
+        for cells in itertools.zip_longest(*map(_folded, row, widths), fillvalue=""):
+            yield _COLUMN_GAP.join(map(_padded, cells, widths, columns)).rstrip()
 
     is_unicode = (getattr(sys.stdout, "encoding", None) or "utf").lower().startswith("utf")
     rule = ("─" if is_unicode else "-") * (sum(widths) + gaps)
@@ -87,10 +90,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def _narrowed(widths: Sequence[int], room: int) -> list[int]:
-    """The widest columns give way until all fit."""
-    limits = range(room, _NARROWEST, -1)
-    most = next((n for n in limits if sum(min(w, n) for w in widths) <= room), _NARROWEST)
-    return [min(width, most) for width in widths]
+    """Narrow the widest columns until all fit in `room`."""
+    limit = room
+    while limit > _NARROWEST_COLUMN and sum(min(width, limit) for width in widths) > room:
+        limit -= 1
+    return [min(width, max(limit, _NARROWEST_COLUMN)) for width in widths]
 
 
 def _folded(cell: str, width: int) -> list[str]:
@@ -105,20 +109,22 @@ def _padded(cell: str, width: int, column: str) -> str:
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    from rich.cells import cell_len  # Imported here, since few tables need wait for it.
+    from rich.cells import cell_len  # Imported late, since it is slow and few tables need it.
 
     return cell_len(text)
 
 
 def printable(text: str) -> str:
+    """Replace each control character with its escape sequence, as Python writes it."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def text_cell(text: str) -> str:
-    """For a CSV file, which a terminal may print and a spreadsheet may run as a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)
+    """Escape a CSV cell, which a terminal may print and a spreadsheet may run as a formula."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    return printable(f"'{text}" if is_formula else text)
 
 
 def duration(us: float | None) -> str | None:

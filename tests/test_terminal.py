@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from autotune.terminal import print_json, print_json_list, print_table
+from autotune.terminal import print_json, print_table
 
 
 def test_columns_line_up_whatever_they_hold(capsys):
@@ -26,5 +26,5 @@ def test_on_a_narrow_terminal_the_widest_column_is_folded(capsys, monkeypatch):
 def test_a_streamed_list_prints_as_a_whole_one(capsys, items):
     print_json(items)
     whole = capsys.readouterr().out
-    print_json_list(iter(items))
+    print_json(iter(items))
     assert capsys.readouterr().out == whole

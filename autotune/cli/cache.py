@@ -12,7 +12,7 @@ from autotune.errors import InputError
 from autotune.files import require_writable
 from autotune.store.records import Record
 from autotune.store.store import Store, Stored, add_to_table, read_table
-from autotune.terminal import print_json, print_json_list, progress, say
+from autotune.terminal import print_json, progress, say
 
 cache = typer.Typer(help="The store of measurements and winners.", rich_markup_mode=None)
 
@@ -25,7 +25,7 @@ def list_(
     summaries = [summary_json(record) for _, record in each(Record, kernel, shape)]
     races = list(select(Race, kernel, shape).values())
     if json:
-        print_json_list([*summaries, *map(_race_json, races)])
+        print_json([*summaries, *map(_race_json, races)])
         return
     if summaries:
         print_summaries(summaries)
@@ -46,7 +46,7 @@ def show(
     records, races = each(Record, kernel, shape), list(select(Race, kernel, shape).values())
     if json:
         shown = (record_json(record) for _, record in records)
-        print_json_list(itertools.chain(shown, map(_race_json, races)))
+        print_json(itertools.chain(shown, map(_race_json, races)))
         return
     is_empty = not races
     for path, record in records:

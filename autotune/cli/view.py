@@ -1,0 +1,183 @@
+"""A `View` is a result as a person reads it, whatever it is then written on.
+
+Each kind of result has one function that gives its views. `print_view` renders a view as text,
+`markdown` as Markdown, and page.html as part of the report. Each renderer escapes all text, so a
+view may hold a user's names as they are.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from autotune.search.verdict import Gain
+from autotune.space.values import show
+from autotune.targets import INTERPRETER
+from autotune.terminal import duration, print_json, print_table, printable, say
+
+COMPILED_ONLY = "COMPILED ONLY, nothing ran"
+REPLAY = "REPLAY of recorded timings; nothing ran on a GPU"
+
+Row = Mapping[str, object]
+"""A cell for each column's name. A name that starts with `>` aligns its column to the right.
+
+None is shown as a dash. A page draws a `Gain` with a bar, and a `Time` or a `Marked` as they say.
+Any other cell is shown as its `str`.
+"""
+
+
+@dataclass(frozen=True)
+class Time:
+    """A median time, with the interquartile range of its samples as a share of it."""
+
+    us: float
+    spread: float
+
+    def __str__(self) -> str:
+        return f"{duration(self.us)} ({self.spread:.1%})"
+
+
+@dataclass(frozen=True)
+class Marked:
+    """Text with additions that only a page can show."""
+
+    text: str
+    style: str = ""
+    """A class in page.css, such as `code`, or a verdict for its colour."""
+    search: str | None = None
+    """The id of a problem. The text links to its search, if that is on the page."""
+    gain: Gain | None = None
+    """Drawn as a bar beside the text."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """At most one table, and the text around it. Parts that are empty are left out."""
+
+    title: str = ""
+    where: str = ""
+    """Where the result was measured, as `provenance` says it."""
+    intro: Sequence[str | Marked] = ()
+    """Lines above the table."""
+    rows: Sequence[Row] = ()
+    summary: Sequence[str | Marked] = ""
+    """One line that sums the table up: a string, or the pieces of one."""
+    notes: Sequence[str] = ()
+    """Lines below the table."""
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for row in self.rows for column in row))
+
+    def cells(self, column: str) -> list[object]:
+        return [row.get(column) for row in self.rows]
+
+
+def display(json: bool, data: object, views: View | Iterable[View], if_empty: str = "") -> None:
+    """Print a command's result: `data` if JSON was asked for, and otherwise the views.
+
+    Pass iterators, and only the form that is printed is computed, one item at a time.
+    """
+    if json:
+        print_json(data)
+        return
+    has_printed = False
+    for view in [views] if isinstance(views, View) else views:
+        if any(vars(view).values()):
+            if has_printed:
+                say()
+            print_view(view)
+            has_printed = True
+    if if_empty and not has_printed:
+        say(if_empty)
+
+
+def print_view(view: View) -> None:
+    for line in filter(None, [_joined(view.title, view.where), *view.intro]):
+        say(str(line))
+    if columns := view.columns:
+        headings = [
+            f"{column} (spread)" if Time in map(type, view.cells(column)) else column
+            for column in columns
+        ]
+        print_table(headings, zip(*map(view.cells, columns), strict=True))
+    if view.summary:
+        say("".join(map(str, view.summary)))
+    for note in view.notes:
+        say(note)
+
+
+def markdown(view: View) -> str:
+    def table_line(cells: Iterable[object]) -> str:
+        texts = ("-" if cell is None else _escaped(cell) for cell in cells)
+        return f"| {' | '.join(texts)} |"
+
+    columns = view.columns
+    table = [
+        table_line(column.lstrip(">") for column in columns),
+        f"| {' | '.join('---:' if column.startswith('>') else '---' for column in columns)} |",
+        *(table_line(map(row.get, columns)) for row in view.rows),
+    ]
+    paragraphs = [
+        "## " + _joined(_escaped(view.title), "".join(map(_escaped, view.summary))),
+        *map(_escaped, [view.where, *view.intro]),
+        "\n".join(table) if columns else "",
+        "\n".join(f"- {_escaped(note)}" for note in view.notes),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _escaped(text: object) -> str:
+    """Escape Markdown's markup, and what GitHub would turn into a link, a mention or a formula."""
+    return re.sub(r"[\\`*_\[\]<>|&~$#@!:]|(?<=www)\.", r"\\\g<0>", printable(str(text)))
+
+
+def _joined(*parts: str) -> str:
+    return ": ".join(filter(None, parts))
+
+
+class _Origin(msgspec.Struct):
+    """The attributes by which results say where they were measured. Each kind has only some."""
+
+    source: str = "device"
+    device: str = ""
+    arch: str = ""
+    cu_count: int = 0
+    software: str = ""
+    triton: str = ""
+    switches: dict[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.source == "device" and self.device == INTERPRETER.name:
+            self.source = "interpreted"
+
+    def __str__(self) -> str:
+        if self.source == "interpreted":
+            by_triton = f" by Triton {self.triton}" if self.triton else ""
+            return f"INTERPRETED{by_triton} on the CPU; the times say nothing of a GPU"
+        text = self.device
+        if self.arch:
+            chip = f"{self.arch}, {self.cu_count} CUs"
+            text = f"{self.device} ({chip})" if self.device else chip
+        if self.software:
+            text = f"{self.software} on {text}"
+        if self.triton:
+            text += f", Triton {self.triton}"
+        if self.switches:
+            text += f" with {show(self.switches)}"
+        return text if self.source == "device" else f"{text}: {COMPILED_ONLY}"
+
+
+def provenance(*results: object) -> str:
+    """Say where results were measured, with a label in capitals if that was not on a GPU."""
+    origins = (msgspec.convert(result, _Origin, from_attributes=True) for result in results)
+    return "; ".join(dict.fromkeys(map(str, origins)))
+
+
+def source_of(result: object) -> str:
+    """Return what JSON gives as a result's `source`: device, interpreted or compile-only."""
+    return msgspec.convert(result, _Origin, from_attributes=True).source
