@@ -1,14 +1,13 @@
-"""Writing files so that a kill, a full disk or another writer loses nothing.
+"""Reading and writing the user's files.
 
-Reading text however it was saved.
+A file is read the same whether it is gzipped or plain, and in UTF-8, UTF-16 or Windows-1252.
+A file is written as a draft that then replaces it, so a kill or a full disk leaves the old one.
+A writer that first reads what it will replace holds `locked` from the read to the write.
 """
 
 import errno
-import fcntl
 import gzip
-import hashlib
 import io
-import math
 import os
 import re
 import shutil
@@ -16,16 +15,22 @@ import uuid
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-import chardet
+from filelock import FileLock
 
 from autotune.errors import InputError, warn
 
 MAX_BYTES = 256 * 2**20
 LONGEST_ENTRY = 2**16
+"""The most characters that one entry of a log may have."""
+LOCK_NAME = ".autotune.lock"
+
+Content = str | bytes | Iterable[str]
+"""Text, whole or in pieces, is gzipped if the file's name ends in `.gz`. Bytes never are."""
+IsOurs = Callable[[str], object]
+"""Says from the beginning of a file's text whether the same command wrote the file."""
 
 _PIECE = 2**22
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252")
@@ -34,29 +39,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _LINE = re.compile(r".*\n|.+")
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """A stream of a file that may be too large to hold, gzipped or plain."""
-    with _open_bytes(path) as file:
-        yield io.TextIOWrapper(file, _encoding(file.peek(2**12)), errors="replace")
-
-
-def log_pieces(path: Path, markers: Collection[str]) -> Iterator[str]:
-    """A log of any size, without colours, in pieces that end with a line unless that is very long.
-
-    A small gzipped file or a device can hold text without end. So a file that shows none of the
-    `markers` within MAX_BYTES, or its size on the disk, is no log, and is read no further.
-    """
-    with open_text(path) as file:
-        room: float = max(MAX_BYTES, path.stat().st_size)
-        while room > 0 and (piece := file.read(_PIECE) + file.readline(LONGEST_ENTRY)):
-            if room < math.inf:
-                room = math.inf if any(each in piece for each in markers) else room - len(piece)
-            yield uncoloured(piece)
-
-
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
-    """A file's text: gzipped or plain, in UTF-8, UTF-16 or Windows-1252, with any line ending."""
     text = decode_text(read_bytes(path, limit))
     if "\0" in text:
         raise InputError(f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252")
@@ -64,7 +47,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """A file's content, gzipped or plain. Unless it is a pipe, it is measured before it is held."""
+    """Return the unzipped content. Unless the file is a pipe, it is measured before it is held."""
     with _open_bytes(path) as file:
         if path.is_file():
             file.seek(limit)
@@ -77,12 +60,32 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def decode_text(data: bytes) -> str:
-    text = data.decode(_encoding(data), errors="replace")
-    return tidied(text.replace("\r\n", "\n").replace("\r", "\n"))
+    return without_paste_marks(_text_stream(io.BytesIO(data), data).read())
 
 
-def tidied(text: str) -> str:
-    """Without what text gains when it is copied from a terminal, a web page or a chat."""
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Stream a file that may be too large to hold."""
+    with _open_bytes(path) as file:
+        yield _text_stream(file, file.peek(2**12))
+
+
+def log_pieces(path: Path, markers: Collection[str]) -> Iterator[str]:
+    """Yield a log of any size, without colours, in pieces that normally end with a line.
+
+    A small gzipped file or a device can hold text without end. So a file that shows none of the
+    `markers` within MAX_BYTES, or its size on the disk, is no log, and is read no further.
+    """
+    with open_text(path) as file:
+        room, is_log = max(MAX_BYTES, path.stat().st_size), False
+        while (is_log or room > 0) and (piece := file.read(_PIECE) + file.readline(LONGEST_ENTRY)):
+            is_log = is_log or any(marker in piece for marker in markers)
+            room -= len(piece)
+            yield uncoloured(piece)
+
+
+def without_paste_marks(text: str) -> str:
+    """Remove what text gains when it is copied from a terminal, a web page or a chat."""
     text = uncoloured(text).replace("\xa0", " ").rstrip("\x1a")
     return _CODE_FENCE.sub("", text) if text.lstrip().startswith("```") else text
 
@@ -92,7 +95,7 @@ def uncoloured(text: str) -> str:
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """One at a time, so that a limit can stop the reader before they are all in memory."""
+    """Yield lines one at a time, so that a limit can stop the reader before all are in memory."""
     return enumerate((line[0].rstrip("\n") for line in _LINE.finditer(text)), 1)
 
 
@@ -105,34 +108,33 @@ def _open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
 
 
-def _encoding(data: bytes) -> str:
-    detect = partial(chardet.detect, include_encodings=_ENCODINGS, compat_names=False)
-    # Text with a damaged character still has its byte-order mark.
-    name = detect(data, max_bytes=len(data) + 1)["encoding"] or detect(data[:2])["encoding"]
-    return name if name in ("utf-16", "cp1252") else "utf-8-sig"
+def _text_stream(stream: Any, sample: bytes) -> TextIO:
+    import chardet  # It is slow to load, and the store's own files do not need it.
 
-
-Content = str | bytes | Iterable[str]
-"""Text, whole or in pieces, is gzipped if the file's name ends in `.gz`. Bytes never are."""
-IsOurs = Callable[[str], object]
-"""Says from a file's text whether the same command wrote it, in this release or an earlier one."""
-
-_EXAMINED_CHARACTERS = 2**20
+    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)
+    return io.TextIOWrapper(stream, found["encoding"], errors="replace")
 
 
 def require_writable(path: Path) -> None:
-    """Fail before the work whose result would have nowhere to go."""
+    """Fail now, before the work, if its result could not be written at `path`."""
     folder = path.resolve().parent
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"cannot write a file at {path}")
 
 
+def require_folder(path: Path) -> None:
+    """Fail now if files could not be written in this folder, which need not exist yet."""
+    nearest = next(filter(os.path.lexists, (path, *path.absolute().parents)))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write files in {path}")
+
+
 def may_replace(path: Path, is_ours: IsOurs) -> bool:
-    """An absent or empty file has nothing to lose."""
+    """Return whether the file is absent, is empty, or was written by the same command."""
     if not path.is_file():
         return not path.exists()
     with suppress(InputError), open_text(path) as file:
-        return not (text := file.read(_EXAMINED_CHARACTERS)) or bool(is_ours(text))
+        return not (text := file.read(2**20)) or bool(is_ours(text))
     return False
 
 
@@ -141,21 +143,37 @@ def require_ours(path: Path, is_ours: IsOurs) -> None:
         raise InputError(f"{path} was not written by this command; remove it, or write elsewhere")
 
 
-def require_folder(path: Path) -> None:
-    """Fail before the work, for a folder that need not exist yet."""
-    nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"cannot write files in {path}")
+def version_of(path: Path) -> tuple[int, ...] | None:
+    """Return a value that changes with every write, or None if there is no such file."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
+@contextmanager
+def locked(*paths: Path) -> Iterator[None]:
+    """Keep other writers out of these files' folders. Calls must not be nested.
+
+    Writers may share nothing but the folder, so the lock file is there, and any user may take it.
+    It stays behind, which is why a folder has one lock and not one for each file.
+    """
+    with ExitStack() as stack:
+        for folder in sorted({path.resolve().parent for path in paths}):  # One order: no deadlock.
+            try:
+                if os.access(folder, os.W_OK):  # Otherwise the write itself will fail.
+                    stack.enter_context(FileLock(folder / LOCK_NAME, mode=0o666))
+            except (OSError, NotImplementedError) as error:
+                warn(f"cannot lock {folder} against other writers: {error}")
+        yield
 
 
 def write_atomically(path: Path, content: Content) -> None:
-    """Replace a file in one step."""
     write_together({path: content})
 
 
 def write_together(files: Mapping[Path, Content]) -> None:
-    """Replace none of the files until all are on the disk."""
-    # A link stays a link.
+    """Replace each file in one step, and none until all are on the disk. Links stay links."""
     drafts = {path: path.resolve().parent / f".{uuid.uuid4().hex}.tmp" for path in files}
     try:
         for path, draft in drafts.items():
@@ -184,49 +202,3 @@ def _write_draft(draft: Path, path: Path, content: Content) -> None:
         os.fsync(file.fileno())
     with suppress(FileNotFoundError):
         shutil.copymode(path, draft)
-
-
-def version_of(path: Path) -> tuple[int, ...] | None:
-    """Differs after every write. None if there is no such file."""
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
-    return None
-
-
-@contextmanager
-def locked(*paths: Path) -> Iterator[None]:
-    """Hold files from reading them until they are written again. It is not reentrant."""
-    with ExitStack() as stack:
-        for path in sorted({path.resolve() for path in paths}):  # One order, so no deadlock.
-            try:
-                stack.enter_context(_lock_beside(path))
-            except OSError as error:
-                if os.access(path.parent, os.W_OK):  # Otherwise the write itself will fail.
-                    warn(f"cannot lock {path} against other writers: {error.strerror}")
-        yield
-
-
-@contextmanager
-def _lock_beside(path: Path) -> Iterator[None]:
-    """Beside the file, as its writers may share nothing else. filelock would leave it there."""
-    lock = path.parent / f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.lock"
-    while True:
-        # Another user's can only be read. That is enough to lock it, except on NFS.
-        is_foreign = lock.exists() and not os.access(lock, os.W_OK)
-        flags = os.O_CREAT | os.O_NOFOLLOW | (os.O_RDONLY if is_foreign else os.O_RDWR)
-        with os.fdopen(os.open(lock, flags, 0o666), "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if _is_at(file.fileno(), lock):  # Or its last holder deleted it while we waited.
-                try:
-                    yield
-                finally:
-                    with suppress(OSError):
-                        lock.unlink()
-                return
-
-
-def _is_at(descriptor: int, path: Path) -> bool:
-    with suppress(FileNotFoundError):
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    return False

@@ -22,7 +22,7 @@ from pathlib import Path
 import yaml
 
 from autotune.errors import InputError, closest, unknown, warn
-from autotune.files import numbered_lines, open_text, read_text, tidied
+from autotune.files import numbered_lines, open_text, read_text, without_paste_marks
 from autotune.inputs import logs as rocblas
 from autotune.inputs.bench_text import GEMM_COLUMNS, demand_from
 from autotune.inputs.gemm import Demand, Gemm, library_name, quant_options, torch_gemm
@@ -63,7 +63,7 @@ class Source:
             for _ in range(MAX_LIST_BYTES // _HEAD):
                 if len(head) >= _HEAD or not (piece := file.read(_HEAD) + file.readline(_HEAD)):
                     break
-                head += _COMMENTS.sub("", tidied(piece))
+                head += _COMMENTS.sub("", without_paste_marks(piece))
         return head
 
     @cached_property

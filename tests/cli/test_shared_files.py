@@ -6,23 +6,23 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from autotune import AutotuneWarning
 from autotune.cli.arguments import Destination
 from autotune.errors import InputError
-from autotune.files import locked, write_atomically, write_together
+from autotune.files import LOCK_NAME, locked, version_of, write_atomically, write_together
 from autotune.inputs.gemm import torch_gemm
 from autotune.jobs.survey import LandscapeWriter
 from autotune.search.replay import Recording, read_landscape
 from autotune.space.values import Point
 from autotune.store.store import Store
 from tests.amd.test_deploy import VALIDATORS
-from tests.processes import wait_until
-from tests.support import CHECKOUT, a_problem, a_race, a_record, start_python, write
+from tests.support import CHECKOUT, a_problem, a_race, a_record, write
 
 TUNABLEOP = ["tunableop", "out.csv", "--validators", "torch.csv"]
 
@@ -33,7 +33,7 @@ def folder(tmp_path, monkeypatch):
     write(Path("torch.csv"), VALIDATORS)
 
 
-def test_writers_take_turns_and_leave_nothing_beside_the_file(tmp_path):
+def test_writers_take_turns_and_leave_only_the_lock_beside_the_file(tmp_path):
     (tmp_path / "own").mkdir()
     counter = write(tmp_path / "own" / "counter", "0")
     (tmp_path / "link").symlink_to(counter)
@@ -44,17 +44,16 @@ def test_writers_take_turns_and_leave_nothing_beside_the_file(tmp_path):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(add_one, [counter, tmp_path / "link"] * 50))
-    assert counter.read_text() == "100" and [*counter.parent.iterdir()] == [counter]
+    assert counter.read_text() == "100"
+    assert {path.name for path in counter.parent.iterdir()} == {"counter", LOCK_NAME}
 
 
-def is_waiting_for_a_lock(process):
-    assert process.poll() is None, "it did not wait"
-    files = Path(f"/proc/{process.pid}/fd")
-    with suppress(FileNotFoundError):  # It closed a file meanwhile.
-        return any(each.readlink().suffix == ".lock" for each in files.iterdir())
-    return False
+def test_locking_makes_no_folder():
+    with locked(Path("absent/file")):
+        assert not Path("absent").exists()
 
 
+@pytest.mark.filterwarnings("ignore:aiter's own tables")
 @pytest.mark.parametrize(
     "export",
     [
@@ -65,17 +64,30 @@ def is_waiting_for_a_lock(process):
     ],
     ids=lambda export: export[0],
 )
-def test_exports_from_several_stores_to_one_file_keep_every_row(export, tmp_path, monkeypatch):
-    marks, exports = [7001, 7002, 7003], []
-    with locked(Path("out0.csv")):  # So that all three are ready to write at the same moment.
-        for mark in marks:
-            monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / str(mark)))
+def test_exports_from_several_stores_to_one_file_keep_every_row(export, cli, monkeypatch):
+    """Each export but the last finds the lock taken by the next, which writes meanwhile."""
+    marks = [7001, 7002, 7003]
+    waiting = list(marks)
+
+    def export_from_next_store():
+        mark = waiting.pop()
+        with monkeypatch.context() as patch:
+            patch.setenv("AUTOTUNE_CACHE_DIR", str(Path(str(mark)).absolute()))
             a_race(torch_gemm(mark, 64, 64))
             Store().save(a_record(a_problem(M=mark), BLOCK=1))
-            exports.append(start_python("-m", "autotune", "export", *export))
-        wait_until(lambda: all(map(is_waiting_for_a_lock, exports)))
-    for process in exports:
-        assert "written" in process.communicate()[0]
+            assert "written" in cli("export", *export).out
+
+    @contextmanager
+    def contended_lock(path, **options):
+        if waiting:
+            export_from_next_store()
+        before = version_of(Path("out0.csv"))
+        with FileLock(path, **options):
+            yield
+            assert version_of(Path("out0.csv")) != before, "it did not write under the lock"
+
+    monkeypatch.setattr("autotune.files.FileLock", contended_lock)
+    export_from_next_store()
     assert [mark for mark in marks if str(mark) in Path("out0.csv").read_text()] == marks
 
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from autotune.files import LOCK_NAME
 from autotune.store.store import Store
 from tests.support import a_problem, a_record, run_python
 
@@ -31,13 +32,13 @@ main()
         (signal.SIGHUP, "SIG_IGN", 0, ["t.json"]),
     ],
 )
-def test_a_signal_leaves_no_draft_and_no_lock(tmp_path, number, handling, status, left):
+def test_a_signal_leaves_no_draft(tmp_path, number, handling, status, left):
     Store().save(a_record(a_problem(M=1), BLOCK=1))
     (out := tmp_path / "out").mkdir()
     run_python(
         "-c", EXPORT, number.value, handling, "cache", "export", out / "t.json", status=status
     )
-    assert [path.name for path in out.iterdir()] == left
+    assert [path.name for path in out.iterdir() if path.name != LOCK_NAME] == left
 
 
 def test_a_program_that_is_run_keeps_its_own_signals():

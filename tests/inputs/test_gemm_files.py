@@ -75,6 +75,7 @@ def test_the_lines_of_other_writers(read):
     [
         lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace(" ", " \x1b[0m").encode(),
         lambda text: b"\xff\x00 binary\n" + text.encode(),
     ],
 )
@@ -83,9 +84,10 @@ def test_a_log_reads_the_same_however_it_was_saved(read, saved):
     assert read(saved(text)) == read(text)
 
 
-def test_a_utf_16_table_with_a_damaged_character_is_still_utf_16(read):
+def test_a_utf_16_table_with_a_damaged_character_is_refused(read):
     half_an_emoji = "M,N,K,name\n1,2,3,up\ud83d\n".encode("utf-16", "surrogatepass")
-    assert counts(read(half_an_emoji)) == [(2, 1)]
+    with pytest.raises(InputError, match="not a text file in UTF-8, UTF-16 or Windows-1252"):
+        read(half_an_emoji)
 
 
 def test_a_pipe_is_read_once(tmp_path):
