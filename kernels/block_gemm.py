@@ -80,6 +80,6 @@ def block_gemm(
     block_k: int,
     config: triton.Config,
 ) -> None:
-    """`M` and `N` are there for the key and the space's rules."""
+    """Launch one config. `M` and `N` serve the key and the space's rules."""
     operands = Operand(x, x_scale, (1, block_k)), Operand(w, w_scale, (block_n, block_k))
     launch(*operands, out, K, config)

@@ -18,7 +18,7 @@ _DECODE_MXFP4 = tl.constexpr(triton.knobs.runtime.interpret)
 def _scale_rows(
     first: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, SHARED_BY: tl.constexpr
 ) -> tl.tensor:
-    """The row of scales for each row of a tile, or a single one if it serves them all."""
+    """Return the row of scales for each row of a tile, or a single row if it serves them all."""
     rows = first if SHARED_BY % BLOCK == 0 else tl.minimum(first + tl.arange(0, BLOCK), size - 1)
     return rows // SHARED_BY
 
@@ -37,7 +37,7 @@ def _add_scaled(
 
 @triton.jit
 def _decoded(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """The values of the low halves of a tile's bytes, 16 to a scale."""
+    """Decode the low halves of a tile's bytes, of which 16 share a scale."""
     code = (codes & 7).to(tl.float32)
     size = tl.maximum(tl.maximum(code / 2, code - 2), 2 * code - 8)
     blocks = tl.where(codes & 8 == 0, size, -size).reshape(scales.shape[0], scales.shape[1], 16)

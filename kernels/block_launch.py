@@ -1,4 +1,4 @@
-"""From a config of the block-scaled GEMMs to the launches that it calls for."""
+"""The host code of the block-scaled GEMMs: it turns a config into launches."""
 
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Operand(NamedTuple):
 def checked_output(
     x: Operand, w: Operand, scale_dtype: torch.dtype, out: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    """`out` or a new tensor for `x @ w.T`, once the shapes are known to agree."""
+    """Check the operands of `x @ w.T`, and return `out` or a new tensor."""
     if dtype not in DTYPES:
         raise InputError(f"out_dtype must be bf16 or fp16, not {dtype}")
     device = x.values.device

@@ -20,7 +20,7 @@ def matmul(
     out: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`a @ b + bias`, summed in float32. The first call of each shape tunes it.
+    """Compute `a @ b + bias`, summed in float32. The first call of each shape tunes it.
 
     The operands are two matrices or two batches of them. A bias has one value for each column.
     """
@@ -64,5 +64,5 @@ def gemm(
     describable: bool,
     config: triton.Config,
 ) -> None:
-    """The sizes and `describable` are there for the key and the space's rules."""
+    """Launch one config. The sizes and `describable` serve the key and the space's rules."""
     launch(Product(a, b, c, bias), config)

@@ -115,10 +115,10 @@ def pointer_gemm(
     B_CACHE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One tile of `a @ b` over one split of K, for any strides. Split `s` is written to `c[s]`.
+    """Compute one tile of `a @ b` over one split of K. Split `s` is written to `c[s]`.
 
-    With no batch its strides are None, and like a bias of None they leave no trace in the code.
-    A `BLOCK_M` that is no power of two is made of two pieces, the lower of `LOWER_M` rows.
+    With no batch, the batch strides are None, and like a bias of None they leave no trace in the
+    code. A `BLOCK_M` that is no power of two is made of two pieces, the lower of `LOWER_M` rows.
     """
     tile, split = tl.program_id(0), tl.program_id(1)
     if CHIPLETS > 1:

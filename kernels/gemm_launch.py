@@ -1,4 +1,4 @@
-"""From a config of the bundled GEMMs to the launches that it calls for."""
+"""The host code of the 16-bit and fp8 GEMMs: it picks a config's kernel and launches it."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def output_for(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """`out` or a new tensor, once the shapes are known to agree."""
+    """Check that the shapes agree, and return `out` or a new tensor."""
     # All of this is on the path of every call, where each attribute of a tensor takes 0.1 us.
     (*batch, K), right = a.shape or (None,), [*b.shape]
     if len(batch) not in (1, 2) or right[:-1] != [*batch[:-1], K]:
@@ -59,7 +59,7 @@ def _require(
 
 
 def is_describable(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> bool:
-    """Tensor descriptors need matrices whose contiguous rows start on 16-byte boundaries."""
+    """Whether tensor descriptors can be used: they need contiguous rows aligned to 16 bytes."""
     if c.ndim != 2:
         return False
     (M, N), (pitch, step), K, itemsize = c.shape, c.stride(), a.shape[1], a.itemsize

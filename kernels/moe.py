@@ -19,7 +19,7 @@ from autotune.targets import Work
 SPACE = Space.load(FOLDER / "moe.yaml")
 SCALE_BLOCK = 128
 TOLERANCE = 2**-4
-"""Two GEMMs in a row, each with a rounded result."""
+"""This allows for two GEMMs in a row, each with a rounded result."""
 
 
 def fused_experts(
@@ -31,11 +31,11 @@ def fused_experts(
     w1_scale: torch.Tensor | None = None,
     w2_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Each token's weighted sum of its experts' results. The first call of each shape tunes it.
+    """Sum each token's experts' results, weighted. The first call of each shape tunes it.
 
-    `x` is `[M, K]`, `w1` is `[E, 2N, K]` with the gate's rows first, and `w2` is `[E, K, N]`.
-    The router's weights and ids are `[M, topk]`, and an id outside the experts adds nothing.
-    fp8 weights have a float32 scale for each block of 128 by 128.
+    `x` is `[M, K]`, `w1` is `[E, 2N, K]` with the gate's rows first, and `w2` is `[E, K, N]`. The
+    router's weights and ids are `[M, topk]`, and an id outside the experts adds nothing. fp8
+    weights have a float32 scale for each block of 128 by 128.
     """
     _check(x, topk_weights, topk_ids, w1, w2, w1_scale, w2_scale)
     (M, topk), (E, K, N) = topk_ids.shape, w2.shape
@@ -87,7 +87,7 @@ def mixture(
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
 ) -> torch.Tensor:
-    """In float32. `weights_of` gives one expert's two matrices."""
+    """Compute the mixture in float32. `weights_of` gives one expert's two matrices."""
     out, ids = torch.zeros_like(x, dtype=torch.float32), topk_ids.flatten()
     routed, counts = (each.tolist() for each in ids.unique(return_counts=True))
     with torch.autocast(x.device.type, enabled=False):
@@ -121,7 +121,7 @@ def moe_reference(
 
 
 def work(w1: torch.Tensor, bounds: torch.Tensor, N: int, K: int) -> Work:
-    """Only the experts that have tokens are read."""
+    """Count the work. Only the weights of experts that have tokens are read."""
     counts = bounds.diff()
     pairs, used = int(counts.sum()), int(counts.count_nonzero())
     return Work(6 * pairs * N * K, 3 * used * N * K * w1.itemsize)

@@ -43,7 +43,7 @@ def mxfp4_matmul(
 
 
 def why_unsupported(target: Target) -> str | None:
-    """Triton 3.6 cannot compile it for gfx942, and later ones only by way of bf16."""
+    """Triton 3.6 cannot compile MXFP4 for gfx942, and later releases only emulate it."""
     if target.vendor == "amd" and target.arch != "gfx950":
         return f"{target.arch} has no MXFP4 instructions; of AMD's GPUs, mxfp4_gemm needs gfx950"
     return None
@@ -81,5 +81,5 @@ def mxfp4_gemm(
     K: int,
     config: triton.Config,
 ) -> None:
-    """`M` and `N` are there for the key and the space's rules."""
+    """Launch one config. `M` and `N` serve the key and the space's rules."""
     launch(Operand(x, x_scale, _BYTES_A_SCALE), Operand(w, w_scale, _BYTES_A_SCALE), out, K, config)

@@ -16,7 +16,7 @@ _LARGE_TILE = 128 * 192
 
 
 class Product(NamedTuple):
-    """`c = (a * a_scale) @ (b * b_scale) + bias`. A scale has one value, or one a row or column."""
+    """`c = (a * a_scale) @ (b * b_scale) + bias`. A scale is one value, or a vector."""
 
     a: torch.Tensor
     b: torch.Tensor
@@ -33,19 +33,19 @@ class Product(NamedTuple):
 
 
 def split_steps(K: int, block_k: int, most_splits: int) -> tuple[int, int]:
-    """The steps of each split, and how many splits then have work."""
+    """Return the steps along K of each split, and the number of splits that have work."""
     steps = cdiv(K, block_k)
     steps_per_split = cdiv(steps, most_splits)
     return steps_per_split, cdiv(steps, steps_per_split)
 
 
 def as_rows(matrix: torch.Tensor, *block: int) -> tuple[torch.Tensor, list[int]]:
-    """A matrix and a block's shape, or their transposes if that gives contiguous rows."""
+    """Return a matrix and a block's shape, both transposed if that makes rows contiguous."""
     return (matrix, [*block]) if matrix.stride(1) == 1 else (matrix.T, [*block[::-1]])
 
 
 def strides_of(tensor: torch.Tensor) -> tuple[int | None, ...]:
-    """Along the batch, if there is one, the rows and the columns."""
+    """Return the strides of the batch (None if there is none), the rows and the columns."""
     return (None, *tensor.stride())[-3:]
 
 
@@ -55,7 +55,7 @@ def index_type(*tensors: torch.Tensor) -> tl.dtype:
 
 
 def overlap_options() -> dict[str, bool]:
-    """With these, a kernel is set up while the one before it ends, and waits for its results."""
+    """Return the options that let a kernel be set up while the one before it ends."""
     overlaps = current_target().overlaps_launches
     return {"OVERLAP": overlaps} | ({"launch_pdl": True} if overlaps else {})
 

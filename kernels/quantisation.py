@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import pad
 
-from autotune.checking import closeness as fp4
+from autotune.checking.closeness import pack_fp4, unpack_fp4
 from autotune.errors import InputError
 
 MX_BLOCK = 32
@@ -15,7 +15,7 @@ Block = tuple[int, int]
 def quantise(
     values: torch.Tensor, block: Block, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Values of an fp8 type or int8, and a float32 scale for each block of the last two dimensions.
+    """Quantise to fp8 or int8, with a float32 scale for each block of the last two dimensions.
 
     Blocks at the edges may be partial.
     """
@@ -30,21 +30,21 @@ def dequantise(quantised: torch.Tensor, scales: torch.Tensor, block: Block) -> t
 
 
 def quantise_mxfp4(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Pairs of e2m1 values `[..., K / 2]` and e8m0 scales `[..., ceil(K / 32)]`, both as uint8."""
+    """Return e2m1 pairs `[..., K / 2]` and e8m0 scales `[..., ceil(K / 32)]`, both as uint8."""
     if values.shape[-1] % 2:
         raise InputError(f"MXFP4 packs values in pairs, so K must be even, not {values.shape[-1]}")
     # e8m0 has float32's exponent. OCP's rule gives a block's largest value e2m1's top exponent, 2.
     exponents = _largest(values, (1, MX_BLOCK)).view(torch.int32) >> 23
     scales = (exponents - 2).clamp(min=0).to(torch.uint8)
-    return fp4.pack_fp4(values / _spread(_powers(scales), (1, MX_BLOCK), values.shape)), scales
+    return pack_fp4(values / _spread(_powers(scales), (1, MX_BLOCK), values.shape)), scales
 
 
 def dequantise_mxfp4(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return dequantise(fp4.unpack_fp4(packed), _powers(scales), (1, MX_BLOCK))
+    return dequantise(unpack_fp4(packed), _powers(scales), (1, MX_BLOCK))
 
 
 def uneven_normal(rows: int, columns: int, block: Block, device: str) -> torch.Tensor:
-    """Random values whose size changes up to 16-fold between blocks, so a misread scale shows."""
+    """Draw values whose size varies 16-fold between blocks, so that a misread scale shows."""
     blocks = -(-rows // block[0]), -(-columns // block[1])
     sizes = torch.exp2(-4 * torch.rand(blocks, device=device))
     return dequantise(torch.randn(rows, columns, device=device), sizes, block)
@@ -62,6 +62,6 @@ def _largest(values: torch.Tensor, block: Block) -> torch.Tensor:
 
 
 def _spread(scales: torch.Tensor, block: Block, shape: torch.Size) -> torch.Tensor:
-    """A scale for each element."""
+    """Repeat each block's scale for all of the block's elements."""
     by_row = scales.repeat_interleave(block[0], -2)[..., : shape[-2], :]
     return by_row.repeat_interleave(block[1], -1)[..., : shape[-1]]

@@ -16,14 +16,14 @@ SPACE = Space.load(FOLDER / "scaled_gemm.yaml", propose=likely_tiles)
 
 
 def fp8_dtypes() -> tuple[torch.dtype, torch.dtype]:
-    """The e4m3 and e5m2 types that this GPU's matrix cores multiply."""
+    """Return the e4m3 and e5m2 types that this GPU's matrix cores multiply."""
     if current_target().arch == "gfx942":
         return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
     return torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def refuse_miscompiled(a: torch.Tensor, b: torch.Tensor) -> None:
-    """A search would reject every config, but a frozen call launches one unchecked."""
+    """Refuse types that Triton miscompiles, since a frozen call may launch unchecked."""
     is_mixed_on_gfx942 = a.dtype != b.dtype and current_target().arch == "gfx942"
     if is_mixed_on_gfx942 and triton.__version__.startswith("3.6."):
         raise InputError("Triton 3.6 miscompiles e4m3 times e5m2 on gfx942; use 3.7 or later")
@@ -113,5 +113,5 @@ def scaled_gemm(
     describable: bool,
     config: triton.Config,
 ) -> None:
-    """The sizes and flags are there for the key and the space's rules."""
+    """Launch one config. The sizes and flags serve the key and the space's rules."""
     launch(Product(a, b, c, bias, a_scale, b_scale, fast_accum), config)

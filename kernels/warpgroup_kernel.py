@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     operand_bytes: gl.constexpr
     warpgroups: gl.constexpr
     blocks_each: gl.constexpr
-    """Of `b`, for each warpgroup."""
+    """How many blocks of `b` each warpgroup multiplies."""
     stages: gl.constexpr
     store_slots: gl.constexpr
     """How many boxes of the result each warpgroup can hold in shared memory."""
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
 
 @gluon.jit
 def _task(index: gl.tensor, sizes: gl.tuple, PLAN: gl.constexpr) -> gl.tuple:
-    """A tile's first row and column, its split of K, and that split's first and last steps."""
+    """Return a tile's first row and column, its split, and the split's first and last steps."""
     M, N, K, steps_per_split, _, group_m = sizes
     block_n: gl.constexpr = 64 * PLAN.warpgroups * PLAN.blocks_each
     tiles_m, tiles_n = gl.cdiv(M, PLAN.block_m), gl.cdiv(N, block_n)
@@ -63,7 +63,7 @@ def _task(index: gl.tensor, sizes: gl.tuple, PLAN: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _within(first: gl.tensor, LENGTH: gl.constexpr, size: gl.tensor) -> gl.tensor:
-    """A run that would pass the matrix's edge moves back, and computes some results again.
+    """Move a run back if it would pass the matrix's edge. Some results are then computed twice.
 
     Loading zeros from beyond the edge is slow: 28 such rows in 128 cost an H200 30% more time.
     """
@@ -72,7 +72,7 @@ def _within(first: gl.tensor, LENGTH: gl.constexpr, size: gl.tensor) -> gl.tenso
 
 @gluon.jit
 def _tops(row: gl.tensor, M: gl.tensor, a_tiles: gl.tuple, PLAN: gl.constexpr) -> gl.tuple:
-    """Each piece's first row. Those of a transposed `a` must stay on 16-byte boundaries."""
+    """Return each piece's first row. Those of a transposed `a` must stay aligned to 16 bytes."""
     tops = ()
     for piece in gl.static_range(len(a_tiles)):
         tops += (row if PLAN.a_transposed else _within(row, a_tiles[piece].shape[1], M),)
@@ -235,7 +235,7 @@ def _multiply_tiles(
 
 @gluon.jit
 def _cut(total: gl.tensor, HEIGHT: gl.constexpr) -> gl.tuple:
-    """Into runs of `HEIGHT` rows of the result. No value leaves its thread."""
+    """Cut a result into runs of `HEIGHT` rows. No value leaves its thread."""
     height: gl.constexpr = total.shape[1]
     if height == HEIGHT:
         return (total,)
@@ -261,7 +261,7 @@ def _store(
     GROUP: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> None:
-    """One block of `b`'s columns. A split's partial sums lie below the last split's whole tiles."""
+    """Store one block of columns. A split's partial sums lie below the previous split's tiles."""
     tops, column, split = place
     M, N = sizes[0], sizes[1]
     c, slots, bias, a_scale, b_scale = output

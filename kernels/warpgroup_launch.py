@@ -1,4 +1,4 @@
-"""From a tile's size to a launch of Hopper's GEMM."""
+"""The host code of Hopper's GEMM: it turns a tile's size into a plan, and launches it."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ from autotune.kernels.warpgroup_kernel import Plan, warpgroup_gemm
 from autotune.space.keys import cdiv
 
 WARPGROUPS = {64: 1, 128: 2, 192: 3, 256: 2}
-"""By the tile's width."""
+"""The number of warpgroups for each width of a tile."""
 _BARRIER_BYTES = 512
 _ENOUGH_STAGES = 5
-"""With these, the rest of the shared memory is better spent on the result."""
+"""Beyond this many stages, shared memory is better spent on the result."""
 
 
 def launch_warpgroups(product: Product, knobs: dict[str, Any]) -> None:
@@ -67,7 +67,7 @@ def can_multiply(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _method(heights: list[int], block_n: int, row_bytes: int, fast_accum: bool) -> str:
-    """The limits are where each was measured to be the faster, on an H200."""
+    """Choose `Plan.method`. The limits are where each was measured to be faster, on an H200."""
     block_m, groups = sum(heights), WARPGROUPS[block_n]
     blocks = block_n // 64 // groups
     if fast_accum:
@@ -85,7 +85,7 @@ def hides_reads(block_m: int, block_n: int) -> bool:
 
 
 def pieces_of(height: int, most: int) -> list[int]:
-    """Powers of two that add up to `height`. A larger one would need too many registers.
+    """Split `height` into powers of two. A piece above `most` would need too many registers.
 
     The smallest come first, which was up to 15% faster than the reverse.
     """
@@ -96,7 +96,7 @@ def pieces_of(height: int, most: int) -> list[int]:
 def _share_memory(
     block_m: int, block_n: int, row_bytes: int, sum_bytes: int, lds_bytes: int
 ) -> tuple[int, int]:
-    """The stages of loads, and the rows of its result that each warpgroup can hold."""
+    """Divide shared memory: return the stages of loads, and the result's rows per warpgroup."""
 
     def stages(held: int) -> int:
         free = lds_bytes - _BARRIER_BYTES - WARPGROUPS[block_n] * held * 64 * sum_bytes

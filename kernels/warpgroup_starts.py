@@ -26,17 +26,17 @@ _LEAST_PIECE = 48
 _EXTRA_ROWS = 6
 """What such a piece costs beyond its own height instead, where `b` is read into registers."""
 _L2_BYTES_A_CYCLE = 72
-"""For each SM."""
+"""This is the bandwidth of one SM."""
 _MEMORY_BYTES_A_US = 4.8e6
 _STEP_CYCLES = 48
-"""For a step's barriers, whatever its size."""
+"""A step's barriers take this long, whatever its size."""
 _SUM_US = 4
 
 
 def likely_tiles(
     a: torch.Tensor, b: torch.Tensor, describable: bool, arch: str, cu_count: int
 ) -> Iterator[dict[str, Any]]:
-    """The likeliest first. The space's rules remove those that cannot run."""
+    """Yield configs, the likeliest winner first. The space's rules remove any that cannot run."""
     if not (describable and arch == "sm_90" and can_multiply(a, b)):
         return
     (M, K), N = a.shape, b.shape[1]
@@ -62,7 +62,7 @@ def likely_tiles(
 
 
 def _depths(rows: int, itemsize: int) -> list[int]:
-    """A step's bytes in each row. A small tile needs long steps, and a large one has no room."""
+    """List the bytes per row of a step: a small tile needs many, and a large one has no room."""
     if rows <= 96:
         return [512, 256]
     if rows <= (256 if itemsize == 1 else 160):

@@ -1,54 +1,16 @@
-"""What the descent asks of anything that can time points.
-
-What the model learns from: the configs that were timed for each of a kernel's problems.
-"""
+"""What the search asks of anything that can time configs, and what it gets back."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from autotune.space.values import Data, Point
 
-CountPrograms = Callable[[Sequence[Point]], Sequence[int | None]]
-"""Gives the size of each point's grid, where that can be found."""
-
-
-class Figures(NamedTuple):
-    """What the launch grid and the compiler say of a config, as far as that is known."""
-
-    programs: int | None = None
-    lds_bytes: int | None = None
-    registers: int | None = None
-
-
-NO_FIGURES = Figures()
-
-
-class Example(NamedTuple):
-    config: Data
-    us: float
-    """Infinite if it failed."""
-    figures: Figures = NO_FIGURES
-
-
-@dataclass(frozen=True)
-class Experience:
-    """One problem, and its examples if it has any yet."""
-
-    sizes: Mapping[str, float] = field(default_factory=dict)
-    """The numbers in its key, before bucketing."""
-    labels: Mapping[str, str] = field(default_factory=dict)
-    """All else that sets it apart, such as its device and its dtypes."""
-    cus: int | None = None
-    examples: Sequence[Example] = ()
-    """Fastest first."""
-
-
 ROUND_SIZE = 8
-"""Few candidates a round let each round learn from the last."""
+"""Candidates in one round. Small rounds let each round learn from the last."""
 SWEEP_SAMPLES, CONFIRM_SAMPLES = 5, 61
-"""What a GPU gives a config that may win, and so what a replay does."""
+"""The samples that a promising config gets in a sweep, and in a confirmation."""
 
 Status = Literal[
     "ok",
@@ -63,6 +25,17 @@ Status = Literal[
 ]
 
 
+class Figures(NamedTuple):
+    """What the launch grid and the compiler say of a config, as far as that is known."""
+
+    programs: int | None = None
+    lds_bytes: int | None = None
+    registers: int | None = None
+
+
+NO_FIGURES = Figures()
+
+
 @dataclass(frozen=True)
 class Outcome:
     """A point's timings in microseconds, or the reason why it has none."""
@@ -71,7 +44,7 @@ class Outcome:
     reason: str = ""
     samples: tuple[float, ...] = ()
     same_as: Point | None = None
-    """The point that a duplicate repeats."""
+    """For a duplicate, the point that compiled to the same code."""
     figures: Figures = NO_FIGURES
 
     @property
@@ -84,21 +57,46 @@ class Outcome:
 
 
 class Bench(Protocol):
+    """Anything that can time points. A point is a config in hashable form."""
+
     def take(
         self, incumbent: Point, candidates: Iterator[Point], most: int, deadline: float
     ) -> list[Point]:
-        """A round's batch, from candidates that come best first.
+        """Choose a round's batch from candidates that come best first.
 
-        The bench knows what a batch costs it, and which points are cheap to time just now.
+        The bench chooses, because it knows what a batch costs and which points are already
+        compiled.
         """
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
-        """Time points well enough to rank them.
+        """Time points quickly, well enough to rank them.
 
         Points that are not ready by the `time.monotonic` deadline may be left out, except the
-        first, which is the incumbent. A bench that settles what a point leaves open may answer
-        with the settled points instead.
+        first, which is the incumbent. A bench that fills in values which a point leaves open, as
+        TensileLite does, may answer with the completed points.
         """
 
     def confirm(self, points: Sequence[Point]) -> dict[Point, Outcome]:
         """Time points afresh and in turns, equally often, well enough for a verdict."""
+
+
+class Example(NamedTuple):
+    """A config and its time, for the ranking to learn from."""
+
+    config: Data
+    us: float
+    """The time is infinite if the config failed."""
+    figures: Figures = NO_FIGURES
+
+
+@dataclass(frozen=True)
+class Experience:
+    """One problem (a kernel at one size on one device), and the configs timed for it."""
+
+    sizes: Mapping[str, float] = field(default_factory=dict)
+    """The numbers in the problem's key, before bucketing."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """All else that sets the problem apart, such as its device and its dtypes."""
+    cus: int | None = None
+    examples: Sequence[Example] = ()
+    """The fastest comes first."""

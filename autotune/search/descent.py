@@ -1,4 +1,9 @@
-"""Warm-start coordinate descent, in which only a confirmed win replaces the incumbent."""
+"""Warm-start coordinate descent, in which only a confirmed win replaces the incumbent.
+
+The incumbent is the best config so far. Each round varies a few related axes around it, and takes a
+few samples of each candidate (a sweep). The candidates that look faster are timed again with many
+samples (a confirmation), and one is adopted only if its lead exceeds the noise.
+"""
 
 import itertools
 import math
@@ -7,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct, field
@@ -15,7 +20,7 @@ from msgspec import Struct, field
 from autotune.errors import InputError, TuningError
 from autotune.search.bench import ROUND_SIZE, Bench, Outcome
 from autotune.search.verdict import Gain, judge
-from autotune.space.keys import is_number
+from autotune.space.keys import cdiv, is_number
 from autotune.space.values import Data, Point
 
 if TYPE_CHECKING:
@@ -24,9 +29,9 @@ if TYPE_CHECKING:
 DEFAULT_CONFIGS = 100
 FINALISTS = 3
 FEWEST_CONFIGS, MOST_CONFIGS = 16, 48
-"""For a search that may stop early."""
+"""A search that may stop early tries a number of configs between these."""
 LEAST_EXPECTED_GAIN = 0.01
-"""Between those limits, it stops after a round from which the model expected less than this."""
+"""Such a search stops after a round from which the ranker expected a smaller gain than this."""
 
 
 class Searchable(Protocol):
@@ -74,7 +79,7 @@ class Descent:
     """The winner against the start, or None if the start cannot run."""
     rounds: list[Round]
     outcomes: dict[Point, Outcome]
-    """The winner's and the start's were taken after the search, so they did not choose it."""
+    """The winner and the start were timed again at the end, so those samples chose nothing."""
 
 
 def descend(
@@ -93,68 +98,28 @@ def descend(
     on_sweep: Callable[[Mapping[Point, Outcome]], None] = lambda outcomes: None,
     on_round: Callable[[Round], None] = lambda step: None,
 ) -> Descent:
-    """Search `domain` from `start`, trying the `warm` points first and no point that `is_old`.
+    """Search `domain` for a point that is faster than `baseline`, or else than `start`.
 
-    Each of the domain's rounds runs, unless the `ranker` has learned from enough other problems
-    to do without them. Then, unless that is to happen only `once`, come rounds in which all axes
-    may move. Candidates come in the ranker's order, and then nearest first.
-
-    If it `may_stop_early`, it does so once the ranker hopes for little, or if nothing has beaten
-    one of the `proposed` points.
-
-    The winner must beat `baseline`, which need not be in the domain, or else the start.
+    Args:
+        baseline: What the user runs today. It need not be in the domain.
+        warm: Points to try first, such as the winners of similar shapes.
+        ranker: Orders the candidates. Without one, those nearest to the incumbent come first.
+        once: Run each of the domain's rounds once, and no rounds in which all axes move.
+        may_stop_early: Leave budget unspent once little more is to be expected.
+        proposed: The points that the space's author expects to win.
+        is_old: Whether an earlier search has ruled a point out, so that it is not tried again.
     """
     start = domain.start if start is None else start
-    deadline = time.monotonic() + (budget.seconds or math.inf)
-    search = _Search(
-        bench, start, budget.configs or sys.maxsize, deadline, ranker, on_sweep, on_round
-    )
-
-    @cache
-    def broken_preferences(point: Point) -> int | None:
-        """None for a point that is not to be tried."""
-        is_open = domain.rejection(point) is None and not is_old(point)
-        return domain.broken_preferences(point) if is_open else None
-
-    def admits(point: Point, preferred_only: bool = True) -> bool:
-        most = broken_by(search.centre) if preferred_only else math.inf
-        broken = broken_preferences(point)
-        return broken is not None and broken <= most and search.is_untried(point)
-
-    def candidates(axes: Sequence[str] | None, preferred_only: bool = True) -> Iterator[Point]:
-        is_open = partial(admits, preferred_only=preferred_only)
-        if ranker is not None:
-            yield from ranker.rank(search.centre, axes, is_open)
-        yield from filter(is_open, domain.around(search.centre, axes))
-
-    def next_round() -> bool:
-        # The model smooths over a lone fast config, so the last round looks next to the incumbent.
-        is_last = ranker is not None and not is_experienced and search.room <= ROUND_SIZE
-        neighbours = ranker.neighbours(search.centre, admits) if ranker and is_last else ()
-        return (
-            search.run_round("neighbours", neighbours)
-            or search.run_round("all", candidates(None))
-            or search.run_round("all", candidates(None, preferred_only=False))
-        )
-
-    def is_done() -> bool:
-        if not may_stop_early:
-            return False
-        if not (ranker and is_experienced):
-            return search.centre in proposed and len(search.outcomes) >= MOST_CONFIGS
-        hopes_little = ranker.expected_gain < LEAST_EXPECTED_GAIN
-        return len(search.outcomes) >= (FEWEST_CONFIGS if hopes_little else MOST_CONFIGS)
-
-    broken_by = cache(domain.broken_preferences)
-    is_experienced = ranker is not None and ranker.is_experienced
+    search = _Search(domain, bench, budget, start, ranker, is_old, on_sweep, on_round)
     warm = list(warm)
     while search.run_round("warm start", filter(search.is_untried, warm)):
         pass
-    rounds = {} if is_experienced else domain.rounds
+    # A ranker that has learned from enough other problems does better than rounds by axis.
+    rounds = {} if search.is_experienced else domain.rounds
     for position, (name, axes) in enumerate(rounds.items()):
-        search.run_round(name, candidates(axes), rounds_left=len(rounds) - position)
+        search.run_round(name, search.candidates(axes), rounds_left=len(rounds) - position)
     if not once:
-        while not is_done() and next_round():
+        while not (may_stop_early and search.expects_little(proposed)) and search.run_free_round():
             pass
         search.rematch()
     return search.conclude(baseline)
@@ -162,61 +127,101 @@ def descend(
 
 @dataclass
 class _Search:
+    domain: Searchable
     bench: Bench
+    budget: Budget
     start: Point
-    configs: int
-    deadline: float
     ranker: "Ranker | None"
+    is_old: Callable[[Point], bool]
     on_sweep: Callable[[Mapping[Point, Outcome]], None]
     on_round: Callable[[Round], None]
 
     def __post_init__(self) -> None:
-        self.centre = self.start
-        """The incumbent. It is a point that failed only while nothing is known to run."""
+        self.incumbent = self.start
+        """The best point so far. It is one that failed only while no point is known to run."""
         self.outcomes: dict[Point, Outcome] = {}
         self.rounds: list[Round] = []
+        self.deadline = time.monotonic() + (self.budget.seconds or math.inf)
+        self.is_experienced = self.ranker is not None and self.ranker.is_experienced
+        self._rejection = cache(self.domain.rejection)
+        self._broken_preferences = cache(self.domain.broken_preferences)
+        self.is_old = cache(self.is_old)
 
     @property
     def room(self) -> int:
         """How many more candidates the budget allows."""
         if self.outcomes and time.monotonic() >= self.deadline:
             return 0
-        return self.configs - len(self.outcomes.keys() | {self.start})
+        return (self.budget.configs or sys.maxsize) - len(self.outcomes.keys() | {self.start})
 
     def is_untried(self, point: Point) -> bool:
-        return point not in self.outcomes and point != self.centre
+        return point not in self.outcomes and point != self.incumbent
+
+    def _is_open(self, point: Point) -> bool:
+        return self._rejection(point) is None and not self.is_old(point) and self.is_untried(point)
+
+    def _is_preferred(self, point: Point) -> bool:
+        """Whether a point may be tried, and breaks no more rules of thumb than the incumbent."""
+        broken = self._broken_preferences
+        return self._is_open(point) and broken(point) <= broken(self.incumbent)
+
+    def candidates(self, axes: Sequence[str] | None, any_point: bool = False) -> Iterator[Point]:
+        """Yield the points that move the incumbent along `axes`, or along any if that is None."""
+        admits = self._is_open if any_point else self._is_preferred
+        if self.ranker is not None:
+            yield from self.ranker.rank(self.incumbent, axes, admits)
+        yield from filter(admits, self.domain.around(self.incumbent, axes))
+
+    def expects_little(self, proposed: Collection[Point]) -> bool:
+        if not (self.ranker and self.is_experienced):
+            return self.incumbent in proposed and len(self.outcomes) >= MOST_CONFIGS
+        is_flat = self.ranker.expected_gain < LEAST_EXPECTED_GAIN
+        return len(self.outcomes) >= (FEWEST_CONFIGS if is_flat else MOST_CONFIGS)
+
+    def run_free_round(self) -> bool:
+        """Run a round in which any axis may move. Return whether there were any candidates."""
+        neighbours: Iterable[Point] = ()
+        # The ranker smooths over a lone fast config, so the last round looks next to the incumbent.
+        if self.ranker and not self.is_experienced and self.room <= ROUND_SIZE:
+            neighbours = self.ranker.neighbours(self.incumbent, self._is_preferred)
+        return (
+            self.run_round("neighbours", neighbours)
+            or self.run_round("all", self.candidates(None))
+            or self.run_round("all", self.candidates(None, any_point=True))
+        )
 
     def run_round(self, name: str, candidates: Iterable[Point], rounds_left: int = 1) -> bool:
-        """Run one round on a batch of the candidates, and say whether there were any."""
-        if (share := -(-self.room // rounds_left)) <= 0:
+        """Time a batch of the candidates beside the incumbent. Return whether there were any."""
+        if (share := cdiv(self.room, rounds_left)) <= 0:
             return False
-        incumbent = self.centre
-        if not (batch := self.bench.take(incumbent, _distinct(candidates), share, self.deadline)):
+        batch = self.bench.take(self.incumbent, _distinct(candidates), share, self.deadline)
+        if not batch:
             return False
-        swept = self.bench.sweep([incumbent, *batch], self.deadline)
+        swept = self.bench.sweep([self.incumbent, *batch], self.deadline)
         self._note(swept)
         self.on_sweep(self.outcomes)
-        # Without an incumbent, the best of all that has run takes its place.
-        self._challenge(name, len(swept) - 1, swept if swept[incumbent].ok else self.outcomes)
+        # If the incumbent fails, the best of all that has run takes its place.
+        self._challenge(name, len(swept) - 1, swept if swept[self.incumbent].ok else self.outcomes)
         return True
 
     def rematch(self) -> None:
-        """Confirm the fastest of all again: one noisy confirmation may have rejected them."""
-        if _ranked(self.outcomes)[:1] not in ([], [self.centre]):
+        """Give the fastest points another confirmation, since a noisy one may have failed them."""
+        if _ranked(self.outcomes)[:1] not in ([], [self.incumbent]):
             self._challenge("rematch", 0, self.outcomes)
 
     def _challenge(self, name: str, tried: int, outcomes: Mapping[Point, Outcome]) -> None:
-        incumbent = self.centre
-        faster = itertools.takewhile(lambda point: point != incumbent, _ranked(outcomes))
+        """Adopt the fastest of the points that also beat the incumbent on fresh samples."""
+        holder = self.incumbent
+        faster = itertools.takewhile(lambda point: point != holder, _ranked(outcomes))
         if finalists := list(faster)[:FINALISTS]:
-            confirmed = self._confirm([incumbent, *finalists])
+            confirmed = self._confirm([holder, *finalists])
             for point in _ranked(confirmed):
-                if not confirmed[incumbent].ok or _beats(confirmed[point], confirmed[incumbent]):
-                    self.centre = point
+                if not confirmed[holder].ok or _beats(confirmed[point], confirmed[holder]):
+                    self.incumbent = point
                     break
-        held = self.outcomes[self.centre]
-        best, best_time = (self.centre.data, held.time) if held.ok else (None, None)
-        self.rounds.append(Round(name, tried, best, best_time, self.centre != incumbent))
+        outcome = self.outcomes[self.incumbent]
+        best, best_time = (self.incumbent.data, outcome.time) if outcome.ok else (None, None)
+        self.rounds.append(Round(name, tried, best, best_time, self.incumbent != holder))
         self.on_round(self.rounds[-1])
 
     def _confirm(self, points: list[Point]) -> dict[Point, Outcome]:
@@ -232,22 +237,22 @@ class _Search:
     def conclude(self, baseline: Point | None) -> Descent:
         """Time the winner beside what it has to beat once more, and keep it if the win holds."""
         floor = self._floor(baseline)
-        final = self._confirm([floor, self.centre])
-        while not (final[self.centre].ok or final[floor].ok):
+        final = self._confirm([floor, self.incumbent])
+        while not (final[self.incumbent].ok or final[floor].ok):
             if not (ranked := _ranked(self.outcomes)):
-                raise TuningError(_nothing_ran(self.outcomes))
-            self.centre = ranked[0]
-            final = self._confirm([floor, self.centre])
-        best, gain = self.centre, None
+                raise TuningError(_why_nothing_ran(self.outcomes))
+            self.incumbent = ranked[0]
+            final = self._confirm([floor, self.incumbent])
+        best, gain = self.incumbent, None
         if final[floor].ok:
             if not _beats(final[best], final[floor]):
                 best = floor
             gain = judge(final[best].samples, final[floor].samples)
-        self.rounds.append(Round("final", 0, best.data, final[best].time, best != self.centre))
+        self.rounds.append(Round("final", 0, best.data, final[best].time, best != self.incumbent))
         return Descent(best, floor, gain, self.rounds, self.outcomes)
 
     def _floor(self, baseline: Point | None) -> Point:
-        """The baseline or the point that it duplicates, unless it fails. Otherwise the start."""
+        """Return the point to beat: the baseline or its duplicate if that runs, else the start."""
         if baseline is None:
             return self.start
         outcome = self._confirm([baseline])[baseline]
@@ -267,10 +272,11 @@ def _distinct(points: Iterable[Point]) -> Iterator[Point]:
 
 
 def _ranked(outcomes: Mapping[Point, Outcome]) -> list[Point]:
-    return sorted((p for p in outcomes if outcomes[p].ok), key=lambda p: outcomes[p].time)
+    ran = (point for point, outcome in outcomes.items() if outcome.ok)
+    return sorted(ran, key=lambda point: outcomes[point].time)
 
 
-def _nothing_ran(outcomes: Mapping[Point, Outcome]) -> str:
+def _why_nothing_ran(outcomes: Mapping[Point, Outcome]) -> str:
     counts = Counter(outcome.status for outcome in outcomes.values())
     examples = {outcome.status: outcome.reason for outcome in reversed(list(outcomes.values()))}
     causes = [f"{count} {status} ({examples[status]})" for status, count in counts.most_common()]

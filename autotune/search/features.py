@@ -1,9 +1,9 @@
-"""How a config's time changes with the problem's sizes, judged by its grid alone.
+"""A config and its problem as numbers, chosen so that one shape's timings predict another's.
 
-A config and its problem as numbers, chosen so that one shape's timings say much of another's.
-
-Nothing is declared for a kernel. Which axes are tiles, and which tiles divide the grid, is worked
-out from their names, their values and the numbers of programs that they launch.
+A kernel declares nothing. Which axes are tiles, and which tiles divide the grid, is worked out from
+their names, their values and the numbers of programs that they launch. Sizes and counts are held as
+base-2 logarithms, so a sum below stands for a product. A wave is one program on each compute unit
+(CU).
 """
 
 import math
@@ -40,8 +40,7 @@ FIRST_WEIGHTS = {
     "label": 0.1,
     "problem": 0.02,
 }
-"""How much a difference in each kind of feature is thought to matter, until timings show. Those
-that are sizes or counts are in doublings."""
+"""How much a difference in each kind of feature is assumed to matter, before any timing."""
 
 _TILE_NAME = re.compile(r"block|tile|^b[a-z]$", re.IGNORECASE)
 _LEAST_TILE = 16
@@ -51,48 +50,51 @@ _USUAL_CUS = 128
 
 
 class Features:
-    """A row for each example of each problem, in order. The first problem's axes are `axes`."""
+    """A row of numbers for each example of each problem. `axes` belong to the first problem."""
 
     def __init__(self, axes: Mapping[str, Sequence[Any]], problems: Sequence[Experience]) -> None:
         self._axes, self._problems = axes, problems
-        self._examples: list[Example] = [each for p in problems for each in p.examples]
-        self.owners = np.repeat(np.arange(len(problems)), [len(p.examples) for p in problems])
-        """Each row's problem."""
-        self._values = {axis: [e.config.get(axis) for e in self._examples] for axis in axes}
+        self._examples: list[Example] = [
+            example for problem in problems for example in problem.examples
+        ]
+        counts = [len(problem.examples) for problem in problems]
+        self.owners = np.repeat(np.arange(len(problems)), counts)
+        """For each row, the index of its problem."""
+        self._values = {axis: [row.config.get(axis) for row in self._examples] for axis in axes}
         self._logs = {
             axis: _logs(self._values[axis])
             for axis, values in axes.items()
             if all(is_number(value) and value > 0 for value in values)
         }
         self._sizes = {
-            name: _logs([each.sizes.get(name) for each in problems])[self.owners]
+            name: _logs([problem.sizes.get(name) for problem in problems])[self.owners]
             for name in problems[0].sizes
         }
-        self._figures = np.log2(
-            np.array([each.figures for each in self._examples], float).reshape(-1, 3).clip(1)
-        ).T
-        self._cus = np.array([each.cus or _USUAL_CUS for each in problems])[self.owners]
+        figures = np.array([row.figures for row in self._examples], float).reshape(-1, 3)
+        self._programs, self._lds_bytes, self._registers = np.log2(figures.clip(1)).T
+        self._cus = np.array([problem.cus or _USUAL_CUS for problem in problems])[self.owners]
         self._tiles = [axis for axis in self._logs if _is_tile(axis, axes[axis])]
-        self._steps = {
+        self._tile_counts = {
             tile: np.log2(np.ceil(np.exp2(self._sizes[size] - self._logs[tile]) - 1e-9).clip(1))
             for tile in self._tiles
             if (size := _size_of(tile, self._sizes))
         }
+        """For each tile that is named after a size, how many tiles cover that size."""
         self._grid_tiles = self._find_grid_tiles()
-        self._has_grid = bool(self._steps) or not np.isnan(self._figures[0]).all()
+        self._has_grid = bool(self._tile_counts) or not np.isnan(self._programs).all()
 
     def loads(self) -> Floats:
-        """Programs per CU. A persistent kernel's tiles count as programs."""
-        tiles = self._sum(self._steps, self._grid_tiles)
-        programs = self._completed(np.maximum(self._figures[0], tiles), tiles + self._splits())
+        """Return the programs per CU. A persistent kernel's tiles count as programs."""
+        tiles = self._sum(self._tile_counts, self._grid_tiles)
+        programs = self._completed(np.maximum(self._programs, tiles), tiles + self._splits())
         return np.asarray(np.exp2(programs).round().clip(1) / self._cus)
 
     def waste(self) -> Floats:
-        """The logarithm of a first guess at the time, up to a constant for each problem.
+        """Return the logarithm of a first guess at the time, up to a constant for each problem.
 
-        A wave takes as long however empty it is. Padding costs only a kernel that is bound by
-        arithmetic. Reading operands again, or adding up a split's parts, costs only one that is
-        bound by memory. So each counts half.
+        A wave takes as long however empty it is. Padding costs only a compute-bound kernel. Reading
+        operands again, or adding up a split's parts, costs only a memory-bound one. The bound is
+        not known, so both costs count half.
         """
         if not self._has_grid:
             return self._sum({}, [])
@@ -100,7 +102,7 @@ class Features:
         return np.asarray(np.log(2) * doublings - np.log(_fill(self.loads())))
 
     def columns(self) -> dict[tuple[str, str], Floats]:
-        """By kind and name. Each kind is in `FIRST_WEIGHTS`."""
+        """Return the features by kind and name. Each kind is a key of `FIRST_WEIGHTS`."""
         columns: dict[tuple[str, str], Floats] = {}
         for axis, values in self._axes.items():
             columns["axis value", axis] = _one_hot(self._values[axis])
@@ -112,7 +114,7 @@ class Features:
                 columns["axis is a power of two", axis] = 1.0 * (np.frexp(numbers)[0] <= 0.5)
         columns |= {("size", name): logs for name, logs in self._sizes.items()}
         for name in self._problems[0].labels:
-            labels = _one_hot([each.labels.get(name) for each in self._problems])
+            labels = _one_hot([problem.labels.get(name) for problem in self._problems])
             columns["label", name] = labels[self.owners]
         derived = {
             "problem": _one_hot(range(len(self._problems)))[self.owners],
@@ -122,19 +124,19 @@ class Features:
         return columns | {(kind, ""): column for kind, column in derived.items()}
 
     def _of_code(self) -> dict[str, Floats]:
-        """What one program holds."""
+        """Return the features that describe what one program holds."""
         nothing, area = self._sum({}, []), self._area()
         depth = self._sum(self._logs, [*{*self._tiles} - {*self._grid_tiles}, "num_stages"])
         return {
             "tile": area,
             "tile per warp": area - self._sum(self._logs, ["num_warps"]),
             "bytes staged": self._edges() + depth,
-            "lds_bytes": self._completed(self._figures[1], nothing),
-            "registers": self._completed(self._figures[2], nothing),
+            "lds_bytes": self._completed(self._lds_bytes, nothing),
+            "registers": self._completed(self._registers, nothing),
         }
 
     def _of_grid(self) -> dict[str, Floats]:
-        """How the programs fill the GPU."""
+        """Return the features that describe how the programs fill the GPU."""
         work = self._sum(self._sizes, [*self._sizes])
         if not self._has_grid:
             return {"work": work}
@@ -157,17 +159,19 @@ class Features:
         return np.asarray(np.logaddexp2.reduce([self._sum({}, []), *edges]))
 
     def _padding(self) -> Floats:
-        sizes = [_size_of(tile, self._sizes) or "" for tile in self._steps]
-        covered = self._sum(self._steps, self._tiles) + self._sum(self._logs, [*self._steps])
+        sizes = [_size_of(tile, self._sizes) or "" for tile in self._tile_counts]
+        covered = self._sum(self._tile_counts, self._tiles) + self._sum(
+            self._logs, [*self._tile_counts]
+        )
         return covered - self._sum(self._sizes, sizes)
 
     def _find_grid_tiles(self) -> list[str]:
-        """All but a reduction's, which is called K, unless the counted grids say otherwise."""
+        """Assume that all tiles but K's divide the grid, unless the counted programs disagree."""
         by_name = [tile for tile in self._tiles if tile[-1] not in "Kk"]
-        expected = self._splits() + sum(self._steps.get(t, -self._logs[t]) for t in by_name)
+        expected = self._splits() + sum(self._tile_counts.get(t, -self._logs[t]) for t in by_name)
         # A persistent kernel's grid stops at a multiple of the CUs, whatever its tiles are.
-        is_capped = np.exp2(self._figures[0]).round() % self._cus == 0
-        errors = np.where(is_capped, np.nan, self._figures[0] - expected)
+        is_capped = np.exp2(self._programs).round() % self._cus == 0
+        errors = np.where(is_capped, np.nan, self._programs - expected)
         slopes = self._slopes(errors, [*self._logs.values(), *self._sizes.values()])
         by_axis = dict(zip(self._logs, slopes, strict=False))
         return [tile for tile in self._tiles if by_axis[tile] - (tile in by_name) < _GRID_SLOPE]
@@ -176,7 +180,7 @@ class Features:
         return self._sum(self._logs, [axis for axis in self._logs if "split" in axis.lower()])
 
     def _completed(self, known: Floats, guess: Floats) -> Floats:
-        """Where a figure is unknown, the guess, corrected by its errors on the other rows."""
+        """Fill in unknown figures with the guess, corrected by its errors on the known rows."""
         if (is_unknown := np.isnan(known)).all():
             return guess
         if not is_unknown.any():
@@ -187,7 +191,7 @@ class Features:
 
     @staticmethod
     def _slopes(figure: Floats, terms: Sequence[Floats]) -> Floats:
-        """By ridge regression, over the rows in which the figure is known."""
+        """Fit the figure to the terms by ridge regression, over the rows where it is known."""
         is_known = ~np.isnan(figure)
         design = np.reshape(terms, (-1, len(figure)))[:, is_known]
         design = design - design.sum(1, keepdims=True) / max(1, is_known.sum())
@@ -207,22 +211,22 @@ def _is_tile(axis: str, values: Sequence[Any]) -> bool:
 
 
 def _size_of(tile: str, sizes: Mapping[str, Any]) -> str | None:
-    """The size that a tile is named after: `M` for `BLOCK_M`, `BLOCK_SIZE_M` or `BM`."""
+    """Return the size that a tile is named after: `M` for `BLOCK_M`, `BLOCK_SIZE_M` or `BM`."""
     ending = re.sub(r"^(block|tile|b(?=.$))_?(size)?_?", "", tile.lower())
     return next((name for name in sizes if name.lower() == ending), None)
 
 
 def _numbers(values: Sequence[Any], otherwise: float) -> Floats:
-    return np.array([v if type(v) in (int, float) else otherwise for v in values], float)
+    return np.array([item if type(item) in (int, float) else otherwise for item in values], float)
 
 
 def _logs(values: Sequence[Any]) -> Floats:
-    """A value that is missing, as another regime's axis is, counts as 1."""
+    """Return base-2 logarithms. A missing value, such as another regime's axis, counts as 1."""
     return np.asarray(np.log2(_numbers(values, 1).clip(1e-9)))
 
 
 def _one_hot(values: Sequence[Any]) -> Floats:
-    """Two rows that differ are 1 apart."""
+    """Encode values so that two rows with different values are at a distance of 1."""
     codes: dict[str, int] = {}
     places = [codes.setdefault(text, len(codes)) for text in map(repr, values)]
     return np.asarray(np.eye(len(codes))[places] * 0.5**0.5)
@@ -232,20 +236,20 @@ class Slowdown(NamedTuple):
     """A config's time at another size, over its time at the one that was measured."""
 
     by_waves: float
-    """If each CU's speed bounds the kernel."""
+    """For a compute-bound kernel, this is the ratio of the numbers of waves."""
     by_programs: float
-    """If the memory's does."""
+    """For a memory-bound kernel, this is the ratio of the numbers of programs."""
 
     @property
     def likely(self) -> float:
-        """Which of them bounds it is not known."""
+        """The geometric mean of the two, since the kernel's bound is not known."""
         return math.sqrt(self.by_waves * self.by_programs)
 
 
 def slowdowns(
     axes: Mapping[str, Sequence[Any]], before: Experience, after: Experience
 ) -> list[Slowdown]:
-    """For two problems whose examples are the same configs."""
+    """Estimate each config's slowdown from its grid. Both problems list the same configs."""
     if not before.examples:
         return []
     new, old = np.split(Features(axes, [after, before]).loads(), 2)

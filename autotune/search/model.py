@@ -1,6 +1,7 @@
 """Which candidates come first, given all that has been timed for this problem and for others.
 
-A Gaussian process that guesses how far a config is from the best one for its problem.
+`Ranker` gathers a pool of candidates. `GaussianProcess` predicts how far each is from the best
+config, and its `Posterior` orders them by expected improvement.
 """
 
 import math
@@ -16,7 +17,6 @@ from threadpoolctl import ThreadpoolController
 from autotune.search.bench import (
     NO_FIGURES,
     ROUND_SIZE,
-    CountPrograms,
     Example,
     Experience,
     Figures,
@@ -29,11 +29,11 @@ from autotune.space.values import Data, Point, canonical
 NEAREST = 24
 """How many of a kernel's other problems are learned from."""
 MEMORY = 640
-"""How many of their examples. The model's cost is cubic in that."""
+"""How many of their examples are learned from. The cost of a fit is cubic in this number."""
 LEAST_MEMORY = 192
 OWN_MEMORY = 256
 NEAR_BEST = 0.1
-"""Costs are the logarithm of the loss to the best plus this, which magnifies the close calls."""
+"""A config's cost is log(time / best time - 1 + NEAR_BEST), which magnifies the close calls."""
 
 _OWN_EXAMPLE_WORTH = 8
 _NOISE = 0.003
@@ -44,31 +44,199 @@ _LEARNING_RATE = 0.25
 _LEARNING_ROWS = 192
 
 
-class Model:
-    """Of one problem. `others` are the kernel's other problems, the most similar first."""
+LEADERS = 4
+"""Moves start from this many of the fastest points, which may be near different local optima."""
+MOVES = 512
+FAR_POINTS = 1024
+KNOWN_POINTS = 128
+"""How many of other problems' configs are candidates."""
+SHORTLIST = 32
+EXPERIENCED = 3
+"""With this many other problems of the same code and device, the ranker alone guides a search."""
+
+CountPrograms = Callable[[Sequence[Point]], Sequence[int | None]]
+"""Gives the size of each point's grid, where that can be found."""
+
+
+class Ranker:
+    """Orders one search's candidates. `others` are the kernel's other problems, nearest first."""
+
+    def __init__(
+        self,
+        domain: Domain,
+        own: Experience | None = None,
+        others: Sequence[Experience] = (),
+        count_programs: CountPrograms = lambda points: [None] * len(points),
+        seed: int = 0,
+    ) -> None:
+        self._domain, self._own, self._seed = domain, own or Experience(), seed
+        self._count_programs = count_programs
+        self._process = GaussianProcess(domain.axes, others)
+        self._random = np.random.default_rng(seed)
+        self._examples = {canonical(example.config): example for example in self._own.examples}
+        self._programs: dict[Point, int | None] = {}
+        self._compiled: dict[Point, Figures] = {}
+        self._point_at = cache(self._make_point)
+        self.expected_gain = math.inf
+        """The gain that was expected of the last round, as a share of the time."""
+
+    @property
+    def is_experienced(self) -> bool:
+        return (
+            sum(other.labels == self._own.labels for other in self._process.others) >= EXPERIENCED
+        )
+
+    def learn(self, outcomes: Mapping[Point, Outcome]) -> None:
+        """Take in a sweep or a confirmation, scaled by any point timed before, to cancel drift."""
+
+        def known_us(point: Point | None) -> float:
+            example = self._examples.get(point.text) if point else None
+            return example.us if example else math.inf
+
+        drifts = (
+            known_us(point) / outcome.time for point, outcome in outcomes.items() if outcome.ok
+        )
+        drift = next(filter(math.isfinite, drifts), 1)
+        for point, outcome in sorted(outcomes.items(), key=lambda pair: not pair[1].ok):
+            us = outcome.time * drift if outcome.ok else known_us(outcome.same_as)
+            self._examples[point.text] = Example(point.data, us, outcome.figures)
+
+    def rank(
+        self, centre: Point, axes: Sequence[str] | None, admits: Callable[[Point], bool]
+    ) -> Iterator[Point]:
+        """Yield untried points that move `centre` along `axes`, or any points if that is None."""
+        if axes is None:
+            leaders = self._domain.find_all(self._fastest()[:LEADERS]) or [centre]
+            points = [*self._moves(leaders, list(self._domain.axes)), *self._known, *self._far]
+        else:
+            points = self._moves([centre], axes)
+        yield from self._best_first(points, admits)
+
+    def neighbours(self, centre: Point, admits: Callable[[Point], bool]) -> Iterator[Point]:
+        """Yield the untried points that are one step from `centre`, along one axis."""
+        place, axes = self._domain.place_of(centre), self._domain.axes
+        steps = [
+            Point({**centre, axis: values[at + step]})
+            for at, (axis, values) in zip(place, axes.items(), strict=True)
+            for step in (-1, 1)
+            if 0 <= at + step < len(values)
+        ]
+        return self._best_first(steps, admits)
+
+    def _best_first(
+        self, points: Iterable[Point], admits: Callable[[Point], bool]
+    ) -> Iterator[Point]:
+        if not (self._process.others or self._fastest()):
+            return
+        new = (point for point in dict.fromkeys(points) if point.text not in self._examples)
+        if pool := [*filter(admits, new)]:
+            self.expected_gain = 0
+            for position, (row, gain) in enumerate(self._guess(pool, learn=True).best_first()):
+                if position < ROUND_SIZE:
+                    self.expected_gain += gain
+                yield pool[row]
+
+    def _fastest(self) -> list[Data]:
+        return [example.config for example in self.experience.examples if math.isfinite(example.us)]
+
+    def predict(self) -> Experience:
+        """Rank the allowed configs that ran for other problems. The best's predicted time is 1."""
+        if not (points := self._shortlist(SHORTLIST)):
+            return replace(self._own, examples=[])
+        times = self._guess(points, learn=False).relative_times()
+        return self._with_examples(
+            Example(point.data, time, Figures(self._programs[point]))
+            for point, time in zip(points, times, strict=True)
+        )
+
+    @property
+    def experience(self) -> Experience:
+        return self._with_examples(self._examples.values())
+
+    def _with_examples(self, examples: Iterable[Example]) -> Experience:
+        return replace(self._own, examples=sorted(examples, key=lambda example: example.us))
+
+    def _shortlist(self, count: int) -> list[Point]:
+        """Pick the likeliest of other problems' configs. Grids are estimated, to save time."""
+        examples = (
+            example for problem in reversed(self._process.others) for example in problem.examples
+        )
+        ran = {repr(example.config): example for example in examples if math.isfinite(example.us)}
+        candidates = [
+            Example(config, math.nan, figures._replace(programs=None))
+            for config, _, figures in ran.values()
+        ]
+        if not candidates:
+            return []
+        points: dict[Point, None] = {}
+        for row in self._process.guess(self.experience, candidates, learn=False).costs.argsort():
+            if (point := self._domain.find(candidates[row].config)) is not None:
+                # The compiler's figures seldom change with the problem.
+                self._compiled[point] = candidates[row].figures
+                points[point] = None
+            if len(points) == count:
+                break
+        return list(points)
+
+    def _guess(self, points: Sequence[Point], learn: bool) -> "Posterior":
+        new = [point for point in points if point not in self._programs]
+        self._programs |= zip(new, self._count_programs(new), strict=True)
+        candidates = []
+        for point in points:
+            figures = self._compiled.get(point, NO_FIGURES)._replace(programs=self._programs[point])
+            candidates.append(Example(point.data, math.nan, figures))
+        return self._process.guess(self.experience, candidates, learn)
+
+    @cached_property
+    def _known(self) -> list[Point]:
+        return self._shortlist(KNOWN_POINTS)
+
+    @cached_property
+    def _far(self) -> list[Point]:
+        return list(self._domain.sample(FAR_POINTS, self._seed))
+
+    def _moves(self, origins: Iterable[Point], axes: Sequence[str]) -> list[Point]:
+        """Draw random moves of about two axes at once, each by one step or to any value."""
+        positions = self._domain.positions
+        lengths = np.array([*map(len, positions.values())])
+        is_open = np.isin(list(positions), axes) & (lengths > 1)
+        starts = self._random.choice([*map(self._domain.place_of, origins)], MOVES)
+        chance, is_step, is_up = self._random.random((3, *starts.shape))
+        steps = (starts + np.where(is_up < 0.5, 1, -1)).clip(0, lengths - 1)
+        moved = np.where(is_step < 0.5, steps, self._random.integers(lengths, size=starts.shape))
+        ends = np.where(is_open & (chance * is_open.sum() < 2.5), moved, starts)
+        return [self._point_at(*place) for place in ends.tolist()]
+
+    def _make_point(self, *place: int) -> Point:
+        pairs = zip(self._domain.axes.items(), place, strict=True)
+        return Point({axis: values[at] for (axis, values), at in pairs})
+
+
+class GaussianProcess:
+    """Predicts the costs of one problem's configs, from its timings and other problems'."""
 
     def __init__(self, axes: Mapping[str, Sequence[Any]], others: Sequence[Experience]) -> None:
         self._axes = axes
-        self.others = [each for each in others if _has_a_time(each)][:NEAREST]
+        self.others = [other for other in others if _has_a_time(other)][:NEAREST]
         self._log_factors: dict[tuple[str, str], float] = {}
-        """What the timings have made of each first weight."""
+        """For each feature, the logarithm of the learned factor on its first weight."""
 
-    def guess(self, own: Experience, candidates: Sequence[Example], learn: bool) -> "Guesses":
-        """This or another problem must have a time. With `learn`, the weights are fitted first."""
-        own = _thinned(own, OWN_MEMORY) if _has_a_time(own) else replace(own, examples=())
+    def guess(self, own: Experience, candidates: Sequence[Example], learn: bool) -> "Posterior":
+        """Predict the candidates' costs. Some problem must have a time. `learn` refits weights."""
+        own = _subsample(own, OWN_MEMORY) if _has_a_time(own) else replace(own, examples=())
         # The more that this problem's own timings say, the less is needed of the others'.
         room = max(LEAST_MEMORY, MEMORY - _OWN_EXAMPLE_WORTH * len(own.examples))
-        others = [_thinned(each, room // len(self.others)) for each in self.others]
+        others = [_subsample(other, room // len(self.others)) for other in self.others]
         problems = [replace(own, examples=[*candidates, *own.examples]), *others]
-        costs = np.concatenate([_costs(each) for each in (own, *others) if each.examples])
+        costs = np.concatenate([_costs(one) for one in (own, *others) if one.examples])
         with _one_thread():
             features = Features(self._axes, problems)
             columns, timed = features.columns(), slice(len(candidates), None)
             owners = features.owners[timed]
             trend = _trend(features, len(candidates))
             costs -= trend[timed]
-            offsets = (owners[:, None] == owners) * np.where(owners, _OFFSET, _OWN_OFFSET)
-            offsets += _NOISE * np.eye(len(owners))
+            noise = (owners[:, None] == owners) * np.where(owners, _OFFSET, _OWN_OFFSET)
+            noise += _NOISE * np.eye(len(owners))
             rows = np.column_stack([*columns.values()])
             rows -= rows.mean(0)
             widths = [column[0].size for column in columns.values()]
@@ -77,63 +245,69 @@ class Model:
             factors = np.array([self._log_factors.get(name, 0.0) for name in columns])
             if learn:
                 some = slice(_LEARNING_ROWS)
-                given = rows[timed][some], costs[some], offsets[some, some]
-                factors = _learned(factors, groups, *given)
+                given = rows[timed][some], costs[some], noise[some, some]
+                factors = _fit_weights(factors, groups, *given)
                 self._log_factors = dict(zip(columns, factors, strict=True))
             rows = (rows * np.exp(factors / 2)[groups]).astype(np.float32)
-            return Guesses(rows, trend, costs, offsets, owners == 0)
+            return Posterior(rows, trend, costs, noise, owners == 0)
 
 
-class Guesses:
-    """What the timed rows, which come last, say of the candidates. `costs` lack the trend."""
+class Posterior:
+    """What the timed configs say of the candidates.
+
+    `rows` and `trend` hold the candidates and then the timed configs. `costs` are those of the
+    timed configs, less their trend.
+    """
 
     def __init__(
-        self, rows: Floats, trend: Floats, costs: Floats, offsets: Floats, is_own: Any
+        self, rows: Floats, trend: Floats, costs: Floats, noise: Floats, is_own: Any
     ) -> None:
         candidates, timed = np.split(rows, [-len(costs)])
         candidate_trend, timed_trend = np.split(trend, [-len(costs)])
         self._candidates, self._mean = candidates, costs.mean()
-        self._among = _likeness(timed, timed) + offsets
-        self._between = _likeness(candidates, timed)
-        self._between[:, is_own] += _OWN_OFFSET
-        pull = np.linalg.solve(self._among, costs - self._mean)
-        self._scale = math.sqrt((costs - self._mean) @ pull / len(costs)) or 1.0
-        self.costs: Floats = candidate_trend + self._mean + self._between @ pull.astype(np.float32)
-        smoothed = (timed_trend + costs - _NOISE * pull)[is_own]
+        self._covariance = _matern32(timed, timed) + noise
+        self._cross_covariance = _matern32(candidates, timed)
+        self._cross_covariance[:, is_own] += _OWN_OFFSET
+        alpha = np.linalg.solve(self._covariance, costs - self._mean)
+        self._scale = math.sqrt((costs - self._mean) @ alpha / len(costs)) or 1.0
+        self.costs: Floats = (
+            candidate_trend + self._mean + self._cross_covariance @ alpha.astype(np.float32)
+        )
+        smoothed = (timed_trend + costs - _NOISE * alpha)[is_own]
         self._to_beat = smoothed.min() if len(smoothed) else self.costs.min()
 
     def relative_times(self) -> list[float]:
         return [math.exp(cost) + 1 - NEAR_BEST for cost in self.costs]
 
     def best_first(self) -> Iterator[tuple[int, float]]:
-        """Each candidate's position, by expected improvement, with that as a share of the time.
+        """Yield each candidate's position and expected gain, by expected improvement.
 
-        Each makes those like it less urgent, so that a batch does not spend itself on one guess.
+        Each pick lowers the variance of similar candidates, so that one guess cannot fill a batch.
         """
         with _one_thread():
-            whiten = np.linalg.inv(np.linalg.cholesky(self._among))
-            explained = whiten.astype(np.float32) @ self._between.T
-        gains, doubts = self._to_beat - self.costs, 1 + _OWN_OFFSET - (explained**2).sum(0)
+            whiten = np.linalg.inv(np.linalg.cholesky(self._covariance))
+            explained = whiten.astype(np.float32) @ self._cross_covariance.T
+        gains, variance = self._to_beat - self.costs, 1 + _OWN_OFFSET - (explained**2).sum(0)
         is_open = np.ones(len(gains), bool)
         picks = np.empty((0, len(gains)))
         while is_open.any():
-            hopes = _log_improvement(gains, self._scale * np.sqrt(doubts.clip(1e-9)))
-            row = int(np.where(is_open, hopes, -np.inf).argmax())
+            log_ei = _log_expected_improvement(gains, self._scale * np.sqrt(variance.clip(1e-9)))
+            row = int(np.where(is_open, log_ei, -np.inf).argmax())
             is_open[row] = False
-            yield row, NEAR_BEST * math.exp(hopes[row])
+            yield row, NEAR_BEST * math.exp(log_ei[row])
             with _one_thread():
-                shared = _likeness(self._candidates, self._candidates[[row]])[:, 0] + _OWN_OFFSET
+                shared = _matern32(self._candidates, self._candidates[[row]])[:, 0] + _OWN_OFFSET
                 shared -= explained[:, row] @ explained + picks[:, row] @ picks
-            picks = np.vstack([picks, shared / np.sqrt(max(doubts[row], 0) + _NOISE)])
-            doubts -= picks[-1] ** 2
+            picks = np.vstack([picks, shared / np.sqrt(max(variance[row], 0) + _NOISE)])
+            variance -= picks[-1] ** 2
 
 
 def _has_a_time(problem: Experience) -> bool:
     return bool(problem.examples) and math.isfinite(problem.examples[0].us)
 
 
-def _thinned(problem: Experience, count: int) -> Experience:
-    """With at most `count` examples from the whole range of times, more of them fast than slow."""
+def _subsample(problem: Experience, count: int) -> Experience:
+    """Keep at most `count` examples from the whole range of times, more fast ones than slow."""
     if len(examples := problem.examples) <= count:
         return problem
     gaps = np.linspace(0, 1, count) ** 2 * (len(examples) - count)
@@ -141,13 +315,13 @@ def _thinned(problem: Experience, count: int) -> Experience:
 
 
 def _costs(problem: Experience) -> Floats:
-    times = np.array([each.us for each in problem.examples])
+    times = np.array([example.us for example in problem.examples])
     times = times.clip(max=times[np.isfinite(times)].max())  # A failure is as bad as the worst.
     return np.asarray(np.log(times / times.min() - 1 + NEAR_BEST))
 
 
 def _trend(features: Features, candidates: int) -> Floats:
-    """Each row's waste beyond its problem's fastest. The process learns only what that leaves."""
+    """Return each row's waste beyond its problem's fastest. The process learns only the rest."""
     waste, owners = features.waste(), features.owners
     fastest = waste[candidates + np.searchsorted(owners[candidates:], owners)]
     if owners[candidates] != 0:  # Nothing is timed yet.
@@ -155,35 +329,36 @@ def _trend(features: Features, candidates: int) -> Floats:
     return np.asarray(waste - fastest)
 
 
-def _learned(factors: Floats, groups: Any, rows: Floats, costs: Floats, offsets: Floats) -> Floats:
-    """The logarithms of the weights' factors, a few steps further up the posterior's gradient."""
+def _fit_weights(
+    factors: Floats, groups: Any, rows: Floats, costs: Floats, noise: Floats
+) -> Floats:
+    """Move the logarithms of the weights' factors a few steps up the posterior's gradient."""
     costs = costs - costs.mean()
     for _ in range(_LEARNING_STEPS):
         scaled = rows * np.exp(factors / 2)[groups]
-        decay = np.exp(-(reach := _reach(scaled, scaled)))
-        precision = np.linalg.inv((1 + reach) * decay + offsets)
-        pull = precision @ costs
-        variance = costs @ pull / len(costs) or 1
-        slopes = (precision - np.outer(pull, pull) / variance) * decay
+        decay = np.exp(-(distances := _distances(scaled, scaled)))
+        precision = np.linalg.inv((1 + distances) * decay + noise)
+        alpha = precision @ costs
+        scale = costs @ alpha / len(costs) or 1
+        slopes = (precision - np.outer(alpha, alpha) / scale) * decay
         by_column = slopes.sum(1) @ scaled**2 - (slopes @ scaled * scaled).sum(0)
         gradient = 1.5 * np.bincount(groups, by_column) - factors
         factors = factors + _LEARNING_RATE * gradient / np.hypot(1, gradient)
     return factors
 
 
-def _reach(these: Floats, those: Floats) -> Floats:
+def _distances(these: Floats, those: Floats) -> Floats:
     squares = (these**2).sum(1)[:, None] + (those**2).sum(1) - 2 * these @ those.T
     return np.asarray(np.sqrt(3 * squares.clip(0)))
 
 
-def _likeness(these: Floats, those: Floats) -> Floats:
-    """The Matern kernel of order 3/2."""
-    reach = _reach(these, those)
-    return np.asarray((1 + reach) * np.exp(-reach))
+def _matern32(these: Floats, those: Floats) -> Floats:
+    distances = _distances(these, those)
+    return np.asarray((1 + distances) * np.exp(-distances))
 
 
-def _log_improvement(gains: Floats, deviations: Floats) -> Floats:
-    """The logarithm of the expected improvement, approximately."""
+def _log_expected_improvement(gains: Floats, deviations: Floats) -> Floats:
+    """Approximate the logarithm of the expected improvement."""
     z = gains / deviations
     losing = np.minimum(z, 0)
     tail = losing**2 / 2 + np.log(1 - 1.25 * losing + losing**2 / 2)
@@ -196,163 +371,6 @@ def _thread_pools() -> Any:
 
 
 def _one_thread() -> AbstractContextManager[object]:
-    """The matrices are small, and BLAS's threads would spin for cores that compiles are using."""
+    """Limit BLAS to one thread: its threads would spin for cores that compiles are using."""
     limit: AbstractContextManager[object] = _thread_pools().limit(limits=1)
     return limit
-
-
-LEADERS = 4
-"""Moves start from this many of the fastest points, which may be near different local optima."""
-MOVES = 512
-FAR_POINTS = 1024
-KNOWN_POINTS = 128
-"""How many of other problems' configs are candidates."""
-SHORTLIST = 32
-EXPERIENCED = 3
-"""With this many other problems of the same code and device, the model needs no other guide."""
-
-
-class Ranker:
-    """Proposes moves from the fastest points, other problems' configs and points from anywhere."""
-
-    def __init__(
-        self,
-        domain: Domain,
-        own: Experience | None = None,
-        others: Sequence[Experience] = (),
-        count_programs: CountPrograms = lambda points: [None] * len(points),
-        seed: int = 0,
-    ) -> None:
-        """`others` are the kernel's other problems, the most similar first."""
-        self._domain, self._own, self._seed = domain, own or Experience(), seed
-        self._count_programs = count_programs
-        self._model = Model(domain.axes, others)
-        self._random = np.random.default_rng(seed)
-        self._examples = {canonical(each.config): each for each in self._own.examples}
-        self._programs: dict[Point, int | None] = {}
-        self._compiled: dict[Point, Figures] = {}
-        self._point_at = cache(self._make_point)
-        self.expected_gain = math.inf
-        """What the model hoped for from the last round, as a share of the time."""
-
-    @property
-    def is_experienced(self) -> bool:
-        return sum(each.labels == self._own.labels for each in self._model.others) >= EXPERIENCED
-
-    def learn(self, outcomes: Mapping[Point, Outcome]) -> None:
-        """Take in one sweep or confirmation. A point that was timed before cancels drift."""
-
-        def known_us(point: Point | None) -> float:
-            example = self._examples.get(point.text) if point else None
-            return example.us if example else math.inf
-
-        drifts = (known_us(point) / each.time for point, each in outcomes.items() if each.ok)
-        drift = next(filter(math.isfinite, drifts), 1)
-        for point, each in sorted(outcomes.items(), key=lambda pair: not pair[1].ok):
-            us = each.time * drift if each.ok else known_us(each.same_as)
-            self._examples[point.text] = Example(point.data, us, each.figures)
-
-    def rank(
-        self, centre: Point, axes: Sequence[str] | None, admits: Callable[[Point], bool]
-    ) -> Iterator[Point]:
-        """Untried points that move `centre` along `axes`, or if those are None, any points."""
-        if axes is None:
-            leaders = self._domain.find_all(self._fastest()[:LEADERS]) or [centre]
-            points = [*self._moves(leaders, list(self._domain.axes)), *self._known, *self._far]
-        else:
-            points = self._moves([centre], axes)
-        yield from self._best_first(points, admits)
-
-    def neighbours(self, centre: Point, admits: Callable[[Point], bool]) -> Iterator[Point]:
-        """Untried points that are one step from `centre`, along one axis."""
-        place, axes = self._place_of(centre), self._domain.axes
-        steps = [
-            Point({**centre, axis: values[at + step]})
-            for at, (axis, values) in zip(place, axes.items(), strict=True)
-            for step in (-1, 1)
-            if 0 <= at + step < len(values)
-        ]
-        return self._best_first(steps, admits)
-
-    def _best_first(
-        self, points: Iterable[Point], admits: Callable[[Point], bool]
-    ) -> Iterator[Point]:
-        if not (self._model.others or self._fastest()):
-            return
-        new = (point for point in dict.fromkeys(points) if point.text not in self._examples)
-        if pool := [*filter(admits, new)]:
-            self.expected_gain = 0
-            for position, (row, gain) in enumerate(self._guess(pool, learn=True).best_first()):
-                self.expected_gain += gain * (position < ROUND_SIZE)
-                yield pool[row]
-
-    def _fastest(self) -> list[Data]:
-        return [each.config for each in self.experience.examples if math.isfinite(each.us)]
-
-    def predict(self) -> Experience:
-        """The likeliest allowed points that ran for other problems. A time of 1 is the best's."""
-        if not (points := self._shortlist(SHORTLIST)):
-            return replace(self._own, examples=[])
-        times = zip(points, self._guess(points, learn=False).relative_times(), strict=True)
-        examples = [Example(p.data, time, Figures(self._programs[p])) for p, time in times]
-        return replace(self._own, examples=sorted(examples, key=lambda each: each.us))
-
-    @property
-    def experience(self) -> Experience:
-        return replace(self._own, examples=sorted(self._examples.values(), key=lambda e: e.us))
-
-    def _shortlist(self, count: int) -> list[Point]:
-        """Of other problems' configs, by estimated grids. Counting all would take too long."""
-        examples = (each for problem in reversed(self._model.others) for each in problem.examples)
-        ran = {repr(each.config): each for each in examples if math.isfinite(each.us)}
-        candidates = [
-            Example(config, math.nan, Figures(None, *figures[1:]))
-            for config, _, figures in ran.values()
-        ]
-        if not candidates:
-            return []
-        points: dict[Point, None] = {}
-        for row in self._model.guess(self.experience, candidates, learn=False).costs.argsort():
-            if (point := self._domain.find(candidates[row].config)) is not None:
-                # The compiler's figures seldom change with the problem.
-                self._compiled[point] = candidates[row].figures
-                points[point] = None
-            if len(points) == count:
-                break
-        return list(points)
-
-    def _guess(self, points: Sequence[Point], learn: bool) -> Guesses:
-        new = [point for point in points if point not in self._programs]
-        self._programs |= zip(new, self._count_programs(new), strict=True)
-        figures = (
-            Figures(self._programs[p], *self._compiled.get(p, NO_FIGURES)[1:]) for p in points
-        )
-        candidates = [Example(p.data, math.nan, f) for p, f in zip(points, figures, strict=True)]
-        return self._model.guess(self.experience, candidates, learn)
-
-    @cached_property
-    def _known(self) -> list[Point]:
-        return self._shortlist(KNOWN_POINTS)
-
-    @cached_property
-    def _far(self) -> list[Point]:
-        return list(self._domain.sample(FAR_POINTS, self._seed))
-
-    def _moves(self, origins: Iterable[Point], axes: Sequence[str]) -> list[Point]:
-        """Random moves of about two axes at once, each by a step or to any of its values."""
-        positions = self._domain.positions
-        lengths = np.array([*map(len, positions.values())])
-        is_open = np.isin(list(positions), axes) & (lengths > 1)
-        starts = self._random.choice([*map(self._place_of, origins)], MOVES)
-        chance, is_step, is_up = self._random.random((3, *starts.shape))
-        steps = (starts + np.where(is_up < 0.5, 1, -1)).clip(0, lengths - 1)
-        moved = np.where(is_step < 0.5, steps, self._random.integers(lengths, size=starts.shape))
-        ends = np.where(is_open & (chance * is_open.sum() < 2.5), moved, starts)
-        return [self._point_at(*place) for place in ends.tolist()]
-
-    def _place_of(self, point: Point) -> list[int]:
-        return [at[canonical(point.data.get(axis))] for axis, at in self._domain.positions.items()]
-
-    def _make_point(self, *place: int) -> Point:
-        pairs = zip(self._domain.axes.items(), place, strict=True)
-        return Point({axis: values[at] for (axis, values), at in pairs})

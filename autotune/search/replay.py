@@ -1,8 +1,7 @@
-"""The search, run on a recorded landscape in place of a GPU.
+"""Landscapes, and the search replayed on them in place of a GPU.
 
-Landscape files: every config of a space, timed on a real GPU.
-
-A landscape is a CSV file, gzipped or plain, with the columns `problem`, one for each axis, and
+A landscape holds the times of every config of a space, as a real GPU measured them.
+It is a CSV file, gzipped or plain, with the columns `problem`, one for each axis, and
 `us_1`, `us_2`... A row with no timing is a config that failed. A combination with no row is
 outside the space. The optional columns `info_programs` and `info_cus` give each row's grid size
 and the GPU's number of CUs.
@@ -49,10 +48,10 @@ _PROGRAMS, _CUS = "info_programs", "info_cus"
 
 @dataclass
 class Recording:
-    """One problem's rows."""
+    """One problem's rows of a landscape."""
 
     timings: Timings = field(default_factory=dict)
-    """In microseconds."""
+    """Each point's samples, in microseconds."""
     programs: dict[Point, int] = field(default_factory=dict)
     cus: int | None = None
 
@@ -91,34 +90,32 @@ def read_landscape(path: Path) -> Landscape:
 
 
 def write_landscape(path: Path, landscape: Landscape) -> None:
-    rows = [(name, each, point) for name, each in landscape.items() for point in each.timings]
-    axes = list(dict.fromkeys(axis for _, _, point in rows for axis in point))
-    columns = max([1, *(len(each.timings[point]) for _, each, point in rows)])
-    info = (
-        [_PROGRAMS, _CUS] if any(each.programs or each.cus for each in landscape.values()) else []
-    )
+    recordings = landscape.values()
+    timings = [item for recording in recordings for item in recording.timings.items()]
+    axes = list(dict.fromkeys(axis for point, _ in timings for axis in point))
+    most_samples = max([1, *(len(samples) for _, samples in timings)])
+    has_grids = any(recording.programs or recording.cus for recording in recordings)
+    info = [_PROGRAMS, _CUS] if has_grids else []
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(
-        ["problem", *map(text_cell, axes), *info, *(f"us_{n + 1}" for n in range(columns))]
-    )
-    for problem, recording, point in rows:
-        values = [_cell(point.data[axis]) if axis in point else "" for axis in axes]
-        grid = [recording.programs.get(point), recording.cus] if info else []
-        times = [f"{sample:.6g}" for sample in recording.timings[point]]
-        writer.writerow(
-            [text_cell(problem), *values, *grid, *times, *[""] * (columns - len(times))]
-        )
+    time_columns = [f"us_{i + 1}" for i in range(most_samples)]
+    writer.writerow(["problem", *map(text_cell, axes), *info, *time_columns])
+    for problem, recording in landscape.items():
+        for point, samples in recording.timings.items():
+            values = [_cell(point.data[axis]) if axis in point else "" for axis in axes]
+            grid = [recording.programs.get(point), recording.cus] if has_grids else []
+            times = [f"{sample:.6g}" for sample in samples] + [""] * (most_samples - len(samples))
+            writer.writerow([text_cell(problem), *values, *grid, *times])
     write_atomically(path, text.getvalue())
 
 
 def as_recorded(point: Point) -> Point:
-    """A point as it reads back from a file, where layouts and dtypes are text."""
+    """Return a point as it reads back from a file, where layouts and dtypes are text."""
     return Point({axis: parse_value(_cell(value)) for axis, value in point.data.items()})
 
 
 def sizes_of(problem: str) -> Mapping[str, Any]:
-    """The sizes in a problem's name, such as `M=16 N=128`."""
+    """Read the sizes in a problem's name, such as `M=16 N=128`."""
     return {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", problem)}
 
 
@@ -133,11 +130,8 @@ def _is_header(cells: list[str]) -> bool:
 def _cell(data: Any) -> str:
     if isinstance(data, str):
         # Quotes keep text from being read as a number here, or as a formula by a spreadsheet.
-        return (
-            data
-            if re.fullmatch(r"[A-Za-z_.][\w.]*", data) and parse_value(data) == data
-            else f"'{printable(data)}'"
-        )
+        is_word = re.fullmatch(r"[A-Za-z_.][\w.]*", data) and parse_value(data) == data
+        return data if is_word else f"'{printable(data)}'"
     return printable(show([data])[1:-1])
 
 
@@ -158,15 +152,17 @@ def _time(cell: str, where: str) -> float:
 
 @dataclass(frozen=True)
 class Replay:
+    """What a replayed search or prediction picked for one problem."""
+
     problem: str
     pick: Point
     descent: Descent | None
-    """None for a prediction."""
+    """A prediction has no descent."""
     points: int
     time: float
     """The median of all that was recorded for the search's pick."""
     best_time: float
-    """The same for the best point of the whole landscape."""
+    """The median for the best point of the whole landscape."""
 
     @property
     def tried(self) -> int:
@@ -182,7 +178,7 @@ class Replayer:
         """The problems so far, with their winners."""
 
     def search(self, problem: str, recording: Recording, budget: Budget | None) -> Replay:
-        """With no budget, it may stop early as the decorator's search does."""
+        """Search one problem. With no budget, stop early as the decorator's search does."""
         domain, own = _RecordedSpace(problem, recording.timings), _describe(problem, recording)
         others, winners = self._nearest(domain, own)
         ranker = Ranker(domain, own, others, partial(_programs, recording), self._seed)
@@ -201,20 +197,20 @@ class Replayer:
         return _scored(problem, recording, descent.best, descent)
 
     def predict(self, problem: str, recording: Recording) -> Replay:
-        """As on a GPU, a pick that does not compile gives way to the next."""
+        """Pick a config with no timing. As on a GPU, a pick that fails gives way to the next."""
         domain, own = _RecordedSpace(problem, recording.timings), _describe(problem, recording)
         others = self._nearest(domain, own)[0]
         guess = Ranker(domain, own, others, partial(_programs, recording)).predict()
-        points = domain.find_all(each.config for each in guess.examples)
+        points = domain.find_all(example.config for example in guess.examples)
         for point in itertools.chain(points, [domain.start], recording.timings):
             if recording.timings[point]:
                 return _scored(problem, recording, point, None)
         raise TuningError(f"{problem}: every config failed when it was recorded")
 
     def _nearest(self, domain: Domain, own: Experience) -> tuple[list[Experience], list[Point]]:
-        """Problems with other axes are another kernel's."""
-        same = [each for each in self.searched if each[1].keys() == domain.axes.keys()]
-        same.sort(key=lambda each: distance(each[0].sizes, own.sizes))
+        """Return the searched problems that have the same axes, and their winners, by distance."""
+        same = [pair for pair in self.searched if pair[1].keys() == domain.axes.keys()]
+        same.sort(key=lambda pair: distance(pair[0].sizes, own.sizes))
         return [problem for problem, _ in same], [winner for _, winner in same]
 
 

@@ -19,7 +19,7 @@ Verdict = Literal["faster", "tie", "slower"]
 
 
 class Gain(Struct, frozen=True):
-    """A candidate against a baseline."""
+    """A candidate's speed-up over a baseline, and whether that exceeds the noise."""
 
     baseline: str
     baseline_us: float
@@ -40,7 +40,7 @@ def judge(candidate: Sequence[float], baseline: Sequence[float], name: str = "st
     Pairing cancels drift in clocks and temperature. The estimate is Hodges and Lehmann's, with
     the signed-rank interval: it assumes no distribution, and a few outliers do not move it.
     """
-    gains = [math.log(b / c) for c, b in zip(candidate, baseline, strict=True)]
+    gains = [math.log(theirs / ours) for ours, theirs in zip(candidate, baseline, strict=True)]
     means = sorted((a + b) / 2 for a, b in itertools.combinations_with_replacement(gains, 2))
     gain, n = statistics.median(means), len(gains)
     outside = max(0, int(len(means) / 2 - _Z * math.sqrt(n * (n + 1) * (2 * n + 1) / 24)))
@@ -56,7 +56,7 @@ def verdict_on(log_speedup: float, log_noise: float) -> Verdict:
 
 
 def spread(samples: Sequence[float]) -> float:
-    """The interquartile range as a share of the median."""
+    """Return the interquartile range as a share of the median."""
     if len(samples) < 2:
         return 0.0
     low, median, high = statistics.quantiles(samples, method="inclusive")

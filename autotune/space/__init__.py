@@ -1,1 +1,9 @@
-"""What may be tried: axes, rules, rounds, regimes and buckets."""
+"""What may be tried.
+
+A kernel's author declares a `space.Space`: axes of values, `rules` over them, and regimes such as
+decode and prefill. Binding it to one call on one GPU gives a `domain.Domain`, the set of points
+that a search may visit. A plain list of `triton.Config` becomes a domain too.
+
+A point (`values.Point`) is a config in a form that can be hashed and stored. `keys` says which
+calls share a winner, and `size_table` how servers look a config up by batch size.
+"""

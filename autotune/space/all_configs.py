@@ -1,4 +1,4 @@
-"""What `Space.configs` gives. A space of millions is held as one number for each config."""
+"""The sequence that `Space.configs` returns. It holds a huge space as one number per config."""
 
 import bisect
 import itertools
@@ -20,7 +20,7 @@ Mask = NDArray[np.bool_]
 
 
 def all_configs(domains: Sequence[ProductDomain], target: Target) -> Sequence[triton.Config]:
-    """A list, unless that would be too long. A config that two domains allow comes once."""
+    """Join the domains' configs without repeats. The result is a list unless it is too long."""
     if sum(domain.size for domain in domains) > MAX_PRODUCT:
         points = dict.fromkeys(point for domain in domains for point in list_points(domain))
         # With no point, asking for the start names the rule to blame.
@@ -51,7 +51,7 @@ class _LazyConfigs(Sequence[triton.Config]):
     def __getitem__(self, index: int | slice) -> Any:
         position = range(len(self))[index]
         if isinstance(position, range):
-            return [self[each] for each in position]
+            return [self[i] for i in position]
         part = bisect.bisect_right(self._firsts, position) - 1
         number = int(self._numbers[part][position - self._firsts[part]])
         return to_config(_point_numbered(self._domains[part], number), self._target)
@@ -66,24 +66,28 @@ def _point_numbered(domain: ProductDomain, number: int) -> Point:
 
 
 def _allowed(domain: ProductDomain) -> Mask:
-    """Each rule is evaluated once for the values that it reads, if earlier rules left them."""
+    """Evaluate each rule once for each combination that it reads and that earlier rules left."""
     mask = np.ones([*map(len, domain.axes.values())], bool)
     for rule in domain.constraints:
         unread = tuple(at for at, axis in enumerate(domain.axes) if axis not in rule.reads)
         holds = np.array(mask.any(unread, keepdims=True))
         for place in np.argwhere(holds).tolist():
             pairs = zip(domain.axes.items(), place, strict=True)
-            holds[tuple(place)] = domain.holds(rule, {a: values[at] for (a, values), at in pairs})
+            holds[tuple(place)] = domain.holds(rule, {axis: row[at] for (axis, row), at in pairs})
         mask &= holds
     return mask
 
 
 def _remove_shared(domain: ProductDomain, mask: Mask, other: ProductDomain, taken: Mask) -> None:
+    """Clear from `mask` the points that the `other` domain has already `taken`."""
     if domain.axes.keys() != other.axes.keys():
         return
-    shared = {a: [t for t in at if t in other.positions[a]] for a, at in domain.positions.items()}
+    shared = {
+        axis: [text for text in positions if text in other.positions[axis]]
+        for axis, positions in domain.positions.items()
+    }
     here, there = (
-        np.ix_(*([each.positions[axis][text] for text in shared[axis]] for axis in domain.axes))
-        for each in (domain, other)
+        np.ix_(*([side.positions[axis][text] for text in shared[axis]] for axis in domain.axes))
+        for side in (domain, other)
     )
     mask[here] &= ~taken.transpose([[*other.axes].index(axis) for axis in domain.axes])[there]

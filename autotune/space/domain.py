@@ -1,12 +1,7 @@
-"""All the allowed configs of a space, for the few uses that cannot search it.
+"""The points open to one call on one target, which is all that a search sees of a space.
 
-A space as one call sees it: axes, and the rules over them.
-
-Rounds: the groups of axes that a search opens together.
-
-A list of configs as one call sees it.
-
-The points open to one call on one target. This is all that a search sees of a space.
+A `ListDomain` comes from a list of `triton.Config`, and a `ProductDomain` from a `Space`. A product
+may have millions of points, so it makes them only on demand.
 """
 
 import heapq
@@ -33,9 +28,22 @@ if TYPE_CHECKING:
     import triton
 
 
+SCAN_LIMIT = 4096
+"""The most points that one look around a centre visits, so that no space is built in full."""
+COUNT_LIMIT = 50_000
+"""Past this many combinations, what each rule removes is estimated from a sample."""
+MOST_PROPOSED = 12
+MOST_SOLVED = 256
+MAX_LISTED = 200_000
+"""The most points that are held at once."""
+
+CONFIG_FIELDS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+"""The knobs that `triton.Config` takes by keyword. AMD's travel in its positional dict."""
+
+
 @dataclass(frozen=True)
 class RuleShares:
-    """The share of all points that each rule removes, of those that earlier rules left."""
+    """For each rule, the share of all points that it is the first to remove."""
 
     size: int
     removed: dict[str, float]
@@ -47,6 +55,8 @@ class RuleShares:
 
 
 class Domain(ABC):
+    """A set of points, some of which its rules reject."""
+
     regime: str | None = None
 
     @property
@@ -70,7 +80,7 @@ class Domain(ABC):
 
     @property
     def starts(self) -> Sequence[Point]:
-        """The start, and then other points that are known to be good for calls like this."""
+        """The start, and then other points that are known to be good for similar calls."""
         return [self.start]
 
     @property
@@ -85,46 +95,50 @@ class Domain(ABC):
             for axis, values in self.axes.items()
         }
 
+    def place_of(self, point: Point) -> list[int]:
+        """Return where each of a point's values stands on its axis."""
+        return [at[canonical(point.data.get(axis))] for axis, at in self.positions.items()]
+
     def choices(self) -> dict[str, int]:
         return {axis: len(values) for axis, values in self.axes.items()}
 
     @abstractmethod
     def sample(self, count: int, seed: int) -> Iterable[Point]:
-        """Up to `count` points from anywhere, allowed or not."""
+        """Draw up to `count` points from anywhere, allowed or not."""
 
     @abstractmethod
     def points(self) -> Iterator[Point]:
-        """Every point, allowed or not."""
+        """Yield every point, allowed or not."""
 
     @abstractmethod
     def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterator[Point]:
-        """Points that differ from `centre` in `axes` only, nearest first, allowed or not."""
+        """Yield points that differ from `centre` only in `axes`, nearest first, allowed or not."""
 
     @abstractmethod
     def rejection(self, point: Point) -> str | None:
-        """The reason why a point may not run, if there is one."""
+        """Return the reason why a point may not run, if there is one."""
 
     def broken_preferences(self, point: Point) -> int:
-        """How many rules of thumb a point breaks. They order the search and drop nothing."""
+        """Count the rules of thumb that a point breaks. They order the search and drop nothing."""
         return 0
 
     @abstractmethod
     def find(self, data: Mapping[str, Any]) -> Point | None:
-        """The allowed point that a stored config stands for."""
+        """Return the allowed point that a stored config stands for, if there is one."""
 
     @abstractmethod
     def rule_shares(self) -> RuleShares: ...
 
     @abstractmethod
     def outline(self) -> dict[str, Any]:
-        """What to store so that a later run can tell whether the space was edited."""
+        """Describe the domain for the store, so that a later run can tell whether it was edited."""
 
     @abstractmethod
     def was_in(self, outline: Mapping[str, Any], point: Point) -> bool:
-        """Whether `point` is known to have been in an earlier version of the space."""
+        """Whether `point` is known to have been in the earlier domain that had this outline."""
 
     def find_all(self, configs: Iterable[Mapping[str, Any]]) -> list[Point]:
-        """The distinct allowed points that stored configs stand for, in their order."""
+        """Return the distinct allowed points that stored configs stand for, in their order."""
         points = map(self.find, configs)
         return list(dict.fromkeys(point for point in points if point is not None))
 
@@ -133,10 +147,12 @@ class Domain(ABC):
 
 
 def axes_of(points: Collection[Point]) -> dict[str, list[Any]]:
-    """The values that points have. A point that lacks an axis counts as having None."""
+    """Gather the values that points have on each axis. A missing value counts as None."""
     names = dict.fromkeys(axis for point in points for axis in point)
     axes = {axis: distinct(point.get(axis) for point in points) for axis in names}
-    return {a: sorted(v, key=None if all(map(is_number, v)) else str) for a, v in axes.items()}
+    for values in axes.values():
+        values.sort(key=None if all(map(is_number, values)) else str)
+    return axes
 
 
 def sample_of(points: Collection[Point], count: int, seed: int) -> list[Point]:
@@ -144,7 +160,11 @@ def sample_of(points: Collection[Point], count: int, seed: int) -> list[Point]:
 
 
 class ListDomain(Domain):
-    """A fixed list of points, which a search never leaves."""
+    """A fixed list of points, which a search never leaves.
+
+    `reasons` says why this call rejects each point, if it does. `rules` is a digest of the pruners
+    that decided so.
+    """
 
     def __init__(
         self,
@@ -153,7 +173,6 @@ class ListDomain(Domain):
         rules: str,
         regime: str | None = None,
     ) -> None:
-        """`reasons` holds each point's rejection for this call; `rules` names what decided it."""
         self.regime = regime
         self._reasons = reasons
         self._outline = {"list": sorted(digest(point.text) for point in listed), "rules": [rules]}
@@ -204,7 +223,7 @@ class ListDomain(Domain):
 
 Rounds = Mapping[str, Iterable[str]] | Iterable[Iterable[str]]
 
-# In order of impact. Depth is in two rounds: it trades against the tile, and against the stages.
+# In order of impact. BLOCK_K is in two rounds: it trades against the tile and against the stages.
 _MECHANISMS = {
     "tile": r"block|tile|^b[a-z]$|num_warps",
     "split": r"split",
@@ -215,7 +234,7 @@ _MECHANISMS = {
 
 
 def named_rounds(rounds: Rounds) -> dict[str, tuple[str, ...]]:
-    """Rounds as the user gave them: a mapping of names to axes, or a list of groups."""
+    """Read rounds as the user gave them: a mapping of names to axes, or a list of groups."""
     if isinstance(rounds, str) or not isinstance(rounds, Iterable):
         raise InputError(f"rounds must be lists of axes, not {rounds!r}")
     if isinstance(rounds, Mapping):
@@ -231,7 +250,7 @@ def _group(axes: Iterable[str]) -> tuple[str, ...]:
 def complete_rounds(
     given: Mapping[str, tuple[str, ...]], axes: Collection[str]
 ) -> dict[str, tuple[str, ...]]:
-    """The given rounds over `axes`, then the axes that they leave out, grouped by mechanism."""
+    """Keep the given rounds, and group the axes that they leave out by their names."""
     rounds = {name: tuple(axis for axis in group if axis in axes) for name, group in given.items()}
     for mechanisms in (_MECHANISMS, {"other": ""}):
         left = [axis for axis in axes if not any(axis in group for group in rounds.values())]
@@ -241,15 +260,8 @@ def complete_rounds(
     return {name: group for name, group in rounds.items() if group}
 
 
-SCAN_LIMIT = 4096
-"""The most points that one look around a centre visits, so that no space is built in full."""
-COUNT_LIMIT = 50_000
-MOST_PROPOSED = 12
-MOST_SOLVED = 256
-
-
 class ProductDomain(Domain):
-    """The product of axes, less what constraints forbid. Points are made only on demand."""
+    """The product of axes, less what constraints forbid. `scope` is all else that rules read."""
 
     def __init__(
         self,
@@ -305,7 +317,7 @@ class ProductDomain(Domain):
         return [*dict.fromkeys([*self.proposed, *nearest, self._own_start])]
 
     def _all_proposed(self) -> Iterator[Data]:
-        """Those that name another regime's axes are not meant for this one."""
+        """Yield the author's proposals, except those that name another regime's axes."""
         return (config for config in self._proposals() if config.keys() <= self.axes.keys())
 
     def _allowed(self, configs: Iterable[Data]) -> Iterator[Point]:
@@ -313,7 +325,7 @@ class ProductDomain(Domain):
 
     @cached_property
     def _own_start(self) -> Point:
-        """The start config if this call allows it, else the nearest point that it does allow."""
+        """The declared start if this call allows it, or else the nearest point that it allows."""
         for point in self.allowed(self.around(self.declared_start)):
             return point
         near = self._scan(self.declared_start, list(self.axes), SCAN_LIMIT)
@@ -328,28 +340,29 @@ class ProductDomain(Domain):
         )
 
     def solutions(self) -> Iterator[dict[str, Any]]:
-        """The allowed values of the axes that constraints read. It may raise GaveUp."""
+        """Yield the allowed values of the axes that constraints read. This may raise GaveUp."""
         moves = {axis: self._moves(axis, self.declared_start) for axis in self.axes}
-        nearest_first = {axis: [value for _, value in each] for axis, each in moves.items()}
+        nearest_first = {axis: [value for _, value in moves[axis]] for axis in moves}
         return Solver(nearest_first, self.constraints, self._scope).solutions()
 
     @cached_property
     def _solved(self) -> tuple[list[dict[str, Any]], bool]:
-        """The first of the solutions, and whether they were found without giving up."""
+        """The first solutions, and whether the solver found them without giving up."""
         found: list[dict[str, Any]] = []
         with suppress(GaveUp):
             found.extend(itertools.islice(self.solutions(), MOST_SOLVED))
             return found, True
         # A rule that reads many axes often leaves only their ends, or else a scattering.
         ends = itertools.product(*((values[0], values[-1]) for values in self.axes.values()))
-        corners = (dict(zip(self.axes, each, strict=True)) for each in ends)
+        corners = (dict(zip(self.axes, corner, strict=True)) for corner in ends)
         guesses = itertools.chain(itertools.islice(corners, SCAN_LIMIT), self._draws([*self.axes]))
-        found += itertools.islice((g for g in guesses if not self.rejection(g)), MOST_SOLVED)
+        found += itertools.islice(itertools.filterfalse(self.rejection, guesses), MOST_SOLVED)
         return found, False
 
     @cached_property
     def rounds(self) -> Mapping[str, tuple[str, ...]]:
-        return complete_rounds(self.given_rounds, [a for a, v in self.axes.items() if len(v) > 1])
+        open_axes = [axis for axis, values in self.axes.items() if len(values) > 1]
+        return complete_rounds(self.given_rounds, open_axes)
 
     def sample(self, count: int, seed: int) -> Iterable[Point]:
         return map(Point, self._draws(list(self.axes), count, seed))
@@ -360,7 +373,7 @@ class ProductDomain(Domain):
     def around(
         self, centre: Point, axes: Sequence[str] | None = None, limit: int = SCAN_LIMIT
     ) -> Iterator[Point]:
-        """If all axes may move, allowed points from beyond the scan follow it."""
+        """Scan near `centre`. If all axes may move, go on to allowed points beyond the scan."""
         seen = set()
         for point in self._scan(centre, list(self.axes if axes is None else axes), limit):
             seen.add(point)
@@ -369,13 +382,21 @@ class ProductDomain(Domain):
             yield from (point for point in self._beyond(centre) if point not in seen)
 
     def _beyond(self, centre: Point) -> Iterable[Point]:
-        """Each solution, the nearest first, and then each again as the axes of no rule vary."""
-        costs = {a: {text_of(v): cost for cost, v in self._moves(a, centre)} for a in self.axes}
+        """List the solver's solutions, nearest first, and then again as the free axes vary."""
+        costs = {
+            (axis, text_of(value)): cost
+            for axis in self.axes
+            for cost, value in self._moves(axis, centre)
+        }
         solved = [Point({**centre, **values}) for values in self._solved[0]]
-        solved.sort(key=lambda point: sum(costs[a][text_of(v)] for a, v in point.items()))
-        free = [a for a in self.axes if not any(a in rule.reads for rule in self.constraints)]
+        solved.sort(key=lambda point: sum(costs[axis, text_of(point[axis])] for axis in point))
+        free = [axis for axis in self.axes if axis not in self._constrained]
         varied = (self._scan(point, free, SCAN_LIMIT // len(solved)) for point in solved)
         return dict.fromkeys(itertools.chain(solved, *varied))
+
+    @cached_property
+    def _constrained(self) -> list[str]:
+        return [axis for axis in self.axes if any(axis in rule.reads for rule in self.constraints)]
 
     def _scan(self, centre: Point, opened: Sequence[str], limit: int) -> Iterator[Point]:
         moves = [self._moves(axis, centre) for axis in opened]
@@ -395,7 +416,7 @@ class ProductDomain(Domain):
                     heapq.heappush(frontier, (cost + extra, advanced, i))
 
     def _moves(self, axis: str, centre: Point) -> list[tuple[float, Any]]:
-        """An axis's values by cost. A few long steps on one axis cost less than moving two."""
+        """List an axis's values, cheapest move first. One long move costs less than two short."""
         here = self._position(axis, centre)
         costs = [
             (0.0 if index == here else 0.75 + abs(index - here) / 4, value)
@@ -416,7 +437,7 @@ class ProductDomain(Domain):
         return self._verdicts[key]
 
     def find(self, data: Mapping[str, Any]) -> Point | None:
-        """Axes that the stored config lacks, being new or another GPU's, take their start value."""
+        """Any axis that the stored config lacks takes its start value."""
         values = dict(self.declared_start)
         for axis in data.keys() & self.axes.keys():
             position = self.positions[axis].get(canonical(data[axis]))
@@ -427,7 +448,7 @@ class ProductDomain(Domain):
 
     def rule_shares(self) -> RuleShares:
         # Axes that no constraint reads multiply every count alike, so they are left out.
-        read = [axis for axis in self.axes if any(axis in r.reads for r in self.constraints)]
+        read = self._constrained
         exact = math.prod(len(self.axes[axis]) for axis in read) <= COUNT_LIMIT
         reasons = Counter(map(self.rejection, self._product(read) if exact else self._draws(read)))
         names = [rule.name for rule in self.constraints]
@@ -469,15 +490,8 @@ def _middle(values: Sequence[Any]) -> Any:
     return values[(len(values) - 1) // 2] if all(map(is_number, values)) else values[0]
 
 
-MAX_LISTED = 200_000
-"""The most points that are held at once."""
-
-CONFIG_FIELDS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
-"""The knobs that `triton.Config` takes by keyword. AMD's travel in its positional dict."""
-
-
 def list_points(domain: Domain) -> list[Point]:
-    """In the order of the axes' product, which may be of any size if few points are allowed."""
+    """List the allowed points in the product's order. A huge product must allow only a few."""
     if domain.size <= MAX_LISTED:
         return list(domain.allowed(domain.points()))
     if isinstance(domain, ProductDomain):
@@ -493,12 +507,14 @@ def list_points(domain: Domain) -> list[Point]:
 def _few_points(domain: ProductDomain) -> list[Point] | None:
     choices, count = [], 0
     for solution in domain.solutions():
-        choices.append([[solution[a]] if a in solution else v for a, v in domain.axes.items()])
+        choices.append(
+            [[solution[axis]] if axis in solution else domain.axes[axis] for axis in domain.axes]
+        )
         if (count := count + math.prod(map(len, choices[-1]))) > MAX_LISTED:
             return None
-    rows = (row for each in choices for row in itertools.product(*each))
+    rows = (row for values in choices for row in itertools.product(*values))
     points = domain.allowed(Point(dict(zip(domain.axes, row, strict=True))) for row in rows)
-    return sorted(points, key=lambda p: [at[text_of(p[a])] for a, at in domain.positions.items()])
+    return sorted(points, key=domain.place_of)
 
 
 def to_config(point: Point, target: Target) -> "triton.Config":
@@ -506,4 +522,5 @@ def to_config(point: Point, target: Target) -> "triton.Config":
 
     fields = {"num_stages": target.default_stages}
     fields |= {name: point[name] for name in CONFIG_FIELDS if name in point}
-    return triton.Config({a: v for a, v in point.items() if a not in CONFIG_FIELDS}, **fields)
+    others = {axis: value for axis, value in point.items() if axis not in CONFIG_FIELDS}
+    return triton.Config(others, **fields)

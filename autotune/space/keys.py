@@ -1,4 +1,8 @@
-"""Buckets, which bound retuning, and the distance between keys, which picks warm starts."""
+"""Keys: the values of a call that decide which config it gets.
+
+A bucket is a range of a key's values that share one winner, which bounds retuning. The distance
+between two keys picks the stored winners that a new search starts from.
+"""
 
 import bisect
 import math
@@ -22,7 +26,7 @@ def next_pow2(value: int) -> int:
 
 
 def bucket_function(name: str, bucket: Bucket) -> Callable[[Any], Any]:
-    """The function that maps a value of argument `name` to its bucket."""
+    """Return the function that maps a value of argument `name` to its bucket."""
     if callable(bucket):
         return bucket
     if isinstance(bucket, str) and bucket == "pow2":
@@ -40,13 +44,13 @@ def bucket_function(name: str, bucket: Bucket) -> Callable[[Any], Any]:
 
 
 def sizes_across(bucket: Callable[[Any], Any], size: int, count: int = 8) -> list[int]:
-    """Other sizes from all over a size's bucket, the largest first, within a factor of two."""
+    """Pick other sizes from all over a size's bucket, largest first, within a factor of two."""
     own = bucket(size)
     below, above = range(-(-size // 2), size + 1), range(size, 2 * size + 1)
-    low = below[bisect.bisect_left(below, True, key=lambda each: bucket(each) == own)]
-    high = above[bisect.bisect_left(above, True, key=lambda each: bucket(each) != own) - 1]
+    low = below[bisect.bisect_left(below, True, key=lambda other: bucket(other) == own)]
+    high = above[bisect.bisect_left(above, True, key=lambda other: bucket(other) != own) - 1]
     spread = (high - (high - low + 1) * step // count for step in range(count))
-    return [each for each in dict.fromkeys(spread) if each != size]
+    return [other for other in dict.fromkeys(spread) if other != size]
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -54,7 +58,7 @@ def is_number(value: object) -> TypeGuard[float]:
 
 
 def distance(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
-    """Doublings between two keys. Any other difference counts as one doubling."""
+    """Count the doublings between two keys. Any other difference counts as one doubling."""
     total = 0.0
     for name in one.keys() | other.keys():
         a, b = one.get(name), other.get(name)
@@ -66,7 +70,7 @@ def distance(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
 
 
 def holds_sizes(key: Mapping[str, Any], sizes: Mapping[str, int]) -> bool:
-    """A name may be typed in any letter case. One that the key has exactly means that size."""
+    """Whether a key has these sizes. Letter case is ignored, unless the key has the exact name."""
     by_lowercase = {name.lower(): value for name, value in key.items()}
     return all(key.get(n, by_lowercase.get(n.lower())) == size for n, size in sizes.items())
 

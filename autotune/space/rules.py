@@ -1,6 +1,6 @@
-"""Finding what constraints allow, where that is too rare to be met nearby or by chance.
+"""Rules: conditions on a config, a call and a target, as Python functions or safe expressions.
 
-Conditions on a config, a call and a target, as Python functions or as safe expressions.
+`Solver` finds the configs that rules allow, where those are too rare to be met by chance.
 """
 
 import ast
@@ -34,9 +34,9 @@ TENSOR_ATTRIBUTES = ("shape", "ndim", "itemsize")
 MAX_EXPRESSION_LENGTH = 1000
 
 _SYNTAX = (
-    *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Subscript),
-    *(ast.Name, ast.Constant, ast.Tuple, ast.List, ast.Attribute),
-    *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop, ast.Load),
+    (ast.BoolOp | ast.BinOp | ast.UnaryOp | ast.Compare | ast.IfExp | ast.Call | ast.Subscript)
+    | (ast.Name | ast.Constant | ast.Tuple | ast.List | ast.Attribute)
+    | (ast.boolop | ast.operator | ast.unaryop | ast.cmpop | ast.Load)
 )
 
 
@@ -65,7 +65,7 @@ class Rule:
 
     @cached_property
     def code(self) -> str:
-        """Changes when the rule is edited."""
+        """A text that changes when the rule is edited."""
         return self.text or fingerprint(self._test)
 
     def holds(self, scope: Mapping[str, Any]) -> bool:
@@ -76,7 +76,7 @@ class Rule:
             raise InputError(f"rule {self.name!r} failed: {one_line(error)}") from error
 
     def decide(self, scope: Mapping[str, Any]) -> bool | None:
-        """None if the answer needs a name that `scope` lacks. `False and M` needs no M."""
+        """Return None if `scope` lacks a name that is needed. `False and M` does not need M."""
         if scope.keys() >= set(self.reads):
             return self.holds(scope)
         with suppress(Exception):
@@ -91,7 +91,7 @@ class Rule:
 
 
 def rules_from(conditions: Conditions) -> tuple[Rule, ...]:
-    """Rules from one condition, a list of them, or a mapping of reasons to them."""
+    """Make rules from one condition, a list of them, or a mapping of reasons to conditions."""
     if isinstance(conditions, Mapping):
         return tuple(Rule(condition, str(name)) for name, condition in conditions.items())
     if isinstance(conditions, str) or not isinstance(conditions, Iterable):
@@ -101,13 +101,14 @@ def rules_from(conditions: Conditions) -> tuple[Rule, ...]:
 
 def required_parameters(function: Callable[..., object]) -> tuple[str, ...]:
     parameters = inspect.signature(function).parameters.values()
-    if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
+    by_name = {inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY}
+    if any(parameter.kind not in by_name for parameter in parameters):
         raise InputError("a rule's function names what it reads, as in `lambda BLOCK_M, M: ...`")
-    return tuple(p.name for p in parameters if p.default is p.empty)
+    return tuple(parameter.name for parameter in parameters if parameter.default is parameter.empty)
 
 
 class _Expression:
-    """Arithmetic and comparisons. Anything else is refused when the text is read, not when run."""
+    """Arithmetic and comparisons. Other syntax is refused when the text is read."""
 
     def __init__(self, text: str) -> None:
         if len(text) > MAX_EXPRESSION_LENGTH:
@@ -155,7 +156,7 @@ def _shift(value: Any, bits: Any) -> Any:
 
 
 class _PerThread(threading.local):
-    """An evaluator holds its names, so threads cannot share one. A new one costs two calls."""
+    """One evaluator for each thread: it holds the names being read, and is slow to build."""
 
     def __init__(self) -> None:
         operators = simpleeval.DEFAULT_OPERATORS | {ast.Pow: _power, ast.LShift: _shift}
@@ -170,12 +171,12 @@ LAUNCH_RULES = rules_from(
         f"at most {MAX_THREADS} threads": f"num_warps * wave_size <= {MAX_THREADS}",
     }
 )
-"""What no GPU can launch."""
+"""Every space has these constraints, since no GPU can launch a config that breaks them."""
 
 
 STEPS = 100_000
 MOST_STEPS = 2_000_000
-"""For a search that may well end, since no rule reads more than half as many combinations."""
+"""The solver gets the larger limit if each rule's combinations could all be tried within it."""
 
 
 class GaveUp(Exception):
@@ -183,7 +184,7 @@ class GaveUp(Exception):
 
 
 class Solver:
-    """Gives values to the axes that rules read, one by one, and turns back once a rule fails."""
+    """A backtracking search, which gives values one by one to the axes that rules read."""
 
     def __init__(
         self, axes: Mapping[str, Sequence[Any]], rules: Sequence[Rule], scope: Mapping[str, Any]
@@ -194,7 +195,7 @@ class Solver:
         self._rules = rules
         self._order: list[str] = []
         self._shared: list[list[int]] = []
-        """For each depth, the earlier ones whose values still matter to some rule."""
+        """For each depth, the earlier depths whose values some unfinished rule still reads."""
         self._dead_ends: set[tuple[int, ...]] = set()
         widest = max(map(self._open_combinations, rules), default=1)
         self._steps = MOST_STEPS if widest <= MOST_STEPS / 2 else STEPS
@@ -210,7 +211,7 @@ class Solver:
         return math.prod(len(self._axes[axis]) for axis in self._open_axes(rule))
 
     def solutions(self) -> Iterator[dict[str, Any]]:
-        """In the order of the axes' values. A rule that raises is left for the caller to meet."""
+        """Yield solutions in the order of the axes' values. A rule that raises is passed over."""
         if self._may_hold(self._rules):
             yield from self._extend(())
 

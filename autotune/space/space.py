@@ -1,8 +1,6 @@
-"""`Space` and `Regime`: what a kernel's author declares.
+"""`Space` and `Regime`, which a kernel's author declares in Python or in a YAML file.
 
-A space's YAML file: read to the arguments of `Space` and `Regime`, or written.
-
-Where a search begins: at configs that won elsewhere, or that the space's author proposes.
+`Space.bind` gives the domain for one call. `Starts` says where a search of that domain begins.
 """
 
 import itertools
@@ -40,174 +38,12 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 2**20
 MAX_CELLS = 1_000_000
-
-Propose = Callable[..., Iterable[Mapping[str, Any]]]
-
-
-class Starts:
-    """In each row, the axes make up a config. The other names are arguments or a target's facts."""
-
-    def __init__(
-        self,
-        rows: Iterable[Mapping[str, Any]],
-        axes: Collection[str],
-        propose: Propose | None = None,
-    ) -> None:
-        given = list(rows) if isinstance(rows, Iterable) else [rows]
-        if not all(isinstance(row, Mapping) for row in given):
-            raise InputError("starts must be a list of mappings of names to values")
-        if not (propose is None or callable(propose)):
-            raise InputError(f"propose must be a function, not {propose!r}")
-        self._axes, self._propose = axes, propose
-        self._reads = required_parameters(propose) if propose else ()
-        self._rows = [
-            (
-                Point({name: value for name, value in row.items() if name in axes}).data,
-                {name: _plain(value) for name, value in row.items() if name not in axes},
-            )
-            for row in given
-        ]
-        self._names = list(dict.fromkeys(name for _, won_for in self._rows for name in won_for))
-
-    def require(self, names: Collection[str]) -> None:
-        """Refuse a name that is no axis and none of `names`."""
-        for name in (*self._names, *self._reads):
-            if name not in names:
-                raise InputError(f"starts: {unknown('name', name, [*names, *self._axes])}")
-
-    def proposed(self, scope: Mapping[str, Any]) -> Iterator[Data]:
-        """Nothing where an argument that the function reads is not known."""
-        if self._propose is None or not scope.keys() >= {*self._reads}:
-            return
-        for config in self._propose(**{name: scope[name] for name in self._reads}):
-            for name in config.keys() - {*self._axes}:
-                raise InputError(f"propose: {unknown('axis', name, self._axes)}")
-            yield Point(config).data
-
-    def nearest_first(self, scope: Mapping[str, Any]) -> list[Data]:
-        """Numbers may differ from the call's, and all else must be equal."""
-        here = {name: _plain(scope[name]) for name in self._names if name in scope}
-
-        def suits(won_for: Mapping[str, Any]) -> bool:
-            exact = (name for name in won_for if name in here and not is_number(won_for[name]))
-            return all(won_for[name] == here[name] for name in exact)
-
-        suitable = [row for row in self._rows if suits(row[1])]
-        return [config for config, _ in sorted(suitable, key=lambda row: distance(row[1], here))]
-
-
-def read_starts(path: Path, axes: set[str]) -> list[dict[str, Any]]:
-    def is_header(cells: list[str]) -> bool:
-        return not axes.isdisjoint(cells)
-
-    wanted = f"an axis of the space ({', '.join(sorted(axes))})"
-    table = read_table(path, read_text(path, MAX_BYTES), is_header, wanted, MAX_CELLS)
-    rows = {line: dict(zip(table.names, cells, strict=True)) for line, cells in table}
-    if not rows:
-        raise InputError(f"{path} holds no configs")
-    numeric = {name for row in rows.values() for name in row if row[name][:1].isdigit()}
-    for line, row in rows.items():
-        for name in filter(numeric.__contains__, row):
-            if _is_unclear_number(row[name]):
-                raise InputError(f"{path}, line {line}: {name} is {row[name]!r}, no plain number")
-    return [{n: parse_value(cell) for n, cell in row.items() if cell} for row in rows.values()]
-
-
-def _is_unclear_number(cell: str) -> bool:
-    """A spreadsheet may write 2880 as 2.880."""
-    is_bare_text = cell != "" and parse_value(cell) == cell
-    return is_bare_text or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) is not None
-
-
-def _plain(value: Any) -> float | str:
-    """A file can give a dtype only as text."""
-    return value if is_number(value) else str(value)
-
-
 MAX_VALUES = 100_000
+"""Limits on a space's YAML file and on its CSV file of starts."""
 
 _FIELDS = ("axes", "constraints", "prefer", "rounds", "start")
 
-
-def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """The space's own fields, and each regime's by name."""
-    text = read_text(path, MAX_BYTES)
-    with errors_located(path):
-        document = construct(compose(text, MAX_VALUES))
-        fields = _section("a space", document, (*_FIELDS, "regimes", "starts"))
-        regimes = fields.pop("regimes", {})
-        if not isinstance(regimes, dict):
-            raise InputError("regimes must be a mapping of names to regimes")
-        regimes = {
-            str(name): _section(f"regime {name!r}", regime, (*_FIELDS, "when"))
-            for name, regime in regimes.items()
-        }
-    if isinstance(starts := fields.get("starts"), str):
-        sections = [each.get("axes") for each in (fields, *regimes.values())]
-        axes = {axis for each in sections if isinstance(each, dict) for axis in each}
-        fields["starts"] = read_starts(path.parent / starts, axes)
-    return fields, regimes
-
-
-def space_text(domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> str:
-    """The space that one call saw, with the `narrowed` axes in place of its own."""
-    axes = {axis: encode(list(values)) for axis, values in {**domain.axes, **narrowed}.items()}
-    for axis, values in axes.items():
-        try:
-            decode(values)
-        except InputError:
-            raise InputError(f"the values of {axis} cannot be written as YAML") from None
-    fields = {
-        "axes": axes,
-        "constraints": _expressions(domain.constraints),
-        "prefer": _expressions(domain.preferences),
-        "rounds": {n: [a for a in group if a in axes] for n, group in domain.given_rounds.items()},
-        "start": domain.start.data,
-    }
-    return _dumped({name: field for name, field in fields.items() if field})
-
-
-def is_space_text(text: str) -> bool:
-    """Whether `space_text` made it: it starts every axis, and has no layout of a person's."""
-    with suppress(yaml.YAMLError, LookupError, TypeError, ValueError):
-        fields = construct(compose(text, MAX_VALUES))
-        return {*fields["start"]} == {*fields["axes"]} and _dumped(fields) == text
-    return False
-
-
-def _dumped(fields: Mapping[str, Any]) -> str:
-    return yaml.dump(fields, Dumper=Dumper, default_flow_style=None, sort_keys=False)
-
-
-def _expressions(rules: Sequence[Rule]) -> dict[str, str]:
-    for rule in rules:
-        if rule.text is None:
-            warn(f"rule {rule.name!r} is a Python function, so it is left out of the YAML")
-    return {rule.name: rule.text for rule in rules if rule.text and rule not in LAUNCH_RULES}
-
-
-def _section(what: str, data: Any, known: Collection[str]) -> dict[str, Any]:
-    if not isinstance(data, dict):
-        raise InputError(f"{what} must be a mapping with fields such as 'axes'")
-    for field in data:
-        if field not in known:
-            raise InputError(unknown("field", field, known))
-    fields = {field: value for field, value in data.items() if value is not None}
-    if isinstance(fields.get("when"), bool):
-        fields["when"] = str(fields["when"])
-    if isinstance(fields.get("axes"), dict):
-        fields["axes"] = {axis: _axis(axis, values) for axis, values in fields["axes"].items()}
-    if isinstance(fields.get("start"), dict):
-        fields["start"] = {axis: decode(value) for axis, value in fields["start"].items()}
-    return fields
-
-
-def _axis(axis: str, values: Any) -> tuple[Any, ...]:
-    if values is None:
-        return ()
-    if isinstance(values, str) and "," in values:
-        raise InputError(f"put the values of {axis} in brackets: [{values}]")
-    return tuple(map(decode, values if isinstance(values, list) else [values]))
+Propose = Callable[..., Iterable[Mapping[str, Any]]]
 
 
 _KNOB_DEFAULTS = {
@@ -285,7 +121,7 @@ class Space:
         if len({regime.name for regime in self.regimes}) < len(self.regimes):
             raise InputError("two regimes have the same name")
         self._parts = (*self.regimes, self._base)
-        self.axis_names = tuple(dict.fromkeys(a for part in self._parts for a in part.axes))
+        self.axis_names = tuple(dict.fromkeys(axis for part in self._parts for axis in part.axes))
         if not self.axis_names:
             raise InputError("a space needs at least one axis")
         for part in self._parts:
@@ -297,11 +133,8 @@ class Space:
         """Read a space from a YAML file."""
         fields, regimes = read_space(Path(path))
         with errors_at(path):
-            return cls(
-                **fields,
-                regimes=[Regime(name, **r) for name, r in regimes.items()],
-                propose=propose,
-            )
+            built = [Regime(name, **regime) for name, regime in regimes.items()]
+            return cls(**fields, regimes=built, propose=propose)
 
     def _check_mentions(self, part: Regime) -> None:
         for axis in itertools.chain(part.start, *part.rounds.values()):
@@ -316,15 +149,17 @@ class Space:
             raise InputError(f"regime {part.name!r} is chosen before {min(tuned)} has a value")
 
     def values_of(self, axis: str) -> list[Any]:
-        """An axis's values in all regimes."""
+        """Return an axis's values in all regimes."""
         return [value for part in self._parts for value in part.axes.get(axis, ())]
 
     @property
     def rules(self) -> list[Rule]:
-        return [rule for p in self._parts for rule in (p.when, *p.constraints, *p.prefer)]
+        return [
+            rule for part in self._parts for rule in (part.when, *part.constraints, *part.prefer)
+        ]
 
     def check_names(self, arguments: Collection[str], tunable: Collection[str] | None) -> None:
-        """Refuse misspelt names. `tunable` is what may be an axis, or None if anything may."""
+        """Refuse misspelt names. `tunable` lists the possible axes, or is None to allow any."""
         for axis in self.axis_names:
             if tunable is not None and axis not in tunable:
                 raise InputError(unknown("knob", axis, tunable))
@@ -343,7 +178,7 @@ class Space:
     def bind(
         self, target: Target, arguments: Mapping[str, Any], declared: Collection[str] = ()
     ) -> ProductDomain:
-        """The points open to one call. Knobs that the kernel has `declared` stay on any target."""
+        """Return one call's domain. A knob that the target lacks stays only if `declared`."""
         scope = {**target.facts, **arguments}
         regime = next(part for part in self._parts if part.when.holds(scope))
         if not (regime.axes or self._base.axes):
@@ -359,6 +194,7 @@ class Space:
         skip_undecidable: bool = False,
     ) -> ProductDomain:
         parts = dict.fromkeys((self._base, regime))
+        constraints = [*LAUNCH_RULES, *(rule for part in parts for rule in part.constraints)]
         axes = {
             axis: values
             for axis, values in (self._base.axes | regime.axes).items()
@@ -377,8 +213,8 @@ class Space:
 
         return ProductDomain(
             axes,
-            constraints=applicable(itertools.chain(LAUNCH_RULES, *(p.constraints for p in parts))),
-            preferences=applicable(itertools.chain(*(part.prefer for part in parts))),
+            constraints=applicable(constraints),
+            preferences=applicable(rule for part in parts for rule in part.prefer),
             scope=scope,
             rounds=self._base.rounds | regime.rounds,
             start={axis: value for axis, value in start if _among(value, axes.get(axis, ()))},
@@ -398,7 +234,7 @@ class Space:
         from autotune.space.all_configs import all_configs
 
         self._check_knob_spelling()
-        if target is None:  # By name, since this layer must not import the backends.
+        if target is None:  # By name, since this layer must not import `device`.
             target = import_module("autotune").current_target()
         target = target_named(target)
         scope = {**target.facts, **arguments}
@@ -418,11 +254,13 @@ def _mapping(what: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _values(axis: object, given: Any) -> tuple[Any, ...]:
-    """An axis's distinct values. A lone value pins the axis."""
+    """Return an axis's distinct values. A lone value pins the axis."""
     if not isinstance(axis, str) or not axis.isidentifier():
         raise InputError(f"{axis!r} cannot name an axis")
     if isinstance(given, set | frozenset):
-        given = sorted(given, key=lambda v: (0, v, "") if isinstance(v, int) else (1, 0, repr(v)))
+        given = sorted(
+            given, key=lambda item: (0, item, "") if isinstance(item, int) else (1, 0, repr(item))
+        )
     lone = isinstance(given, str) or not isinstance(given, Iterable)
     values = distinct([given] if lone else given)
     if not values:
@@ -431,8 +269,177 @@ def _values(axis: object, given: Any) -> tuple[Any, ...]:
         if axis in KNOBS and type(value) is not int and (axis, value) != ("maxnreg", None):
             raise InputError(f"{axis} takes whole numbers, not {value!r}")
     # numpy's integers are not Triton's.
-    return tuple(v.item() if type(v).__module__ == "numpy" else v for v in values)
+    return tuple(item.item() if type(item).__module__ == "numpy" else item for item in values)
 
 
 def _among(value: Any, values: Iterable[Any]) -> bool:
     return text_of(value) in map(text_of, values)
+
+
+class Starts:
+    """Where a search begins: at configs that won elsewhere, or that the space's author proposes.
+
+    In each row, the axes make up a config. The other names are the arguments and the facts of the
+    target for which that config won.
+    """
+
+    def __init__(
+        self,
+        rows: Iterable[Mapping[str, Any]],
+        axes: Collection[str],
+        propose: Propose | None = None,
+    ) -> None:
+        given = list(rows) if isinstance(rows, Iterable) else [rows]
+        if not all(isinstance(row, Mapping) for row in given):
+            raise InputError("starts must be a list of mappings of names to values")
+        if not (propose is None or callable(propose)):
+            raise InputError(f"propose must be a function, not {propose!r}")
+        self._axes, self._propose = axes, propose
+        self._reads = required_parameters(propose) if propose else ()
+        self._rows = [
+            (
+                Point({name: value for name, value in row.items() if name in axes}).data,
+                {name: _plain(value) for name, value in row.items() if name not in axes},
+            )
+            for row in given
+        ]
+        self._names = list(dict.fromkeys(name for _, won_for in self._rows for name in won_for))
+
+    def require(self, names: Collection[str]) -> None:
+        """Refuse a name that is no axis and none of `names`."""
+        for name in (*self._names, *self._reads):
+            if name not in names:
+                raise InputError(f"starts: {unknown('name', name, [*names, *self._axes])}")
+
+    def proposed(self, scope: Mapping[str, Any]) -> Iterator[Data]:
+        """Yield the author's proposals, or none if the function reads an unknown argument."""
+        if self._propose is None or not scope.keys() >= {*self._reads}:
+            return
+        for config in self._propose(**{name: scope[name] for name in self._reads}):
+            for name in config.keys() - {*self._axes}:
+                raise InputError(f"propose: {unknown('axis', name, self._axes)}")
+            yield Point(config).data
+
+    def nearest_first(self, scope: Mapping[str, Any]) -> list[Data]:
+        """List the configs that won for calls which differ from this one only in numbers."""
+        here = {name: _plain(scope[name]) for name in self._names if name in scope}
+
+        def suits(won_for: Mapping[str, Any]) -> bool:
+            exact = (name for name in won_for if name in here and not is_number(won_for[name]))
+            return all(won_for[name] == here[name] for name in exact)
+
+        suitable = [row for row in self._rows if suits(row[1])]
+        return [config for config, _ in sorted(suitable, key=lambda row: distance(row[1], here))]
+
+
+def read_starts(path: Path, axes: set[str]) -> list[dict[str, Any]]:
+    def is_header(cells: list[str]) -> bool:
+        return not axes.isdisjoint(cells)
+
+    wanted = f"an axis of the space ({', '.join(sorted(axes))})"
+    table = read_table(path, read_text(path, MAX_BYTES), is_header, wanted, MAX_CELLS)
+    rows = {line: dict(zip(table.names, cells, strict=True)) for line, cells in table}
+    if not rows:
+        raise InputError(f"{path} holds no configs")
+    numeric = {name for row in rows.values() for name in row if row[name][:1].isdigit()}
+    for line, row in rows.items():
+        for name in filter(numeric.__contains__, row):
+            if _is_unclear_number(row[name]):
+                raise InputError(f"{path}, line {line}: {name} is {row[name]!r}, no plain number")
+    return [{n: parse_value(cell) for n, cell in row.items() if cell} for row in rows.values()]
+
+
+def _is_unclear_number(cell: str) -> bool:
+    """Whether a cell is text or is ambiguous: a spreadsheet may write 2880 as 2.880."""
+    is_bare_text = cell != "" and parse_value(cell) == cell
+    return is_bare_text or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) is not None
+
+
+def _plain(value: Any) -> float | str:
+    """Turn all but numbers into text, since a file can give a dtype only as text."""
+    return value if is_number(value) else str(value)
+
+
+def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """Read a YAML file to the arguments of `Space`, and those of each `Regime` by name."""
+    text = read_text(path, MAX_BYTES)
+    with errors_located(path):
+        document = construct(compose(text, MAX_VALUES))
+        fields = _section("a space", document, (*_FIELDS, "regimes", "starts"))
+        regimes = fields.pop("regimes", {})
+        if not isinstance(regimes, dict):
+            raise InputError("regimes must be a mapping of names to regimes")
+        regimes = {
+            str(name): _section(f"regime {name!r}", regime, (*_FIELDS, "when"))
+            for name, regime in regimes.items()
+        }
+    if isinstance(starts := fields.get("starts"), str):
+        declared = [section.get("axes") for section in (fields, *regimes.values())]
+        axes = {axis for names in declared if isinstance(names, dict) for axis in names}
+        fields["starts"] = read_starts(path.parent / starts, axes)
+    return fields, regimes
+
+
+def space_text(domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> str:
+    """Write the space that one call saw as YAML, with the `narrowed` axes in place of its own."""
+    axes = {axis: encode(list(values)) for axis, values in {**domain.axes, **narrowed}.items()}
+    for axis, values in axes.items():
+        try:
+            decode(values)
+        except InputError:
+            raise InputError(f"the values of {axis} cannot be written as YAML") from None
+    rounds = {
+        name: [axis for axis in group if axis in axes]
+        for name, group in domain.given_rounds.items()
+    }
+    fields = {
+        "axes": axes,
+        "constraints": _expressions(domain.constraints),
+        "prefer": _expressions(domain.preferences),
+        "rounds": rounds,
+        "start": domain.start.data,
+    }
+    return _dumped({name: field for name, field in fields.items() if field})
+
+
+def is_space_text(text: str) -> bool:
+    """Whether `space_text` wrote this text, so that replacing it loses nothing of a person's."""
+    with suppress(yaml.YAMLError, LookupError, TypeError, ValueError):
+        fields = construct(compose(text, MAX_VALUES))
+        return {*fields["start"]} == {*fields["axes"]} and _dumped(fields) == text
+    return False
+
+
+def _dumped(fields: Mapping[str, Any]) -> str:
+    return yaml.dump(fields, Dumper=Dumper, default_flow_style=None, sort_keys=False)
+
+
+def _expressions(rules: Sequence[Rule]) -> dict[str, str]:
+    for rule in rules:
+        if rule.text is None:
+            warn(f"rule {rule.name!r} is a Python function, so it is left out of the YAML")
+    return {rule.name: rule.text for rule in rules if rule.text and rule not in LAUNCH_RULES}
+
+
+def _section(what: str, data: Any, known: Collection[str]) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise InputError(f"{what} must be a mapping with fields such as 'axes'")
+    for field in data:
+        if field not in known:
+            raise InputError(unknown("field", field, known))
+    fields = {field: value for field, value in data.items() if value is not None}
+    if isinstance(fields.get("when"), bool):
+        fields["when"] = str(fields["when"])
+    if isinstance(fields.get("axes"), dict):
+        fields["axes"] = {axis: _axis(axis, values) for axis, values in fields["axes"].items()}
+    if isinstance(fields.get("start"), dict):
+        fields["start"] = {axis: decode(value) for axis, value in fields["start"].items()}
+    return fields
+
+
+def _axis(axis: str, values: Any) -> tuple[Any, ...]:
+    if values is None:
+        return ()
+    if isinstance(values, str) and "," in values:
+        raise InputError(f"put the values of {axis} in brackets: [{values}]")
+    return tuple(map(decode, values if isinstance(values, list) else [values]))

@@ -1,6 +1,7 @@
-"""Counting votes by tile, since configs that differ only in compiler knobs tend to err alike.
+"""Configs and their values as plain data, for YAML, the store and the terminal.
 
-Axis values as plain data, for YAML, the store and the terminal.
+An axis may hold dtypes, functions or Gluon layouts. `encode` turns each into JSON data, and two
+values count as equal when their data is.
 """
 
 import dataclasses
@@ -24,7 +25,7 @@ _to_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def encode(value: Any) -> Any:
-    """A value as JSON data that is equal in every process."""
+    """Return a value as JSON data that is equal in every process."""
     if value is None or type(value) in (bool, int, str):
         return value
     kind = type(value)
@@ -53,7 +54,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(data: Any) -> Any:
-    """The value that a YAML file means. Only dtypes and Gluon layouts can be built."""
+    """Build the value that a YAML file means. Of objects, only dtypes and layouts can be built."""
     if isinstance(data, list):
         return tuple(decode(item) for item in data)
     if not isinstance(data, dict):
@@ -63,16 +64,20 @@ def decode(data: Any) -> Any:
     for tag, library in (("dtype", "triton.language"), ("torch_dtype", "torch")):
         if set(data) == {tag}:
             module = import_module(library)
-            dtypes = {n: v for n, v in vars(module).items() if isinstance(v, module.dtype)}
+            members = vars(module).items()
+            dtypes = {name: value for name, value in members if isinstance(value, module.dtype)}
             return _pick(tag, data[tag], dtypes)
     raise InputError(f"{data!r} is no value; a mapping must hold dtype, torch_dtype or layout")
 
 
 def _layout(layout: Any, **fields: Any) -> Any:
     modules = [import_module(f"triton.experimental.gluon.{home}") for home in _LAYOUT_HOMES]
-    classes = {n: v for m in modules for n, v in vars(m).items() if n.endswith("Layout")}
+    members = (member for module in modules for member in vars(module).items())
+    classes = {name: value for name, value in members if name.endswith("Layout")}
     build = _pick("layout", layout, classes)
-    arguments = {n: decode(v) if isinstance(v, dict) else v for n, v in fields.items()}
+    arguments = {
+        name: decode(value) if isinstance(value, dict) else value for name, value in fields.items()
+    }
     try:
         return build(**arguments)
     except (TypeError, ValueError, AssertionError) as error:
@@ -86,12 +91,12 @@ def _pick(what: str, name: Any, choices: Mapping[str, Any]) -> Any:
 
 
 def canonical(data: Any) -> str:
-    """Encoded data as text that tells `1` from `True` and `"1"`."""
+    """Write encoded data as text that tells `1` from `True` and `"1"`."""
     return _to_sorted_json(data)
 
 
 def text_of(value: Any) -> str:
-    """Equal for two values exactly when the store would take them for the same."""
+    """Return a text that two values share exactly when the store takes them for the same."""
     return canonical(encode(value))
 
 
@@ -104,7 +109,7 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
 
 
 def show(data: Any) -> str:
-    """Encoded data as a person reads it. A mapping of names becomes `A=1 B=2`."""
+    """Write encoded data for a person to read. A mapping becomes `A=1 B=2`."""
     if isinstance(data, dict):
         return " ".join(f"{name}={_show_value(value)}" for name, value in data.items())
     return _show_value(data)
@@ -120,7 +125,7 @@ def _show_value(data: Any) -> str:
 
 
 class Point(Mapping[str, Any]):
-    """One value for each axis. Points are hashable even when their values are not."""
+    """A config: one value for each axis. A point is hashable even when its values are not."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = dict(values)
@@ -151,7 +156,7 @@ QUORUM = 3
 
 
 def tile_of(config: Data) -> Data:
-    """The part of a config that the kernel's own code can see."""
+    """Return a config's tile: the part that the kernel's code can see, without compiler knobs."""
     return {axis: value for axis, value in config.items() if axis not in {*KNOBS, "pre_hook"}}
 
 
@@ -160,7 +165,11 @@ def tiles_in(configs: Collection[Data]) -> set[str]:
 
 
 def outvotes(voters: Collection[Data], others: Collection[Data]) -> bool:
-    """More distinct tiles win. Among configs of the same tiles, more configs win."""
+    """Whether the configs that agree on one output outvote those that give another.
+
+    Configs of one tile tend to err alike, so more distinct tiles win. Among configs of the same
+    tiles, more configs win.
+    """
     ours, theirs = tiles_in(voters), tiles_in(others)
     is_ahead = len(voters) > len(others) if ours == theirs else len(ours) > len(theirs)
     return is_ahead and len(voters) >= QUORUM
