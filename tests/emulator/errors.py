@@ -3,8 +3,8 @@
 import pytest
 
 
-class Unsupported(pytest.skip.Exception):
-    """The emulator's own gap, which skips the test.
+class Unsupported(pytest.fail.Exception):
+    """The emulator's own gap, which fails the test until `instructions` fills it.
 
     It is no `Exception`, so the tuner cannot take it for a config's failure and go on.
     """

@@ -140,5 +140,5 @@ def test_an_unknown_instruction_ends_the_search_and_is_blamed_on_no_config():
     emulator = Emulator(target_named("gfx942"), add_an_instruction)
     with emulator.selected(), pytest.raises(Unsupported, match="lacks v_unheard_of") as caught:
         kernel[over(100)](torch.rand(100), torch.zeros(100), 100)
-    assert isinstance(caught.value, pytest.skip.Exception)
+    assert isinstance(caught.value, pytest.fail.Exception)
     assert not [each for record in stored() for each in record.measurements]

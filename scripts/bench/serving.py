@@ -1,6 +1,6 @@
 """What a server gets from the bundled GEMM at a size that it was not tuned for.
 
-Run as `python -m scripts.bench_serving SHAPES.csv`, with the columns M, N and K. It starts with
+Run as `python -m scripts.bench.serving SHAPES.csv`, with the columns M, N and K. It starts with
 empty caches. No shape is in the store when it is judged.
 """
 

@@ -1,6 +1,6 @@
 """A bundled GEMM from nothing compiled: time to tune, and speed beside the vendor's library.
 
-Run as `python -m scripts.bench_gemm KERNEL SHAPES...`. Each list of shapes is tuned by one command,
+Run as `python -m scripts.bench.gemm KERNEL SHAPES...`. Each list of shapes is tuned by one command,
 and finds the earlier lists' results in the store. The winners are then timed as a server runs
 them: in a graph, on copies of the operands that together overflow the cache.
 """

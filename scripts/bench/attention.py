@@ -1,6 +1,6 @@
 """Attention with split keys: the kernel of `data/attention_H200.csv.gz`, which is no GEMM.
 
-Recorded by `autotune record scripts/attention.py:run scripts/data/attention_shapes.csv`.
+Recorded by `autotune record attention.py:run data/attention_shapes.csv`, in this folder.
 """
 
 from collections.abc import Callable

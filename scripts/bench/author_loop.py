@@ -1,6 +1,6 @@
 """Whether `diff`, `explain` and `recheck` find planted faults and no others, and how soon.
 
-Run as `python -m scripts.bench_author_loop [PART...]`. It copies two kernels into a temporary git
+Run as `python -m scripts.bench.author_loop [PART...]`. It copies two kernels into a temporary git
 repository, and starts with nothing compiled and nothing stored. All runs in one process and with
 no isolation, so no time includes the start of Python or of a helper.
 """

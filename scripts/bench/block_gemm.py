@@ -1,6 +1,6 @@
 """The bundled block-scaled GEMM beside vLLM's Triton kernel, with the configs that vLLM ships.
 
-Run as `python -m scripts.bench_block_gemm SHAPES...`, where vLLM is installed.
+Run as `python -m scripts.bench.block_gemm SHAPES...`, where vLLM is installed.
 """
 
 import statistics
@@ -9,7 +9,7 @@ from importlib import import_module
 
 from autotune.inputs.reading import shapes_from
 from autotune.ops.gemms import BlockMatmul
-from scripts.bench_gemm import replayed_speedup
+from scripts.bench.gemm import replayed_speedup
 
 
 def main(shapes: list[str]) -> None:

@@ -1,6 +1,6 @@
 """Tuning time and host time of this checkout, beside those of another.
 
-Run as `python -m scripts.bench_checkouts OTHER [ROUNDS]`. The two take turns at tuning, each job
+Run as `python -m scripts.bench.checkouts OTHER [ROUNDS]`. The two take turns at tuning, each job
 in a process of its own with nothing compiled. A row gives the median and the range over the rounds.
 """
 
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from operator import truediv
 from pathlib import Path
 
-from scripts.fresh import CHECKOUT, run_fresh
+from scripts.bench.fresh import CHECKOUT, run_fresh
 
 HOST_ROUNDS = 200
 LAUNCHES = 200
@@ -26,7 +26,7 @@ def tune_list(configs: str) -> dict[str, float]:
     import torch
 
     from autotune import autotune
-    from scripts.bench_drop_in import LISTS, matmul, operands
+    from scripts.bench.drop_in import LISTS, matmul, operands
 
     kernel, seconds = autotune(LISTS[configs], key=["M", "N", "K"])(matmul), []
     for shape in LIST_SHAPES:
@@ -49,7 +49,7 @@ def tuned_calls(checkout: str) -> dict[str, Callable[[], object]]:
 
     from autotune import Space, autotune
     from autotune.kernels import gemm
-    from scripts.bench_drop_in import matmul, operands
+    from scripts.bench.drop_in import matmul, operands
 
     grid, arguments = operands(64, 64, 64)
     configs = [triton.Config({"BM": 128, "BN": 128, "BK": k}, 8, 4) for k in (32, 64)]

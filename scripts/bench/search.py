@@ -1,6 +1,6 @@
 """The search on recorded landscapes, each problem held out in turn, beside random sampling.
 
-Run as `python -m scripts.bench_search BUDGET SEEDS LANDSCAPE...`. It needs no GPU.
+Run as `python -m scripts.bench.search BUDGET SEEDS LANDSCAPE...`. It needs no GPU.
 """
 
 import math

@@ -1,7 +1,7 @@
 """How often the verdict calls a tie a tie, and a kernel that is 5% slower a loss.
 
 The slower kernel is the same GEMM with a longer K, chosen by a long run to cost as near 5% as
-it can. Run as `python -m scripts.bench_verdict`.
+it can. Run as `python -m scripts.bench.verdict`.
 """
 
 from collections import Counter

@@ -1,6 +1,6 @@
 """What ten times the shapes and stored results cost. The times that it tunes on are made up.
 
-Run as `python -m scripts.bench_scale [SHAPES]`. It needs no GPU.
+Run as `python -m scripts.bench.scale [SHAPES]`. It needs no GPU.
 """
 
 import os
@@ -17,7 +17,7 @@ import triton
 
 from autotune.runtime.decorator import TunedFunction, autotune
 from autotune.space.space import Space
-from scripts.fresh import CHECKOUT
+from scripts.bench.fresh import CHECKOUT
 
 _latest = [0.0]
 

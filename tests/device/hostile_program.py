@@ -1,6 +1,6 @@
 """A list of configs that abort, hang, fault, overrun, make NaN or skip work, beside good ones.
 
-With `isolate=True` the best good one must win. Run as `python -m scripts.bench_hostile`.
+With `isolate=True` the best good one must win. Run as `python -m tests.device.hostile_program`.
 """
 
 import os

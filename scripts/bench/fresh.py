@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-CHECKOUT = Path(__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 
 
 def run_fresh(*arguments: str, checkout: Path = CHECKOUT) -> tuple[Any, float]:

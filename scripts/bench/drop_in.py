@@ -1,7 +1,7 @@
 """`@autotune` beside `triton.autotune`, on one plain GEMM and the same lists of configs.
 
 Each tuner runs in a process of its own, with nothing compiled. Run as
-`python -m scripts.bench_drop_in`.
+`python -m scripts.bench.drop_in`.
 """
 
 import functools
@@ -25,7 +25,7 @@ from autotune.device.gpu import current_backend
 from autotune.device.timing import Arm
 from autotune.errors import without_advice
 from autotune.search.verdict import judge
-from scripts.fresh import run_fresh
+from scripts.bench.fresh import run_fresh
 
 SHAPES = [(2048, 2048, 2048), (1024, 4096, 4096)]
 CONFIGS = [

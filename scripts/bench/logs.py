@@ -1,6 +1,6 @@
 """How fast, and in how much memory, a 1 GB log is read, beside `grep | sort | uniq -c`.
 
-The log is synthetic: mask 34, with 2,000 distinct GEMMs. Run as `python -m scripts.bench_logs`.
+The log is synthetic: mask 34, with 2,000 distinct GEMMs. Run as `python -m scripts.bench.logs`.
 """
 
 import random
@@ -11,7 +11,7 @@ import time
 
 from autotune.inputs.bench_text import PROGRAM, arguments_of
 from autotune.inputs.gemm import torch_gemm
-from scripts.fresh import run_fresh
+from scripts.bench.fresh import run_fresh
 
 SIZE = 10**9
 GEMMS = 2000

@@ -1,6 +1,6 @@
 """The files that `autotune model` wrote for vLLM, beside those that it ships and its default.
 
-Run as `python -m scripts.bench_model CONFIG TP OURS SHIPPED [ONLY]`, with two folders of
+Run as `python -m scripts.bench.model CONFIG TP OURS SHIPPED [ONLY]`, with two folders of
 files. vLLM's own `configs` folders must be empty, as they were for the tuning. The inputs are new,
 the routing is even, and the timers are not the tuner's. With only CONFIG and TP, it estimates
 the time that vLLM's own tuning script would take.

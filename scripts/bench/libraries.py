@@ -1,6 +1,6 @@
 """The first training step of unedited libraries, under `autotune run` and with Triton's tuner.
 
-Run as `python -m scripts.bench_libraries time|agree [LAYER...]`, with `fla`, `liger_kernel` and
+Run as `python -m scripts.bench.libraries time|agree [LAYER...]`, with `fla`, `liger_kernel` and
 `mamba_ssm` installed.
 
 `time` runs ours alone, each from empty caches and then once more. Triton's tuner uses one core, so
@@ -24,7 +24,7 @@ import torch
 
 from autotune.store.records import Record
 from autotune.store.store import Store
-from scripts.library_layers import LAYERS
+from scripts.bench.library_layers import LAYERS
 
 LATER_STEPS = 300
 AT_ONCE = 6
