@@ -1,1 +1,12 @@
-"""The command line. Commands import what is heavy only when they run."""
+"""The command line.
+
+`main` names the module of each command, and turns errors into one line and an exit status. A
+command is a typer function: it reads the options that `arguments` declares, calls a job or reads
+the store, and passes the result to `view.display`.
+
+Each kind of result has one function that gives its `View`, and one that gives its JSON. Those for
+Triton kernels are in `tuning_views`, those for the vendor's library in `gemm_views`, and those that
+only one command shows are beside that command. `report` puts the same views on an HTML page.
+
+A command imports torch and Triton only once it needs them, so those that read text start quickly.
+"""

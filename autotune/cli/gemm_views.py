@@ -1,72 +1,131 @@
-"""A comparison of Triton with the vendor library: as a table, as CSV and as JSON.
+"""The views and the JSON of results that involve the vendor's library.
 
-A workload's GEMMs, their races and their deployment.
+First come a workload's GEMMs on their way through hipBLASLt: listed, raced, exported and verified.
+Then come Triton's comparisons with the library, which can also be written as CSV.
 """
 
 import json
+import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import to_builtins
 
 from autotune.amd.deploy import Engagement, Placement
 from autotune.amd.race import Race, Solution
 from autotune.amd.tensile_names import tile_of
+from autotune.cli.view import (
+    Marked,
+    Row,
+    Time,
+    View,
+    display,
+    grouped,
+    json_fields,
+    print_view,
+    provenance,
+    source_of,
+)
 from autotune.inputs.gemm import Demand, Gemm
-from autotune.ops.comparison import Setup, StoredComparison
+from autotune.ops.comparison import StoredComparison
+from autotune.search.verdict import Gain
 from autotune.space.values import show
 from autotune.tables import csv_line
-from autotune.targets import INTERPRETER
-from autotune.terminal import duration, print_table, print_text, say, text_cell
+from autotune.terminal import duration, print_text, text_cell
 
 
 def gemm_json(gemm: Gemm) -> dict[str, Any]:
-    return {**to_builtins(gemm), **gemm.torch_sizes, "layout": gemm.torch_layout}
+    return {**msgspec.to_builtins(gemm), **gemm.torch_sizes, "layout": gemm.torch_layout}
 
 
-def _other_fields(result: Race | Placement | Engagement) -> dict[str, Any]:
-    return {name: value for name, value in to_builtins(result).items() if name != "gemm"}
-
-
-def demand_json(demand: Demand) -> dict[str, Any]:
-    calls = {"count": demand.count, "solution_index": demand.index, "workspace": demand.workspace}
-    return {"name": demand.name, **gemm_json(demand.gemm), **calls, "gpu_us": demand.gpu_us}
-
-
-def print_demands_as_json(demands: Sequence[Demand]) -> None:
-    # The standard library indents in Python, which for a long list takes longer than all the rest.
-    print_text(msgspec.json.format(json.dumps([*map(demand_json, demands)]), indent=2) + "\n")
-
-
-def torch_shape(gemm: Gemm) -> str:
-    return f"{gemm.n}x{gemm.m}x{gemm.k} {gemm.torch_layout}"
+def _gemm_cells(gemm: Gemm, name: str = "") -> Row:
+    return {
+        "library m x n x k": Marked(_library_shape(gemm), "shape"),
+        "torch M x N x K": Marked(_torch_shape(gemm), "shape"),
+        "details": f"{name} {gemm.details}".strip(),
+    }
 
 
 def _library_shape(gemm: Gemm) -> str:
     return f"{gemm.m}x{gemm.n}x{gemm.k} {gemm.transA}{gemm.transB}"
 
 
-_GEMM_COLUMNS = ["library m x n x k", "torch M x N x K", "details"]
+def _torch_shape(gemm: Gemm) -> str:
+    return f"{gemm.n}x{gemm.m}x{gemm.k} {gemm.torch_layout}"
 
 
-def _gemm_cells(gemm: Gemm, name: str = "") -> list[str]:
-    return [_library_shape(gemm), torch_shape(gemm), f"{name} {gemm.details}".strip()]
-
-
-def print_demands(demands: Sequence[Demand]) -> None:
+def display_demands(demands: Sequence[Demand], as_json: bool) -> None:
+    """Print a workload's GEMMs, of which there may be very many."""
+    if as_json:
+        # The standard library indents in Python, which would take longer than all the rest.
+        compact = json.dumps([_demand_json(demand) for demand in demands])
+        print_text(msgspec.json.format(compact, indent=2) + "\n")
+        return
     is_timed = any(demand.gpu_us for demand in demands)
-    print_table(
-        [*[">GPU time"] * is_timed, ">calls", *_GEMM_COLUMNS, "solution"],
-        (
-            (
-                *[duration(d.gpu_us)] * is_timed,
-                *(f"{d.count:,}", *_gemm_cells(d.gemm, d.name), ", ".join(map(str, d.ran)) or None),
-            )
-            for d in demands
-        ),
-    )
+    rows = [
+        {
+            **({">GPU time": duration(demand.gpu_us)} if is_timed else {}),
+            ">calls": f"{demand.count:,}",
+            **_gemm_cells(demand.gemm, demand.name),
+            "solution": ", ".join(map(str, demand.ran)) or None,
+        }
+        for demand in demands
+    ]
+    print_view(View(rows=rows))
+
+
+def _demand_json(demand: Demand) -> dict[str, Any]:
+    calls = {"count": demand.count, "solution_index": demand.index, "workspace": demand.workspace}
+    return {"name": demand.name, **gemm_json(demand.gemm), **calls, "gpu_us": demand.gpu_us}
+
+
+def race_views(races: Iterable[Race]) -> Iterator[View]:
+    """Yield a table for each build of the library."""
+    for group in grouped(races, lambda race: race.library):
+        yield View(
+            title="hipBLASLt's races",
+            where=str(group[0].library),
+            rows=[_race_row(race) for race in group],
+            notes=[
+                f"{_library_shape(race.gemm)} {race.gemm.details}: {note}"
+                for race in group
+                for note in _race_notes(race)
+            ],
+        )
+
+
+def _race_row(race: Race) -> Row:
+    def time(solution: Solution | None) -> Time | str | None:
+        if solution and solution.us:
+            return Time(solution.us, solution.spread)
+        return "wrong" if solution and solution.fault else None
+
+    raced_us = race.challenger and race.challenger.raced_us
+    claim = f"{race.gain.baseline_us / raced_us:.2f}x" if race.gain and raced_us else None
+    return {
+        **_gemm_cells(race.gemm),
+        ">default": race.default and race.default.index,
+        ">time": time(race.default),
+        ">challenger": race.challenger and race.challenger.index,
+        ">its time": time(race.challenger),
+        "replayed": race.gain,
+        ">in the race (inflated)": claim,
+        "decision": race.decision,
+    }
+
+
+def _race_notes(race: Race) -> Iterator[str]:
+    tiles = [
+        f"{role}: {tile}"
+        for role, solution in [("default", race.default), ("challenger", race.challenger)]
+        if solution and (tile := tile_of(solution.name))
+    ]
+    if tiles:
+        yield "; ".join(tiles)
+    yield from race.notes
+    if wrong := [solution for solution in race.others if solution.fault]:
+        yield f"{len(wrong)} fast solution(s) failed; {wrong[0].index}: {wrong[0].fault}"
 
 
 def race_json(race: Race) -> dict[str, Any]:
@@ -76,226 +135,201 @@ def race_json(race: Race) -> dict[str, Any]:
         "winner_index": race.winner and race.winner.index,
         "winner_tile": race.winner and tile_of(race.winner.name),
         "verdict": race.gain.verdict if race.gain else race.decision,
-        **_other_fields(race),
+        **json_fields(race, but=["gemm"]),
     }
 
 
-def _time(solution: Solution | None) -> str | None:
-    if solution is None or solution.us is None:
-        return "wrong" if solution and solution.fault else None
-    return f"{duration(solution.us)} ({solution.spread or 0:.1%})"
-
-
-def _claim(race: Race) -> str | None:
-    raced_us = race.challenger and race.challenger.raced_us
-    return f"{race.gain.baseline_us / raced_us:.2f}x" if race.gain and raced_us else None
-
-
-def print_races(races: Sequence[Race]) -> None:
-    for library in dict.fromkeys(race.library for race in races):
-        own = [race for race in races if race.library == library]
-        say(str(library))
-        print_table(
-            [
-                *_GEMM_COLUMNS,
-                *(">default", ">time (spread)", ">challenger", ">time (spread)"),
-                *("replayed", ">in the race (inflated)", "decision"),
-            ],
-            (
-                (
-                    *_gemm_cells(race.gemm),
-                    *(race.default and race.default.index, _time(race.default)),
-                    *(race.challenger and race.challenger.index, _time(race.challenger)),
-                    *(race.gain, _claim(race), race.decision),
-                )
-                for race in own
-            ),
-        )
-        for race in own:
-            for remark in _remarks(race):
-                say(f"{_library_shape(race.gemm)} {race.gemm.details}: {remark}")
-
-
-def _remarks(race: Race) -> list[str]:
-    named = (("default", race.default), ("challenger", race.challenger))
-    tiles = [f"{role}: {tile}" for role, s in named if s and (tile := tile_of(s.name))]
-    remarks = ["; ".join(tiles)] * bool(tiles) + race.notes
-    if wrong := [solution for solution in race.others if solution.fault]:
-        remarks.append(f"{len(wrong)} fast solution(s) failed; {wrong[0].index}: {wrong[0].fault}")
-    return remarks
+def placement_view(placements: Sequence[Placement]) -> View:
+    rows = [
+        {
+            **_gemm_cells(placement.gemm),
+            ">solution": placement.index,
+            "outcome": placement.outcome,
+            "note": placement.reason,
+        }
+        for placement in placements
+    ]
+    return View(rows=rows)
 
 
 def placement_json(placement: Placement) -> dict[str, Any]:
-    return gemm_json(placement.gemm) | _other_fields(placement)
+    return gemm_json(placement.gemm) | json_fields(placement, but=["gemm"])
 
 
-def print_placements(placements: Sequence[Placement]) -> None:
-    print_table(
-        [*_GEMM_COLUMNS, ">solution", "outcome", "note"],
-        ((*_gemm_cells(p.gemm), p.index, p.outcome, p.reason) for p in placements),
-    )
+def engagement_view(engagements: Sequence[Engagement]) -> View:
+    rows, uncalled = [], Counter[object]()
+    for engagement in engagements:
+        if engagement.status == "not called":
+            uncalled[engagement.file] += 1
+            continue
+        ran = ", ".join(f"{index} ({calls})" for index, calls in engagement.ran.items())
+        rows.append(
+            {
+                **_gemm_cells(engagement.gemm),
+                ">exported": engagement.exported,
+                "ran (calls)": ran or None,
+                "status": "IGNORED" if engagement.status == "ignored" else engagement.status,
+            }
+        )
+    notes = [f"{file}: {count} row(s) were never called for" for file, count in uncalled.items()]
+    return View(rows=rows, notes=notes)
 
 
 def engagement_json(engagement: Engagement) -> dict[str, Any]:
     hit = {"hit": engagement.status == "engaged"}
-    return gemm_json(engagement.gemm) | _other_fields(engagement) | hit
+    return gemm_json(engagement.gemm) | json_fields(engagement, but=["gemm"]) | hit
 
 
-def print_engagements(engagements: Sequence[Engagement]) -> None:
-    called = [each for each in engagements if each.status != "not called"]
-    if called:
-        print_table(
-            [*_GEMM_COLUMNS, ">exported", "ran (calls)", "status"],
-            (
-                (
-                    *_gemm_cells(each.gemm),
-                    each.exported,
-                    ", ".join(f"{index} ({calls})" for index, calls in each.ran.items()) or None,
-                    each.status.upper() if each.status == "ignored" else each.status,
+def comparison_views(comparisons: Sequence[StoredComparison]) -> Iterator[View]:
+    """Yield a table for each kernel and GPU, and after each table the configs that were timed."""
+    for group in grouped(comparisons, lambda comparison: comparison.setup):
+        yield comparison_view(group)
+        timed = []
+        for comparison in group:
+            timed += [
+                f"{_label(comparison)}: triton {show(config)}" for config in comparison.configs
+            ]
+            if raced := comparison.solution:
+                timed.append(
+                    f"{_label(comparison)}: raced {raced.index} {tile_of(raced.name) or ''}"
                 )
-                for each in called
-            ),
-        )
-    for file, count in Counter(e.file for e in engagements if e.status == "not called").items():
-        say(f"{file}: {count} row(s) were never called for")
+        yield View(notes=timed)
 
 
-_ARMS = ("triton", "library", "raced")
-_CSV_PROBLEM = ("name", "M", "N", "K", "layout", "batch_count", "a_type", "bias_vector", "count")
+def comparison_view(comparisons: Sequence[StoredComparison]) -> View:
+    """Return the table of comparisons that share a kernel, a library and a GPU."""
+    setup, arms = comparisons[0].setup, _arm_names(comparisons, "triton", "library")
+    shown_as = {arm: arm for arm in arms} | {"library": setup.library}
+    has_names = any(comparison.name for comparison in comparisons)
+    shape_column = "torch M x N x K" if comparisons[0].gemm else "shape"
+
+    def row_of(comparison: StoredComparison) -> Row:
+        search = next(iter(comparison.problems), None)
+        times = {arm.name: Time(arm.us, arm.spread) for arm in comparison.arms}
+        leaders = ", ".join(shown_as[arm.name] for arm in comparison.leaders)
+        winner = f"tie: {leaders}" if comparison.winner == "tie" else leaders
+        return {
+            **({"name": comparison.name} if has_names else {}),
+            shape_column: Marked(_shape_text(comparison), "shape", search),
+            ">calls": f"{comparison.count:,}",
+            **{f">{shown_as[arm]}": times.get(arm) for arm in arms},
+            "triton vs default": comparison.gain("triton"),
+            "winner": Marked(winner or comparison.status, "shape"),
+            ">saved": duration(comparison.saved_us or None),
+        }
+
+    summary = tally(comparison.gain("triton") for comparison in comparisons)
+    if total := sum(comparison.default_us for comparison in comparisons):
+        saved = sum(comparison.saved_us for comparison in comparisons)
+        savings = f"The winners save {duration(saved)} of {duration(total)} ({saved / total:.1%})."
+        summary.append(f" {savings}" if summary else savings)
+    return View(
+        title=f"Triton against {setup.library}",
+        where=f"{setup.kernel}, {provenance(setup)}",
+        rows=[row_of(comparison) for comparison in comparisons],
+        summary=summary,
+        notes=[
+            f"{_label(comparison)}: {remark}"
+            for comparison in comparisons
+            for remark in comparison.remarks
+        ],
+    )
 
 
-def _is_interpreted(setup: Setup) -> bool:
-    return setup.device == INTERPRETER.name
+def tally(gains: Iterable[Gain | None]) -> list[str | Marked]:
+    """Return the pieces of a line that gives the mean speed-up, and a count of each verdict."""
+    if not (known := [gain for gain in gains if gain]):
+        return []
+    verdicts = Counter(gain.verdict for gain in known)
+    return [
+        Marked(f"{statistics.geometric_mean(gain.speedup for gain in known):.2f}x", "figure"),
+        " geomean: ",
+        Marked(f"{verdicts['faster']} faster, ", "faster"),
+        Marked(f"{verdicts['tie']} tied, ", "tie"),
+        Marked(f"{verdicts['slower']} slower.", "slower"),
+    ]
 
 
-def arm_names(comparisons: Sequence[StoredComparison], *always: str) -> list[str]:
-    return list(dict.fromkeys([*always, *(arm.name for each in comparisons for arm in each.arms)]))
+def _arm_names(comparisons: Sequence[StoredComparison], *always: str) -> list[str]:
+    timed = [arm.name for comparison in comparisons for arm in comparison.arms]
+    return list(dict.fromkeys([*always, *timed]))
 
 
-def comparison_json(comparison: StoredComparison) -> dict[str, Any]:
-    return _problem(comparison) | _figures(comparison)
+def _shape_text(comparison: StoredComparison) -> str:
+    gemm = comparison.gemm
+    return f"{_torch_shape(gemm)} {gemm.details}" if gemm else show(comparison.shape)
 
 
-def _problem(comparison: StoredComparison) -> dict[str, Any]:
+def _label(comparison: StoredComparison) -> str:
+    return f"{comparison.name} {_shape_text(comparison)}".strip()
+
+
+def comparison_json(
+    comparison: StoredComparison, gemm_fields: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """Return a flat mapping. If `gemm_fields` is given, a GEMM's other fields are left out."""
     sizes = gemm_json(comparison.gemm) if comparison.gemm else comparison.shape
-    return {"name": comparison.name, **sizes, "count": comparison.count}
-
-
-def _figures(comparison: StoredComparison) -> dict[str, Any]:
-    figures: dict[str, Any] = {"status": comparison.status, "winner": comparison.winner}
-    for name in arm_names([comparison], *_ARMS):
+    if comparison.gemm and gemm_fields:
+        sizes = {name: sizes[name] for name in gemm_fields}
+    fields = {"name": comparison.name, **sizes, "count": comparison.count}
+    fields |= {"status": comparison.status, "winner": comparison.winner}
+    for name in _arm_names([comparison], "triton", "library", "raced"):
         arm, gain = comparison.arm(name), comparison.gain(name)
-        figures |= {f"{name}_us": arm and arm.us, f"{name}_spread": arm and arm.spread}
+        fields |= {f"{name}_us": arm and arm.us, f"{name}_spread": arm and arm.spread}
         if name != "library":
-            figures[f"{name}_speedup"] = gain and gain.speedup
-            figures[f"{name}_verdict"] = gain and gain.verdict
-    return figures | {
+            fields[f"{name}_speedup"] = gain and gain.speedup
+            fields[f"{name}_verdict"] = gain and gain.verdict
+    return fields | {
         "saved_us": comparison.saved_us,
         "configs": comparison.configs,
         "raced_index": comparison.solution and comparison.solution.index,
         "raced_tile": comparison.solution and tile_of(comparison.solution.name),
         "notes": comparison.notes,
-        "source": "interpreted" if _is_interpreted(comparison.setup) else "device",
+        "source": source_of(comparison.setup),
         "device": comparison.setup.device,
     }
 
 
 def csv_text(comparisons: Sequence[StoredComparison]) -> str:
-    def row_of(comparison: StoredComparison) -> dict[str, Any]:
-        problem = _problem(comparison)
-        configs, notes = "; ".join(map(show, comparison.configs)), "; ".join(comparison.notes)
-        row = {name: problem[name] for name in (_CSV_PROBLEM if comparison.gemm else problem)}
-        row |= _figures(comparison)
-        return row | {"configs": configs, "notes": notes}
+    def cell(value: object) -> object:
+        if isinstance(value, str):
+            return text_cell(value)
+        return round(value, 4) if isinstance(value, float) else value
 
-    rows = [row_of(comparison) for comparison in comparisons]
-    columns = dict.fromkeys(name for row in rows for name in row)
-    lines = [
-        csv_line(map(_cell, cells)) for cells in (columns, *(map(r.get, columns) for r in rows))
+    gemm_fields = ("M", "N", "K", "layout", "batch_count", "a_type", "bias_vector")
+    rows = [
+        comparison_json(comparison, gemm_fields)
+        | {
+            "configs": "; ".join(map(show, comparison.configs)),
+            "notes": "; ".join(comparison.notes),
+        }
+        for comparison in comparisons
     ]
-    return "".join(lines)
+    columns = View(rows=rows).columns
+    lines = [csv_line(cell(row.get(column)) for column in columns) for row in rows]
+    return csv_line(map(cell, columns)) + "".join(lines)
 
 
 def is_csv_text(text: str) -> bool:
+    """Return whether the text is a table that `compare --csv` wrote."""
     return ",count,status,winner,triton_us," in text.partition("\n")[0]
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, str):
-        return text_cell(value)
-    return round(value, 4) if isinstance(value, float) else value
+def print_demands(demands: Sequence[Demand]) -> None:
+    display_demands(demands, False)
 
 
-def shape_text(comparison: StoredComparison) -> str:
-    gemm = comparison.gemm
-    return f"{torch_shape(gemm)} {gemm.details}" if gemm else show(comparison.shape)
+def print_demands_as_json(demands: Sequence[Demand]) -> None:
+    display_demands(demands, True)
 
 
-def label(comparison: StoredComparison) -> str:
-    return f"{comparison.name} {shape_text(comparison)}".strip()
+def print_races(races: Sequence[Race]) -> None:
+    display(False, None, race_views(races))
 
 
-def outcome(comparison: StoredComparison) -> str:
-    names = [
-        comparison.setup.library if a.name == "library" else a.name for a in comparison.leaders
-    ]
-    return "tie: " * (len(names) > 1) + ", ".join(names) or comparison.status
-
-
-def savings(comparisons: Sequence[StoredComparison]) -> str | None:
-    if not (total := sum(each.default_us for each in comparisons)):
-        return None
-    saved = sum(each.saved_us for each in comparisons)
-    return f"The winners save {duration(saved)} of {duration(total)} ({saved / total:.1%})."
-
-
-def by_setup(comparisons: Sequence[StoredComparison]) -> dict[Setup, list[StoredComparison]]:
-    setups = dict.fromkeys(each.setup for each in comparisons)
-    return {setup: [each for each in comparisons if each.setup == setup] for setup in setups}
-
-
-def provenance(setup: Setup) -> str:
-    if _is_interpreted(setup):
-        return "INTERPRETED on the CPU; the times say nothing of a GPU"
-    return f"{setup.device} ({setup.arch}, {setup.cu_count} CUs)"
+def print_placements(placements: Sequence[Placement]) -> None:
+    display(False, None, placement_view(placements))
 
 
 def print_comparisons(comparisons: Sequence[StoredComparison]) -> None:
-    for setup, own in by_setup(comparisons).items():
-        say(provenance(setup))
-        _print_table(own, setup.library)
-
-
-def _print_table(comparisons: Sequence[StoredComparison], library: str) -> None:
-    def time(comparison: StoredComparison, name: str) -> str | None:
-        arm = comparison.arm(name)
-        return f"{duration(arm.us)} ({arm.spread:.1%})" if arm else None
-
-    arms = arm_names(comparisons, "triton", "library")
-    times = [f">{library if name == 'library' else name} (spread)" for name in arms]
-    print_table(
-        [
-            "torch M x N x K" if comparisons[0].gemm else "shape",
-            ">calls",
-            *times,
-            "triton vs default",
-            "winner",
-            ">saved",
-        ],
-        (
-            (
-                *(label(each), f"{each.count:,}", *(time(each, name) for name in arms)),
-                *(each.gain("triton"), outcome(each), duration(each.saved_us or None)),
-            )
-            for each in comparisons
-        ),
-    )
-    if saved := savings(comparisons):
-        say(saved)
-    say()
-    for each in comparisons:
-        winners = [f"triton {show(config)}" for config in each.configs]
-        if each.solution:
-            winners.append(f"raced {each.solution.index} {tile_of(each.solution.name) or ''}")
-        for line in [*winners, *each.notes]:
-            say(f"{label(each)}: {line}")
+    display(False, None, comparison_views(comparisons))

@@ -1,4 +1,4 @@
-"""The `autotune` command."""
+"""The entry point: it finds the command, and turns an error into one line and an exit status."""
 
 import io
 import sys
@@ -37,10 +37,10 @@ COMMANDS = {
 
 
 def build_app(wanted: str) -> typer.Typer:
-    """With only the wanted command, if it is one: loading them all would slow each down."""
+    """Load only the wanted command, to start quickly. If it is unknown, load all, for the help."""
     app = typer.Typer(
         help="Find the fastest correct config of a Triton or Gluon kernel.",
-        callback=lambda: None,  # Or a lone command would not need its name.
+        callback=lambda: None,  # Without one, typer runs a lone command without its name.
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -56,6 +56,7 @@ def build_app(wanted: str) -> typer.Typer:
 
 
 def main() -> NoReturn:
+    """Exit with status 1 if the work failed, and 2 if the input was bad."""
     warnings.showwarning = lambda message, *details, **more: progress(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be plain ASCII.

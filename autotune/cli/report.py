@@ -1,140 +1,243 @@
-"""The stored results that a page shows. One that cannot be shown costs only a warning.
+"""`autotune report`: what the store holds, as one HTML page with no script and nothing to fetch.
 
-The report: one HTML page, with no script and nothing to fetch. All text in it is escaped.
+The page shows the same views as the commands that stored the results, and then each search in
+detail. page.html renders both, and escapes all text.
 """
 
 import math
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 import jinja2
 import typer
-from jinja2 import UndefinedError
 
 from autotune import settings
 from autotune.amd.race import Race
-from autotune.cli import arguments
-from autotune.cli import editing_views as diffs
-from autotune.cli import editing_views as explanations
-from autotune.cli import editing_views as labels
-from autotune.cli import editing_views as rechecks
-from autotune.cli import gemm_views as comparisons
-from autotune.cli import gemm_views as gemms
-from autotune.cli import model as tuned_files
-from autotune.cli import tuning_views as findings
-from autotune.cli.arguments import Destination, KernelName, select
-from autotune.cli.tuning_views import provenance
+from autotune.cli import arguments, model
+from autotune.cli.arguments import Destination, KernelName, each
+from autotune.cli.gemm_views import comparison_view, race_views, tally
+from autotune.cli.tuning_views import diff_view, explanation_views, recheck_view
+from autotune.cli.view import Marked, Time, View, display, grouped, provenance
 from autotune.errors import InputError, warn
-from autotune.jobs.results import Explanation, Rechecked, ShapeDiff
+from autotune.jobs.results import Diff, Explanation, Rechecked, ShapeDiff
 from autotune.ops.comparison import StoredComparison
 from autotune.search.verdict import Gain
 from autotune.servers.output import FileResult
 from autotune.space.keys import is_number
 from autotune.space.values import changes, show
 from autotune.store.codec import DAMAGE
-from autotune.store.records import Record, Result, knobs_of, now
-from autotune.terminal import duration, print_json, printable, say
+from autotune.store.records import Measurement, Record, knobs_of, now
+from autotune.store.store import Item, Stored
+from autotune.terminal import duration, printable
 
-WIDEST_RATIO = 1.5
+_KINDS: dict[str, type[Stored]] = {
+    "searches": Record,
+    "comparisons": StoredComparison,
+    "races": Race,
+    "files": FileResult,
+    "diffs": ShapeDiff,
+    "explanations": Explanation,
+    "rechecks": Rechecked,
+}
+_ALWAYS_COUNTED = ("searches", "comparisons", "races")
+_WIDEST_RATIO = 1.5
 """A bar is full at this speed-up, or at its inverse."""
 
 
+def report(
+    kernel: KernelName = None,
+    shape: arguments.Key = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The page. By default, report.html.")
+    ] = None,
+    json: arguments.Json = False,
+) -> None:
+    """Write the stored searches, comparisons, races and other results as one HTML page."""
+    destination = Destination(output or Path("report.html"), _is_page, is_default=output is None)
+    stored = {path: found for kind in _KINDS.values() for path, found in each(kind, kernel, shape)}
+    results = list(stored.values())
+    try:
+        page = _page(results)
+    except (*DAMAGE, jinja2.UndefinedError):
+        results = [result for path, result in stored.items() if _can_show(path, result)]
+        page = _page(results)
+    finished = [result for result in results if not isinstance(result, Record) or result.results]
+    if not finished:
+        raise InputError(f"nothing to report in {settings.cache_dir()}; run tune, compare or race")
+    written = destination.write(page)
+    counts = {name: len(_of_kind(kind, finished)) for name, kind in _KINDS.items()}
+    counts = {name: count for name, count in counts.items() if count or name in _ALWAYS_COUNTED}
+    listed = ", ".join(f"{name} {count}" for name, count in counts.items() if count)
+    display(json, {"page": str(written), **counts}, View(summary=f"Wrote {written}: {listed}"))
+
+
+def _is_page(text: str) -> bool:
+    return "\n<title>autotune report</title>\n" in text[:1000]
+
+
+def _can_show(path: Path, result: Stored) -> bool:
+    """Render one result alone, and warn if it holds a value that no measurement could give."""
+    try:
+        _page([result])
+    except (*DAMAGE, jinja2.UndefinedError) as error:
+        warn(f"cannot show {path}: it is damaged ({error}); the file is kept")
+        return False
+    return True
+
+
+def _of_kind(kind: type[Item], results: Collection[Stored]) -> list[Item]:
+    return [result for result in results if isinstance(result, kind)]
+
+
 @dataclass(frozen=True)
-class SearchView:
+class _Search:
+    """A record that has a winner, as page.html shows it."""
+
     record: Record
     name: str
 
     @property
-    def anchor(self) -> str:
-        return f"s{self.record.problem.id}"
-
-    @property
-    def result(self) -> Result:
-        return self.record.results[0]
-
-    @property
     def sizes(self) -> str:
-        key = self.record.problem.key
-        return show({name: self.result.sizes.get(name, key[name]) for name in key})
+        """The key, with the sizes that were timed in place of their buckets."""
+        timed, key = self.record.results[0].sizes, self.record.problem.key
+        return show({name: timed.get(name, key[name]) for name in key})
 
 
-@dataclass(frozen=True)
-class Row:
-    """One row of a table against the library. Times come with their spreads."""
-
-    name: str
-    shape: str
-    anchor: str | None
-    times: dict[str, tuple[float, float | None]]
-    gain: Gain | None
-    outcome: str
-    calls: int | None = None
-    notes: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    library: str
-    rows: list[Row]
-    savings: str | None = None
-
-    @property
-    def arms(self) -> list[str]:
-        return list(dict.fromkeys(arm for row in self.rows for arm in row.times))
-
-    @property
-    def verdicts(self) -> Counter[str]:
-        return Counter(row.gain.verdict for row in self.rows if row.gain)
-
-    @property
-    def geomean(self) -> float | None:
-        speedups = [row.gain.speedup for row in self.rows if row.gain]
-        return statistics.geometric_mean(speedups) if speedups else None
-
-
-def render(
-    records: Sequence[Record],
-    compared: Sequence[StoredComparison],
-    races: Sequence[Race],
-    files: Sequence[FileResult] = (),
-    diffed: Sequence[ShapeDiff] = (),
-    explained: Sequence[Explanation] = (),
-    rechecked: Sequence[Rechecked] = (),
-) -> str:
-    finished = sorted((record for record in records if record.results), key=_natural_order)
-    names = {problem: comparison.name for comparison in compared for problem in comparison.problems}
-    searches = [SearchView(r, names.get(r.problem.id) or r.results[0].name or "") for r in finished]
+def _page(results: Collection[Stored]) -> str:
+    records, comparisons = _of_kind(Record, results), _of_kind(StoredComparison, results)
+    records.sort(key=lambda record: (record.kernel, _numbers(record.problem.key.values())))
+    names = {problem: compared.name for compared in comparisons for problem in compared.problems}
+    searches = [
+        _Search(record, names.get(record.problem.id) or record.results[0].name or "")
+        for record in records
+        if record.results
+    ]
+    uncompared = [search for search in searches if search.record.problem.id not in names]
     return _template().render(
-        sections=[*_compared(compared, searches), *_tuned(searches, compared)],
-        searches=searches,
-        unfinished=len(records) - len(finished),
-        races=races,
-        files=files,
-        tuned_files=tuned_files,
-        diff_groups=diffs.group_diffs(diffed),
-        explained=explained,
-        recheck_groups=rechecks.latest(rechecked),
-        diffs=diffs,
-        explanations=explanations,
-        rechecks=rechecks,
-        labels=labels,
-        settings=Counter(map(_setting, searches)),
         date=now()[:10],
-        findings=findings,
-        knobs_of=knobs_of,
-        gemms=gemms,
-        changes=changes,
+        views=[
+            *_editing_views(results),
+            *map(_file_view, _of_kind(FileResult, results)),
+            *_comparison_views(comparisons),
+            *_library_views(uncompared),
+            *race_views(_of_kind(Race, results)),
+        ],
+        searches=searches,
+        search_ids={search.record.problem.id for search in searches},
+        unfinished=len(records) - len(searches),
+        environment=_environment_view(searches),
     )
 
 
-def is_page(text: str) -> bool:
-    return "\n<title>autotune report</title>\n" in text[:1000]
+def _numbers(values: Collection[object]) -> list[float]:
+    return [value for value in values if is_number(value)]
+
+
+def _editing_views(results: Collection[Stored]) -> Iterator[View]:
+    """Yield the diffs, rechecks and explanations. The results of one run share their date."""
+
+    def dated(view: View, date: str) -> View:
+        return replace(view, where=f"{view.where}, {date[:10]}") if view.where else view
+
+    runs = grouped(_of_kind(ShapeDiff, results), lambda shape: shape.date)
+    for shapes in sorted(runs, key=lambda shapes: shapes[0].date, reverse=True):
+        yield dated(diff_view(Diff(shapes)), shapes[0].date)
+    rechecked = _of_kind(Rechecked, results)
+    for winners in grouped(
+        rechecked, lambda found: (found.workload, found.table, provenance(found))
+    ):
+        # Earlier runs may have checked winners that the table no longer holds.
+        latest = max(winner.date for winner in winners)
+        yield dated(recheck_view([winner for winner in winners if winner.date == latest]), latest)
+    for explanation in _of_kind(Explanation, results):
+        yield from (dated(view, explanation.date) for view in explanation_views([explanation]))
+
+
+def _file_view(result: FileResult) -> View:
+    view, install = file_view(result), f"For the server to read it: {result.install}"
+    return replace(view, notes=[*view.notes, install]) if result.is_written else view
+
+
+def _comparison_views(comparisons: Sequence[StoredComparison]) -> Iterator[View]:
+    def by_batch_then_name(comparison: StoredComparison) -> tuple[list[float], str, list[float]]:
+        sizes = _numbers(comparison.sizes.values())
+        return sizes[:1], comparison.name, sizes
+
+    ordered = sorted(comparisons, key=by_batch_then_name)
+    return map(comparison_view, grouped(ordered, lambda comparison: comparison.setup))
+
+
+def _library_views(searches: Sequence[_Search]) -> Iterator[View]:
+    """Yield a table for each kernel and GPU, of the winners that `tune` timed beside a library."""
+
+    def where(search: _Search) -> str:
+        return f"{search.record.kernel}, {provenance(search.record.problem)}"
+
+    for group in grouped(searches, where):
+        rows, gains = [], []
+        for search in group:
+            result = search.record.results[0]
+            if gain := result.library:
+                gains.append(gain)
+                rows.append(
+                    {
+                        "name": search.name,
+                        "shape": Marked(search.sizes, "shape", search.record.problem.id),
+                        ">triton": Time(result.us, result.spread),
+                        ">library": Time(gain.baseline_us, gain.baseline_spread),
+                        "speed-up": gain,
+                        "winner": {"faster": "triton", "slower": "library"}.get(
+                            gain.verdict, "tie"
+                        ),
+                    }
+                )
+        if rows:
+            title = "Triton against the library"
+            yield View(title=title, where=where(group[0]), rows=rows, summary=tally(gains))
+
+
+def _environment_view(searches: Sequence[_Search]) -> View:
+    environments = Counter[tuple[str, str, str]]()
+    for search in searches:
+        problem, software = search.record.problem, search.record.results[0].software or {}
+        versions = ", ".join(f"{name} {version}" for name, version in software.items())
+        environments[provenance(problem), versions, problem.timer] += 1
+    rows = [
+        {">searches": count, "device": device, "software": versions, "timer": timer}
+        for (device, versions, timer), count in environments.items()
+    ]
+    return View(title="Environment", rows=rows)
+
+
+_CAUSES = {
+    "duplicate": "the same code as another",
+    "too_large": "too large for the GPU",
+    "compile_error": "did not compile",
+    "launch_error": "did not launch",
+    "aborted": "crashed",
+    "timeout": "ran out of time",
+    "wrong": "gave a wrong result",
+    "pruned": "ruled out",
+}
+
+
+def dropped_configs(record: Record) -> list[tuple[int, str, Measurement]]:
+    """Return a count, a cause and an example for each way that configs failed, commonest first."""
+
+    def without_numbers(dropped: Measurement) -> tuple[str, str]:
+        wording = "" if dropped.same_as else re.sub(r"-?\d[\d,.]*|nan", "", dropped.reason)
+        return dropped.status, wording
+
+    failures = [tried for tried in record.measurements if tried.status != "ok"]
+    groups = sorted(grouped(failures, without_numbers), key=len, reverse=True)
+    return [
+        (len(group), _CAUSES.get(group[0].status, group[0].status), group[0]) for group in groups
+    ]
 
 
 @cache
@@ -147,147 +250,41 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"duration": duration, "show": show, "position": _bar_position}
+    for function in (changes, knobs_of, dropped_configs, _columns_with_gains):
+        environment.globals[function.__name__.lstrip("_")] = function
+    for convert in (duration, show, _heading, _marked, _position):
+        environment.filters[convert.__name__.lstrip("_")] = convert
+    environment.tests["time"] = lambda cell: isinstance(cell, Time)
     return environment.get_template("page.html")
 
 
-def _natural_order(record: Record) -> tuple[str, list[float]]:
-    return record.problem.kernel, [v for v in record.problem.key.values() if is_number(v)]
+def _columns_with_gains(view: View) -> set[str]:
+    return {column for row in view.rows for column, cell in row.items() if _marked(cell).gain}
 
 
-def _comparison_order(comparison: StoredComparison) -> tuple[list[float], str, list[float]]:
-    sizes = [*filter(is_number, comparison.sizes.values())]
-    return sizes[:1], comparison.name, sizes
+def _heading(column: str) -> str:
+    """Capitalise a column's name, unless its first word has capitals of its own, as cuBLAS has."""
+    name = column.lstrip(">")
+    return name[:1].upper() + name[1:] if name.partition(" ")[0].islower() else name
 
 
-def _bar_position(speedup: float) -> float:
-    """Where a speed-up lies on a bar from 0 to 100, with a tie at 50."""
-    return round(50 + 50 * max(-1, min(1, math.log(speedup, WIDEST_RATIO))), 1)
+def _marked(cell: object) -> Marked:
+    """Give every kind of cell the one form that the template draws."""
+    if isinstance(cell, Gain):
+        return Marked(f"{cell.speedup:.2f}x", gain=cell)
+    return cell if isinstance(cell, Marked) else Marked("-" if cell is None else str(cell))
 
 
-def _setting(search: SearchView) -> tuple[str, str, str]:
-    problem, software = search.record.problem, search.result.software or {}
-    versions = ", ".join(f"{name} {version}" for name, version in software.items())
-    return provenance(problem), versions, problem.timer
+def _position(speedup: float) -> float:
+    """Return where a speed-up lies on a bar from 0 to 100, with a tie at 50."""
+    return round(50 + 50 * max(-1, min(1, math.log(speedup, _WIDEST_RATIO))), 1)
 
 
-def _compared(
-    compared: Sequence[StoredComparison], searches: Sequence[SearchView]
-) -> list[Section]:
-    anchors = {search.record.problem.id: search.anchor for search in searches}
-
-    def row(comparison: StoredComparison) -> Row:
-        return Row(
-            comparison.name,
-            comparisons.shape_text(comparison),
-            next(filter(None, map(anchors.get, comparison.problems)), None),
-            {arm.name: (arm.us, arm.spread) for arm in comparison.arms},
-            comparison.gain("triton"),
-            comparisons.outcome(comparison),
-            comparison.count,
-            comparison.remarks,
-        )
-
-    ordered = sorted(compared, key=_comparison_order)
-    return [
-        Section(
-            f"{setup.kernel}: {comparisons.provenance(setup)}",
-            setup.library,
-            [*map(row, own)],
-            comparisons.savings(own),
-        )
-        for setup, own in comparisons.by_setup(ordered).items()
-    ]
-
-
-def _tuned(searches: Sequence[SearchView], compared: Sequence[StoredComparison]) -> list[Section]:
-    """What `tune` timed beside a library, unless `compare` has timed it too."""
-    shown = {problem for comparison in compared for problem in comparison.problems}
-    rows: defaultdict[str, list[Row]] = defaultdict(list)
-    for search in searches:
-        problem, result = search.record.problem, search.result
-        if (gain := result.library) and problem.id not in shown:
-            times = {
-                "triton": (result.us, result.spread),
-                "library": (gain.baseline_us, gain.baseline_spread),
-            }
-            winner = {"faster": "triton", "slower": "library"}.get(gain.verdict, "tie")
-            row = Row(search.name, search.sizes, search.anchor, times, gain, winner)
-            rows[f"{problem.kernel}: {provenance(problem)}"].append(row)
-    return [Section(title, "library", own) for title, own in rows.items()]
-
-
-_FAULTS = (*DAMAGE, UndefinedError)
-
-
-@dataclass
-class Contents:
-    records: dict[Path, Record] = field(default_factory=dict)
-    comparisons: dict[Path, StoredComparison] = field(default_factory=dict)
-    races: dict[Path, Race] = field(default_factory=dict)
-    files: dict[Path, FileResult] = field(default_factory=dict)
-    diffs: dict[Path, ShapeDiff] = field(default_factory=dict)
-    explanations: dict[Path, Explanation] = field(default_factory=dict)
-    rechecks: dict[Path, Rechecked] = field(default_factory=dict)
-
-    def render(self) -> str:
-        """The page. Results that are left out of it are also taken out of these contents."""
-        try:
-            return self._page()
-        except _FAULTS:
-            self._drop_damaged()
-            return self._page()
-
-    def _page(self) -> str:
-        return render(
-            [*self.records.values()],
-            [*self.comparisons.values()],
-            [*self.races.values()],
-            [*self.files.values()],
-            [*self.diffs.values()],
-            [*self.explanations.values()],
-            [*self.rechecks.values()],
-        )
-
-    def _drop_damaged(self) -> None:
-        for kind in fields(self):
-            results = getattr(self, kind.name)
-            for path, result in list(results.items()):
-                try:
-                    Contents(**{kind.name: {path: result}})._page()
-                except _FAULTS as error:
-                    warn(f"cannot show {path}: it is damaged ({error}); the file is kept")
-                    del results[path]
-
-
-def report(
-    kernel: KernelName = None,
-    shape: arguments.Key = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The page. By default, report.html.")
-    ] = None,
-    json: arguments.Json = False,
-) -> None:
-    """Write the stored searches, comparisons, races and other results as one HTML page."""
-    destination = Destination(output or Path("report.html"), is_page, is_default=output is None)
-    contents = Contents(
-        records=select(Record, kernel, shape),
-        comparisons=select(StoredComparison, kernel, shape),
-        races=select(Race, kernel, shape),
-        files=select(FileResult, kernel, shape),
-        diffs=select(ShapeDiff, kernel, shape),
-        explanations=select(Explanation, kernel, shape),
-        rechecks=select(Rechecked, kernel, shape),
+def file_view(result: FileResult) -> View:
+    columns = [">M", ">time", "cold cache", "warm cache", "worst in its range", "entry", "config"]
+    return View(
+        title=f"{result.kernel} against {model.incumbent(result)}",
+        where=provenance(result),
+        rows=[dict(zip(columns, model._row(entry), strict=True)) for entry in result.entries],
+        summary=model.summary(result),
     )
-    page = contents.render()
-    counts = {"searches": sum(bool(record.results) for record in contents.records.values())}
-    counts |= {"comparisons": len(contents.comparisons), "races": len(contents.races)}
-    for kind in ("files", "diffs", "explanations", "rechecks"):
-        counts |= {kind: len(found)} if (found := getattr(contents, kind)) else {}
-    if not any(counts.values()):
-        raise InputError(f"nothing to report in {settings.cache_dir()}; run tune, compare or race")
-    written = destination.write(page)
-    if json:
-        print_json({"page": str(written), **counts})
-    else:
-        say(f"Wrote {written}: " + ", ".join(f"{what} {n}" for what, n in counts.items() if n))

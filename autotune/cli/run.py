@@ -1,3 +1,5 @@
+"""The commands that run a user's program: `run` tunes it, and `verify` shows what it used."""
+
 import os
 import signal
 import tempfile
@@ -6,20 +8,20 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec import to_builtins
 
 from autotune import settings
 from autotune.amd.deploy import Engagement, capture, engagements, exported_files
 from autotune.cli import arguments
-from autotune.cli.gemm_views import engagement_json, print_engagements
+from autotune.cli.gemm_views import engagement_json, engagement_view
 from autotune.cli.model import print_reads
-from autotune.cli.tuning_views import print_uses, use_json
+from autotune.cli.view import View, display
 from autotune.errors import InputError, TuningError
 from autotune.programs import PATCH, run_workload, startup_variables
 from autotune.servers.output import Read, reads_watched
 from autotune.settings import USAGE_LOG
 from autotune.space.values import show
 from autotune.store.misses import Use, read_uses
-from autotune.terminal import print_json
 
 
 def run(
@@ -27,8 +29,8 @@ def run(
     json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Run a program unedited, and tune its `triton.autotune` kernels in Triton's place."""
-    for read in settings.CHECKED:
-        read()
+    for read_setting in settings.CHECKED:  # A bad value is refused before the program starts.
+        read_setting()
     variables = startup_variables(os.environ, PATCH, "json" if json else "text")
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -51,53 +53,87 @@ def verify(
     json: arguments.Json = False,
 ) -> None:
     """Run a workload, and show whether it uses the tuned configs, solutions and files."""
-    files, rows, environment = exported_files(exported or [], command), [], dict(os.environ)
+    files, environment = exported_files(exported or [], command), dict(os.environ)
+    gemms: list[Engagement] = []
     with tempfile.NamedTemporaryFile(prefix="autotune-") as log, reads_watched(environment) as seen:
         environment[USAGE_LOG] = log.name
         if files:
             captured = capture(command, environment)
-            status, rows = captured.status, list(engagements(files, captured.demands))
+            status, gemms = captured.status, list(engagements(files, captured.demands))
         else:
             status = run_workload(command, environment)
         uses, reads = read_uses(Path(log.name)), seen()
-    is_used = any(use.is_tuned for use in uses) or any(row.status == "engaged" for row in rows)
-    if is_used and not any(each.opened for each in reads):
-        reads = []  # The files are another workload's.
-    if json:
-        print_json([*map(use_json, uses), *map(engagement_json, rows), *reads])
-    else:
-        if uses:
-            print_uses(uses)
-        print_engagements(rows)
+    used_a_winner = any(use.is_tuned for use in uses)
+    used_a_winner |= any(gemm.status == "engaged" for gemm in gemms)
+    if used_a_winner and not any(read.opened for read in reads):
+        reads = []  # The server's files were written for another workload.
+
+    lookups = [{**to_builtins(use), "hit": use.lookup == "hit"} for use in uses]
+    views = [_lookups_view(uses), engagement_view(gemms)]
+    display(json, [*lookups, *map(engagement_json, gemms), *reads], views)
+    if not json:
         print_reads(reads)
+
     if status:
         raise TuningError(f"the workload failed with exit status {status}")
-    if fail_on_miss and (missed := [use for use in uses if use.lookup != "hit"]):
+    if fail_on_miss:
+        _require_hits(uses)
+    _require_files_used(gemms, reads)
+    if not (reads or used_a_winner):
+        cause = (
+            "every key missed" if uses else "it called no kernel that has configs to choose from"
+        )
+        no_gemm = ", and no exported GEMM" if gemms else ""
+        raise TuningError(f"the workload used no tuned config: {cause}{no_gemm}")
+
+
+def _require_hits(uses: Sequence[Use]) -> None:
+    if missed := [use for use in uses if use.lookup != "hit"]:
         first, reason = missed[0], missed[0].reason or "it was left to Triton's tuner"
         raise TuningError(
             f"{len(missed)} of {len(uses)} lookups missed; the first, "
             f"{first.kernel} {show(first.key)}, because {reason}"
         )
-    if fault := _fault(uses, rows, reads):
-        raise TuningError(fault)
 
 
-def _fault(uses: Sequence[Use], rows: Sequence[Engagement], reads: Sequence[Read]) -> str | None:
-    if missed := [each for each in reads if each.status != "read"]:
-        return (
-            f"the server did not read {len(missed)} of {len(reads)} files; unless it runs another "
-            f"backend, it needs: {missed[0].install}"
+def _require_files_used(gemms: Sequence[Engagement], reads: Sequence[Read]) -> None:
+    if unread := [read for read in reads if read.status != "read"]:
+        raise TuningError(
+            f"the server did not read {len(unread)} of {len(reads)} files; unless it runs another "
+            f"backend, it needs: {unread[0].install}"
         )
-    statuses = [row.status for row in rows]
-    if "ignored" in statuses:
-        return (
-            f"{statuses.count('ignored')} GEMM(s) did not run the solution in "
-            f"{rows[statuses.index('ignored')].file}: the workload may not be told of the file, "
-            "may load another build of hipBLASLt, or may call it by a path that skips the file"
+    if ignored := [gemm for gemm in gemms if gemm.status == "ignored"]:
+        raise TuningError(
+            f"{len(ignored)} GEMM(s) did not run the solution in {ignored[0].file}: the workload "
+            "may not be told of the file, may load another build of hipBLASLt, or may call it by "
+            "a path that skips the file"
         )
-    if "not logged" in statuses:
-        return "this hipBLASLt does not log which solution ran; that came with ROCm 6.4"
-    if reads or "engaged" in statuses or any(use.is_tuned for use in uses):
-        return None
-    cause = "every key missed" if uses else "it called no kernel that has configs to choose from"
-    return f"the workload used no tuned config: {cause}" + ", and no exported GEMM" * bool(rows)
+    if any(gemm.status == "not logged" for gemm in gemms):
+        raise TuningError("this hipBLASLt does not log which solution ran; that came with ROCm 6.4")
+
+
+_LOOKUPS = {
+    "hit": "hit",
+    "raced": "missed, then tuned",
+    "predicted": "MISSED, used a predicted config",
+    "nearest": "MISSED, used the nearest winner",
+    "untuned": "MISSED, ran untuned",
+    "triton": "left to Triton's tuner",
+}
+
+
+def _lookups_view(uses: Sequence[Use]) -> View:
+    rows = [
+        {
+            "kernel": use.kernel,
+            "key": show(use.key),
+            "device": use.device,
+            "lookup": _LOOKUPS[use.lookup],
+            "config": show(use.config),
+        }
+        for use in sorted(uses, key=lambda use: use.kernel)
+    ]
+    misses = [
+        f"{use.kernel} {show(use.key)} missed because {use.reason}" for use in uses if use.reason
+    ]
+    return View(rows=rows, notes=list(dict.fromkeys(misses)))

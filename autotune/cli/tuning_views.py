@@ -1,105 +1,74 @@
-"""What a search did on a recorded landscape.
+"""The views and the JSON of what commands find out about a Triton kernel.
 
-What a probe found.
-
-Tuning results, fresh or stored.
-
-Why a search dropped configs.
+In order, these are the results of `tune`, `probe`, `replay`, `diff`, `explain` and `recheck`.
 """
 
 import math
 import re
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import to_builtins
 
+from autotune.cli.view import (
+    COMPILED_ONLY,
+    REPLAY,
+    Marked,
+    Row,
+    View,
+    display,
+    json_fields,
+    markdown,
+    provenance,
+)
+from autotune.cli.view import source_of as source_of
 from autotune.inputs.shape import Shape
+from autotune.jobs.results import Diff, Explanation, Margin, Rechecked, ShapeDiff
 from autotune.search.replay import Replay
-from autotune.space.values import changes, encode, show
-from autotune.store.misses import Use
-from autotune.store.records import Measurement, Problem, Record, Result
+from autotune.space.values import Data, changes, encode, show
 from autotune.targets import peak_rates
-from autotune.terminal import duration, print_table, say
+from autotune.terminal import duration
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These load torch and Triton.
     from autotune.jobs.tune import TunedShape
     from autotune.tuning.probe import Probe
 
-
-STATUSES = {
-    "duplicate": "the same code as another",
-    "too_large": "too large for the GPU",
-    "compile_error": "did not compile",
-    "launch_error": "did not launch",
-    "aborted": "crashed",
-    "timeout": "ran out of time",
-    "wrong": "gave a wrong result",
-    "pruned": "ruled out",
-}
-
-
-@dataclass(frozen=True)
-class Drop:
-    cause: str
-    count: int
-    example: Measurement
-
-
-def drops_of(record: Record) -> list[Drop]:
-    """The configs that have no time, grouped by reasons that differ only in their numbers."""
-    groups: defaultdict[tuple[str, str], list[Measurement]] = defaultdict(list)
-    for each in record.measurements:
-        if each.status != "ok":
-            wording = "" if each.same_as else re.sub(r"-?\d[\d,.]*|nan", "", each.reason)
-            groups[each.status, wording].append(each)
-    drops = [Drop(STATUSES.get(s, s), len(group), group[0]) for (s, _), group in groups.items()]
-    return sorted(drops, key=lambda drop: -drop.count)
-
-
 COMPUTE_BOUND = 100
-"""Operations per byte above which a rate is given in TFLOPS rather than GB/s."""
+"""The operations per byte above which a rate is shown in TFLOPS rather than GB/s."""
 
 
-_INTERNAL = ("space", "specialisation", "kernels", "shape")
-
-
-def source_of(problem: Problem) -> str:
-    return "interpreted" if problem.is_interpreted else "device"
-
-
-def provenance(problem: Problem) -> str:
-    if source_of(problem) == "interpreted":
-        return f"INTERPRETED by Triton {problem.triton} on the CPU; the times say nothing of a GPU"
-    compiler = f"Triton {problem.triton}" + f" with {show(problem.switches or {})}" * bool(
-        problem.switches
-    )
-    return f"{problem.device} ({problem.arch}, {problem.cu_count} CUs), {compiler}"
-
-
-def _rates(tuned: "TunedShape") -> dict[str, float | None]:
-    """One beyond the peak is left out: it counts work that was not done, as for idle experts."""
-    problem, work, us = tuned.problem, tuned.work, tuned.result.us or math.inf
-    rates = {"tflops": work.flops / us / 1e6, "gbps": work.bytes / us / 1e3}
-    peaks = peak_rates(problem.arch, problem.device, work.operand_bits)
-    return {
-        name: rate if source_of(problem) == "device" and 0 < rate <= peak else None
-        for (name, rate), peak in zip(rates.items(), peaks, strict=True)
-    }
-
-
-def _rate(tuned: "TunedShape") -> str | None:
-    rates = _rates(tuned)
-    if rates["tflops"] and tuned.work.flops > COMPUTE_BOUND * tuned.work.bytes:
-        return f"{rates['tflops']:.1f} TFLOPS"
-    return f"{rates['gbps']:.0f} GB/s" if rates["gbps"] else None
+def tuned_views(shapes: Sequence["TunedShape"]) -> Iterator[View]:
+    """Yield a table of the winners' times, and then one of their configs."""
+    has_several_kernels = len({tuned.problem.kernel for tuned in shapes}) > 1
+    against = min((tuned.result.against for tuned in shapes), default="start")
+    times: list[Row] = []
+    winners: list[Row] = []
+    notes = []
+    for tuned in shapes:
+        result, library = tuned.result, tuned.result.library
+        label = f"{tuned.problem.kernel} {tuned.shape}" if has_several_kernels else str(tuned.shape)
+        gain = result.gain if result.against == against else f"{result.gain} (vs {result.against})"
+        times.append(
+            {
+                "shape": label,
+                ">time": duration(result.us),
+                ">spread": f"{result.spread:.1%}",
+                ">rate": _rate_text(tuned),
+                f"vs {against}": gain if result.gain else "start fails",
+                ">library": library and duration(library.baseline_us),
+                "vs library": library,
+                ">tuned in": f"{result.seconds:.1f} s" if tuned.is_fresh else "stored",
+            }
+        )
+        winners.append({"shape": label, "winner": show(result.config)})
+        notes += [f"{label}: {remark}" for remark in result.remarks]
+    yield View(where=provenance(*(tuned.problem for tuned in shapes)), rows=times)
+    yield View(rows=winners, notes=notes)
 
 
 def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
-    result = {k: v for k, v in to_builtins(tuned.result).items() if k not in _INTERNAL}
     return {
         "kernel": tuned.problem.kernel,
         "shape": tuned.shape.sizes,
@@ -109,161 +78,96 @@ def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
         "triton": tuned.problem.triton,
         "raced": tuned.is_fresh,
         **_rates(tuned),
-        **result,
+        **json_fields(tuned.result, but=("space", "specialisation", "kernels", "shape")),
         "name": tuned.shape.name,
     }
 
 
-def print_tuned(tuned: Sequence["TunedShape"]) -> None:
-    several = len({each.problem.kernel for each in tuned}) > 1
-
-    def label(each: "TunedShape") -> str:
-        return f"{each.problem.kernel} " * several + str(each.shape)
-
-    heading = min((each.result.against for each in tuned), default="start")
-
-    def gain(result: Result) -> str:
-        other = f" (vs {result.against})" * (result.against != heading)
-        return f"{result.gain}{other}" if result.gain else "start fails"
-
-    for line in dict.fromkeys(provenance(each.problem) for each in tuned):
-        say(line)
-    print_table(
-        [
-            "shape",
-            ">time",
-            ">spread",
-            ">rate",
-            f"vs {heading}",
-            ">library",
-            "vs library",
-            ">tuned in",
-        ],
-        (
-            (
-                label(each),
-                duration(each.result.us),
-                f"{each.result.spread:.1%}",
-                _rate(each),
-                gain(each.result),
-                duration(each.result.library.baseline_us if each.result.library else None),
-                each.result.library,
-                f"{each.result.seconds:.1f} s" if each.is_fresh else "stored",
-            )
-            for each in tuned
-        ),
-    )
-    say()
-    print_table(["shape", "winner"], ((label(each), show(each.result.config)) for each in tuned))
-    for each in tuned:
-        for note in each.result.remarks:
-            say(f"{label(each)}: {note}")
-
-
-def record_json(record: Record) -> dict[str, Any]:
-    return {"source": source_of(record.problem), **to_builtins(record)}
-
-
-def summary_json(record: Record) -> dict[str, Any]:
-    result = record.results[0] if record.results else None
+def _rates(tuned: "TunedShape") -> dict[str, float | None]:
+    """Leave out a rate above the GPU's peak: it counts work that was skipped, as idle experts'."""
+    problem, work, us = tuned.problem, tuned.work, tuned.result.us or math.inf
+    rates = {"tflops": work.flops / us / 1e6, "gbps": work.bytes / us / 1e3}
+    peaks = peak_rates(problem.arch, problem.device, work.operand_bits)
     return {
-        "source": source_of(record.problem),
-        **to_builtins(record.problem),
-        "version": record.problem.version,
-        "date": result and result.date,
-        "is_shortlist": bool(result and result.is_shortlist),
-        "config": result and result.config,
-        "us": result and result.us,
-        "measurements": len(record.measurements),
+        name: rate if source_of(problem) == "device" and 0 < rate <= peak else None
+        for (name, rate), peak in zip(rates.items(), peaks, strict=True)
     }
 
 
-def print_summaries(summaries: Sequence[dict[str, Any]]) -> None:
-    print_table(
-        ["kernel", "version", "key", "device", "triton", "tuned (UTC)", ">time", "winner"],
-        (
-            (
-                summary["kernel"],
-                summary["version"],
-                show(summary["key"]),
-                summary["device"],
-                summary["triton"],
-                summary["date"] and summary["date"][:16].replace("T", " "),
-                duration(summary["us"]),
-                "unfinished"
-                if summary["config"] is None
-                else show(summary["config"]) + " (of a shortlist)" * summary["is_shortlist"],
-            )
-            for summary in _by_version(summaries)
-        ),
+def _rate_text(tuned: "TunedShape") -> str | None:
+    rates = _rates(tuned)
+    if rates["tflops"] and tuned.work.flops > COMPUTE_BOUND * tuned.work.bytes:
+        return f"{rates['tflops']:.1f} TFLOPS"
+    return f"{rates['gbps']:.0f} GB/s" if rates["gbps"] else None
+
+
+def probe_views(shape: Shape, probe: "Probe") -> Iterator[View]:
+    """Yield what the rules removed, how each config compiled, and what each knob does."""
+    shares, arch = probe.rule_shares, probe.target.arch
+    regime = f", regime {probe.domain.regime}" if probe.domain.regime else ""
+    estimated = "" if shares.exact else " (estimated from a sample)"
+    rules = {rule: share for rule, share in shares.removed.items() if share}
+    yield View(
+        title=f"{probe.kernel} {shape.text} for {arch}{regime}",
+        where=COMPILED_ONLY,
+        intro=[f"Rules remove {shares.removed_share:.1%} of {shares.size:,} points{estimated}."],
+        rows=[{">removed": f"{share:.1%}", "rule": rule} for rule, share in rules.items()],
+    )
+    if not probe:
+        return
+
+    first, notes = probe[0].point.data, []
+    if emulated := [probed for probed in probe if probed.scaled_dot == "emulated"]:
+        cause = _why_emulated(arch)
+        notes.append(f"In {len(emulated)} config(s) tl.dot_scaled fell back to bf16: {cause}.")
+    if not probe.knobs:
+        notes += [f"{knob} never changed the code" for knob in probe.inert_knobs]
+    statuses = Counter(probed.status for probed in probe).most_common()
+    yield View(
+        intro=[f"The first row is {show(first)}. The others show how they differ."],
+        rows=[
+            {
+                "config": show(changes(first, probed.point.data)) or "first",
+                "status": probed.status,
+                ">LDS": probed.lds_bytes,
+                ">registers": probed.registers,
+                ">spills": probed.spills,
+                ">load": probed.load_bytes,
+                "matrix instruction": probed.matrix_instruction,
+                "reason": probed.reason
+                or ("dot_scaled is emulated" if probed.scaled_dot == "emulated" else ""),
+            }
+            for probed in probe
+        ],
+        summary=", ".join(f"{count} {status}" for status, count in statuses),
+        notes=notes,
+    )
+    yield View(
+        rows=[
+            {
+                "knob": axis,
+                "is": knob.kind,
+                "values to search": show(encode(knob.values)),
+                "reason": knob.reason,
+            }
+            for axis, knob in probe.knobs.items()
+        ]
     )
 
 
-def _by_version(summaries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A version's records together, and the version that was tuned last at the end."""
-    by_date = sorted(summaries, key=lambda each: each["date"] or "")
-    latest = {each["code"]: place for place, each in enumerate(by_date)}
-    return sorted(summaries, key=lambda each: (each["kernel"], latest[each["code"]]))
-
-
-def print_record(record: Record) -> None:
-    problem = record.problem
-    say(f"{problem.kernel} {show(problem.key | problem.constants)}: {provenance(problem)}")
-    say("; ".join(f"{name}: {layout}" for name, layout in problem.operands.items()))
-    for result in record.results[:1]:
-        gain = f"against the {result.against}, {result.gain or 'which fails'}"
-        say(f"winner: {show(result.config)}")
-        say(f"{duration(result.us)}, spread {result.spread:.1%}; {gain}")
-        for note in result.remarks:
-            say(note)
-        say()
-        print_table(
-            ["round", ">tried", ">time", "incumbent"],
-            (
-                (step.name, step.tried, duration(step.us), step.best and show(step.best))
-                for step in result.trajectory
-            ),
+def _why_emulated(arch: str) -> str:
+    if arch == "gfx950":
+        return (
+            "the scaled instructions need operands of 8 bits or fewer, and a tile of at least "
+            "16x16x128, or 32x32x64 with matrix_instr_nonkdim=32"
         )
-    say()
-    ordered = sorted(record.measurements, key=lambda m: (m.time is None, m.time, m.status))
-    print_table(
-        ["config", "status", ">time", "reason"],
-        ((show(m.config), m.status, duration(m.time), m.reason) for m in ordered),
-    )
-
-
-_LOOKUPS = {
-    "hit": "hit",
-    "raced": "missed, then tuned",
-    "predicted": "MISSED, used a predicted config",
-    "nearest": "MISSED, used the nearest winner",
-    "untuned": "MISSED, ran untuned",
-    "triton": "left to Triton's tuner",
-}
-
-
-def use_json(use: Use) -> dict[str, Any]:
-    return {**to_builtins(use), "hit": use.lookup == "hit"}
-
-
-def print_uses(uses: Sequence[Use]) -> None:
-    print_table(
-        ["kernel", "key", "device", "lookup", "config"],
-        (
-            (use.kernel, show(use.key), use.device, _LOOKUPS[use.lookup], show(use.config))
-            for use in sorted(uses, key=lambda use: use.kernel)
-        ),
-    )
-    misses = (f"{u.kernel} {show(u.key)} missed because {u.reason}" for u in uses if u.reason)
-    for line in dict.fromkeys(misses):
-        say(line)
-
-
-_FIGURES = ("lds_bytes", "registers", "spills", "load_bytes", "matrix_instruction")
-_EMULATED = "dot_scaled is emulated"
+    if arch in ("sm_100", "sm_120"):
+        return "no scaled instruction takes this tile and these types"
+    return f"{arch} has no scaled matrix instructions"
 
 
 def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
+    figures = ("lds_bytes", "registers", "spills", "load_bytes", "matrix_instruction", "scaled_dot")
     return {
         "kernel": probe.kernel,
         "shape": shape.sizes,
@@ -279,77 +183,29 @@ def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
             for axis, knob in probe.knobs.items()
         },
         "configs": [
-            {"config": record.point.data}
-            | {
-                name: getattr(record, name)
-                for name in ("status", "reason", *_FIGURES, "scaled_dot")
-            }
-            for record in probe
+            {"config": probed.point.data, "status": probed.status, "reason": probed.reason}
+            | {name: getattr(probed, name) for name in figures}
+            for probed in probe
         ],
     }
 
 
-def _why_emulated(arch: str) -> str:
-    if arch == "gfx950":
-        return (
-            "the scaled instructions need operands of 8 bits or fewer, and a tile of at least "
-            "16x16x128, or 32x32x64 with matrix_instr_nonkdim=32"
-        )
-    if arch in ("sm_100", "sm_120"):
-        return "no scaled instruction takes this tile and these types"
-    return f"{arch} has no scaled matrix instructions"
-
-
-def print_probe(shape: Shape, probe: "Probe") -> None:
-    shares = probe.rule_shares
-    regime = f", regime {probe.domain.regime}" if probe.domain.regime else ""
-    say(f"{probe.kernel} {shape.text} for {probe.target.arch}{regime}: COMPILED ONLY, nothing ran")
-    estimated = "" if shares.exact else " (estimated from a sample)"
-    say(f"Rules remove {shares.removed_share:.1%} of {shares.size:,} points{estimated}.")
-    if shares.removed_share:
-        rules = ((f"{share:.1%}", rule) for rule, share in shares.removed.items() if share)
-        print_table([">removed", "rule"], rules)
-    if not probe:
-        return
-    first = probe[0].point.data
-    say()
-    say(f"The first row is {show(first)}. The others show how they differ.")
-    print_table(
-        [
-            "config",
-            "status",
-            ">LDS",
-            ">registers",
-            ">spills",
-            ">load",
-            "matrix instruction",
-            "reason",
-        ],
-        (
-            (
-                show(changes(first, r.point.data)) or "first",
-                r.status,
-                *(getattr(r, name) for name in _FIGURES),
-                r.reason or _EMULATED * (r.scaled_dot == "emulated"),
-            )
-            for r in probe
-        ),
-    )
-    counts = Counter(record.status for record in probe)
-    say(", ".join(f"{count} {status}" for status, count in counts.most_common()))
-    if emulated := sum(record.scaled_dot == "emulated" for record in probe):
-        cause = _why_emulated(probe.target.arch)
-        say(f"In {emulated} config(s) tl.dot_scaled fell back to bf16: {cause}.")
-    if probe.knobs:
-        say()
-        knobs = (
-            (axis, k.kind, show(encode(k.values)), k.reason) for axis, k in probe.knobs.items()
-        )
-        print_table(["knob", "is", "values to search", "reason"], knobs)
-    else:
-        for knob in probe.inert_knobs:
-            say(f"{knob} never changed the code")
-    say()
+def replay_view(replays: Sequence[Replay]) -> View:
+    ratios = [replay.time / replay.best_time for replay in replays]
+    rows = [
+        {
+            "problem": replay.problem,
+            ">tried": f"{replay.tried} of {replay.points}",
+            ">time": duration(replay.time),
+            "vs start": (replay.descent.gain or "start fails") if replay.descent else "predicted",
+            ">over the best": f"{ratio:.3f}x",
+            "pick": replay.pick,
+        }
+        for replay, ratio in zip(replays, ratios, strict=True)
+    ]
+    mean, worst = statistics.geometric_mean(ratios), max(ratios)
+    summary = f"Picks take {mean:.3f}x the best recorded time (geomean), and {worst:.3f}x at worst."
+    return View(where=REPLAY, rows=rows, summary=summary)
 
 
 def replay_json(replay: Replay) -> dict[str, Any]:
@@ -365,24 +221,210 @@ def replay_json(replay: Replay) -> dict[str, Any]:
     }
 
 
-def print_replays(replays: Sequence[Replay]) -> None:
-    say("REPLAY of recorded timings; nothing ran on a GPU")
-    ratios = [replay.time / replay.best_time for replay in replays]
-    print_table(
-        ["problem", ">tried", ">time", "vs start", ">over the best", "pick"],
-        (
-            (
-                replay.problem,
-                f"{replay.tried} of {replay.points}",
-                duration(replay.time),
-                (replay.descent.gain or "start fails") if replay.descent else "predicted",
-                f"{ratio:.3f}x",
-                replay.pick,
+def diff_view(diff: Diff) -> View:
+    rows = [
+        {
+            "shape": Marked(shape.label, "shape"),
+            ">old": duration(shape.old.us),
+            ">new": duration(shape.new.us),
+            ">speed-up": shape.gain and Marked(f"{shape.gain.speedup:.3f}x", gain=shape.gain),
+            ">noise": shape.gain and f"{shape.gain.noise:.1%}",
+            "verdict": shape.verdict and Marked(shape.verdict, shape.verdict),
+            "outputs": shape.outputs,
+            "what changed": ", ".join(_what_changed(shape)) or None,
+        }
+        for shape in diff
+    ]
+    overall = f"{diff.speedup:.3f}x {diff.verdict}" if diff.speedup else diff.verdict
+    verdicts = _counts_text(Counter(shape.verdict or "compiled" for shape in diff))
+    common_notes = [note for note in diff[0].notes if all(note in shape.notes for shape in diff)]
+    own_notes = [
+        f"{shape.label}: {note}"
+        for shape in diff
+        for note in [shape.failure, *shape.notes]
+        if note and note not in common_notes
+    ]
+    return View(
+        title=f"{diff[0].new.name} against {diff[0].old.name}",
+        where=provenance(*diff),
+        rows=rows,
+        summary=f"Overall: {overall or 'no verdict'} ({verdicts})",
+        notes=list(dict.fromkeys(own_notes + common_notes)),
+    )
+
+
+def diff_json(diff: Diff) -> list[dict[str, Any]]:
+    overall = {"verdict": diff.verdict, "speedup": diff.speedup}
+    return [
+        {
+            "verdict": shape.verdict,
+            "speedup": shape.speedup,
+            **to_builtins(shape),
+            "old": json_fields(shape.old, but=["samples"]) | {"us": shape.old.us},
+            "new": json_fields(shape.new, but=["samples"]) | {"us": shape.new.us},
+            "changes": _what_changed(shape),
+            "overall": overall,
+        }
+        for shape in diff
+    ]
+
+
+_COMPARED_FIGURES = {
+    "programs": "programs",
+    "registers": "registers",
+    "lds_bytes": "LDS",
+    "spills": "spills",
+    "load_bytes": "load width",
+    "occupancy": "occupancy",
+    "matrix_instruction": "matrix instruction",
+}
+
+
+def _what_changed(shape: ShapeDiff) -> list[str]:
+    """List how the two versions' winning configs, launches and compiled code differ."""
+    old, new = shape.old, shape.new
+    if not new.configs:
+        return []
+    lines: list[str] = []
+    for old_config, new_config in zip(old.configs, new.configs, strict=False):
+        lines += _differences(old_config, new_config)
+    old_kernels, new_kernels = ([launch.kernel for launch in side.launches] for side in (old, new))
+    if old_kernels != new_kernels:
+        lines.append(f"launches {' + '.join(old_kernels)} -> {' + '.join(new_kernels)}")
+    for before, after in zip(old.launches, new.launches, strict=False):
+        if len(old_kernels) == len(new_kernels) or before.kernel == after.kernel:
+            old_figures, new_figures = (
+                {label: getattr(launch, name) for name, label in _COMPARED_FIGURES.items()}
+                for launch in (before, after)
             )
-            for replay, ratio in zip(replays, ratios, strict=True)
-        ),
+            owner = f"{after.kernel}'s " if len(new_kernels) > 1 else ""
+            lines += [owner + line for line in _differences(old_figures, new_figures)]
+    old_code, new_code = ([launch.code for launch in side.launches] for side in (old, new))
+    if lines or not all(old_code):
+        return lines
+    return ["the same machine code" if old_code == new_code else "only the instructions"]
+
+
+def _differences(before: Data, after: Data) -> Iterator[str]:
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            # The list keeps `show` from taking a value that is a mapping for a config.
+            old, new = (show([side.get(name, "unset")])[1:-1] for side in (before, after))
+            yield f"{name} {old} -> {new}"
+
+
+def explanation_views(explanations: Sequence[Explanation]) -> Iterator[View]:
+    """Yield each winner's launches, the knobs that mattered, and then the findings."""
+    for explanation in explanations:
+        yield View(
+            title=f"What limits {explanation.kernel} at {explanation.label}",
+            where=provenance(explanation),
+            intro=[Marked(show(explanation.config), "code"), _time_and_roofline(explanation)],
+            rows=[
+                {
+                    "launch": launch.kernel,
+                    ">time": duration(launch.us),
+                    ">programs": f"{launch.programs:,}",
+                    ">last wave": launch.code and f"{launch.last_wave} of {explanation.cu_count}",
+                    ">programs a CU": launch.occupancy,
+                    "capped by": launch.capped_by,
+                    ">registers": launch.registers,
+                    ">spills": launch.spills,
+                    ">LDS": launch.lds_bytes,
+                    ">load": launch.load_bytes,
+                    "matrix instruction": launch.matrix_instruction,
+                }
+                for launch in explanation.launches
+            ],
+        )
+        knobs, heading = [], "the best config with each other value is slower by"
+        for knob in explanation.knobs:
+            best, *others = knob.losses
+            losses = ", ".join(f"{value}: {knob.losses[value] - 1:.0%}" for value in others)
+            knobs.append({"knob": knob.name, "best": best, heading: losses})
+        yield View(rows=knobs)
+        findings = [finding.text for finding in explanation.findings]
+        if not findings and any(launch.code for launch in explanation.launches):
+            findings = ["No spills, idle waves, unaligned loads or winners at an edge were found."]
+        yield View(intro=findings, notes=[f"Note: {note}" for note in explanation.notes])
+
+
+def _time_and_roofline(explanation: Explanation) -> str:
+    time, roofline = duration(explanation.us), explanation.roofline
+    if roofline is None:
+        return time or ""
+    limit, least = f"the {roofline.bound} roofline", duration(roofline.least_us)
+    if roofline.share is None:
+        return f"{time or 'Not timed'}; {limit} is {least}"
+    return f"{time}, which is {roofline.share:.0%} of {limit} ({least})"
+
+
+def recheck_view(winners: Sequence[Rechecked]) -> View:
+    outcomes: Counter[str] = Counter(winner.status for winner in winners)
+    outcomes.update(winner.update for winner in winners if winner.update)
+    passed = sum(winner.passes for winner in winners)
+    notes = Counter(note for winner in winners for note in winner.notes)
+    return View(
+        title=f"Recheck of {winners[0].table}",
+        where=provenance(*winners),
+        rows=[_recheck_row(winner) for winner in winners],
+        summary=f"{passed} of {len(winners)} pass ({_counts_text(outcomes)})",
+        notes=[f"For {count} of {len(winners)}: {note}" for note, count in notes.items()],
     )
-    mean = statistics.geometric_mean(ratios)
-    say(
-        f"Picks take {mean:.3f}x the best recorded time (geomean), and {max(ratios):.3f}x at worst."
-    )
+
+
+def _recheck_row(winner: Rechecked) -> Row:
+    def lead(margin: Margin | None) -> str | None:
+        if margin is None:
+            return None
+        stored = f" (was {margin.stored:.2f}x)" if margin.stored else ""
+        return f"{margin.now.speedup:.2f}x{stored}"
+
+    def most(name: str) -> int | None:
+        figures = (getattr(launch, name) for launch in winner.launches)
+        return max((figure for figure in figures if figure is not None), default=None)
+
+    library = next((margin for margin in winner.margins if margin.rival == "library"), None)
+    runners_up = (margin for margin in winner.margins if margin is not library)
+    closest = min(runners_up, key=lambda margin: (margin.holds, margin.now.speedup), default=None)
+    status = ", ".join(filter(None, [winner.status, winner.update]))
+    reasons = list(winner.reasons)
+    if changed := show(changes(winner.config or {}, winner.updated_config or {})):
+        reasons.append(f"the new winner has {changed}")
+    return {
+        "kernel": winner.kernel,
+        "shape": winner.label,
+        "status": status if winner.passes else Marked(status, "failed"),
+        "vs runner-up": lead(closest),
+        "vs library": lead(library),
+        ">registers": most("registers"),
+        ">spills": most("spills"),
+        "why": "; ".join(reasons),
+    }
+
+
+def recheck_markdown(winners: Sequence[Rechecked]) -> str:
+    """Return a summary for a CI job, with the failures first."""
+    return markdown(recheck_view(sorted(winners, key=lambda winner: winner.passes)))
+
+
+def is_recheck_markdown(text: str) -> bool:
+    """Return whether the text is a summary that `recheck` wrote, with nothing added to it."""
+    table, note = r"\n.*\n\n(\| .*\n)+", r"\n?- For \d+ of .*\n"
+    return bool(re.fullmatch(rf"## .*: \d+ of \d+ pass .*\n({table})+({note})*", text))
+
+
+def _counts_text(counts: Counter[Any]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items())
+
+
+def print_tuned(tuned: Sequence["TunedShape"]) -> None:
+    display(False, None, tuned_views(tuned))
+
+
+def print_probe(shape: Shape, probe: "Probe") -> None:
+    display(False, None, probe_views(shape, probe))
+
+
+def print_replays(replays: Sequence[Replay]) -> None:
+    display(False, None, replay_view(replays))

@@ -6,8 +6,9 @@ view may hold a user's names as they are.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -19,6 +20,7 @@ from autotune.terminal import duration, print_json, print_table, printable, say
 COMPILED_ONLY = "COMPILED ONLY, nothing ran"
 REPLAY = "REPLAY of recorded timings; nothing ran on a GPU"
 
+T = TypeVar("T")
 Row = Mapping[str, object]
 """A cell for each column's name. A name that starts with `>` aligns its column to the right.
 
@@ -32,10 +34,10 @@ class Time:
     """A median time, with the interquartile range of its samples as a share of it."""
 
     us: float
-    spread: float
+    spread: float | None
 
     def __str__(self) -> str:
-        return f"{duration(self.us)} ({self.spread:.1%})"
+        return f"{duration(self.us)} ({self.spread or 0:.1%})"
 
 
 @dataclass(frozen=True)
@@ -181,3 +183,15 @@ def provenance(*results: object) -> str:
 def source_of(result: object) -> str:
     """Return what JSON gives as a result's `source`: device, interpreted or compile-only."""
     return msgspec.convert(result, _Origin, from_attributes=True).source
+
+
+def json_fields(result: object, but: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in msgspec.to_builtins(result).items() if name not in but}
+
+
+def grouped(results: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+    """Split results into groups with equal keys, keeping their order."""
+    groups: dict[object, list[T]] = {}
+    for result in results:
+        groups.setdefault(key(result), []).append(result)
+    return list(groups.values())

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from autotune.cli.tuning_views import drops_of
+from autotune.cli.report import dropped_configs
+from autotune.device.comparison import Timing
 from autotune.inputs.gemm import torch_gemm
-from autotune.ops.comparison import Setup, StoredComparison, Timing
+from autotune.ops.comparison import Setup, StoredComparison
 from autotune.search.descent import Round
 from autotune.search.verdict import Gain
 from autotune.store.records import Measurement, knobs_of
@@ -76,7 +77,7 @@ def test_knobs_are_ranked_by_what_their_best_value_is_worth():
 
 
 def test_reasons_that_differ_in_their_numbers_are_one_cause():
-    drops = [(drop.count, drop.cause) for drop in drops_of(a_search())]
+    drops = [(count, cause) for count, cause, _ in dropped_configs(a_search())]
     assert drops == [(2, "too large for the GPU"), (1, "the same code as another")]
 
 
@@ -89,7 +90,7 @@ def test_the_page_shows_comparisons_ties_searches_and_races_and_needs_nothing_el
     assert (counts["searches"], counts["comparisons"], counts["races"]) == (2, 2, 1)
     page = Page()
     for expected in [
-        *("1 faster , 1 tied , 0 slower", "tie: triton, hipBLASLt", "2.00x raced", "#300200"),
+        *("1 faster, 1 tied, 0 slower", "tie: triton, hipBLASLt", "2.00x raced", "300200"),
         *("qkv M=1 10.0 us ±0.5% 12.0 us ±2.0% 1.20x", "none runs", "A 2 1 +30%", "MI300X (gfx942"),
     ]:
         assert expected in page.text

@@ -1,6 +1,7 @@
 import pytest
 
-from autotune.cli.tuning_views import print_tuned, tuned_json
+from autotune.cli.tuning_views import tuned_json, tuned_views
+from autotune.cli.view import display
 from autotune.inputs.shape import Shape
 from autotune.jobs.tune import TunedShape
 from autotune.targets import Work
@@ -22,6 +23,6 @@ def test_no_rate_is_beyond_the_hardwares_peak(capsys, device, work, tflops, gbps
     problem = a_problem(device=device)
     tuned = TunedShape(Shape({"M": 1}), problem, a_record(problem).results[0], work, True)
     assert (tuned_json(tuned)["tflops"], tuned_json(tuned)["gbps"]) == (tflops, gbps)
-    print_tuned([tuned])
+    display(False, None, tuned_views([tuned]))
     table = capsys.readouterr().out
     assert shown in table if shown else "GB/s" not in table and "TFLOPS" not in table
