@@ -1,7 +1,6 @@
-"""The errors and the warning that users see."""
+"""The errors and the warning that users see, and helpers for wording them."""
 
 import difflib
-import itertools
 import sys
 import traceback
 import warnings
@@ -37,18 +36,17 @@ class AutotuneWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn, pointing at the nearest line outside this package."""
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    ours = itertools.takewhile(
-        lambda name: name.partition(".")[0] in ("autotune", "triton"), modules
-    )
-    warnings.warn(message, AutotuneWarning, stacklevel=len(list(ours)) + 1)
+    """Warn, pointing at the nearest caller outside autotune and Triton."""
+    level = 1
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("autotune", "triton"):
+            break
+        level += 1
+    warnings.warn(message, AutotuneWarning, stacklevel=level)
 
 
 def advise(message: str) -> None:
-    """Warn of what only the kernel's author can act on, or what a summary will count."""
+    """Warn of something that only a kernel's author can act on, except under `without_advice`."""
     if not _IS_QUIET.get():
         warn(message)
 
@@ -72,14 +70,14 @@ def errors_at(place: object) -> Iterator[None]:
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The known name that `name` most likely misspells."""
+    """Return the known name that `name` most likely misspells."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=cutoff)
     return by_lowercase[matches[0]] if matches else None
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
-    """A message about an unknown name, with a suggestion or else the choices."""
+    """Return a message about an unknown name, with a suggestion or else the choices."""
     choices = list(known)
     if match := closest(str(name), choices):
         return f"unknown {what} {name!r}; did you mean {match!r}?"
@@ -87,7 +85,7 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """An exception's type and the line of its message that names the cause."""
+    """Return the type of an exception's root cause, and the first line of its message."""
     while error.__cause__ is not None:
         error = error.__cause__
     # Triton's CompilationError quotes source before its message, and keeps the message apart.

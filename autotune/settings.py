@@ -1,4 +1,4 @@
-"""Every environment variable that autotune reads. Each is read when it is needed."""
+"""The environment variables that configure autotune. Each is read anew whenever it is needed."""
 
 import math
 import os
@@ -60,13 +60,13 @@ def compile_gigabytes() -> float:
 
 
 def workers() -> int:
-    """This process's share of the compiles that run at once."""
+    """Return how many compiles this process runs at once, as its share of the machine."""
     share = cpu_allowance() / _positive("LOCAL_WORLD_SIZE", 1)
     return math.ceil(_positive("AUTOTUNE_WORKERS", min(share, MOST_WORKERS)))
 
 
 def shared_workers() -> int | None:
-    """How many compiles a machine's ranks run between them, if one may use what others do not."""
+    """Return how many compiles a machine's ranks run between them, or None if they do not share."""
     ranks = _positive("LOCAL_WORLD_SIZE", 1)
     is_shared = ranks > 1 and not os.environ.get("AUTOTUNE_WORKERS", "").strip()
     return math.ceil(min(cpu_allowance(), MOST_WORKERS * ranks)) if is_shared else None
@@ -82,11 +82,11 @@ CHECKED = (
     compile_gigabytes,
     workers,
 )
-"""The readers that refuse a bad value."""
+"""The readers that raise `InputError` for a bad value."""
 
 
 def cpu_allowance(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
-    """The CPUs that this process may use. A container's quota is often far below the core count."""
+    """Return how many CPUs this process may use. A container's quota may be far below its cores."""
     cores = len(os.sched_getaffinity(0))
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # No such cgroup version, or a quota of "max".

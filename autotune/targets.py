@@ -1,12 +1,14 @@
-"""This machine's ROCm installation, asked without loading it.
+"""What each GPU allows: shared memory, wave size, last-level cache, peak rates and compiler knobs.
 
-What each GPU allows: shared memory, wave size, last-level cache, peak rates and knobs.
+`TARGETS` lists the architectures, so that code can be compiled and judged with no device. The end
+of the file asks ROCm's tools about this machine's GPUs, without loading torch or HIP.
 """
 
 import os
 import re
 import shutil
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ FACTS = ("vendor", "arch", "lds_bytes", "wave_size", "cu_count")
 
 @dataclass(frozen=True)
 class Work:
-    """The least that one call must do: it gives rates, and exposes impossible times."""
+    """The least work that one call must do. It turns times into rates, and exposes false times."""
 
     flops: float = 0
     bytes: float = 0
@@ -45,19 +47,20 @@ class Target:
     wave_size: int
     cu_count: int
     cache_bytes: int
-    """The last level: on MI300 that is the 256 MB Infinity Cache, not the 4 MB L2."""
+    """The size of the last level. On MI300 that is the 256 MB Infinity Cache, not the 4 MB L2."""
     knobs: frozenset[str]
-    peak_tflops: float = float("inf")
-    """Dense 16-bit rate of the architecture's fastest part, rounded up; likewise `peak_tbps`."""
-    peak_tbps: float = float("inf")
+    peak_tflops: float = inf
+    """The dense 16-bit rate of the architecture's fastest part, rounded up."""
+    peak_tbps: float = inf
+    """The memory bandwidth of the architecture's fastest part, rounded up."""
     cus_per_chiplet: tuple[int, ...] = ()
-    """In each of the architecture's models. A partition has whole chiplets."""
+    """One figure for each part of this architecture. A partition has whole chiplets."""
     name: str = ""
-    """The device's model. Empty when code is only compiled."""
+    """The device's product name. It is empty when code is only compiled."""
 
     @property
     def chiplets(self) -> int:
-        counts = (self.cu_count / each for each in self.cus_per_chiplet)
+        counts = (self.cu_count / size for size in self.cus_per_chiplet)
         return next((int(count) for count in counts if count in range(1, MOST_CHIPLETS + 1)), 1)
 
     @property
@@ -110,19 +113,19 @@ TARGETS = {
 INTERPRETER = Target("cpu", "interpreter", 227 * KIB, 32, 4, 0, frozenset(), name="interpreter")
 
 
-_SLOWER_MEMORY = {"H100 PCIe": 2.1, "H100 NVL": 4.0, "H100": 3.4, "MI300": 5.4, "MI308": 5.4}
-"""In TB/s, rounded up, for the models that are well behind their architecture's fastest."""
+_SLOWER_TBPS = {"H100 PCIe": 2.1, "H100 NVL": 4.0, "H100": 3.4, "MI300": 5.4, "MI308": 5.4}
+"""The bandwidths, rounded up, of the parts that are well behind their architecture's fastest."""
 
 
-def peak_rates(arch: str, model: str, operand_bits: int) -> tuple[float, float]:
-    """The TFLOPS and GB/s that no true measurement on a GPU exceeds."""
+def peak_rates(arch: str, device_name: str, operand_bits: int) -> tuple[float, float]:
+    """Return the TFLOPS and GB/s that no true measurement on a GPU exceeds."""
     target = family_of(arch)
-    own = (tbps for name, tbps in _SLOWER_MEMORY.items() if name in model)
+    own = (tbps for name, tbps in _SLOWER_TBPS.items() if name in device_name)
     return target.peak_tflops * max(1, 16 / operand_bits), 1e3 * next(own, target.peak_tbps)
 
 
 def target_named(name: str | Target) -> Target:
-    """The target for an architecture such as `gfx942`, `gfx1151` or `sm_90`."""
+    """Return the target for an architecture such as `gfx942`, `gfx1151` or `sm_90`."""
     if isinstance(name, Target):
         return name
     arch = re.sub(r"^sm_?(\d+)a?$", r"sm_\1", name.strip().lower().partition(":")[0])
@@ -134,33 +137,37 @@ def target_named(name: str | Target) -> Target:
 
 
 def family_of(arch: str) -> Target:
-    """The listed target most like `arch`, for a device whose own limits will replace these."""
+    """Return the listed target most like `arch`. A real device then supplies its own limits."""
     if arch in TARGETS:
         return TARGETS[arch]
     relatives = {"sm_": "sm_89", "gfx9": "gfx90a", "gfx125": "gfx1250", "gfx12": "gfx1201"}
-    relative = next((r for prefix, r in relatives.items() if arch.startswith(prefix)), "gfx1100")
-    return replace(TARGETS[relative], arch=arch, peak_tflops=float("inf"), peak_tbps=float("inf"))
+    matches = (relative for prefix, relative in relatives.items() if arch.startswith(prefix))
+    return replace(TARGETS[next(matches, "gfx1100")], arch=arch, peak_tflops=inf, peak_tbps=inf)
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """One of this machine's GPUs, as `rocminfo` describes it."""
+
     arch: str
     name: str
     cu_count: int
-    """Of one partition, if the part is divided."""
+    """The CUs of one partition, if the GPU is divided."""
 
 
 def find_program(name: str) -> str | None:
+    """Look for one of ROCm's tools on the path, and then in ROCm's own folder."""
     home = Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
     return shutil.which(name) or shutil.which(name, path=home / "bin")
 
 
 def visible_gpus() -> list[Gpu]:
-    """The GPUs as HIP numbers them. Empty if `rocminfo` is missing."""
+    """List the GPUs in the order in which HIP numbers them. Without `rocminfo` there are none."""
     program = find_program("rocminfo")
     agents = re.split(r"(?m)^Agent \d+", run_tool([program], 30).output) if program else []
     gpus = []
     for agent in agents:
+        # An agent's own fields come first, and its ISA repeats some of their names.
         facts = dict(reversed(re.findall(r"(?m)^ *([A-Za-z ]+): +(.*?) *$", agent)))
         if facts.get("Name", "").startswith("gfx") and facts.get("Compute Unit", "").isdigit():
             name, cu_count = facts.get("Marketing Name", ""), int(facts["Compute Unit"])

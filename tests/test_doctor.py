@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.cli import doctor as builds
+from autotune.cli import doctor
 from autotune.store.store import Store
 from tests.support import a_problem, a_record, write
 
@@ -10,13 +10,13 @@ TRITON = {"version": "3.6.0", "backends": ["amd", "nvidia"]}
 
 
 def problems(findings):
-    return [f"{each.text}; {each.remedy}" for each in findings if each.status == "problem"]
+    return [f"{found.text}; {found.remedy}" for found in findings if found.status == "problem"]
 
 
 @pytest.fixture
 def amd_machine(tmp_path, monkeypatch):
-    monkeypatch.setattr(builds, "AMD_DRIVER", write(tmp_path / "kfd", ""))
-    monkeypatch.setattr(builds, "NVIDIA_DRIVER", tmp_path / "absent")
+    monkeypatch.setattr(doctor, "AMD_DRIVER", write(tmp_path / "kfd", ""))
+    monkeypatch.setattr(doctor, "NVIDIA_DRIVER", tmp_path / "absent")
 
 
 @pytest.mark.parametrize(
@@ -34,9 +34,16 @@ def amd_machine(tmp_path, monkeypatch):
 def test_each_broken_build_has_its_remedy(amd_machine, monkeypatch, change, expected):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "9")
     sound = {"torch": ROCM, "triton": TRITON}
-    assert problems(builds.check_builds(sound)) == []
-    (problem,) = problems(builds.check_builds(sound | change))
+    assert problems(doctor.check_builds(sound)) == []
+    (problem,) = problems(doctor.check_builds(sound | change))
     assert expected in problem
+
+
+@pytest.mark.parametrize(
+    ("times", "status"), [((10, 19, 20), "ok"), ((10, 11, 20), "problem"), ((10, 10, 10), "note")]
+)
+def test_a_flush_is_judged_by_an_uncached_read(times, status):
+    assert doctor.check_flush(*times).status == status
 
 
 def test_two_tritons_in_one_folder_are_found(tmp_path, monkeypatch):
@@ -49,7 +56,7 @@ def test_two_tritons_in_one_folder_are_found(tmp_path, monkeypatch):
             info / "RECORD", f"{'tritonclient' if 'client' in name else 'triton'}/__init__.py,,\n"
         )
     monkeypatch.syspath_prepend(tmp_path)
-    (problem,) = problems(builds.check_builds({"torch": ROCM, "triton": TRITON}))
+    (problem,) = problems(doctor.check_builds({"torch": ROCM, "triton": TRITON}))
     assert "pip uninstall pytorch-triton-rocm triton," in problem
 
 
@@ -57,12 +64,13 @@ def test_a_sound_machine_passes(cli, bench, tmp_path):
     (tmp_path / "Tensile" / "Common").mkdir(parents=True)
     write(tmp_path / "Tensile" / "Common" / "ValidParameters.py", "validParameters = {}")
     Store().save(a_record(a_problem()))
-    found = {each["topic"]: each for each in cli.json("doctor", "--tree", tmp_path)}
-    assert {each["status"] for topic, each in found.items() if topic != "GPU"} == {"ok"}
+    found = {finding["topic"]: finding for finding in cli.json("doctor", "--tree", tmp_path)}
+    assert {finding["status"] for topic, finding in found.items() if topic != "GPU"} == {"ok"}
     assert "100201" in found["hipblaslt-bench"]["text"] and "1 searches" in found["store"]["text"]
 
 
 def test_all_that_is_wrong_is_told_at_once(cli, monkeypatch, tmp_path, store_folder):
+    monkeypatch.setattr(doctor, "inspect_builds", lambda: {"torch": ROCM, "triton": TRITON})
     monkeypatch.setenv("AMD_SERIALIZE_KERNEL", "3")
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "0")
     monkeypatch.setenv("HIPBLASLT_TUNING_MODE", "cache")

@@ -6,7 +6,11 @@ from tests.support import run_python
 
 @pytest.mark.parametrize(
     ("module", "absent"),
-    [("autotune.cli.main", ["torch", "triton"]), ("autotune.device.compile", ["torch"])],
+    [
+        ("autotune.cli.main", ["torch", "triton"]),
+        ("autotune.device.fork_server", ["torch", "triton"]),
+        ("autotune.device.compile", ["torch"]),
+    ],
 )
 def test_light_modules_stay_light(module, absent):
     load = "autotune.cli.main.build_app('--help')" if "cli" in module else "pass"

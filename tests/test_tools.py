@@ -3,9 +3,7 @@ import sys
 
 import pytest
 
-from autotune import programs as excerpt
-from autotune import programs as tools
-from autotune.programs import run_tool
+from autotune.programs import END_BYTES, run_tool
 from tests.processes import SERVER, has_ended, server_pid, wait_until
 from tests.support import start_python
 
@@ -29,25 +27,25 @@ def test_results_amid_noise_are_kept_and_the_noise_is_only_logged(tmp_path):
     )
     kept = [line for line in done.output.splitlines() if line != "noise"]
     assert kept == ["banner", "row 1", "row 2", "last"] and done.failure is None
-    assert len(done.output) < 3 * excerpt.END_BYTES < 12_000_000 < (tmp_path / "log").stat().st_size
+    assert len(done.output) < 3 * END_BYTES < 12_000_000 < (tmp_path / "log").stat().st_size
 
 
 def test_an_endless_line_is_cut():
     done = shell("head -c 9000000 /dev/zero; echo; echo last")
-    assert len(done.output) < 2 * excerpt.END_BYTES and done.output.endswith("\nlast\n")
+    assert len(done.output) < 2 * END_BYTES and done.output.endswith("\nlast\n")
 
 
 @pytest.mark.parametrize("is_result", [True, False])
 def test_a_tool_that_never_stops_printing_is_stopped(monkeypatch, is_result):
     if not is_result:
-        monkeypatch.setattr(tools, "MAX_PRINTED_BYTES", 2**23)
+        monkeypatch.setattr("autotune.programs.MAX_PRINTED_BYTES", 2**23)
     done = shell("yes row", has_result=lambda lines: is_result)
     assert done.failure == "stopped at the limit on its output"
 
 
 @pytest.mark.parametrize(("ending", "status"), [("sleep 60", None), ("exit 0", 0)])
 def test_nothing_that_a_tool_started_outlives_it(ending, status):
-    done = shell(f"sleep 60 & echo $!; {ending}", seconds=1)
+    done = shell(f"sleep 60 & echo $!; {ending}", seconds=0.5)
     assert done.status == status
     wait_until(lambda: has_ended(int(done.output)))
 

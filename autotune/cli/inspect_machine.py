@@ -1,4 +1,4 @@
-"""Prints what torch and Triton see, as JSON. It runs apart, since a broken build may crash."""
+"""The script that `doctor` runs. It prints a line of JSON for each thing that it gets to load."""
 
 import json
 from collections.abc import Callable
@@ -12,15 +12,13 @@ from autotune.errors import one_line
 def _torch() -> dict[str, Any]:
     import torch
 
-    devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = map(torch.cuda.get_device_properties, range(count))
     return {
         "version": torch.__version__,
         "runtime": torch.version.hip or torch.version.cuda,
         "is_rocm": torch.version.hip is not None,
-        "gpus": [
-            f"{each.name or each.gcnArchName}, {each.multi_processor_count} CUs"
-            for each in (devices if torch.cuda.is_available() else ())
-        ],
+        "gpus": [f"{gpu.name or gpu.gcnArchName}, {gpu.multi_processor_count} CUs" for gpu in gpus],
     }
 
 
@@ -32,7 +30,7 @@ def _triton() -> dict[str, Any]:
 
 
 def _driver() -> dict[str, Any]:
-    """Loading it builds a C extension, which takes a compiler and Python's headers."""
+    """Load Triton's driver. That builds a C extension, so it needs a compiler and headers."""
     from autotune.device.triton_api import device_limits
 
     return {"arch": device_limits(0)[0]}
@@ -53,11 +51,9 @@ def _ask(name: str, question: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return answer
 
 
-_has_gpus = _ask("torch", _torch).get("gpus")
-if (
-    "error" not in _ask("triton", _triton)
-    and _has_gpus
-    and "error" not in _ask("driver", _driver)
-    and not settings.interpreting()
-):
-    _ask("flush", _flush)
+if __name__ == "__main__":
+    has_gpus = _ask("torch", _torch).get("gpus")
+    has_triton = "error" not in _ask("triton", _triton)
+    has_driver = has_gpus and has_triton and "error" not in _ask("driver", _driver)
+    if has_driver and not settings.interpreting():
+        _ask("flush", _flush)

@@ -1,7 +1,4 @@
-"""The backends that need no GPU.
-
-What tuning asks of the place where its candidates run.
-"""
+"""What tuning needs from the place where its configs run, and two such places that need no GPU."""
 
 import random
 from abc import ABC, abstractmethod
@@ -38,12 +35,15 @@ class Backend(ABC):
     device: ClassVar[str] = "cpu"
     """Where tensors must be, as torch names it."""
     default_configs: ClassVar[int] = DEFAULT_CONFIGS
+    """How many configs of a space a search may try, if it is given no budget."""
     compiles: ClassVar[bool] = True
     can_isolate: ClassVar[bool] = False
+    compile_pool: ClassVar[CompilePool] = POOL
+    """The backends of a process share one pool, since they share its cores."""
 
     @property
     def runs(self) -> bool:
-        """Whether launches compute anything. They do not while we only compile."""
+        """Whether launches compute anything."""
         return self.device != "meta"
 
     @property
@@ -52,29 +52,24 @@ class Backend(ABC):
         return self.runs and self.target != INTERPRETER
 
     @property
-    def compile_pool(self) -> CompilePool:
-        """All backends of a process share one pool, since they share its cores."""
-        return POOL
-
-    def open_sandbox(self) -> Sandbox:
-        """Return a sandbox for one search. Call its `release` when the search ends."""
-        return Sandbox.acquire(self)
-
-    @property
     def timer_name(self) -> str:
-        """Release 0.1 flushed AMD's caches as it does NVIDIA's, and stored the same name."""
-        return EventTimer.name + ", plain loads" * (self.target.vendor == "amd")
+        """The name under which times are stored. AMD's cache is flushed in another way."""
+        return f"{EventTimer.name}, plain loads" if self.target.vendor == "amd" else EventTimer.name
 
     @abstractmethod
     def new_timer(self) -> Timer: ...
 
     def new_graph_timer(self, calls: int, is_warm: bool = False) -> Timer:
-        """Where there are no graphs, it is the usual timer."""
+        """Return a `GraphTimer`, or the usual timer if this backend has no graphs."""
         return self.new_timer()
+
+    def open_sandbox(self) -> Sandbox:
+        """Return a sandbox for one search. Call its `release` when the search ends."""
+        return Sandbox.acquire(self)
 
     @contextmanager
     def selected(self) -> Iterator[None]:
-        """Serve this thread's tuned calls and `current_target`. Other threads see no change."""
+        """Make this what `current_backend` returns. Other threads see no change."""
         token = SELECTED.set(self)
         try:
             yield
@@ -82,38 +77,40 @@ class Backend(ABC):
             SELECTED.reset(token)
 
     def code_for(self, launch: Launch) -> Source | Binary | None:
-        """What a launch runs. It is compiled already only if Triton cannot say that beforehand."""
+        """Return the source that a launch needs. If Triton cannot say, compile it here instead."""
         return triton_api.specialise(launch) or summarise(triton_api.compile_here(launch))
 
     def loader_for(self, launch: Launch) -> Callable[[], Any] | None:
-        """A function that another process can call to get the kernel, with its grid bound."""
+        """Return a function that gives `kernel[grid]` in another process, if there can be one."""
         source = triton_api.specialise(launch)
         return partial(triton_api.load, source, launch.extent) if source else None
 
     def prepare_launches(self, source: Source) -> Future[None] | None:
-        """Begin what a first launch needs besides its binary, if it needs anything."""
+        """Begin to build whatever a first launch needs besides its binary."""
         return None
 
     def attach(self) -> None:  # noqa: B027
-        """Make this the device of a new process."""
+        """Set up a new process to launch on this backend."""
 
     def fatal_error(self) -> str | None:
-        """Wait for all launches. Returns the error after which nothing more can run, if any."""
+        """Wait for all launches. Return the error after which nothing more can run, if any."""
         return None
 
     def is_capturing(self) -> bool:
+        """Whether launches are being captured in a graph, so that nothing can be timed."""
         return False
 
     def has_room(self, size: int) -> bool:
+        """Whether `size` more bytes can be allocated."""
         return True
 
     def generators(self) -> list[Any]:
-        """The default random generators whose state can be read now."""
+        """Return the default random generators whose state can be read now."""
         return [random, np.random, torch.default_generator]
 
 
 class Interpreter(Backend):
-    """Triton's, under `TRITON_INTERPRET=1`."""
+    """Triton's interpreter, which runs kernels on the CPU under `TRITON_INTERPRET=1`."""
 
     timer_name = WallClockTimer.name
     default_configs = 8  # Its times say nothing about a GPU, so a long search would be wasted.
@@ -133,7 +130,7 @@ class Interpreter(Backend):
 
 
 class CompileOnly(Backend):
-    """Compiles for a target, whatever GPU there is, and runs nothing."""
+    """Compiles for its target, whatever GPU this machine has, and runs nothing."""
 
     device = "meta"
 

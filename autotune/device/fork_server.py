@@ -1,17 +1,14 @@
-"""The two helper processes. Starting them needs neither torch nor Triton.
+"""Running a function in a process of its own, so that a crash or a hang costs only that call.
 
-The caller's side of a fork server.
-
-A server that loads a library once and forks a worker for each job, so a crash costs one job.
-
-How the fork servers of one machine's ranks share its cores, and never do one job at once.
-
-Starting a process without running the caller's script again.
+A new Python takes seconds to import Triton or torch. So a `ForkServer` imports them once, and then
+forks a worker for each `WorkOrder`. The first half of this file is the caller's side, and `serve`
+begins the server's. Importing this file loads neither torch nor Triton.
 """
 
 import atexit
 import ctypes
 import fcntl
+import gc
 import os
 import resource
 import select
@@ -20,9 +17,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
@@ -30,111 +26,336 @@ from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import IO, Any, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 from autotune import settings
 from autotune.errors import TuningError
 from autotune.fingerprint import digest
-from autotune.programs import cause_in, describe_exit
+from autotune.programs import ProcessGroup, cause_in, describe_exit
 
 
-def own_environment() -> dict[str, str]:
-    """With which another process finds the modules that this one does."""
+def child_environment() -> dict[str, str]:
+    """Return an environment in which another Python finds the modules that this one does."""
     search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     return os.environ | {"PYTHONPATH": search_path}
 
 
 class Subprocess:
-    """A new Python that runs one function, named as `module:function`, on a connection to us.
+    """A new Python that calls one function, named as `module:function`, with a connection to us.
 
-    `multiprocessing` would import the caller's main script again, and a fork would inherit its GPU.
+    `multiprocessing` would run the user's script again, and a fork would inherit its GPU context.
     """
 
-    _process: "subprocess.Popen[bytes]"
+    _command_prefix: ClassVar[tuple[str, ...]] = ()
     _connection: Connection
-    _log: IO[bytes]
 
-    def __init__(
-        self, function: str, variables: dict[str, str] | None = None, is_detached: bool = False
-    ) -> None:
-        """A process that `is_detached` runs the function in a fork, and exits at once."""
-        self._arguments = [function, *(["--detach"] if is_detached else [])]
-        self._variables = variables or {}
-        self._owner: int | None = None
+    def __init__(self, function: str, variables: dict[str, str] | None = None) -> None:
+        self._function, self._variables = function, variables or {}
+        self._owner_pid: int | None = None
+        self._files = ExitStack()
         atexit.register(self._close)
+        os.register_at_fork(after_in_child=self._close)
 
     @property
     def is_running(self) -> bool:
-        """A fork of this process does not share it."""
-        return self._owner == os.getpid() and self._process.poll() is None
+        """Whether the process is still connected. A fork of the caller has to start its own."""
+        if self._owner_pid != os.getpid():
+            return False
+        hangups = select.poll()
+        hangups.register(self._connection, select.POLLRDHUP)
+        return not hangups.poll(0)
 
     def connection(self) -> Connection:
-        """Starts the process if it is not running."""
+        """Return the connection to the process, which is started if it is not running."""
         if not self.is_running:
+            self._close()
             self._start()
         return self._connection
 
     def _start(self) -> None:
-        if self._owner is not None:
-            self._log.close()
-        self._connection, theirs = Pipe()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        ours, theirs = Pipe()
+        self._connection = self._files.enter_context(ours)
+        self._log = self._files.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        python = [sys.executable, "-m", __name__, str(theirs.fileno()), self._function]
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", __package__, str(theirs.fileno()), *self._arguments],
+            self._group = ProcessGroup(
+                [*self._command_prefix, *python],
                 cwd=Path(__file__).parents[2],
-                env=own_environment() | self._variables,
+                env=child_environment() | self._variables,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is the caller's to handle.
             )
-        self._owner = os.getpid()
-
-    def _close(self) -> None:
-        if self._owner == os.getpid():
-            self.stop()
-            self._log.close()
+        self._process, self._owner_pid = self._group.leader, os.getpid()
 
     def interrupt(self, seconds: float) -> None:
-        """Give the process, if there is one, a while to end as it would on Ctrl-C."""
-        if self.is_running:
+        """Give the process, if there is one, some seconds to end as on Ctrl-C. Then kill it."""
+        if self._owner_pid == os.getpid():
             self._process.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(seconds)
             self.stop()
 
     def stop(self) -> str:
-        """End the process, and with it its workers. Returns how it ended."""
-        self._process.kill()
-        return describe_exit(self._process.wait(), self._output())
-
-    def _output(self) -> str:
+        """Kill the process and its workers, and return a description of how it ended."""
+        if self.is_running:
+            self._group.send(signal.SIGKILL)
+        self._owner_pid = None
+        self._group.close()
         self._log.seek(0)
-        return self._log.read().decode(errors="replace")
+        return self._describe_exit(self._log.read().decode(errors="replace"))
 
+    def _describe_exit(self, log: str) -> str:
+        return describe_exit(self._process.returncode, log)
 
-def die_with_parent() -> None:
-    """Also forgo core dumps, since these processes are expected to crash."""
-    set_parent_death_signal = 1
-    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-
-_FIRST_NAME = 2**16
+    def _close(self) -> None:
+        if self._owner_pid == os.getpid():
+            self.stop()
+        self._files.close()
 
 
 @dataclass(frozen=True)
 class Turn:
-    """What a job waits for: one of the machine's cores, and no other job of that name."""
+    """Makes a worker wait, across the whole machine, for one of `cores` and for its own `name`.
+
+    So the ranks of a distributed program share the cores, and never do the same work at once.
+    """
 
     cores: int
     name: str
 
 
-class Turns:
-    """Each is a lock on one byte of a file. Forks do not inherit it, and it ends with its owner."""
+@dataclass(frozen=True)
+class WorkOrder:
+    call: Callable[..., object]
+    """Runs in a worker. Its argument is the connection that was submitted with it, if any."""
+    prepare: Callable[[], object] | None = None
+    """Runs in the server before the fork, so that later workers inherit what it loads."""
+    seconds: float = inf
+    gigabytes: float = inf
+    most_workers: float = inf
+    turn: Turn | None = None
+    environment: dict[str, str] = field(default_factory=child_environment)
+    folder: Path = field(default_factory=Path.cwd)
+
+
+@dataclass(frozen=True)
+class WorkerExit:
+    how: Literal["returned", "crashed", "killed", "out of time", "out of memory"]
+    value: Any = None
+    cause: str = ""
+    """What went wrong, judging by the worker's exit status and output."""
+
+
+class ForkServer(Subprocess):
+    """The caller's side of a server, which starts when first needed. It is not thread-safe.
+
+    A user's program may wait for all of its children, so the server must not be one. A shell starts
+    it in the background, and it ends when its connection closes.
+    """
+
+    _command_prefix = ("/bin/sh", "-c", '"$@" &', "sh")
+
+    def __init__(self, name: str, preload: str) -> None:
+        """`preload` names a function, as `module:function`, that the server calls at its start."""
+        super().__init__(f"{__name__}:serve")
+        self._name, self._preload = name, preload
+        self._pending: set[Hashable] = set()
+        self.exits: dict[Hashable, WorkerExit] = {}
+
+    def _start(self) -> None:
+        super()._start()
+        self._pending.clear()
+        with self._stopping_on_errors():
+            self._group.release()
+            self._group.close()  # This reaps the shell.
+            self._connection.send(self._preload)
+
+    def _describe_exit(self, log: str) -> str:
+        return cause_in(log) or "no message"  # Only a parent can learn an exit status.
+
+    @property
+    def pending(self) -> set[Hashable]:
+        """The keys of the orders that are queued or running."""
+        return self._pending if self._pending and self.is_running else set()
+
+    def submit(self, key: Hashable, order: WorkOrder, connection: Connection | None = None) -> None:
+        server = self.connection()
+        with self._stopping_on_errors():
+            server.send((key, order, connection is not None))
+            if connection is not None:
+                send_handle(server, connection.fileno(), 0)
+        self._pending.add(key)
+        self.collect(0)  # Unread answers would fill the socket and stall both sides.
+
+    def cancel(self, key: Hashable) -> None:
+        self.exits.pop(key, None)
+        if key in self.pending:
+            self._pending.remove(key)
+            with self._stopping_on_errors():
+                self._connection.send((key, None, False))
+
+    def collect(self, seconds: float) -> None:
+        """Move finished orders from `pending` to `exits`, waiting up to `seconds` for the first."""
+        if not self._pending:
+            return
+        server = self.connection()
+        with self._stopping_on_errors():
+            while self._pending and server.poll(seconds):
+                key, worker_exit = server.recv()
+                seconds = 0
+                if key in self._pending:  # Otherwise it was cancelled as it finished.
+                    self._pending.remove(key)
+                    self.exits[key] = worker_exit
+
+    @contextmanager
+    def _stopping_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError):
+            raise TuningError(f"the {self._name} server ended with {self.stop()}") from None
+        except BaseException:
+            self.stop()  # An interrupt may have cut a message short.
+            raise
+
+
+# The compile server loads Triton but not torch. The sandbox's server also loads torch, but leaves
+# the GPU alone, since a GPU context does not survive a fork.
+COMPILE_SERVER = ForkServer("compile", "autotune.device.compile:preload")
+SANDBOX_SERVER = ForkServer("sandbox", "autotune.device.gpu:preload")
+
+
+def start_helpers(isolate: bool) -> None:
+    """Start the servers early, so that they load their libraries while the caller loads torch."""
+    if not settings.interpreting():
+        COMPILE_SERVER.connection()
+        if isolate:
+            SANDBOX_SERVER.connection()
+
+
+def stop_helpers() -> None:
+    for server in (COMPILE_SERVER, SANDBOX_SERVER):
+        if server.is_running:
+            server.stop()
+
+
+def serve(client: Connection) -> None:
+    """Fork a worker for each order, and send back how it ended, until the client hangs up.
+
+    Each message is `(key, order, has_connection)`. An order of None cancels the one with that key.
+    """
+    queued: dict[Hashable, tuple[WorkOrder, list[Connection]]] = {}
+    workers: dict[Hashable, _Fork] = {}
+    turns = _TurnLocks()
+    with suppress(Exception):  # If this failure matters, each worker will report it.
+        resolve_name(client.recv())()
+    gc.freeze()  # A worker's garbage collector would otherwise copy every page that it visits.
+    with suppress(EOFError, ConnectionError):
+        while True:
+            # Nothing wakes this server when another one gives a turn back, so it has to poll.
+            seconds = 0.02 if any(order.turn for order, _ in queued.values()) else 0.2
+            ready = wait([client, *(worker.pipe for worker in workers.values())], seconds)
+            for key, worker in list(workers.items()):
+                if worker_exit := worker.reap() if worker.pipe in ready else worker.check_limits():
+                    del workers[key]
+                    turns.give_back(key)
+                    client.send((key, worker_exit))
+            while client.poll():
+                key, order, has_connection = client.recv()
+                queued.pop(key, None)
+                if key in workers:
+                    workers.pop(key).kill()
+                    turns.give_back(key)
+                if order is not None:
+                    queued[key] = order, [Connection(recv_handle(client))] if has_connection else []
+            for key, (order, _) in list(queued.items()):
+                has_room = len(workers) < order.most_workers
+                if has_room and (order.turn is None or turns.take(key, order.turn)):
+                    workers[key] = _Fork(*queued.pop(key))
+    for worker in workers.values():
+        worker.kill()
+
+
+class _Fork:
+    """A worker that carries out one order, as its server sees it."""
+
+    def __init__(self, order: WorkOrder, connections: list[Connection]) -> None:
+        if order.prepare is not None:
+            with suppress(Exception):
+                order.prepare()
+        self._order, self._deadline = order, time.monotonic() + order.seconds
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.pipe, answers = Pipe(duplex=False)
+        self._pid = os.fork()
+        if self._pid == 0:
+            self._work(answers, connections)
+        for connection in (answers, *connections):
+            connection.close()
+
+    def _work(self, answers: Connection, connections: list[Connection]) -> NoReturn:
+        try:
+            die_with_parent()
+            os.setpgid(0, 0)  # Lets `kill` reach ptxas and the linker too.
+            for stream in (1, 2):
+                os.dup2(self._log.fileno(), stream)
+            # The caller may have changed all of these since the server started.
+            os.environ.clear()
+            os.environ.update(self._order.environment)
+            sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
+            os.chdir(self._order.folder)
+            answers.send(self._order.call(*connections))
+        except Exception as error:
+            os.write(2, f"Exception {error!r}\n".encode())
+        finally:
+            os._exit(1)
+
+    def reap(self) -> WorkerExit:
+        """Say how the worker ended. Call this once its pipe is readable."""
+        try:
+            value = self.pipe.recv()
+        except EOFError:
+            status, log = self._wait()
+            was_killed = -status in (signal.SIGKILL, signal.SIGTERM)
+            return WorkerExit(
+                "killed" if was_killed else "crashed", cause=describe_exit(status, log)
+            )
+        return WorkerExit("returned", value, cause_in(self.kill()) or "")
+
+    def check_limits(self) -> WorkerExit | None:
+        """Kill the worker if it has taken too much time or memory, and then say which."""
+        is_late = time.monotonic() > self._deadline
+        if is_late or self._resident_gigabytes() > self._order.gigabytes:
+            self.kill()
+            return WorkerExit("out of time" if is_late else "out of memory")
+        return None
+
+    def _resident_gigabytes(self) -> float:
+        with suppress(OSError):
+            pages = int(Path(f"/proc/{self._pid}/statm").read_text().split()[1])
+            return pages * os.sysconf("SC_PAGE_SIZE") / 2**30
+        return 0
+
+    def kill(self) -> str:
+        """Kill the worker and its children, and return its output."""
+        os.kill(self._pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # It may not have made its group yet.
+            os.killpg(self._pid, signal.SIGKILL)
+        return self._wait()[1]
+
+    def _wait(self) -> tuple[int, str]:
+        status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        with self._log, self.pipe:
+            self._log.seek(0)
+            return status, self._log.read(2**20).decode(errors="replace")
+
+
+class _TurnLocks:
+    """Holds turns as locks on bytes of a file that all of a user's servers share.
+
+    Low bytes stand for cores and high bytes for names. Forks do not inherit such locks, and they
+    end with their owner.
+    """
 
     def __init__(self) -> None:
         self._held: dict[Hashable, tuple[int, int]] = {}
@@ -145,249 +366,37 @@ class Turns:
         return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
     def take(self, key: Hashable, turn: Turn) -> bool:
-        name = _FIRST_NAME + int(digest(turn.name)[:12], 16)
-        if not self._lock(name):
+        name_byte = 2**16 + int(digest(turn.name)[:12], 16)
+        if not self._try_lock(name_byte):
             return False
-        own = {core for core, _ in self._held.values()}
+        own_cores = {core for core, _ in self._held.values()}  # Locking these again would succeed.
         for core in range(turn.cores):
-            if core not in own and self._lock(core):
-                self._held[key] = core, name
+            if core not in own_cores and self._try_lock(core):
+                self._held[key] = core, name_byte
                 return True
-        self._unlock(name)
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, name_byte)
         return False
 
     def give_back(self, key: Hashable) -> None:
         for byte in self._held.pop(key, ()):
-            self._unlock(byte)
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, byte)
 
-    def _lock(self, byte: int) -> bool:
-        file = self._file
+    def _try_lock(self, byte: int) -> bool:
+        file = self._file  # A failure to open it must not pass for a lock that is taken.
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
-    def _unlock(self, byte: int) -> None:
-        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, byte)
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when its parent dies, and write no core dump if it crashes."""
+    pr_set_pdeathsig = 1
+    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-@dataclass(frozen=True)
-class Job:
-    call: Callable[..., object]
-    """It gets the connection that was submitted with it, if there is one."""
-    prepare: Callable[[], object] = tuple
-    """Runs in the server, so that later workers inherit what it loads."""
-    seconds: float = inf
-    gigabytes: float = inf
-    most_workers: float = inf
-    environment: dict[str, str] = field(default_factory=own_environment)
-    folder: Path = field(default_factory=Path.cwd)
-    turn: Turn | None = None
-
-
-@dataclass(frozen=True)
-class Ending:
-    how: Literal["returned", "crashed", "killed", "out of time", "out of memory"]
-    value: Any = None
-    cause: str = ""
-    """From the worker's exit status and output."""
-
-
-class _Worker:
-    def __init__(self, job: Job, handles: list[int]) -> None:
-        self.job = job
-        self.deadline = time.monotonic() + job.seconds
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.pipe, answers = Pipe(duplex=False)
-        self.pid = os.fork()
-        if self.pid == 0:
-            self._work(answers, handles)
-        answers.close()
-        for handle in handles:
-            os.close(handle)
-
-    def _work(self, answers: Connection, handles: list[int]) -> NoReturn:
-        try:
-            die_with_parent()
-            os.setpgid(0, 0)  # So that ptxas and the linker end with it.
-            for stream in (1, 2):
-                os.dup2(self.log.fileno(), stream)
-            # The caller may have changed these since the server started.
-            os.environ.clear()
-            os.environ.update(self.job.environment)
-            sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
-            os.chdir(self.job.folder)
-            answers.send(self.job.call(*map(Connection, handles)))
-        except Exception as error:
-            os.write(2, f"Exception {error!r}\n".encode())
-        finally:
-            os._exit(1)
-
-    def ending(self, has_finished: bool) -> Ending | None:
-        """None while it runs within its limits."""
-        if has_finished:
-            with suppress(EOFError):
-                return Ending("returned", self.pipe.recv(), cause_in(self.reap()[1]) or "")
-            code, log = self.reap(kill=False)
-            is_killed = -code in (signal.SIGKILL, signal.SIGTERM)
-            return Ending("killed" if is_killed else "crashed", None, describe_exit(code, log))
-        is_late = time.monotonic() > self.deadline
-        if is_late or self._gigabytes() > self.job.gigabytes:
-            self.reap()
-            return Ending("out of time" if is_late else "out of memory")
-        return None
-
-    def _gigabytes(self) -> float:
-        with suppress(OSError):
-            pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
-            return pages * os.sysconf("SC_PAGE_SIZE") / 2**30
-        return 0
-
-    def reap(self, kill: bool = True) -> tuple[int, str]:
-        """Its exit code and its output."""
-        if kill:
-            os.kill(self.pid, signal.SIGKILL)
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        with self.log, self.pipe:
-            self.log.seek(0)
-            return code, self.log.read(2**20).decode(errors="replace")
-
-
-def serve(client: Connection) -> None:
-    """Messages are `(key, job, has_connection)`. A job of None cancels the one with that key."""
-    waiting: deque[tuple[Hashable, Job, list[int]]] = deque()
-    workers: dict[Hashable, _Worker] = {}
-    turns = Turns()
-    with suppress(Exception):  # If it matters, each job will say so.
-        resolve_name(client.recv())()
-    with suppress(EOFError, ConnectionError):
-        while True:
-            pipes = [worker.pipe for worker in workers.values()]
-            # Nothing wakes this server when another one gives a turn back.
-            ready = wait([client, *pipes], 0.02 if any(job.turn for _, job, _ in waiting) else 0.2)
-            for key, worker in list(workers.items()):
-                if ending := worker.ending(worker.pipe in ready):
-                    del workers[key]
-                    turns.give_back(key)
-                    client.send((key, ending))
-            while client.poll():
-                key, job, has_connection = client.recv()
-                waiting = deque(each for each in waiting if each[0] != key)
-                if key in workers:
-                    workers.pop(key).reap()
-                    turns.give_back(key)
-                if job is not None:
-                    waiting.append((key, job, [recv_handle(client)] if has_connection else []))
-            for _ in range(len(waiting)):
-                key, job, handles = entry = waiting.popleft()
-                has_room = len(workers) < job.most_workers
-                if has_room and (not job.turn or turns.take(key, job.turn)):
-                    with suppress(Exception):
-                        job.prepare()
-                    workers[key] = _Worker(job, handles)
-                else:
-                    waiting.append(entry)
-    for worker in workers.values():
-        worker.reap()
-
-
-class ForkServer(Subprocess):
-    """It starts when it is first needed. Only one thread at a time may use it.
-
-    The server is not a child of this process, since a program may wait for all of its children.
-    It ends when its connection closes.
-    """
-
-    def __init__(self, name: str, preload: str) -> None:
-        """`preload` names a function, as `module:function`, that the server calls at its start."""
-        super().__init__("autotune.device.fork_server:serve", is_detached=True)
-        self._name, self._preload = name, preload
-        self._pending: set[Hashable] = set()
-        self.endings: dict[Hashable, Ending] = {}
-        os.register_at_fork(after_in_child=self._disconnect)
-
-    def _start(self) -> None:
-        super()._start()
-        self._process.wait()  # It forks the server, and exits.
-        self._pending.clear()
-        self._connection.send(self._preload)
-
-    def _disconnect(self) -> None:
-        if self._owner is not None:
-            self._connection.close()
-
-    @property
-    def is_running(self) -> bool:
-        if self._owner != os.getpid() or self._connection.closed:
-            return False
-        (hangups := select.poll()).register(self._connection, select.POLLRDHUP)
-        return not hangups.poll(0)
-
-    def stop(self) -> str:
-        if self.is_running:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._disconnect()
-        return cause_in(self._output()) or "no message"
-
-    @property
-    def pending(self) -> set[Hashable]:
-        return self._pending if self._pending and self.is_running else set()
-
-    def submit(self, key: Hashable, job: Job, connection: Connection | None = None) -> None:
-        with self._exchange(server := self.connection()):
-            server.send((key, job, connection is not None))
-            if connection is not None:
-                send_handle(server, connection.fileno(), 0)
-        self._pending.add(key)
-        self.collect(0)  # Unread answers would fill the socket and stall both sides.
-
-    def cancel(self, key: Hashable) -> None:
-        self.endings.pop(key, None)
-        if key in self.pending:
-            self._pending.remove(key)
-            with self._exchange(self._connection) as server:
-                server.send((key, None, False))
-
-    def collect(self, seconds: float) -> None:
-        """Move finished jobs to `endings`, and wait this long for the first."""
-        if not self._pending:
-            return
-        with self._exchange(self.connection()) as server:
-            while self._pending and server.poll(seconds):
-                (key, ending), seconds = server.recv(), 0
-                if key in self._pending:  # Or it was cancelled too late.
-                    self._pending.remove(key)
-                    self.endings[key] = ending
-
-    @contextmanager
-    def _exchange(self, server: Connection) -> Iterator[Connection]:
-        try:
-            yield server
-        except (EOFError, OSError):
-            raise TuningError(f"the {self._name} server ended with {self.stop()}") from None
-        except BaseException:
-            self.stop()  # An interrupt may have cut a message short.
-            raise
-
-
-COMPILE_SERVER = ForkServer("compile", "autotune.device.triton_api:prepare_to_compile")
-"""It loads Triton but not torch."""
-SANDBOX_SERVER = ForkServer("sandbox", "autotune.device.gpu:preload")
-"""It loads torch but touches no GPU, so that its forks can."""
-
-
-def start_helpers(isolate: bool) -> None:
-    """Each takes seconds to load, which a caller can spend on loading torch itself."""
-    if not settings.interpreting():
-        for server in (COMPILE_SERVER, SANDBOX_SERVER)[: 1 + isolate]:
-            server.connection()
-
-
-def stop_helpers() -> None:
-    for server in (COMPILE_SERVER, SANDBOX_SERVER):
-        if server.is_running:
-            server.stop()
+if __name__ == "__main__":  # Every `Subprocess` begins here.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An inherited SIG_IGN would break `waitpid`.
+    resolve_name(sys.argv[2])(Connection(int(sys.argv[1])))

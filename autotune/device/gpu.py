@@ -1,6 +1,6 @@
-"""The backend that serves a call from a user's program. All code below that is passed one.
+"""The backend for a real GPU, which goes through torch and Triton's own driver.
 
-A GPU, through torch and Triton's own driver.
+`current_backend` picks the backend for a call. Only entry points use it, and they pass it down.
 """
 
 import functools
@@ -11,21 +11,48 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib import import_module
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 
-from autotune.device import flush, triton_api
+from autotune.device import triton_api
 from autotune.device.backend import SELECTED, Backend, Interpreter
 from autotune.device.timing import Arm, EventTimer, GraphTimer, Timer
 from autotune.device.triton_api import Source
 from autotune.errors import InputError, one_line
-from autotune.targets import INTERPRETER, Target, family_of
+from autotune.targets import INTERPRETER, MIB, Target, family_of
 
-_BUILDERS = ThreadPoolExecutor(thread_name_prefix="autotune")
-_LAUNCHERS: dict[Hashable, Future[None]] = {}
+FLUSH_BLOCK = 4096
+
+_LAUNCHER_THREADS = ThreadPoolExecutor(thread_name_prefix="autotune")
+_LAUNCHER_BUILDS: dict[Hashable, Future[None]] = {}
+
+
+def current_backend() -> Backend:
+    """Return the backend that this thread selected, or the interpreter, or torch's current GPU."""
+    if backend := SELECTED.get():
+        return backend
+    if triton_api.is_interpreting():
+        backend = Interpreter(INTERPRETER)
+        backend.attach()
+        return backend
+    if not has_gpu():
+        raise InputError(
+            "no GPU was found; without one, probe a space, replay a landscape "
+            "or set TRITON_INTERPRET=1"
+        )
+    return gpu_at(torch.cuda.current_device())
+
+
+def current_target() -> Target:
+    """Return the current GPU with its own limits, or the target that is being probed."""
+    return current_backend().target
+
+
+# `torch.compiler.assume_constant_result` sets this mark, but spends seconds on loading Dynamo.
+current_target._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -36,42 +63,26 @@ class Gpu(Backend):
     can_isolate = True
 
     def new_timer(self) -> Timer:
-        return _event_timer(flush.new_flush(self.target))
-
-    def read_times(self) -> dict[str, float]:
-        """The median microseconds of one read: just repeated, after the flush, and uncached."""
-        # Each piece is read again only after four times the cache's size.
-        pieces = [flush.new_zeros(self.target.cache_bytes // 2) for _ in range(9)]
-        read_one, others = functools.partial(flush.read, pieces[0]), itertools.cycle(pieces[1:])
-        repeated, plain = Arm(read_one, prepare=read_one), _event_timer(lambda: None)
-        ways = {
-            "warm": (plain, repeated),
-            "flushed": (self.new_timer(), repeated),
-            "cold": (plain, Arm(lambda: flush.read(next(others)))),
-        }
-        times = {}
-        for name, (timer, arm) in ways.items():
-            timer.warm_up(arm)
-            times[name] = statistics.median(timer.measure({name: arm}, timer.confirm_samples)[name])
-        return times
+        return _event_timer(_new_flush(self.target))
 
     def new_graph_timer(self, calls: int, is_warm: bool = False) -> Timer:
         events = _event_timer(lambda: None) if is_warm else self.new_timer()
-        return GraphTimer(events, _graphs_at(self.index).capture, calls, is_warm)
+        return GraphTimer(events, _graph_pool_at(self.index).capture, calls, is_warm)
 
     def prepare_launches(self, source: Source) -> Future[None] | None:
-        signature = (*source.signature.values(),)
+        signature = tuple(source.signature.values())
         # The launcher of a kernel that takes a descriptor depends on its compiled code.
-        if signature not in _LAUNCHERS and "tensordesc" not in str(signature):
-            with suppress(RuntimeError):  # No thread starts while Python exits.
-                _LAUNCHERS[signature] = _BUILDERS.submit(triton_api.build_launcher, source)
-        return _LAUNCHERS.get(signature)
+        if signature not in _LAUNCHER_BUILDS and "tensordesc" not in str(signature):
+            with suppress(RuntimeError):  # No thread can start while Python exits.
+                build = _LAUNCHER_THREADS.submit(triton_api.build_launcher, source)
+                _LAUNCHER_BUILDS[signature] = build
+        return _LAUNCHER_BUILDS.get(signature)
 
     def attach(self) -> None:
         torch.cuda.set_device(self.index)
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device="cuda"))
         triton_api.prepare_to_compile(triton_api.gpu_target(self.target))
-        triton_api.device_limits(self.index)  # Loads the driver.
+        triton_api.device_limits(self.index)  # This loads the driver.
 
     def fatal_error(self) -> str | None:
         try:
@@ -91,46 +102,27 @@ class Gpu(Backend):
         own = [] if self.is_capturing() else [torch.cuda.default_generators[self.index]]
         return [*super().generators(), *own]
 
-
-def _event_timer(flush_cache: Callable[[], object]) -> Timer:
-    new_event = functools.partial(torch.cuda.Event, enable_timing=True)
-    return EventTimer(new_event, torch.cuda._sleep, flush_cache)
-
-
-class _Graphs:
-    """All of a GPU's graphs share their memory, since no two are replayed at once."""
-
-    def __init__(self) -> None:
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        self._latest: torch.cuda.CUDAGraph | None = None
-        """A pool cannot be used again once all its graphs are gone."""
-
-    def capture(self, host_code: Callable[[], object]) -> Callable[[], object]:
-        """`torch.cuda.graph` would also empty the allocator's cache, which takes far longer."""
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # On ROCm, freeing an old graph waits for the GPU, which ends a capture.
-        try:
-            with torch.cuda.stream(self._stream):
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    host_code()
-                finally:
-                    graph.capture_end()
-        finally:
-            if was_collecting:
-                gc.enable()
-        self._latest = graph
-        return graph.replay
-
-
-@functools.cache
-def _graphs_at(index: int) -> _Graphs:
-    return _Graphs()
+    def read_times(self) -> dict[str, float]:
+        """Time one read when its data is cached, flushed and uncached. This tests the flush."""
+        # Each uncached piece is read again only after four times the cache's size.
+        pieces = [new_zeros(self.target.cache_bytes // 2) for _ in range(9)]
+        read_first, others = functools.partial(read_zeros, pieces[0]), itertools.cycle(pieces[1:])
+        repeated, unflushed = Arm(read_first, prepare=read_first), _event_timer(lambda: None)
+        cases = {
+            "warm": (unflushed, repeated),
+            "flushed": (self.new_timer(), repeated),
+            "cold": (unflushed, Arm(lambda: read_zeros(next(others)))),
+        }
+        times = {}
+        for name, (timer, arm) in cases.items():
+            timer.warm_up(arm)
+            times[name] = statistics.median(timer.measure({name: arm}, timer.confirm_samples)[name])
+        return times
 
 
 @functools.cache
 def gpu_at(index: int) -> Gpu:
-    """With the device's own limits. It must be the current one."""
+    """Return a backend with the limits that a device reports. It must be the current device."""
     arch, wave_size, lds_bytes = triton_api.device_limits(index)
     properties = torch.cuda.get_device_properties(index)
     family = family_of(arch)
@@ -161,29 +153,71 @@ def has_mixed_gpus() -> bool:
 
 
 def preload() -> None:
-    """Load all that a sandbox's worker needs, short of the GPU itself."""
-    import_module("autotune.device.sandbox")
-    import_module("autotune.device.compile")
+    """Run at the sandbox server's start, so that its workers inherit this module and the caches."""
+    if not triton_api.is_interpreting():
+        triton_api.prepare_to_compile()
 
 
-def current_backend() -> Backend:
-    if backend := SELECTED.get():
-        return backend
-    if triton_api.is_interpreting():
-        (backend := Interpreter(INTERPRETER)).attach()
-        return backend
-    if not has_gpu():
-        raise InputError(
-            "no GPU was found; without one, probe a space, replay a landscape "
-            "or set TRITON_INTERPRET=1"
-        )
-    return gpu_at(torch.cuda.current_device())
+def _event_timer(flush_cache: Callable[[], object]) -> Timer:
+    new_event = functools.partial(torch.cuda.Event, enable_timing=True)
+    return EventTimer(new_event, torch.cuda._sleep, flush_cache)
 
 
-def current_target() -> Target:
-    """The current GPU with its own limits, or the target that is being probed."""
-    return current_backend().target
+def _new_flush(target: Target) -> Callable[[], object]:
+    """Return a function that empties the last-level cache by reading a larger buffer.
+
+    Reading leaves clean lines. Dirty ones would be written back on the timed kernel's time.
+    """
+    zeros = new_zeros(max(2 * target.cache_bytes, 128 * MIB))
+    if target.vendor == "amd":
+        # torch's reductions make non-temporal loads on gfx942, which may bypass the cache.
+        return functools.partial(read_zeros, zeros)
+    return functools.partial(torch.sum, zeros, 0, out=zeros.new_empty(()))  # This needs no compile.
 
 
-# As `torch.compiler.assume_constant_result` marks it, which would spend seconds on loading Dynamo.
-current_target._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def new_zeros(size: int, device: str = "cuda") -> torch.Tensor:
+    """Allocate at least `size` bytes of zeros, in whole blocks."""
+    blocks = triton.cdiv(size, 4 * FLUSH_BLOCK)
+    return torch.zeros(blocks * FLUSH_BLOCK, dtype=torch.float32, device=device)
+
+
+def read_zeros(zeros: torch.Tensor) -> Any:
+    return flush_kernel[len(zeros) // FLUSH_BLOCK,](zeros, FLUSH_BLOCK)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def flush_kernel(zeros: tl.tensor, BLOCK: tl.constexpr) -> None:
+    block = zeros + tl.program_id(0) * BLOCK
+    total = tl.sum(tl.load(block + tl.arange(0, BLOCK)))
+    tl.store(block, total, total != 0)  # This never stores, but the compiler must keep the loads.
+
+
+class _GraphPool:
+    """Captures graphs that share their memory, which is safe as no two are replayed at once."""
+
+    def __init__(self) -> None:
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        # A pool cannot be used again once all its graphs are gone, so one is kept alive.
+        self._latest: torch.cuda.CUDAGraph | None = None
+
+    def capture(self, host_code: Callable[[], object]) -> Callable[[], object]:
+        # `torch.cuda.graph` would also empty the allocator's cache, which takes far longer.
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # On ROCm, freeing an old graph waits for the GPU, which ends a capture.
+        try:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    host_code()
+                finally:
+                    graph.capture_end()
+        finally:
+            if was_collecting:
+                gc.enable()
+        self._latest = graph
+        return graph.replay
+
+
+@functools.cache
+def _graph_pool_at(index: int) -> _GraphPool:
+    return _GraphPool()

@@ -23,7 +23,13 @@ import torch
 
 from autotune import settings
 from autotune.device.compile import dumps
-from autotune.device.fork_server import SANDBOX_SERVER, Ending, ForkServer, Job, own_environment
+from autotune.device.fork_server import (
+    SANDBOX_SERVER,
+    ForkServer,
+    WorkerExit,
+    WorkOrder,
+    child_environment,
+)
 from autotune.device.triton_api import Launch
 from autotune.errors import one_line
 from autotune.search.bench import Outcome
@@ -172,7 +178,7 @@ class Sandbox:
 
     def __init__(self, server: ForkServer, backend: Device) -> None:
         self._server, self._backend = server, backend
-        self._setting = os.getpid(), backend, own_environment()
+        self._setting = os.getpid(), backend, child_environment()
         self._idle_since = 0.0
         self._start()
 
@@ -218,7 +224,7 @@ class Sandbox:
             shared.write(bytes(CHUNK_BYTES))
             self._buffer = shared_buffer(shared.fileno())
             send_handle(self._pipe, shared.fileno(), 0)
-            self._server.submit(self._key, Job(partial(serve, self._backend)), theirs)
+            self._server.submit(self._key, WorkOrder(partial(serve, self._backend)), theirs)
 
     def stop(self) -> None:
         self._pipe.close()
@@ -234,7 +240,7 @@ class Sandbox:
 
     def wake(self, backend: Device) -> bool:
         """Whether the worker is still there, and is what a new one would be."""
-        is_same = self._setting == (os.getpid(), backend, own_environment())
+        is_same = self._setting == (os.getpid(), backend, child_environment())
         if is_same and time.monotonic() - self._idle_since < IDLE_SECONDS / 2:
             with suppress(OSError):
                 self._pipe.send("wake")
@@ -294,7 +300,7 @@ class Sandbox:
             ending = self._ending()
             return Outcome("aborted", ending.cause), ending.how == "killed"
 
-    def _ending(self) -> Ending:
+    def _ending(self) -> WorkerExit:
         while self._key in self._server.pending:
             self._server.collect(1)
-        return self._server.endings.pop(self._key, Ending("killed", None, "its server's death"))
+        return self._server.exits.pop(self._key, WorkerExit("killed", None, "its server's death"))

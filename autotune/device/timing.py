@@ -1,4 +1,9 @@
-"""Timing fairly: in shuffled turns, warmed up, with a cold cache and without the host's time."""
+"""Timers, which take samples of several `Arm`s in shuffled turns, in microseconds.
+
+`EventTimer` is the default on a GPU: it times single launches with a cold cache, and keeps the
+host's time out. `GraphTimer` times replays of a graph, `WallClockTimer` serves the interpreter, and
+`CustomTimer` wraps a user's `do_bench`. Times from different timers are never compared.
+"""
 
 import math
 import random
@@ -15,9 +20,9 @@ from autotune.search.verdict import LEAST_SAMPLES
 Name = TypeVar("Name", bound=Hashable)
 
 Reading = Callable[[], float]
-"""A time in microseconds, which may have to be waited for."""
+"""Returns a sample's time in microseconds, after waiting for the GPU if it must."""
 Capture = Callable[[Callable[[], object]], Callable[[], object]]
-"""Records the launches of some host code, and gives a function that replays them."""
+"""Records the launches of some host code, and returns a function that replays them."""
 
 GRAPH_CALL = ContextVar("graph_call", default=0)
 """Which of a graph's calls is being recorded, so that each can be given other data."""
@@ -35,10 +40,12 @@ class Arm:
 class Timer(ABC):
     name: str
     sweep_samples = 1
+    """How many samples rank a batch of configs."""
     confirm_samples = LEAST_SAMPLES
+    """How many fresh samples a verdict takes."""
 
     def measure(self, arms: Mapping[Name, Arm], samples: int) -> dict[Name, tuple[float, ...]]:
-        """Time each arm `samples` times. Every pass times each once."""
+        """Time each arm `samples` times. Each pass times every arm once, in a new order."""
         readings: dict[Name, list[Reading]] = {name: [] for name in arms}
         shuffler = random.Random()  # Not the shared generator, which the caller may have seeded.
         for _ in range(samples):
@@ -54,7 +61,10 @@ class Timer(ABC):
 
 
 class EventTimer(Timer):
-    """Events around single launches, each queued behind a flush of the last-level cache."""
+    """Puts events around single launches, each queued behind a flush of the last-level cache.
+
+    The GPU first spins, so that the whole sample is in its queue before the timed span begins.
+    """
 
     name = "events, cold cache"
     sweep_samples = SWEEP_SAMPLES
@@ -73,10 +83,9 @@ class EventTimer(Timer):
     ) -> None:
         self._new_event, self._spin, self._flush_cache = new_event, spin, flush_cache
         self._spin_cycles = self._LEAST_SPIN_CYCLES
-        """How many cycles the GPU spins for while the host launches."""
 
     def warm_up(self, arm: Arm) -> None:
-        """For as long as the GPU may have been idle, up to a limit. It launches at least once."""
+        """Launch at least once, and for as long as the GPU may have been idle, up to a limit."""
         now = time.perf_counter()
         end = now + min(now - self._busy_at, self._WARM_UP_SECONDS)
         self._sample(arm)()
@@ -92,14 +101,14 @@ class EventTimer(Timer):
             start.record()
             arm.run()
             end.record()
-            # If the GPU is already at the start, it may have idled in the span, waiting for the
-            # host. No spin is long enough for a function that itself waits for the GPU.
+            # A GPU that has already reached `start` may have waited for the host inside the span.
+            # Such a sample is taken again, behind a longer spin.
             if not start.query():
                 # One slow launch must not lengthen all later samples.
                 self._spin_cycles = max(self._LEAST_SPIN_CYCLES, self._spin_cycles * 0.98)
                 break
             if self._spin_cycles >= self._MOST_SPIN_CYCLES:
-                break
+                break  # No spin is long enough for a function that itself waits for the GPU.
             self._spin_cycles *= 2
 
         def read() -> float:
@@ -111,17 +120,17 @@ class EventTimer(Timer):
 
 
 class GraphTimer(Timer):
-    """Replays graphs of some calls in a row, as a server does. A sample is one call's share."""
+    """Replays a graph of several calls in a row, as a server does. A sample is one call's share.
+
+    If `is_warm`, each timed replay follows an untimed one, and `events` must not flush the cache.
+    Every call then gets the first call's data, which other data could evict.
+    """
 
     name = "graph replay"
     sweep_samples = SWEEP_SAMPLES
     confirm_samples = CONFIRM_SAMPLES
 
     def __init__(self, events: Timer, capture: Capture, calls: int, is_warm: bool) -> None:
-        """If it `is_warm`, each timed replay follows another, and `events` must not flush.
-
-        All its calls then get the first call's data, since other data could push that out.
-        """
         self._events, self._capture, self._calls, self._is_warm = events, capture, calls, is_warm
         self._replays: dict[Arm, Arm] = {}
 
@@ -166,7 +175,7 @@ class WallClockTimer(Timer):
 
 
 class CustomTimer(Timer):
-    """The user's `do_bench`, which repeats the launch by itself and answers in milliseconds."""
+    """Calls the user's `do_bench`, which repeats the launch itself and returns milliseconds."""
 
     name = "do_bench"
 

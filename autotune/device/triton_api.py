@@ -1,15 +1,8 @@
-"""A `do_bench` that only wraps Triton's default timer, as fla's does to free memory afterwards.
+"""Our uses of Triton's private API, gathered so that a change in Triton has one place to break.
 
-Our timer replaces the default there too, and the wrapper runs around a whole search.
-
-Our errors, made so that a handler written for Triton's tuner catches them too.
-
-The environment variables that change the code which Triton compiles.
-
-Every use of Triton's private API, but for those in `direct_launch`.
-
-Where a piece is missing from some release, the caller falls back on Triton's public `warmup`,
-which compiles in the calling process.
+A `Launch` is one `kernel[grid](...)`. `LAUNCH_RECEIVER` intercepts launches, and `specialise` turns
+one into a `Source`, which can be compiled in any process and with no GPU. The last part of the file
+lets us stand in for Triton's `Autotuner`. Direct launches are apart, in `runtime/static.py`.
 """
 
 import copy
@@ -44,12 +37,11 @@ from autotune.programs import new_lock
 from autotune.search.bench import Outcome
 from autotune.targets import INTERPRETER, KNOBS, Target
 
-_jit_run = JITFunction.run
+OurError = TypeVar("OurError", bound=AutotuneError)
+Result = TypeVar("Result")
+
+_unpatched_run = JITFunction.run
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
-
-
-def is_interpreting() -> bool:
-    return bool(triton.knobs.runtime.interpret)
 
 
 @dataclass(frozen=True)
@@ -63,7 +55,7 @@ class Launch:
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
-        """By name and in order, with defaults and without the compiler's options."""
+        """The kernel's arguments by name and in order, with defaults but no compiler options."""
         own = {name: value for name, value in self.kwargs.items() if name in self.kernel.arg_names}
         bound = _signature(self.kernel.fn).bind(*self.args, **own)
         bound.apply_defaults()
@@ -71,7 +63,7 @@ class Launch:
 
     @property
     def extent(self) -> tuple[int, ...]:
-        """The grid, in three dimensions."""
+        """The grid's sizes, in three dimensions."""
         sizes = self.grid(self.arguments) if callable(self.grid) else self.grid
         return (*map(int, sizes), 1, 1)[:3]
 
@@ -81,6 +73,85 @@ class Launch:
 
     def run(self) -> Any:
         return self.kernel.run(*self.args, grid=self.grid, warmup=False, **self.kwargs)
+
+
+class ThreadOverride:
+    """Changes an attribute of a library's class or module, only for the threads that set a value.
+
+    `wrap` is given the original attribute, and returns a replacement that consults `get`. That is
+    in place only while some thread has set a value, so ordinary launches pay nothing.
+    """
+
+    def __init__(self, owner: Callable[[], Any], name: str, wrap: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._wrap = owner, name, wrap
+        self._value: ContextVar[Any] = ContextVar(name, default=None)
+        self._lock = new_lock()
+        self._users = 0
+        self.get = self._value.get
+
+    @contextmanager
+    def set(self, value: Any) -> Iterator[None]:
+        token = self._value.set(value)
+        try:
+            with nullcontext() if value is None else self.installed():
+                yield
+        finally:
+            self._value.reset(token)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Keep the patch across many `set`s. Python stops caching lookups on a changing class."""
+        with self._lock:
+            if not self._users:
+                self._patched = owner = self._owner()
+                self._original = vars(owner)[self._name]
+                setattr(owner, self._name, self._wrap(self._original))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    setattr(self._patched, self._name, self._original)
+
+
+def is_interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+def is_launchable(kernel: object) -> bool:
+    """Whether `LAUNCH_RECEIVER` would see this kernel's launches."""
+    return isinstance(kernel, _kernel_class())
+
+
+def _kernel_class() -> Any:
+    if is_interpreting():
+        return import_module("triton.runtime.interpreter").InterpretedFunction
+    return JITFunction
+
+
+def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if (receive := LAUNCH_RECEIVER.get()) is None:
+            return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        with LAUNCH_RECEIVER.set(None):  # The receiver's own launches are real.
+            return None if warmup else receive(Launch(kernel, grid, args, kwargs))
+
+    return run
+
+
+LAUNCH_RECEIVER: ThreadOverride = ThreadOverride(_kernel_class, "run", _intercepting)
+"""Set this to a function, and each `Launch` of this thread is handed to it instead of being run."""
+DRIVER: ThreadOverride = ThreadOverride(
+    lambda: type(driver),
+    "active",
+    lambda original: property(lambda self: DRIVER.get() or original.fget(self)),
+)
+"""Set this to a driver, and it replaces `triton.runtime.driver.active` for this thread."""
+
+
+# Compiling apart from launching.
 
 
 @dataclass(frozen=True)
@@ -100,34 +171,70 @@ class Source:
         return self.kernel.cache_key, str(self.target.arch), self.key
 
     def compile(self, only_if_cached: bool = False) -> Any:
-        """A `CompiledKernel`, or None if it was wanted only from Triton's disk cache."""
-        kind = triton.compiler.ASTSource
+        """Return a `CompiledKernel`. With `only_if_cached`, a miss of the disk cache gives None."""
+        source_class = triton.compiler.ASTSource
         if self.kernel.is_gluon():
-            kind = import_module("triton.experimental.gluon._runtime").GluonASTSource
-        source = kind(self.kernel, self.signature, self.constants, self.attributes)
+            source_class = import_module("triton.experimental.gluon._runtime").GluonASTSource
+        source = source_class(self.kernel, self.signature, self.constants, self.attributes)
         if only_if_cached:
             source.make_ir = _refuse_to_compile
         with suppress(_WouldCompile):
             return triton.compile(source, target=self.target, options=self.options)
 
 
+def specialise(launch: Launch) -> Source | None:
+    """Return what a launch would compile, or None if this Triton lacks the hook that says so."""
+    if not hasattr(launch.kernel, "_do_compile"):
+        return None
+    twin = _uncompiled_twin(launch.kernel)
+    try:
+        _unpatched_run(twin, *launch.args, grid=(1,), warmup=True, **launch.kwargs)
+    except _WouldCompile as request:
+        key, signature, _, constants, options, attributes, *_ = request.args
+        target = driver.active.get_current_target()
+        return Source(key, launch.kernel, target, signature, constants, attributes, vars(options))
+    return None
+
+
+def compile_here(launch: Launch) -> Any:
+    """Compile a launch's kernel in this process, as Triton's public `warmup` does."""
+    return _unpatched_run(launch.kernel, *launch.args, grid=(1,), warmup=True, **launch.kwargs)
+
+
+class _WouldCompile(Exception):
+    """Carries the arguments of a compile out of Triton, in place of the compile."""
+
+
+def _refuse_to_compile(*arguments: Any) -> NoReturn:
+    raise _WouldCompile(*arguments)
+
+
+@functools.lru_cache(maxsize=1024)
+def _uncompiled_twin(kernel: Any) -> Any:
+    twin = copy.copy(kernel)
+    twin.device_caches = defaultdict(twin.create_binder)
+    twin.pre_run_hooks = []
+    twin._do_compile = _refuse_to_compile
+    return twin
+
+
 _ALIGNED = ["tt.divisibility", 16]
 
 
 def unaligned_arguments(source: Source) -> list[str]:
-    """The addresses and integers that the compiler does not know to be multiples of 16."""
+    """Name the addresses and integers that the compiler does not know to be multiples of 16."""
     return [
         name
-        for place, (name, kind) in enumerate(source.signature.items())
+        for i, (name, kind) in enumerate(source.signature.items())
         if str(kind).startswith(("*", "i32", "i64", "u32", "u64"))
-        and _ALIGNED not in source.attributes.get((place,), ())
+        and _ALIGNED not in source.attributes.get((i,), ())
     ]
 
 
 def assumed_aligned(source: Source, names: list[str]) -> Source:
-    """As if some arguments were multiples of 16. It is to be read, and never launched."""
-    places = [(place,) for place, name in enumerate(source.signature) if name in names]
-    added = {place: [_ALIGNED, *source.attributes.get(place, ())] for place in places}
+    """Return a source that takes these arguments to be multiples of 16. Never launch it."""
+    paths = [(i,) for i, name in enumerate(source.signature) if name in names]
+    added = {path: [_ALIGNED, *source.attributes.get(path, ())] for path in paths}
     key = f"{source.key} with {names} aligned"
     return dataclasses.replace(source, key=key, attributes=source.attributes | added)
 
@@ -136,119 +243,75 @@ _loaded: dict[tuple[str, str, str], Any] = {}
 
 
 def load(source: Source, grid: tuple[int, ...]) -> Any:
+    """Return a function that launches a source on this grid."""
     if source.id not in _loaded:
         _loaded[source.id] = source.compile()
     return _loaded[source.id][grid]
 
 
 def build_launcher(source: Source) -> None:
-    """Put the C extension that launches a kernel in Triton's cache. Triton 3.6 makes one for each
-    signature, which takes as long as compiling a small kernel.
+    """Put the C extension that launches a kernel into Triton's cache.
+
+    Triton 3.6 builds one for each signature, which takes as long as compiling a small kernel.
     """
-    unbuilt = SimpleNamespace(
-        fn=source.kernel, signature=source.signature, constants=source.constants
-    )
-    with suppress(Exception):  # Once it is built, Triton asks for more than a source can tell.
-        driver.active.launcher_cls(unbuilt, SimpleNamespace(**source.options))
+    stub = SimpleNamespace(fn=source.kernel, signature=source.signature, constants=source.constants)
+    with suppress(Exception):  # After the build, Triton asks for metadata that a source lacks.
+        driver.active.launcher_cls(stub, SimpleNamespace(**source.options))
 
 
-def specialise(launch: Launch) -> Source | None:
-    """What a launch would compile, or None if this Triton has no way to say."""
-    if not hasattr(kernel := launch.kernel, "_do_compile"):
-        return None
-    try:
-        _jit_run(_uncompiled_copy(kernel), *launch.args, grid=(1,), warmup=True, **launch.kwargs)
-    except _WouldCompile as found:
-        key, signature, _, constants, options, attributes, *_ = found.args
-        target = driver.active.get_current_target()
-        return Source(key, kernel, target, signature, constants, attributes, vars(options))
-    return None
+def prepare_to_compile(target: Any = None) -> None:
+    """Fill the caches that a process's first compile would spend half a second on."""
+    import_module("triton.compiler.code_generator")
+    import_module("triton.runtime.cache").triton_key()
+    if target is not None:
+        triton.compiler.make_backend(target).hash()
 
 
-def compile_here(launch: Launch) -> Any:
-    return _jit_run(launch.kernel, *launch.args, grid=(1,), warmup=True, **launch.kwargs)
+class TooLarge(Exception):
+    """Its argument is the shared memory that a kernel needs, in bytes."""
 
 
-class _WouldCompile(Exception):
-    """Carries the arguments of a compile out of Triton, in place of the compile."""
+def become_compile_worker(target: Any, lds_bytes: int) -> None:
+    """Compile for `target` from now on, and raise `TooLarge` for a kernel that cannot fit.
 
-
-def _refuse_to_compile(*arguments: Any) -> None:
-    raise _WouldCompile(*arguments)
-
-
-@functools.lru_cache(maxsize=1024)
-def _uncompiled_copy(kernel: Any) -> Any:
-    twin = copy.copy(kernel)
-    twin.device_caches = defaultdict(twin.create_binder)
-    twin.pre_run_hooks = []
-    twin._do_compile = _refuse_to_compile
-    return twin
-
-
-class ThreadOverride:
-    """A value that replaces an attribute of a library's class, only for the thread that sets it.
-
-    The class is patched only while some thread has set one, so ordinary launches pay nothing.
+    Shared memory is final by the time that the module is handed to LLVM. Stopping there saves most
+    of the compile's time, the more so for an oversized kernel.
     """
+    driver.set_active(OfflineDriver(target))
+    llvm = import_module("triton._C.libtriton").llvm
+    to_module = getattr(llvm, "to_module", None)
+    if to_module is None:
+        return
 
-    def __init__(self, owner: Callable[[], Any], name: str, wrap: Callable[[Any], Any]) -> None:
-        self._owner, self._name, self._wrap = owner, name, wrap
-        self._value: ContextVar[Any] = ContextVar(name, default=None)
-        self._lock = new_lock()
-        self._users = 0
-        self.get = self._value.get
+    def to_module_if_it_fits(module: Any, *args: Any) -> Any:
+        if (needed := module.get_int_attr("ttg.shared") or 0) > lds_bytes:
+            raise TooLarge(needed)
+        return to_module(module, *args)
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Keep the patch in place. Python stops caching lookups on a class that changes often."""
-        with self._lock:
-            if not self._users:
-                self._patched = owner = self._owner()
-                self._original = vars(owner)[self._name]
-                setattr(owner, self._name, self._wrap(self._original))
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    setattr(self._patched, self._name, self._original)
-
-    @contextmanager
-    def set(self, value: Any) -> Iterator[None]:
-        token = self._value.set(value)
-        try:
-            with nullcontext() if value is None else self.installed():
-                yield
-        finally:
-            self._value.reset(token)
+    llvm.to_module = to_module_if_it_fits
 
 
-def _kernel_class() -> Any:
-    if is_interpreting():
-        return import_module("triton.runtime.interpreter").InterpretedFunction
-    return JITFunction
+def is_jit(value: object) -> bool:
+    return isinstance(value, JITCallable) and hasattr(value, "fn")
 
 
-def _diverted(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if (receive := LAUNCH_RECEIVER.get()) is None:
-            return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-        with LAUNCH_RECEIVER.set(None):
-            return None if warmup else receive(Launch(kernel, grid, args, kwargs))
+def portable_state(kernel: Any) -> dict[str, Any]:
+    """Return a jit function's fields, without its function and what belongs to this process.
 
-    return run
+    Its hash is among them, so a copy caches its binaries where the original will look for them.
+    """
+    local = {"fn", "__globals__", "_hash_lock", "used_global_vals", "device_caches"}
+    local |= {"pre_run_hooks", "launch_metadata", "CompiledKernel", "compile", "ASTSource"}
+    state = {name: value for name, value in vars(kernel).items() if name not in local}
+    return state | {"hash": kernel.cache_key}
 
 
-LAUNCH_RECEIVER: ThreadOverride = ThreadOverride(_kernel_class, "run", _diverted)
-"""A function that is handed each `Launch` in place of its running."""
-DRIVER: ThreadOverride = ThreadOverride(
-    lambda: type(driver),
-    "active",
-    lambda original: property(lambda self: DRIVER.get() or original.fget(self)),
-)
+def restore_state(kernel: Any, state: dict[str, Any], function: FunctionType) -> None:
+    vars(kernel).update(state, fn=function, __globals__=function.__globals__)
+    vars(kernel).update(_hash_lock=threading.RLock(), used_global_vals={}, launch_metadata=None)
+
+
+# Targets, and what the compiler can be told.
 
 
 class OfflineDriver:
@@ -274,7 +337,7 @@ def gpu_target(target: Target) -> GPUTarget:
 
 
 def device_limits(index: int) -> tuple[str, int, int]:
-    """The current GPU's architecture, wave size and shared memory, as Triton's loader has them."""
+    """Return the current GPU's architecture, wave size and shared memory, as Triton sees them."""
     gpu = driver.active.get_current_target()
     arch = gpu.arch if gpu.backend == "hip" else f"sm_{gpu.arch}"
     return arch, gpu.warp_size, driver.active.utils.get_device_properties(index)["max_shared_mem"]
@@ -282,101 +345,49 @@ def device_limits(index: int) -> tuple[str, int, int]:
 
 @functools.cache
 def compiler_options() -> frozenset[str]:
-    """The launch options of every installed backend."""
-    modules = [sys.modules[b.compiler.__module__] for b in triton.backends.backends.values()]
-    named = [v for m in modules for name, v in vars(m).items() if name.endswith("Options")]
-    classes = filter(dataclasses.is_dataclass, named)
-    return frozenset(field.name for each in classes for field in dataclasses.fields(each))
+    """Return the names of the launch options of every installed compiler backend."""
+    return frozenset(
+        field.name
+        for backend in triton.backends.backends.values()
+        for name, value in vars(sys.modules[backend.compiler.__module__]).items()
+        if name.endswith("Options") and dataclasses.is_dataclass(value)
+        for field in dataclasses.fields(value)
+    )
 
 
 @functools.cache
 def default_knobs(target: Target) -> dict[str, Any]:
-    """What the compiler takes each knob to be when a launch leaves it out."""
+    """Return what the compiler takes each knob to be when a launch leaves it out."""
     if target is INTERPRETER:
         return {}
     options = vars(triton.compiler.make_backend(gpu_target(target)).parse_options({}))
     return {name: value for name, value in options.items() if name in KNOBS}
 
 
-def prepare_to_compile(target: Any = None) -> None:
-    """Fill the caches that a process's first compile would spend half a second on."""
-    import_module("triton.compiler.code_generator")
-    import_module("triton.runtime.cache").triton_key()
-    if target is not None:
-        triton.compiler.make_backend(target).hash()
+_DIAGNOSTIC_SWITCH = re.compile(
+    "DUMP|TIMING|DEBUG|DIAGNOSTICS|LINE_INFO|IR_LOC|EXTRACT_DI|MULTITHREADING|VERSION_CHECK"
+)
+_UNLISTED_SWITCHES = (  # Triton's AMD backend reads these, but Triton's own list leaves them out.
+    "AMDGCN_ANALYZE_SMALL_TENSOR_RANGE",
+    "AMDGCN_SCALARIZE_PACKED_FOPS",
+    "TRITON_AMD_CODEGEN_PATH",
+    "TRITON_SWAP_MIR",
+    "TRITON_SWAP_MIR_ENABLE_MISCHED",
+)
 
 
-class TooLarge(Exception):
-    """Holds the shared memory that a kernel needs, in bytes."""
-
-
-def become_compile_worker(target: Any, lds_bytes: int) -> None:
-    """Compile for `target` from now on, and raise TooLarge for a kernel that cannot fit.
-
-    Shared memory is final once the module is handed to LLVM, and that is where most of the time
-    goes, the more so for an oversized kernel.
-    """
-    driver.set_active(OfflineDriver(target))
-    llvm = import_module("triton._C.libtriton").llvm
-    to_module = getattr(llvm, "to_module", None)
-    if to_module is None:
-        return
-
-    def checked(module: Any, *args: Any) -> Any:
-        if (needed := module.get_int_attr("ttg.shared") or 0) > lds_bytes:
-            raise TooLarge(needed)
-        return to_module(module, *args)
-
-    llvm.to_module = checked
-
-
-def autotuning_listener() -> Callable[..., object] | None:
-    """Triton 3.6 has none."""
-    return getattr(triton.knobs.autotuning, "listener", None)
-
-
-def given_timer(tuner: Any) -> Callable[..., Any] | None:
-    """An `Autotuner`'s `do_bench`, unless it only stands for the deprecated timing arguments."""
-    timer: Callable[..., Any] | None = tuner._do_bench
-    return None if getattr(timer, "__module__", None) == Autotuner.__module__ else timer
-
-
-def replaced_methods(tuner: Any) -> list[str]:
-    """The steps of tuning that an `Autotuner` or its subclass takes in its own way."""
-    steps = {name: getattr(tuner, name) for name in ("_bench", "prune_configs")}
-    return [n for n, m in steps.items() if getattr(m, "__func__", m) is not vars(Autotuner)[n]]
-
-
-def is_launchable(kernel: object) -> bool:
-    """Whether `LAUNCH_RECEIVER` sees its launches."""
-    return isinstance(kernel, _kernel_class())
-
-
-def is_jit(value: object) -> bool:
-    return isinstance(value, JITCallable) and hasattr(value, "fn")
-
-
-def portable_state(kernel: Any) -> dict[str, Any]:
-    """A jit function's fields, less its function and what belongs to this process.
-
-    Its hash is among them, so a copy files its binaries where the original will look for them.
-    """
-    local = {"fn", "__globals__", "_hash_lock", "used_global_vals", "device_caches"}
-    local |= {"pre_run_hooks", "launch_metadata", "CompiledKernel", "compile", "ASTSource"}
-    state = {name: value for name, value in vars(kernel).items() if name not in local}
-    return state | {"hash": kernel.cache_key}
-
-
-def restore_state(kernel: Any, state: dict[str, Any], function: FunctionType) -> None:
-    vars(kernel).update(state, fn=function, __globals__=function.__globals__)
-    vars(kernel).update(_hash_lock=threading.RLock(), used_global_vals={}, launch_metadata=None)
+def compiler_switches() -> dict[str, str]:
+    """Return the environment variables that are set and that change the compiled code."""
+    listed = get_cache_invalidating_env_vars().items()  # This spells flags `true` or `false`.
+    unlisted = {name: os.environ[name] for name in _UNLISTED_SWITCHES if os.environ.get(name)}
+    return {name: value for name, value in listed if not _DIAGNOSTIC_SWITCH.search(name)} | unlisted
 
 
 @functools.cache
 def mend_interpreter() -> None:
     """Let Triton 3.6 interpret loops with run-time bounds under numpy 2.4.
 
-    It calls `int` on one-element arrays, which numpy no longer allows.
+    Triton calls `int` on one-element arrays, which that numpy refuses.
     """
     interpreter = import_module("triton.runtime.interpreter")
     patch_tensor = getattr(interpreter, "_patch_lang_tensor", None)
@@ -390,55 +401,67 @@ def mend_interpreter() -> None:
     vars(interpreter)["_patch_lang_tensor"] = patched
 
 
-_DIAGNOSTIC = re.compile(
-    "DUMP|TIMING|DEBUG|DIAGNOSTICS|LINE_INFO|IR_LOC|EXTRACT_DI|MULTITHREADING|VERSION_CHECK"
-)
-_UNLISTED = (
-    *("AMDGCN_ANALYZE_SMALL_TENSOR_RANGE", "AMDGCN_SCALARIZE_PACKED_FOPS"),
-    *("TRITON_AMD_CODEGEN_PATH", "TRITON_SWAP_MIR", "TRITON_SWAP_MIR_ENABLE_MISCHED"),
-)
-"""Its AMD backend reads these, and its own list leaves them out."""
+# Standing in for Triton's `Autotuner`.
 
 
-def compiler_switches() -> dict[str, str]:
-    """Those that are set. Triton spells the flags that it lists `true` or `false`."""
-    listed = get_cache_invalidating_env_vars().items()
-    switches = {name: value for name, value in listed if not _DIAGNOSTIC.search(name)}
-    return switches | {name: os.environ[name] for name in _UNLISTED if os.environ.get(name)}
+def autotuning_listener() -> Callable[..., object] | None:
+    """Return the function that Triton would tell of each tuning. Triton 3.6 has no such hook."""
+    return getattr(triton.knobs.autotuning, "listener", None)
 
 
-Ours = TypeVar("Ours", bound=AutotuneError)
-
-_UNKNOWN = dict.fromkeys(["required", "limit", "name", "src", "node", "error_message"])
-
-
-def also_tritons(error: Ours, causes: Iterable[Exception] = ()) -> Ours:
-    """`error` as a TritonError that also has each cause's class and attributes."""
-    if isinstance(error, TritonError):
-        return error
-    tritons = [cause for cause in causes if isinstance(cause, TritonError)]
-    kinds = {TritonError, *map(type, tritons)}
-    narrowest = [k for k in kinds if not any(issubclass(other, k) for other in kinds - {k})]
-    bases: list[Any] = [type(error), *sorted(narrowest, key=str)]
-    joined: Ours = _joined(*bases)(str(error))
-    for cause in reversed(tritons):
-        vars(joined).update(vars(cause))
-    return joined
+def replaced_methods(tuner: Any) -> list[str]:
+    """Name the steps of tuning that an `Autotuner` or its subclass has overridden."""
+    methods = {name: getattr(tuner, name) for name in ("_bench", "prune_configs")}
+    return [
+        name
+        for name, method in methods.items()
+        if getattr(method, "__func__", method) is not vars(Autotuner)[name]
+    ]
 
 
-@functools.cache
-def _joined(ours: type[AutotuneError], *tritons: type) -> Any:
-    members = {
-        "__init__": Exception.__init__,
-        "__str__": Exception.__str__,
-        "__reduce__": lambda self: (ours, self.args),  # Another process has no such class.
-        "__module__": ours.__module__,
-    }
-    return type(ours.__name__, (ours, *tritons), members | _UNKNOWN)
+def given_timer(tuner: Any) -> Callable[..., Any] | None:
+    """Return a tuner's `do_bench`, unless Triton made it from the deprecated timing arguments."""
+    timer: Callable[..., Any] | None = tuner._do_bench
+    return None if getattr(timer, "__module__", None) == Autotuner.__module__ else timer
+
+
+def wraps_default(timer: Callable[..., Any] | None) -> bool:
+    """Whether a `do_bench` only passes the launch to the driver's timer, and returns the answer.
+
+    fla's does so, to free memory afterwards. Our timer can then replace the driver's as usual.
+    """
+    # A timer may count its calls, so it is tried only if it could be such a wrapper.
+    if timer and "get_benchmarker" in getattr(getattr(timer, "__code__", None), "co_names", ()):
+        answer = [1.0, 1.0, 1.0]
+        with suppress(_NotAWrapper, Exception):
+            return run_inside(timer, lambda: answer) is answer
+    return False
+
+
+def run_inside(wrapper: Callable[..., Any], work: Callable[[], Result]) -> Result:
+    """Call such a `do_bench`, and do `work` at the point where it would call the driver's timer."""
+    outer_driver = DRIVER.get()
+
+    def launch() -> NoReturn:
+        raise _NotAWrapper
+
+    def default_timer(kernel_call: object, quantiles: object) -> Result:
+        if kernel_call is not launch:
+            raise _NotAWrapper
+        with DRIVER.set(outer_driver):
+            return work()
+
+    with DRIVER.set(SimpleNamespace(get_benchmarker=lambda: default_timer)):
+        result: Result = wrapper(launch, quantiles=(0.5, 0.2, 0.8))
+    return result
+
+
+class _NotAWrapper(BaseException):
+    """Unwinds a `do_bench` that measures in a way of its own, past any handler that it has."""
 
 
 def error_for(failure: Outcome, lds_limit: int) -> Exception | None:
-    """What Triton would raise for a config that a worker could not build."""
+    """Return what Triton would have raised for a config that a worker could not build."""
     error: Exception | None = None
     if failure.status == "too_large":
         error = OutOfResources(failure.figures.lds_bytes, lds_limit, "shared memory")
@@ -451,37 +474,30 @@ def error_for(failure: Outcome, lds_limit: int) -> Exception | None:
     return error
 
 
-Result = TypeVar("Result")
+def also_tritons(error: OurError, causes: Iterable[Exception] = ()) -> OurError:
+    """Return a copy of our error that handlers written for Triton's tuner will catch too.
+
+    The copy is a `TritonError`, and has the class and attributes of each cause that is one.
+    """
+    if isinstance(error, TritonError):
+        return error
+    triton_causes = [cause for cause in causes if isinstance(cause, TritonError)]
+    kinds = {TritonError, *map(type, triton_causes)}
+    leaves = [kind for kind in kinds if not any(issubclass(sub, kind) for sub in kinds - {kind})]
+    bases: list[Any] = [type(error), *sorted(leaves, key=str)]
+    joined: OurError = _joined_class(*bases)(str(error))
+    for cause in reversed(triton_causes):
+        vars(joined).update(vars(cause))
+    return joined
 
 
-class _OtherTimer(BaseException):
-    """Unwinds a timer that measures in a way of its own."""
-
-
-def wraps_default(timer: Callable[..., Any] | None) -> bool:
-    """Whether it passes the launch to the driver's timer, and that timer's answer back."""
-    # A timer may count its calls, so only one that could be such a wrapper is tried.
-    if timer and "get_benchmarker" in getattr(getattr(timer, "__code__", None), "co_names", ()):
-        answer = [1.0, 1.0, 1.0]
-        with suppress(_OtherTimer, Exception):
-            return run_inside(timer, lambda: answer) is answer
-    return False
-
-
-def run_inside(wrapper: Callable[..., Any], work: Callable[[], Result]) -> Result:
-    """Have `work` done where the wrapper would call the driver's timer."""
-    outer = DRIVER.get()
-
-    def default_timer(kernel_call: object, quantiles: object) -> Result:
-        if kernel_call is not _launch:
-            raise _OtherTimer
-        with DRIVER.set(outer):
-            return work()
-
-    with DRIVER.set(SimpleNamespace(get_benchmarker=lambda: default_timer)):
-        result: Result = wrapper(_launch, quantiles=(0.5, 0.2, 0.8))
-    return result
-
-
-def _launch() -> NoReturn:
-    raise _OtherTimer
+@functools.cache
+def _joined_class(ours: type[AutotuneError], *tritons: type) -> Any:
+    members = {
+        "__init__": Exception.__init__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda self: (ours, self.args),  # Another process has no such class.
+        "__module__": ours.__module__,
+    }
+    attributes = dict.fromkeys(["required", "limit", "name", "src", "node", "error_message"])
+    return type(ours.__name__, (ours, *tritons), members | attributes)

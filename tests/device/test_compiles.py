@@ -1,5 +1,5 @@
 import linecache
-import signal
+import re
 import threading
 import time
 from contextlib import contextmanager
@@ -14,28 +14,32 @@ from triton.experimental.gluon import language as gl
 
 from autotune import AutotuneWarning, Space, autotune
 from autotune.device.backend import CompileOnly
-from autotune.device.compile import POOL
 from autotune.device.fork_server import COMPILE_SERVER
+from autotune.device.gpu import FLUSH_BLOCK, flush_kernel, new_zeros
 from autotune.targets import target_named
 from autotune.tuning.builder import Builder
 from autotune.tuning.call import bind
 from tests import toys
-from tests.support import run_python, start_python, write
+from tests.support import run_python, write
 
 pytestmark = pytest.mark.compiles
+
+GFX942 = CompileOnly(target_named("gfx942"))
 
 
 @contextmanager
 def building(hows, **options):
     tunable = autotune(space=Space({"HOW": hows}))(risky).tunable
-    with (backend := CompileOnly(target_named("gfx942"))).selected():
-        bound = bind(tunable, tunable.call((torch.empty(1),), {}, (1,)), backend)
+    with GFX942.selected():
+        bound = bind(tunable, tunable.call((torch.empty(1),), {}, (1,)), GFX942)
         yield Builder(bound, **options), list(bound.domain.points())
 
 
 def probe(kernel, **axes):
     records = autotune(space=Space(axes))(kernel).probe(torch.empty(256), target="gfx942")
-    return sorted(records, key=lambda r: [axes[a].index(v) for a, v in r.point.items()])
+    return sorted(
+        records, key=lambda record: [axes[name].index(record.point[name]) for name in axes]
+    )
 
 
 @triton.constexpr_function
@@ -80,7 +84,7 @@ def test_a_round_does_not_wait_for_a_slow_compile(monkeypatch, tmp_path):
     hows = ["first", str(tmp_path / "hangs"), "third"]
     with building(hows) as (builder, points):
         ready = builder.compile_ahead(points, 2, float("inf"))
-    POOL.cancel()
+    GFX942.compile_pool.cancel()
     assert [point["HOW"] for point in ready] == ["first", "third"]
 
 
@@ -89,7 +93,7 @@ def test_a_build_can_be_checked_while_later_ones_compile(monkeypatch, tmp_path):
     with building(["early", str(tmp_path / "hangs")]) as (builder, points):
         point, build = next(builder.build_each(points, float("inf")))
     still_compiling = len(COMPILE_SERVER.pending)
-    POOL.cancel()
+    GFX942.compile_pool.cancel()
     assert (point["HOW"], build.failure) == ("early", None) and still_compiling
 
 
@@ -107,7 +111,7 @@ def test_the_largest_share_of_a_tile_starts_compiling_first(monkeypatch):
 
 
 def test_a_compile_that_hangs_is_tried_once_more_and_then_remembered(monkeypatch, tmp_path):
-    monkeypatch.setenv("AUTOTUNE_COMPILE_SECONDS", "1.5")
+    monkeypatch.setenv("AUTOTUNE_COMPILE_SECONDS", "0.8")
     (record,) = probe(risky, HOW=[str(tmp_path / "attempts")])
     assert record.status == "timeout"
     assert probe(risky, HOW=[str(tmp_path / "attempts")]) == [record]
@@ -119,26 +123,6 @@ def test_a_deadline_abandons_all_but_the_first_compile(tmp_path):
     with building(hows) as (builder, points):
         builds = dict(builder.build_each(points, deadline=time.monotonic()))
     assert [point["HOW"] for point in builds] == ["prompt"]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
-def test_workers_die_with_their_parent(tmp_path, ending):
-    attempts = tmp_path / "attempts"
-    code = f"from tests.device.test_compiles import *; probe(risky, HOW=[{str(attempts)!r}])"
-    parent = start_python("-c", code)
-    wait_for(lambda: attempts.exists() and attempts.read_text().endswith("\n"))
-    worker = Path(f"/proc/{attempts.read_text().strip()}/cmdline")
-    assert b"autotune.device" in worker.read_bytes()
-    parent.send_signal(ending)
-    parent.communicate(timeout=30)
-    wait_for(lambda: not (worker.exists() and worker.read_bytes()))
 
 
 def test_dtypes_and_gluon_layouts_reach_the_workers():
@@ -209,7 +193,7 @@ def test_a_kernel_that_cannot_be_sent_is_compiled_here_with_a_warning():
 
 
 def test_workers_find_a_module_that_joined_the_path_after_they_started(tmp_path, monkeypatch):
-    POOL.start()
+    GFX942.compile_pool.start()
     write(tmp_path / "late_sizes.py", "class Size:\n    size = 4")
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -222,9 +206,18 @@ def test_workers_find_a_module_that_joined_the_path_after_they_started(tmp_path,
 
 def test_recompile_bypasses_tritons_cache():
     def written_at(recompile):
-        POOL.compiled.clear()
+        GFX942.compile_pool.compiled.clear()
         with building(["recompiled"], recompile=recompile) as (builder, points):
             builder.build(points)
         return max(f.stat().st_mtime_ns for f in Path(triton.knobs.cache.dir).glob("*/risky.hsaco"))
 
     assert written_at(False) == written_at(False) < written_at(True)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_the_flush_makes_plain_loads(arch):
+    with CompileOnly(target_named(arch)).selected():
+        code = flush_kernel.warmup(new_zeros(2**29, "meta"), FLUSH_BLOCK, grid=(1,)).asm["amdgcn"]
+    loads = re.findall(r"(?m)^\s*(?:buffer|global)_load_dwordx4.*", code)
+    assert len(loads) == FLUSH_BLOCK // (4 * 4 * 64)
+    assert not re.search(r"\b(nt|sc0|sc1|glc|slc)\b", " ".join(loads))

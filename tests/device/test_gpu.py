@@ -70,7 +70,9 @@ def test_an_output_with_no_room_for_copies_is_still_restored(monkeypatch):
 
 
 def test_an_isolated_search_survives_hostile_configs():
-    assert "one launch took more than 2 s" in run_python("-m", "scripts.bench_hostile").stdout
+    assert (
+        "one launch took more than 2 s" in run_python("-m", "tests.device.hostile_program").stdout
+    )
 
 
 @triton.jit

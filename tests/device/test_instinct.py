@@ -8,10 +8,9 @@ import pytest
 import torch
 import triton
 
-from autotune import targets as rocm
+from autotune import targets
 from autotune.cli.doctor import check_flush
-from autotune.device import flush
-from autotune.device.gpu import current_backend, current_target
+from autotune.device.gpu import current_backend, current_target, new_zeros, read_zeros
 from autotune.device.timing import Arm
 from autotune.kernels.scaled_gemm import fp8_dtypes
 from autotune.programs import cause_in
@@ -40,19 +39,19 @@ def test_the_number_of_chiplets_is_the_drivers():
     nodes = Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")
     facts = [dict(re.findall(r"(\w+) (\d+)", node.read_text())) for node in nodes]
     known = {
-        (int(each["simd_count"]) // int(each["simd_per_cu"]), int(each.get("num_xcc", 1)))
-        for each in facts
-        if int(each["simd_count"])
+        (int(node["simd_count"]) // int(node["simd_per_cu"]), int(node.get("num_xcc", 1)))
+        for node in facts
+        if int(node["simd_count"])
     }
     assert (current_target().cu_count, current_target().chiplets) in known
 
 
 def test_rocminfo_numbers_the_gpus_as_torch_does():
-    if rocm.find_program("rocminfo") is None:
+    if targets.find_program("rocminfo") is None:
         pytest.skip("needs rocminfo")
     devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    assert [(gpu.arch, gpu.cu_count) for gpu in rocm.visible_gpus()] == [
-        (each.gcnArchName.partition(":")[0], each.multi_processor_count) for each in devices
+    assert [(gpu.arch, gpu.cu_count) for gpu in targets.visible_gpus()] == [
+        (device.gcnArchName.partition(":")[0], device.multi_processor_count) for device in devices
     ]
 
 
@@ -62,9 +61,9 @@ def test_the_spin_that_hides_the_hosts_time_grows_with_its_cycles():
 
 
 def test_no_real_time_is_rejected_as_beyond_the_hardwares_peak():
-    target, zeros = current_target(), flush.new_zeros(2**31)
+    target, zeros = current_target(), new_zeros(2**31)
     a = torch.zeros(8192, 8192, dtype=torch.bfloat16, device="cuda")  # Zeros multiply fastest.
-    assert median_us(lambda: flush.read(zeros)) > target.fastest_possible_us(Work(bytes=2**31))
+    assert median_us(lambda: read_zeros(zeros)) > target.fastest_possible_us(Work(bytes=2**31))
     assert median_us(lambda: a @ a.T) > target.fastest_possible_us(Work(flops=2 * 8192**3))
 
 

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from autotune import AutotuneWarning, autotune
-from autotune.device.sandbox import CONSTANTS, Allocation
+from autotune.device.fork_server import SANDBOX_SERVER
+from autotune.device.sandbox import Allocation, mark_constant
 from autotune.targets import INTERPRETER
 from tests.stand_ins.backends import IsolatedInterpreter
 from tests.support import INTERPRETED, Clock, stored
@@ -35,8 +36,8 @@ def hostile(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
 
 
 def test_configs_that_fault_hang_or_overrun_are_rejected_and_never_run_here(monkeypatch):
-    monkeypatch.setenv("AUTOTUNE_LAUNCH_SECONDS", "2")
-    faulty = [each for name in ("fault", "hang", "overrun") for each in blocks(128, FAULT=name)]
+    monkeypatch.setenv("AUTOTUNE_LAUNCH_SECONDS", "1")
+    faulty = [config for name in ("fault", "hang", "overrun") for config in blocks(128, FAULT=name)]
     kernel = autotune(faulty + blocks(32, 64), isolate=True, **Clock().options)(hostile)
     x, y = torch.ones(100), torch.zeros(100)
     with pytest.warns(AutotuneWarning, match="writes outside the tensors"):
@@ -52,7 +53,7 @@ def test_the_worker_has_its_own_copies_and_serves_the_next_search_too(monkeypatc
     for n in (100, 200):
         kernel[over(n)](torch.ones(n), total := torch.ones(1), n)
         assert total.item() == n + 1
-        monkeypatch.setattr("autotune.tuning.trials.Sandbox", None)
+        monkeypatch.setattr(SANDBOX_SERVER, "submit", None)  # No other worker can start.
 
 
 def test_tensors_past_the_limit_are_tuned_without_isolation(monkeypatch):
@@ -67,17 +68,17 @@ def test_a_constant_is_copied_once_for_all_searches_and_never_stands_for_another
     kernel = autotune(blocks(32, 64), ["n"], isolate=True, **Clock().options)(hostile)
     memory, copied = numpy.ones(256, "float32"), []
 
-    def allocation(*fields):
-        copied.append((made := Allocation(*fields)).has_contents)
-        return made
+    def init_and_note(allocation, *fields, init=Allocation.__init__):
+        init(allocation, *fields)
+        copied.append(allocation.has_contents)
 
     def copies(n):
         copied.clear()
         kernel[over(n)](torch.from_numpy(memory), torch.zeros(n), n)
         return sum(copied)
 
-    monkeypatch.setattr("autotune.device.sandbox.Allocation", allocation)
-    CONSTANTS[memory.ctypes.data] = owner = torch.from_numpy(memory)
+    monkeypatch.setattr(Allocation, "__init__", init_and_note)
+    mark_constant(owner := torch.from_numpy(memory))
     assert [copies(100), copies(200)] == [1, 0]
     del owner
     assert copies(250) == 1

@@ -9,7 +9,6 @@ import triton
 from autotune import AutotuneError, AutotuneWarning, Space, autotune, current_target
 from autotune.device import triton_api
 from autotune.device.backend import SELECTED
-from autotune.device.compile import POOL
 from autotune.device.fork_server import COMPILE_SERVER, stop_helpers
 from autotune.targets import target_named
 from tests.device.test_compiles import risky
@@ -48,7 +47,7 @@ def test_the_winners_knobs_reach_the_launch_and_dropped_configs_are_not_timed(gp
     statuses = sorted(measurement.status for measurement in stored()[0].measurements)
     assert statuses == ["duplicate"] * 2 + ["ok"] * 2 + ["too_large"] * 4
     timed = {tuple(arguments[axis] for axis in axes) for arguments in clock.timed}
-    assert sorted(each[:2] for each in timed) == [(2, 1), (2, 2)]
+    assert sorted(values[:2] for values in timed) == [(2, 1), (2, 2)]
 
 
 def test_a_buckets_winner_gives_way_where_its_code_no_longer_fits(gpu):
@@ -59,7 +58,7 @@ def test_a_buckets_winner_gives_way_where_its_code_no_longer_fits(gpu):
         launch(kernel, 250)
     for K in (256, 249):
         launch(kernel, K)
-    assert [each.num_stages for each in gpu.launched[-3:]] == [4, 3, 4]
+    assert [metadata.num_stages for metadata in gpu.launched[-3:]] == [4, 3, 4]
     assert clock.values("K") == {250}
 
 
@@ -71,10 +70,12 @@ def test_a_stored_winner_is_launched_with_no_timing_and_no_helper(gpu, K):
     for size in (256, K):  # The second has code of its own, which is then in Triton's cache.
         launch(tuned(Clock(cost), num_stages=[1, 2]), size)
     stop_helpers()
-    POOL.compiled.clear()
+    gpu.compile_pool.compiled.clear()
     gpu.launched.clear()
     launch(tuned(Clock(None), num_stages=[1, 2]), K)
-    assert [each.num_stages for each in gpu.launched] == [1] and not COMPILE_SERVER.is_running
+    assert [metadata.num_stages for metadata in gpu.launched] == [
+        1
+    ] and not COMPILE_SERVER.is_running
 
 
 def test_without_tritons_private_hook_a_search_compiles_in_this_process(gpu, monkeypatch):
@@ -82,7 +83,11 @@ def test_without_tritons_private_hook_a_search_compiles_in_this_process(gpu, mon
     monkeypatch.setattr(COMPILE_SERVER, "submit", None)
     launch(tuned(Clock(lambda arguments: 1 / arguments["num_stages"]), num_stages=[1, 2, 4]))
     assert gpu.launched[-1].num_stages == 2
-    assert sorted(each.status for each in stored()[0].measurements) == ["ok", "ok", "too_large"]
+    assert sorted(measured.status for measured in stored()[0].measurements) == [
+        "ok",
+        "ok",
+        "too_large",
+    ]
 
 
 def test_a_launch_that_the_dry_run_missed_is_compiled_in_a_worker(gpu):
@@ -94,7 +99,7 @@ def test_a_launch_that_the_dry_run_missed_is_compiled_in_a_worker(gpu):
             risky[1,](x, **config.kwargs)
 
     if_positive(x := torch.zeros(1))
-    assert [each.status for each in stored()[0].measurements] == ["aborted", "ok", "ok"]
+    assert [measured.status for measured in stored()[0].measurements] == ["aborted", "ok", "ok"]
     assert x.item() == 1
 
 
@@ -128,7 +133,7 @@ def test_a_launch_still_goes_through_tritons_hooks_and_checks(gpu, monkeypatch):
     kernel = autotune([triton.Config({"BM": 32, "BN": 32, "BK": 32})])(plain_gemm)
     for _ in range(3):
         launch(kernel)
-    assert [(each["BM"], each["num_warps"]) for each in seen] == [(32, 4)] * 3
+    assert [(kwargs["BM"], kwargs["num_warps"]) for kwargs in seen] == [(32, 4)] * 3
     a = torch.ones(1)
     with pytest.raises(KeyError, match=r"1\) or exit\( was specified but unrecognised"):
         kernel[1, 1](a, a, a, 1, 1, 1, **{"1) or exit(": 0})

@@ -69,7 +69,7 @@ def test_every_pass_times_each_arm_once_in_a_new_order(gpu):
     arms = {name: Arm(gpu.kernel(name, us)) for name, us in zip("abcd", (1, 2, 3, 4), strict=True)}
     samples = gpu.timer.measure(arms, 30)
     passes = [tuple(gpu.launched[start : start + 4]) for start in range(0, 120, 4)]
-    assert {tuple(sorted(each)) for each in passes} == {tuple("abcd")} and len(set(passes)) > 5
+    assert {tuple(sorted(order)) for order in passes} == {tuple("abcd")} and len(set(passes)) > 5
     assert [samples[name] for name in "ad"] == [pytest.approx([us] * 30) for us in (1, 4)]
 
 

@@ -50,7 +50,7 @@ class PriceList(Timer):
         arm.prepare()
         with LAUNCH_RECEIVER.set(launches.append):
             arm.run()
-        us = self._price(ChainMap(*(each.kwargs | each.arguments for each in launches)))
+        us = self._price(ChainMap(*(launch.kwargs | launch.arguments for launch in launches)))
         return partial(float, us * self._noise.uniform(1, 1.002))
 
 
