@@ -1,7 +1,7 @@
-"""The tuned files that a server looks for, and what tuning them gained."""
+"""`autotune model`, and the views of a server's files: their names, their gains, and their use."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,95 +10,17 @@ import typer
 from msgspec import structs
 
 from autotune.cli import arguments
+from autotune.cli.view import Marked, Row, View, display, print_view, provenance
 from autotune.device.fork_server import start_helpers
 from autotune.errors import InputError, warn
 from autotune.files import require_folder
 from autotune.inputs.reading import batches_from
-from autotune.jobs.job import load_torch
-from autotune.servers.files import ANY_DEVICE, TunedFile
-from autotune.servers.listing import Wanted, config_in, missed_in_log, wanted_for_model
+from autotune.jobs.job import TuneOptions, load_torch
+from autotune.servers.listing import config_in, missed_in_log, wanted_for_model
 from autotune.servers.output import EntryResult, FileResult, Read, Trial
+from autotune.servers.server import ANY_DEVICE, TunedFile
 from autotune.space.values import show
-from autotune.terminal import duration, print_json, print_table, say
-
-
-def print_tuned_files(files: Sequence[TunedFile], server: str) -> None:
-    if not files:
-        say(f"{server} reads no tuned file for this model. `autotune compare` takes its GEMMs.")
-        return
-    print_table(
-        ["op", ">E", ">topk", ">N", ">K", "for", "file"],
-        ((f.op, f.E, f.topk, f.N, f.K, ", ".join(f.projections) or None, f.file) for f in files),
-    )
-
-
-def print_file_results(results: Sequence[FileResult], server: str) -> None:
-    if not results:
-        print_tuned_files([], server)
-    for result in (each for each in results if each.entries):
-        say(result.path)
-        say(f"{provenance(result)}. Gains are against {incumbent(result)}.")
-        columns = [
-            ">M",
-            ">time",
-            "cold cache",
-            "warm cache",
-            "worst in its range",
-            "entry",
-            "config",
-        ]
-        print_table(columns, map(_row, result.entries))
-        say(summary(result))
-        say()
-    if steps := dict.fromkeys(each.install for each in results if each.is_written):
-        say("For the server to read them:")
-        for step in steps:
-            say(f"  {step}")
-        say("To check that it does: autotune verify -- CMD")
-
-
-def _row(found: EntryResult) -> list[object]:
-    cold, worst = found.at("cold"), found.worst
-    return [
-        found.M,
-        duration(cold.us) if cold else "fails",
-        *map(_gain, (cold, found.at("warm"))),
-        worst and f"{worst.gain} at {worst.M}, {worst.cache}",
-        f"new, for {found.reach}" if found.is_new else "kept",
-        show(found.entry).replace("_SIZE", ""),
-    ]
-
-
-def _gain(trial: Trial | None) -> str | None:
-    return None if trial is None else str(trial.gain or "today's fails")
-
-
-def provenance(result: FileResult) -> str:
-    return f"{result.software} on {result.device}, Triton {result.triton}"
-
-
-def incumbent(result: FileResult) -> str:
-    return "the file that it reads today" if result.against == "file" else "its default"
-
-
-def summary(result: FileResult) -> str:
-    verdicts = Counter(each.verdict for each in result.entries)
-    counts = ", ".join(f"{n} {verdict}" for verdict, n in sorted(verdicts.items()))
-    cold, warm = result.geomean("cold"), result.geomean("warm")
-    gains = f"Geomean {cold:.2f}x cold and {warm:.2f}x warm. " if cold and warm else ""
-    unwritten = "" if result.is_written else " Nothing was gained, so no file is written."
-    return f"{gains}Entries: {counts}.{unwritten}"
-
-
-def print_reads(reads: Sequence[Read]) -> None:
-    if reads:
-        rows = ((e.file, e.status, None if e.opened == e.file else e.opened) for e in reads)
-        print_table(["file", "status", "opened as"], rows)
-
-
-def file_json(result: FileResult) -> dict[str, Any]:
-    entries = [structs.asdict(each) | {"verdict": each.verdict} for each in result.entries]
-    return structs.asdict(result) | {"entries": entries}
+from autotune.terminal import duration
 
 
 def model(
@@ -138,16 +60,19 @@ def model(
     path = config_in(source)
     if wanted := missed_in_log(path, hidden, topk):
         if tp or ep or device_name or server not in (None, wanted.server):
-            warn(
-                f"{path} is a log, whose files do not depend on --for, --tp, --ep or --device-name"
-            )
+            ignored = "--for, --tp, --ep or --device-name"
+            warn(f"{path} is a log, whose files do not depend on {ignored}")
     elif hidden or topk:
         raise InputError(f"--hidden and --topk are for a server's log, and {path} is none")
     else:
         wanted = wanted_for_model(path, server or "vllm", tp or 1, ep)
     wanted = replace(wanted, only=only)
+    if_empty = (
+        f"{wanted.server} reads no tuned file for this model. `autotune compare` takes its GEMMs."
+    )
     if only_list:
-        _list(wanted, ANY_DEVICE if device_name is None else device_name, json)
+        files = wanted.files(ANY_DEVICE if device_name is None else device_name)
+        display(json, files, View(rows=[_listed_row(file) for file in files]), if_empty)
         return
     if output is None:
         raise InputError("name a folder for the files with -o, or add --list")
@@ -156,24 +81,88 @@ def model(
     wanted.require_sizes()
     require_folder(output)
     batches, limits = batches_from(batch), arguments.budget_from(budget, seconds)
-    options = {"space": arguments.space_from(space), "budget": limits, "isolate": isolate}
+    options = TuneOptions(
+        space=arguments.space_from(space), budget=limits, isolate=isolate, retune=retune
+    )
     if ray is None:
         start_helpers(isolate)
     load_torch()
 
     from autotune.jobs.model import tune_model
 
-    def show(results: list[FileResult]) -> None:
-        if json:
-            print_json([file_json(each) for each in results])
-        else:
-            print_file_results(results, wanted.server)
+    def show_results(results: list[FileResult]) -> None:
+        display(json, map(_file_json, results), _tuned_views(results), if_empty)
 
-    tune_model(wanted, output, batches, options, retune, ray, show)
+    tune_model(wanted, output, batches, options, show_results, ray)
 
 
-def _list(wanted: Wanted, device: str, json: bool) -> None:
-    if json:
-        print_json(wanted.files(device))
-    else:
-        print_tuned_files(wanted.files(device), wanted.server)
+def _listed_row(file: TunedFile) -> Row:
+    sizes = {">E": file.E, ">topk": file.topk, ">N": file.N, ">K": file.K}
+    return {"op": file.op, **sizes, "for": ", ".join(file.projections) or None, "file": file.file}
+
+
+def _file_json(result: FileResult) -> dict[str, Any]:
+    entries = [structs.asdict(found) | {"verdict": found.verdict} for found in result.entries]
+    return structs.asdict(result) | {"entries": entries}
+
+
+def _tuned_views(results: Sequence[FileResult]) -> Iterator[View]:
+    yield from (file_view(result) for result in results if result.entries)
+    if steps := dict.fromkeys(f"  {result.install}" for result in results if result.is_written):
+        check = "To check that it does: autotune verify -- CMD"
+        yield View(notes=["For the server to read them:", *steps, check])
+
+
+def incumbent(result: FileResult) -> str:
+    return "the file that it reads today" if result.against == "file" else "its default"
+
+
+def file_view(result: FileResult) -> View:
+    return View(
+        title=f"{result.kernel} against {incumbent(result)}",
+        where=provenance(result),
+        intro=[Marked(result.path, "code")],
+        rows=[_entry_row(found) for found in result.entries],
+        summary=summary(result),
+    )
+
+
+def _entry_row(found: EntryResult) -> Row:
+    def gain(trial: Trial | None) -> object:
+        return trial and (trial.gain or "today's fails")
+
+    cold, worst = found.at("cold"), found.worst
+    return {
+        ">M": Marked(str(found.M), search=found.problem),
+        ">time": duration(cold.us) if cold else "fails",
+        "cold cache": gain(cold),
+        "warm cache": gain(found.at("warm")),
+        "worst in its range": worst and f"{worst.gain} at {worst.M}, {worst.cache}",
+        "entry": Marked(f"new, for {found.reach}" if found.is_new else "kept", found.verdict),
+        "config": Marked(show(found.entry).replace("_SIZE", ""), "code"),
+    }
+
+
+def _row(found: EntryResult) -> list[object]:
+    return [*_entry_row(found).values()]
+
+
+def summary(result: FileResult) -> str:
+    verdicts = Counter(found.verdict for found in result.entries)
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
+    cold, warm = result.geomean("cold"), result.geomean("warm")
+    gains = f"Geomean {cold:.2f}x cold and {warm:.2f}x warm. " if cold and warm else ""
+    unwritten = "" if result.is_written else " Nothing was gained, so no file is written."
+    return f"{gains}Entries: {counts}.{unwritten}"
+
+
+def reads_view(reads: Sequence[Read]) -> View:
+    def row(read: Read) -> Row:
+        copy = None if read.opened == read.file else read.opened
+        return {"file": read.file, "status": read.status, "opened as": copy}
+
+    return View(rows=[row(read) for read in reads])
+
+
+def print_reads(reads: Sequence[Read]) -> None:
+    print_view(reads_view(reads))

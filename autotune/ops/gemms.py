@@ -1,19 +1,16 @@
-"""From a GEMM of a log or a list to the operation that computes that very GEMM.
+"""The GEMM operations, and the choice of one for a GEMM from a log or a list.
 
-`x @ w.T` with both operands in MXFP4.
-
-fp8 `x @ w.T`, with a scale for each block of the weights and each stretch of a row of `x`.
-
-fp8 `x @ w.T`, with a scale for each operand or for each of its rows.
-
-`a @ b + bias` in bf16 or fp16, from sizes or as a log shows it.
+`Matmul` is `a @ b + bias` in 16 bits. The others are `x @ w.T` with quantised operands:
+`ScaledMatmul` in fp8 with a scale for each tensor or row, `BlockMatmul` in fp8 with a scale for
+each block, and `Mxfp4Matmul`. The last two get their inputs from a `LinearLayer`, as a server's
+kernels do. `operation_for` finds the operation that computes a logged GEMM, or says why none does.
 """
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -70,7 +67,7 @@ class Matmul(Operation):
 
     @classmethod
     def from_log(cls, gemm: Gemm, device: str, multiply: Multiply = matmul) -> "Matmul":
-        """With the logged strides."""
+        """Make random operands with the logged strides."""
 
         def matrix(rows: int, columns: int, trans: str, pitch: int, stride: int) -> torch.Tensor:
             shape, strides = [rows, columns], [pitch, 1] if trans == "N" else [1, pitch]
@@ -116,6 +113,7 @@ class GluonMatmul(Matmul):
 
 
 def optional_parameters(multiply: Multiply) -> list[str]:
+    """Return which of `out` and `bias` a function takes, and refuse one that needs others."""
     signature = inspect.signature(multiply)
     names = [name for name in ("out", "bias") if name in signature.parameters]
     try:
@@ -124,31 +122,6 @@ def optional_parameters(multiply: Multiply) -> list[str]:
         name = multiply.__name__
         raise InputError(f"{name} must take two operands, and may take out and bias") from None
     return names
-
-
-def why_inexpressible(gemm: Gemm, multiply: Multiply = matmul) -> str | None:
-    """What keeps a function from computing this very GEMM, beside torch's call for it."""
-    types = {gemm.a_type, gemm.b_type, gemm.c_type, gemm.d_type}
-    types |= {gemm.bias_type} if gemm.bias_vector else set()
-    if len(types) > 1:
-        return f"it mixes the types {', '.join(sorted(types))}"
-    if _dtype(gemm) not in (DTYPES if multiply is matmul else (*DTYPES, torch.float32)):
-        return f"the kernel takes no {gemm.a_type}"
-    if extras := replace(gemm, batch_count=1, bias_vector=False).features:
-        return f"it has {', '.join(extras)}"
-    if gemm.bias_vector and (gemm.batch_count > 1 or gemm.ldd != gemm.m):
-        return "torch cannot ask the library for a bias on a batched or sliced output"
-    if gemm.k == 0:
-        return "it multiplies nothing"
-    is_short = any(getattr(gemm, name) < least for name, least in gemm.least_leading.items())
-    # A batch's results may lie side by side in each row, as attention heads do.
-    is_apart = gemm.stride_d >= gemm.ldd * (gemm.n - 1) + gemm.m
-    is_apart |= gemm.m <= gemm.stride_d <= (gemm.ldd - gemm.m) / max(1, gemm.batch_count - 1)
-    if is_short or (gemm.batch_count > 1 and not is_apart):
-        return "its rows or its results overlap"
-    if gemm.bias_vector and "bias" not in optional_parameters(multiply):
-        return "the kernel takes no bias"
-    return None
 
 
 def _dtype(gemm: Gemm) -> torch.dtype | None:
@@ -173,7 +146,6 @@ class ScaledMatmul(Operation):
     def from_sizes(
         cls, M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
     ) -> "ScaledMatmul":
-        """`dtype` is the result's."""
         return cls.from_types(M, N, K, device, (fp8_dtypes()[0],) * 2, dtype)
 
     @classmethod
@@ -188,10 +160,9 @@ class ScaledMatmul(Operation):
         rowwise: tuple[bool, bool] = (False, False),
         bias: bool = False,
     ) -> "ScaledMatmul":
-        """`operands` and `rowwise` are of `x`, then of `w`."""
-        x, w = (
-            torch.randn(n, K, device=device).to(t) for n, t in zip((M, N), operands, strict=True)
-        )
+        """`operands` and `rowwise` each describe `x` first, and then `w`."""
+        x = torch.randn(M, K, device=device).to(operands[0])
+        w = torch.randn(N, K, device=device).to(operands[1])
         scales = [
             0.25 + torch.rand(shape if is_rowwise else (), device=device) / 2
             for shape, is_rowwise in zip(((M, 1), (1, N)), rowwise, strict=True)
@@ -224,7 +195,7 @@ def library_arm(
     out: torch.Tensor,
     **options: Any,
 ) -> dict[str, Callable[[], object]]:
-    """`torch._scaled_mm`, if a trial shows that it takes these, on this GPU and build."""
+    """Return `torch._scaled_mm` as the library's arm, or no arm if this torch refuses the call."""
     call = partial(
         torch._scaled_mm, a, b, a_scale, b_scale, out=out, out_dtype=out.dtype, **options
     )
@@ -235,6 +206,57 @@ def library_arm(
     except (RuntimeError, ValueError):
         return {}
     return {"library": call}
+
+
+class LinearInputs(NamedTuple):
+    x: torch.Tensor
+    w: torch.Tensor
+    x_scale: Any
+    w_scale: Any
+    """Both scales are tensors, or None in 16 bits."""
+
+
+@dataclass
+class LinearLayer:
+    """The inputs and the reference of `x @ w.T`. The weights are made once, for all batch sizes."""
+
+    op: Literal["gemm", "block_fp8", "mxfp4"]
+    N: int
+    K: int
+    device: str
+    dtype: torch.dtype
+    block: Block | None = None
+    """The rows and columns of fp8 weights that share a scale. In `x`, a block is one row high."""
+
+    tolerance = 2**-5  # Hopper sums a block's products in about 14 bits.
+
+    def inputs(self, tokens: int) -> LinearInputs:
+        (x, x_scale), (w, w_scale) = self._operand(tokens, 1), self._weights
+        return LinearInputs(x, w, x_scale, w_scale)
+
+    def reference(self, inputs: LinearInputs) -> torch.Tensor:
+        if self.op == "gemm":
+            return reference(inputs.x, inputs.w.T, None)["c"]
+        if self.op == "mxfp4":
+            return mxfp4_reference(*inputs)["out"]
+        return block_reference(*inputs, *self._block)["out"]
+
+    @property
+    def _block(self) -> Block:
+        return self.block or (1, MX_BLOCK)
+
+    @cached_property
+    def _weights(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return self._operand(self.N, self._block[0])
+
+    def _operand(self, rows: int, block_rows: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self.op == "gemm":
+            return torch.randn(rows, self.K, dtype=self.dtype, device=self.device), None
+        block = block_rows, self._block[1]
+        values = uneven_normal(rows, self.K, block, self.device)
+        if self.op == "mxfp4":
+            return quantise_mxfp4(values)
+        return quantise(values, block, fp8_dtypes()[0])
 
 
 @dataclass
@@ -248,7 +270,7 @@ class BlockMatmul(Operation):
 
     name = "block_gemm"
     calls_blas = True
-    tolerance = 2**-5  # Hopper sums a block's products in about 14 bits.
+    tolerance = LinearLayer.tolerance
 
     @classmethod
     def from_sizes(
@@ -261,13 +283,9 @@ class BlockMatmul(Operation):
         block_n: int = 128,
         block_k: int = 128,
     ) -> "BlockMatmul":
-        """`dtype` is the result's."""
         check_block(block := (block_n, block_k))
-        (x, x_scale), (w, w_scale) = (
-            quantise(uneven_normal(rows, K, each, device), each, fp8_dtypes()[0])
-            for rows, each in ((M, (1, block_k)), (N, block))
-        )
-        return cls(x, w, x_scale, w_scale, torch.empty(M, N, dtype=dtype, device=device), block)
+        inputs = LinearLayer("block_fp8", N, K, device, dtype, block).inputs(M)
+        return cls(*inputs, torch.empty(M, N, dtype=dtype, device=device), block)
 
     def arms(self) -> dict[str, Callable[[], object]]:
         inputs = self.x, self.w, self.x_scale, self.w_scale, self.block
@@ -277,10 +295,10 @@ class BlockMatmul(Operation):
         }
 
     def _library(self) -> dict[str, Callable[[], object]]:
-        """cuBLAS has one size of block, on Hopper. hipBLASLt has none."""
+        """cuBLAS takes one size of block, and only on Hopper. hipBLASLt takes none."""
         if self.block != (128, 128):
             return {}
-        # It reads the scales of `x` by columns, and those of `w` in rows that are padded to four.
+        # cuBLAS reads the scales of `x` by columns, and those of `w` in rows padded to four.
         blocks = self.w_scale.shape[1]
         w_scale = pad(self.w_scale, (0, -blocks % 4))[:, :blocks]
         return library_arm(self.x, self.w.T, self.x_scale.T.contiguous().T, w_scale.T, self.out)
@@ -304,11 +322,8 @@ class Mxfp4Matmul(Operation):
     def from_sizes(
         cls, M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
     ) -> "Mxfp4Matmul":
-        """`dtype` is the result's."""
-        (x, x_scale), (w, w_scale) = (
-            quantise_mxfp4(uneven_normal(rows, K, (1, MX_BLOCK), device)) for rows in (M, N)
-        )
-        return cls(x, w, x_scale, w_scale, torch.empty(M, N, dtype=dtype, device=device))
+        inputs = LinearLayer("mxfp4", N, K, device, dtype).inputs(M)
+        return cls(*inputs, torch.empty(M, N, dtype=dtype, device=device))
 
     def arms(self) -> dict[str, Callable[[], object]]:
         inputs = self.x, self.w, self.x_scale, self.w_scale
@@ -318,13 +333,13 @@ class Mxfp4Matmul(Operation):
         }
 
     def _library(self) -> dict[str, Callable[[], object]]:
-        """hipBLASLt's. Where torch has MXFP4 on NVIDIA, it wants the scales shuffled."""
+        """Only hipBLASLt is compared. On NVIDIA, torch wants MXFP4's scales shuffled."""
         if current_target().vendor != "amd":
             return {}
-        x, w = (each.view(torch.float4_e2m1fn_x2) for each in (self.x, self.w))
+        x, w = (packed.view(torch.float4_e2m1fn_x2) for packed in (self.x, self.w))
         x_scale, w_scale = (  # torch wants their rows padded to 128.
-            pad(each, (0, 0, 0, -len(each) % 128)).view(torch.float8_e8m0fnu)
-            for each in (self.x_scale, self.w_scale)
+            pad(scales, (0, 0, 0, -len(scales) % 128)).view(torch.float8_e8m0fnu)
+            for scales in (self.x_scale, self.w_scale)
         )
         return library_arm(x, w.T, x_scale, w_scale, self.out)
 
@@ -337,7 +352,8 @@ class Inexpressible(Exception):
 
 
 def operation_for(gemm: Gemm, device: str, multiply: Multiply = matmul) -> Operation:
-    """A user's `multiply` takes no scales, so only the bundled kernels serve quantised GEMMs."""
+    """Return the operation that computes this very GEMM, or raise `Inexpressible`."""
+    # A user's `multiply` takes no scales, so only the bundled kernels serve quantised GEMMs.
     is_quantised = gemm.scaleA or gemm.scaleB or gemm.scale_block
     if is_quantised and multiply is matmul:
         return _quantised(gemm, device)
@@ -346,15 +362,38 @@ def operation_for(gemm: Gemm, device: str, multiply: Multiply = matmul) -> Opera
     return Matmul.from_log(gemm, device, multiply)
 
 
+def why_inexpressible(gemm: Gemm, multiply: Multiply = matmul) -> str | None:
+    """Say what keeps `multiply` or torch from computing this very GEMM, if anything does."""
+    types = {gemm.a_type, gemm.b_type, gemm.c_type, gemm.d_type}
+    types |= {gemm.bias_type} if gemm.bias_vector else set()
+    if len(types) > 1:
+        return f"it mixes the types {', '.join(sorted(types))}"
+    if _dtype(gemm) not in (DTYPES if multiply is matmul else (*DTYPES, torch.float32)):
+        return f"the kernel takes no {gemm.a_type}"
+    if extras := replace(gemm, batch_count=1, bias_vector=False).features:
+        return f"it has {', '.join(extras)}"
+    if gemm.bias_vector and (gemm.batch_count > 1 or gemm.ldd != gemm.m):
+        return "torch cannot ask the library for a bias on a batched or sliced output"
+    if gemm.k == 0:
+        return "it multiplies nothing"
+    is_short = any(getattr(gemm, name) < least for name, least in gemm.least_leading.items())
+    # A batch's results may lie side by side in each row, as attention heads do.
+    is_apart = gemm.stride_d >= gemm.ldd * (gemm.n - 1) + gemm.m
+    is_apart |= gemm.m <= gemm.stride_d <= (gemm.ldd - gemm.m) / max(1, gemm.batch_count - 1)
+    if is_short or (gemm.batch_count > 1 and not is_apart):
+        return "its rows or its results overlap"
+    if gemm.bias_vector and "bias" not in optional_parameters(multiply):
+        return "the kernel takes no bias"
+    return None
+
+
 def _quantised(gemm: Gemm, device: str) -> Operation:
-    if obstacle := _obstacle(gemm):
+    if obstacle := _why_no_quantised_kernel(gemm):
         raise Inexpressible(obstacle)
     (M, N, K), result = gemm.torch_sizes.values(), _logged_dtype(gemm.d_type)
     # The library's A is torch's second operand.
-    types, modes = (
-        (_logged_dtype(gemm.b_type), _logged_dtype(gemm.a_type)),
-        (gemm.scaleB, gemm.scaleA),
-    )
+    types = _logged_dtype(gemm.b_type), _logged_dtype(gemm.a_type)
+    modes = gemm.scaleB, gemm.scaleA
     is_fp8 = {*types} <= {*fp8_dtypes()}
     if is_fp8 and {*modes} <= {TENSOR_SCALE, ROW_SCALE}:
         rowwise = modes[0] == ROW_SCALE, modes[1] == ROW_SCALE
@@ -371,8 +410,7 @@ def _quantised(gemm: Gemm, device: str) -> Operation:
     raise Inexpressible(f"no kernel for this GPU takes {gemm.types} with scales of {scales}")
 
 
-def _obstacle(gemm: Gemm) -> str | None:
-    """What no quantised kernel does."""
+def _why_no_quantised_kernel(gemm: Gemm) -> str | None:
     more = {name: text for name, text in gemm.more.items() if name != SCALE_BLOCK}
     if extras := replace(gemm, scaleA=0, scaleB=0, bias_vector=False, more=more).features:
         return f"it has {', '.join(extras).replace('scales', 'a scaled result')}"

@@ -1,24 +1,33 @@
 """A mixture of SwiGLU experts: M tokens of size K, each sent to `topk` of E experts of width N.
 
-Random weights and routings for a mixture of experts.
+`MoeLayer` has the random inputs and the reference, for a server's kernel as for the bundled one.
+`Moe` and `BlockMoe` are the operations that run the bundled kernel beside torch's grouped GEMM.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import ClassVar, NamedTuple
 
 import torch
 
+from autotune.device.timing import GRAPH_CALL
 from autotune.errors import InputError
-from autotune.kernels.moe import SCALE_BLOCK, TOLERANCE, fused_experts, moe_reference
+from autotune.inputs.models import USUAL_GROUP_SIZE, Scheme
+from autotune.kernels.moe import SCALE_BLOCK, TOLERANCE, fused_experts, mixture
 from autotune.kernels.quantisation import Block, dequantise
 from autotune.kernels.scaled_gemm import fp8_dtypes
 from autotune.ops.operation import Operation
 
+USUAL_SKEW = 0.35
+SKEWS = (0.0, 0.3, 0.6)
+"""The routings that servers are timed on: from even, to a favourite with 4 times its share.
+
+With a warm cache only the first is timed, as by the servers' own scripts.
+"""
 _LARGEST = 4.5
-"""In standard deviations, the largest weight that a scale leaves room for."""
+"""The largest weight that a scale leaves room for, in standard deviations."""
 
 
 class Weights(NamedTuple):
@@ -31,7 +40,7 @@ class Weights(NamedTuple):
     """4 or 8 for unsigned integers whose zero is the middle of their range, as GPTQ's are."""
 
     def matrix(self, expert: int) -> torch.Tensor:
-        """In float32."""
+        """Return one expert's matrix in float32."""
         values = self.values[expert]
         if self.scales is None:
             return values.float()
@@ -49,10 +58,10 @@ def random_weights(
     block: Block | None = None,
     unsigned_bits: int = 0,
 ) -> Weights:
-    """Weights that keep the size of their input, quantised if there is a `block`.
+    """Draw weights that keep the magnitude of their input, quantised if there is a `block`.
 
     The scales differ from block to block, so that reading the wrong one shows. The weights
-    themselves are of one size throughout, so that one tolerance suits every element of a result.
+    themselves are of one magnitude, so that one tolerance suits every element of a result.
     """
     experts, rows, columns = shape
     deviation = 1 / math.sqrt(columns)
@@ -79,9 +88,9 @@ class Routing(NamedTuple):
 
 
 def random_routing(
-    tokens: int, experts: int, topk: int, device: str, skew: float = 0.35, shared: int = 0
+    tokens: int, experts: int, topk: int, device: str, skew: float = USUAL_SKEW, shared: int = 0
 ) -> Routing:
-    """As a router would give it. The first `shared` of the experts take every token.
+    """Route tokens as a router might. The first `shared` of the experts take every token.
 
     An expert's popularity is log-normal, with a deviation of `skew`. The first token always has
     the first expert, so that the first GPU of several has work.
@@ -95,6 +104,77 @@ def random_routing(
     return Routing(weights / weights.sum(1, keepdim=True), ids)
 
 
+class MoeInputs(NamedTuple):
+    x: torch.Tensor
+    w1: Weights
+    w2: Weights
+    routings: list[Routing]
+
+    @property
+    def routing(self) -> Routing:
+        """A graph's calls take the routings in turn. All run one code, so one check is enough."""
+        return self.routings[GRAPH_CALL.get() % len(self.routings)]
+
+
+@dataclass
+class MoeLayer:
+    """One GPU's part of a mixture. Its weights are made once, and serve every batch size."""
+
+    E: int
+    N: int
+    K: int
+    topk: int
+    among: int
+    """How many experts the router chooses from. This GPU holds the first E of them."""
+    device: str
+    dtype: torch.dtype
+    scheme: Scheme | None
+    shared: int = 0
+    """How many of the experts take every token."""
+
+    def inputs(self, tokens: int, skews: Sequence[float] = SKEWS) -> MoeInputs:
+        x = torch.randn(tokens, self.K, dtype=self.dtype, device=self.device)
+        route = partial(random_routing, tokens, self.among, self.topk, self.device)
+        return MoeInputs(x, *self.weights, [route(skew, self.shared) for skew in skews])
+
+    @staticmethod
+    def reference(inputs: MoeInputs) -> torch.Tensor:
+        def weights_of(expert: int) -> tuple[torch.Tensor, torch.Tensor]:
+            return inputs.w1.matrix(expert), inputs.w2.matrix(expert)
+
+        return mixture(inputs.x, weights_of, len(inputs.w1.values), *inputs.routing)
+
+    @property
+    def tolerance(self) -> float:
+        """Servers round both GEMMs' inputs to 8 bits in their own ways. The reference does not."""
+        if self.scheme is None or not self.scheme.quantises_inputs:
+            return TOLERANCE
+        return 0.5 if self.scheme.weights == "fp8" else 0.25
+
+    @property
+    def group_size(self) -> int | None:
+        """How many unsigned integers share a scale. Servers halve it until it divides N and K."""
+        scheme = self.scheme
+        if scheme is None or not (scheme.group_size or scheme.weights == "int4"):
+            return None
+        return math.gcd(scheme.group_size or USUAL_GROUP_SIZE, self.N, self.K)
+
+    @cached_property
+    def weights(self) -> tuple[Weights, Weights]:
+        return self._matrices(2 * self.N, self.K), self._matrices(self.K, self.N)
+
+    def _matrices(self, rows: int, columns: int) -> Weights:
+        shape, scheme = (self.E, rows, columns), self.scheme
+        if scheme is None:
+            return random_weights(shape, self.dtype, self.device)
+        if self.group_size:
+            bits = int(scheme.weights[-1])
+            return random_weights(shape, torch.uint8, self.device, (1, self.group_size), bits)
+        is_fp8 = scheme.weights == "fp8"
+        block = scheme.block or (rows if is_fp8 and not scheme.is_per_channel else 1, columns)
+        return random_weights(shape, fp8_dtypes()[0] if is_fp8 else torch.int8, self.device, block)
+
+
 @dataclass
 class Moe(Operation):
     x: torch.Tensor
@@ -105,7 +185,7 @@ class Moe(Operation):
 
     name = "moe"
     tolerance = TOLERANCE
-    has_fp8_weights = False
+    scheme: ClassVar[Scheme | None] = None
 
     @classmethod
     def from_sizes(
@@ -120,11 +200,9 @@ class Moe(Operation):
     ) -> "Moe":
         if topk > E:
             raise InputError(f"topk is {topk}, and there are only {E} experts")
-        stored = fp8_dtypes()[0] if cls.has_fp8_weights else dtype
-        block = (SCALE_BLOCK, SCALE_BLOCK) if cls.has_fp8_weights else None
-        w1, w2 = (random_weights(s, stored, device, block) for s in ((E, 2 * N, K), (E, K, N)))
-        x = torch.randn(M, K, dtype=dtype, device=device)
-        return cls(x, w1, w2, random_routing(M, E, topk, device), torch.empty_like(x))
+        layer = MoeLayer(E, N, K, topk, E, device, dtype, cls.scheme)
+        x, w1, w2, [routing] = layer.inputs(M, [USUAL_SKEW])
+        return cls(x, w1, w2, routing, torch.empty_like(x))
 
     def arms(self) -> dict[str, Callable[[], object]]:
         w1, w2 = self.w1, self.w2
@@ -136,7 +214,7 @@ class Moe(Operation):
         return arms
 
     def by_library(self) -> torch.Tensor:
-        """With torch's grouped GEMM."""
+        """Compute the mixture with torch's grouped GEMM."""
         (weights, ids), w1, w2 = self.routing, self.w1.values, self.w2.values
         experts, pairs = ids.flatten().sort()
         all_experts = torch.arange(len(w1), dtype=ids.dtype, device=ids.device)
@@ -147,10 +225,9 @@ class Moe(Operation):
         return torch.sum(results * weights.to(results.dtype)[..., None], 1, out=self.out)
 
     def reference(self) -> torch.Tensor:
-        w1, w2 = self.w1, self.w2
-        return moe_reference(self.x, w1.values, w2.values, w1.scales, w2.scales, *self.routing)
+        return MoeLayer.reference(MoeInputs(self.x, self.w1, self.w2, [self.routing]))
 
 
 class BlockMoe(Moe):
     name = "block_moe"
-    has_fp8_weights = True
+    scheme = Scheme("fp8", block=(SCALE_BLOCK, SCALE_BLOCK))

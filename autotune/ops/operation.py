@@ -1,6 +1,8 @@
-"""The vendor library as torch calls it: by its own choice, or with a raced winner deployed.
+"""What an operation is, and the vendor library that it is compared with.
 
-What an operation is, and where the bundled ones are found.
+An `Operation` holds the inputs of one computation, the arms that compute it, and a reference.
+`Vendor` is the library as torch calls it: by its own choice of kernel, or with the winner of a
+hipBLASLt race deployed through TunableOp.
 """
 
 import os
@@ -33,32 +35,31 @@ _BY_NAME: dict[str, type["Operation"]] = {}
 
 
 class Operation(ABC):
-    """The inputs of one computation. A subclass in any file of this package is a `KERNEL`."""
+    """A subclass with a `name`, in any file of this package, is a `KERNEL` for every command."""
 
     name: ClassVar[str]
     calls_blas: ClassVar[bool] = False
     """Whether its `library` arm goes to hipBLASLt or cuBLAS, rather than to a kernel of torch's."""
     tolerance: ClassVar[float | None] = None
-    """In place of the one that the result's dtype suggests."""
+    """The allowed relative error, if it is not the one that the result's dtype suggests."""
     out: torch.Tensor
     """Where the arms may write their result."""
+    from_sizes: ClassVar[Callable[..., Any]]
+    """A class method that makes the inputs. It takes sizes, `device`, and the result's `dtype`."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             _BY_NAME[cls.name] = cls
 
-    from_sizes: ClassVar[Callable[..., Any]]
-    """A class method that makes the inputs. Its parameters are a workload's: sizes, `device`..."""
-
     @abstractmethod
     def arms(self) -> dict[str, Callable[[], object]]:
-        """The ways to compute it. `triton` calls tuned kernels, and `library` is the baseline."""
+        """Name the ways to compute it. `triton` calls tuned kernels; `library` is the baseline."""
 
     @abstractmethod
     def reference(self) -> torch.Tensor: ...
 
     def faults(self, arms: dict[str, Arm]) -> dict[str, str]:
-        """Why arms are wrong. What one leaves unwritten stays NaN."""
+        """Run each arm, and say why the wrong ones are wrong. An unwritten element is wrong."""
         expected, faults = self.reference(), {}
         tolerance = self.tolerance or tolerance_for(self.out.dtype, [], ["tf32"])
         for name, arm in arms.items():
@@ -78,23 +79,24 @@ class Operation(ABC):
 
 
 def operations() -> dict[str, type[Operation]]:
+    """Import every file of this package, and return their operations by name."""
     for module in pkgutil.iter_modules(ops.__path__):
         import_module(f"{ops.__name__}.{module.name}")
     return _BY_NAME
 
 
 def forget_deployments() -> None:
-    """The default must be the library's own pick. Call this before torch touches the GPU."""
+    """Let the library pick its own kernels again. Call this before torch touches the GPU."""
     for name in list(os.environ):
         if name.startswith("PYTORCH_TUNABLEOP_") or name == override.OVERRIDE_VARIABLE:
             del os.environ[name]
 
 
 class Vendor:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, store: Store | None = None) -> None:
         self.name = {"amd": "hipBLASLt", "nvidia": "cuBLAS"}.get(target.vendor, "torch on the CPU")
         self._target = target
-        self._races = list(Store().select(Race).values())
+        self._races = list((store or Store()).select(Race).values())
         if target.vendor == "amd":
             torch.backends.cuda.preferred_blas_library("hipblaslt")
 
@@ -104,7 +106,7 @@ class Vendor:
 
     @contextmanager
     def deployed(self, gemm: Gemm | None) -> Iterator[tuple[Race | None, str | None]]:
-        """Hand a GEMM's adopted winner to TunableOp. Yields its race, or why there is none."""
+        """Hand a GEMM's raced winner to TunableOp. Yield its race, or else why it was not."""
         races = [race for race in self._races if gemm and race.gemm.id == gemm.id]
         if not races or self._target.vendor != "amd":
             yield None, None
@@ -121,14 +123,13 @@ class Vendor:
         validators: Any = tunable.get_validators()  # Torch annotates one row, and returns many.
         file = TunableOpFile(path, "", dict(validators))
         cu_counts = (None, self._target.cu_count)
-        ours = [
-            r for r in races if not file.mismatch(r.library) and r.library.cu_count in cu_counts
-        ]
+        ours = [race for race in races if race.library.cu_count in cu_counts]
+        ours = [race for race in ours if not file.mismatch(race.library)]
         if not ours:
             return None, f"it was raced on {races[0].library}, which this torch does not run"
         if not (ours := without_stale(ours, self._bench)):
             return None, "hipBLASLt was rebuilt after its race"
-        race = max(ours, key=lambda each: each.date)
+        race = max(ours, key=lambda race: race.date)
         if race.adopted is None:
             return None, f"its race ended in: {race.decision}"
         try:
@@ -145,4 +146,5 @@ class Vendor:
 
 
 def use_deployed(is_on: bool) -> None:
+    """Switch between the deployed winner and the library's own pick."""
     tunable.enable(is_on)

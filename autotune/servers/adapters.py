@@ -34,8 +34,8 @@ from autotune.device.gpu import current_target
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
 from autotune.errors import AutotuneError, InputError, one_line
 from autotune.search.descent import Budget
-from autotune.servers.files import TunedFile
 from autotune.servers.layers import Experts, GemmInputs, Layer, MoeInputs, layer_for
+from autotune.servers.server import TunedFile
 from autotune.servers.tables import Bounds, Entry, Nearest, Rule, Table
 from autotune.space.domain import to_config
 from autotune.space.space import Space

@@ -22,7 +22,7 @@ from autotune.kernels.quantisation import (
 )
 from autotune.kernels.scaled_gemm import fp8_dtypes
 from autotune.ops.moe import Routing, Weights, random_routing, random_weights
-from autotune.servers.files import TunedFile
+from autotune.servers.server import TunedFile
 
 SKEWS = (0.0, 0.3, 0.6)
 """Of the routings that are timed together: from even, to a favourite with 4 times its share.

@@ -1,8 +1,8 @@
-"""Whether a server read the files that `autotune model` wrote.
+"""What `autotune model` leaves behind: the server's files, and a stored result for each.
 
-One file of the output folder: what it starts from, and taking each entry as it is found.
-
-What `autotune model` found for one tuned file.
+An `OutputFile` takes each `EntryResult` as it is found, writes the winners to the file, and keeps
+the file's `FileResult` in the store. Several runs may share a file, and one that was cut off
+resumes. Later, `reads_watched` tells `autotune verify` whether a server opened those files.
 """
 
 import filecmp
@@ -19,13 +19,19 @@ from typing import ClassVar, Literal
 from msgspec import Struct, structs
 
 from autotune.errors import InputError, warn
-from autotune.files import locked
 from autotune.fingerprint import digest
 from autotune.programs import OPENED_LOG, startup_variables
 from autotune.search.verdict import Gain, Verdict
-from autotune.servers.files import TunedFile
-from autotune.servers.tables import Entry, Reach, Rule, Table, TableFile
+from autotune.servers.server import TunedFile
 from autotune.space.keys import holds_sizes
+from autotune.space.size_table import (
+    VERSION_KEY,
+    Reach,
+    SizeRule,
+    SizeTable,
+    editing_tables,
+    read_json_table,
+)
 from autotune.space.values import Data
 from autotune.store.records import require_possible
 from autotune.store.store import Store
@@ -45,27 +51,28 @@ class Trial(Struct, frozen=True):
 
 class EntryResult(Struct, frozen=True):
     M: int
-    entry: Entry
+    entry: Data
     is_new: bool
     """Whether it replaced the entry that was there."""
     trials: list[Trial]
     problem: str
     """The id of its search."""
     reach: Reach | None = None
-    """The batch sizes that it was written for, if it was."""
+    """The batch sizes that it was written for, if it was written."""
 
     def at(self, cache: Cache) -> Trial | None:
-        return next((each for each in self.trials if (each.M, each.cache) == (self.M, cache)), None)
+        """Return the trial at the entry's own batch size."""
+        return {(trial.M, trial.cache): trial for trial in self.trials}.get((self.M, cache))
 
     @property
     def worst(self) -> Trial | None:
-        gains = [(each.gain.speedup, place) for place, each in enumerate(self.trials) if each.gain]
-        return self.trials[min(gains)[1]] if gains else None
+        judged = [(trial.gain.speedup, i) for i, trial in enumerate(self.trials) if trial.gain]
+        return self.trials[min(judged)[1]] if judged else None
 
     @property
     def verdict(self) -> Verdict:
         """A loss in any trial counts before a win."""
-        verdicts = {each.gain.verdict if each.gain else "faster" for each in self.trials}
+        verdicts = {trial.gain.verdict if trial.gain else "faster" for trial in self.trials}
         return "slower" if "slower" in verdicts else "faster" if "faster" in verdicts else "tie"
 
 
@@ -84,7 +91,7 @@ class FileResult(Struct, frozen=True):
     against: Literal["file", "default"]
     """What the server ran when this was tuned."""
     install: str
-    """What to type so that the server finds the file."""
+    """The shell command that lets the server find the file."""
     entries: list[EntryResult] = []
     is_written: bool = False
 
@@ -93,127 +100,146 @@ class FileResult(Struct, frozen=True):
         return f".servers/{self.kernel}.{digest(self.path)}"
 
     def has_sizes(self, sizes: Mapping[str, int]) -> bool:
-        return any(holds_sizes(self.sizes | {"M": e.M}, sizes) for e in self.entries)
+        return any(holds_sizes(self.sizes | {"M": found.M}, sizes) for found in self.entries)
 
     def geomean(self, cache: Cache) -> float | None:
-        trials = filter(None, (each.at(cache) for each in self.entries))
-        speedups = [each.gain.speedup for each in trials if each.gain]
+        trials = filter(None, (found.at(cache) for found in self.entries))
+        speedups = [trial.gain.speedup for trial in trials if trial.gain]
         return statistics.geometric_mean(speedups) if speedups else None
 
 
 @dataclass(frozen=True)
-class Survey:
-    """What an installed server says about one of its files."""
+class FileSurvey:
+    """What an installed server's `Adapter` says about a file, for a process that has no server."""
 
     file: TunedFile
-    rule: Rule
+    rule: SizeRule
     path: str
-    """Within the output folder."""
     destination: str | Path
-    keys: list[int]
-    """Those of its file or else the usual ones, and the batch sizes that were asked for."""
-    today: Table
-    """What it runs now."""
-    companions: dict[str, Table]
+    companions: dict[str, SizeTable]
     names_triton: bool
+    keys: list[int]
+    """The keys of the server's file or else the usual ones, and the sizes that were asked for."""
+    today: SizeTable
+    """What the server runs now at every batch size, be that from its file or its default."""
     blank: FileResult
+    """The file's result, without its paths and entries."""
 
 
 class OutputFile:
-    def __init__(self, survey: Survey, folder: Path, batches: Sequence[int]) -> None:
-        self.survey, self._folder, self._store = survey, folder, Store()
+    def __init__(
+        self, survey: FileSurvey, folder: Path, batches: Sequence[int], store: Store
+    ) -> None:
+        self.survey, self._folder, self._store = survey, folder, store
         self.path, rule = folder / survey.path, survey.rule
+        if isinstance(survey.destination, Path):
+            install = shlex.join(["cp", str(self.path), str(survey.destination)])
+        else:
+            install = f"export {survey.destination}={shlex.quote(str(folder))}"
         self.result = structs.replace(
-            survey.blank, path=str(self.path), folder=str(folder), install=self._install()
+            survey.blank, path=str(self.path), folder=str(folder), install=install
         )
-        self.held = self._read()
+        self.held = self._parse(read_json_table(self.path))
         """The file's entries before this run. They stay unless they are beaten."""
         self.keys = rule.keys_for(batches, self._keys_of(self.held) or survey.keys)
         self.tuned_keys = sorted({rule.key_for(M, self.keys) for M in batches or rule.usual_keys})
-        stored = self._store.find(FileResult, self.result.stem)
-        if self.held and stored:
-            self._require_triton(stored.triton if stored.is_written else None)
-        kept = [structs.replace(each, is_new=False) for each in self._borne_out(stored, self.held)]
+        stored = store.find(FileResult, self.result.stem)
+        if self.held and stored and stored.is_written:
+            self._require_triton(stored.triton)
+        kept = [structs.replace(found, is_new=False) for found in self._still_in(stored, self.held)]
         self.result = structs.replace(self.result, entries=kept)
 
     def take(self, found: EntryResult) -> None:
-        """Write an entry that won. Until one does, no file is made."""
+        """Store a result, and write its entry if it won. Until one wins, no file is made."""
         with self._store.lock_item(self.result.stem):
             entries = self.result.entries
             if found.reach is not None:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with locked(self.path):
-                    self._write(found, found.reach)
-                entries = [each for each in entries if each.M not in found.reach]
-            self.result = structs.replace(
+                self._write(found, found.reach)
+                entries = [earlier for earlier in entries if earlier.M not in found.reach]
+            self.result = ours = structs.replace(
                 self.result, entries=_by_size([*entries, found]), is_written=self.path.exists()
             )
-            self._save_with_other_runs()
-
-    def _save_with_other_runs(self) -> None:
-        """For each batch size, the result that describes what is now in the file."""
-        table = self._read()
-        theirs = self._borne_out(self._store.find(FileResult, self.result.stem), table)
-        entries = _by_size([*self.result.entries, *theirs, *self._borne_out(self.result, table)])
-        self._store.save(structs.replace(self.result, entries=entries))
+            # Other runs may share the file. For each size, store the result that the file now has.
+            table = self._parse(read_json_table(self.path))
+            theirs = self._still_in(self._store.find(FileResult, ours.stem), table)
+            merged = _by_size([*ours.entries, *theirs, *self._still_in(ours, table)])
+            self._store.save(structs.replace(ours, entries=merged))
 
     def _write(self, found: EntryResult, reach: Reach) -> None:
-        """The file hides all that the server has today, so it starts from that."""
         survey, rule = self.survey, self.survey.rule
-        present = self._read() or survey.today  # Another run may have added to it.
-        known = [*self.held.values(), *survey.today.values()]
-        known += [each.entry for each in (*self.result.entries, found)]
-        if rule.entry_for(found.M, present) not in known:
-            warn(f"{self.path}: replaced the entry for {found.M} that another run wrote meanwhile")
-        for path, companion in survey.companions.items():
-            if not (self._folder / path).exists():
-                TableFile(companion).write(self._folder / path, rule)
-        version = self.result.triton if survey.names_triton else None
-        keys = {*self.keys, *self._keys_of(present)}
-        table = rule.with_entry(present, keys, found.entry, reach)
-        TableFile(table, version).write(self.path, rule)
+        companions = {self._folder / path: table for path, table in survey.companions.items()}
+        missing = [path for path in companions if not path.exists()]
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with editing_tables(*missing, self.path) as contents:
+            contents |= {path: rule.content_of(companions[path]) for path in missing}
+            # A new file hides all that the server has today, so it starts from that.
+            present = self._parse(contents[self.path]) or survey.today
+            known = [*self.held.values(), *survey.today.values(), found.entry]
+            known += [earlier.entry for earlier in self.result.entries]
+            if rule.entry_for(found.M, present) not in known:
+                replaced = f"{self.path}: replaced the entry for {found.M}"
+                warn(f"{replaced} that another run wrote meanwhile")
+            keys = {*self.keys, *self._keys_of(present)}
+            table = rule.with_entry(present, keys, found.entry, reach)
+            version = {VERSION_KEY: self.result.triton} if survey.names_triton else {}
+            contents[self.path] = version | rule.content_of(table)
 
-    def _keys_of(self, table: Table) -> list[int]:
-        """Without the pairs that only mark where a reach ends, which would narrow a later run's."""
+    def _keys_of(self, table: SizeTable) -> list[int]:
+        """Return a table's keys, without pairs such as 64 and 65 that only mark a reach's end.
+
+        Taken as keys, such pairs would narrow the reaches of a later run.
+        """
         paired = {key for key in table if (key - 1 in table) != (key + 1 in table)}
         return [key for key in table if key not in paired or key in self.survey.keys]
 
-    def _borne_out(self, result: FileResult | None, table: Table) -> list[EntryResult]:
-        """The results whose entries the table holds."""
+    def _still_in(self, result: FileResult | None, table: SizeTable) -> list[EntryResult]:
+        """Return those of a file's results whose entries a table still holds."""
         if not (result and table):
             return []
-        entries = [e for e in result.entries if self.survey.rule.entry_for(e.M, table) == e.entry]
+        rule = self.survey.rule
+        held = [found for found in result.entries if rule.entry_for(found.M, table) == found.entry]
         try:
-            require_possible(*(trial.gain for each in entries for trial in each.trials))
+            require_possible(*(trial.gain for found in held for trial in found.trials))
         except ValueError as error:
             warn(f"the stored gains of a server's file are damaged ({error}), and are left out")
             return []
-        return entries
+        return held
 
-    def _read(self) -> Table:
-        file = TableFile.read(self.path, self.survey.rule)
-        self._require_triton(file.triton)
-        return file.table
+    def _parse(self, content: Data) -> SizeTable:
+        """Check and parse the file's content, which a person may have edited."""
+        path, version = self.path, content.pop(VERSION_KEY, None)
+        try:
+            table = self.survey.rule.parse(content) if content else {}
+        except ValueError:
+            raise InputError(f"{path} has a key that is no batch size") from None
+        except KeyError:
+            raise InputError(f"{path} has no entry for some batch sizes, and no `any`") from None
+        for key, entry in table.items():
+            if key < 1 or not isinstance(entry, dict) or "BLOCK_SIZE_M" not in entry:
+                raise InputError(f"{path}: the entry for {key} is no config for a batch size")
+            for name, size in entry.items():
+                if name.startswith("BLOCK_SIZE_") and type(size) is not int:
+                    raise InputError(f"{path}: the entry for {key} has {size!r} as its {name}")
+        if version is not None:
+            self._require_triton(str(version))
+        return table
 
-    def _require_triton(self, version: str | None) -> None:
-        if version not in (None, self.result.triton):
+    def _require_triton(self, version: str) -> None:
+        if version != self.result.triton:
             raise InputError(
                 f"{self.path} was tuned with Triton {version}, and this is {self.result.triton}; "
                 "write to another folder"
             )
 
-    def _install(self) -> str:
-        if isinstance(destination := self.survey.destination, Path):
-            return shlex.join(["cp", str(self.path), str(destination)])
-        return f"export {destination}={shlex.quote(str(self._folder))}"
-
 
 def _by_size(entries: Iterable[EntryResult]) -> list[EntryResult]:
-    """In order, and of those for one batch size the last."""
-    return sorted({each.M: each for each in entries}.values(), key=lambda each: each.M)
+    """Sort results by batch size, keeping the last one for each size."""
+    return sorted({found.M: found for found in entries}.values(), key=lambda found: found.M)
 
 
 class Read(Struct, frozen=True):
+    """Whether a workload opened one of our files, or a copy of it."""
+
     file: str
     status: Literal["read", "read another", "not read"]
     opened: str | None
@@ -222,24 +248,30 @@ class Read(Struct, frozen=True):
 
 
 @contextmanager
-def reads_watched(environment: dict[str, str]) -> Iterator[Callable[[], list[Read]]]:
-    """Has Python processes that get `environment` note the files that they open."""
-    stored = Store().select(FileResult).values()
-    written = [each for each in stored if each.is_written and Path(each.path).is_file()]
+def reads_watched(
+    environment: dict[str, str], store: Store | None = None
+) -> Iterator[Callable[[], list[Read]]]:
+    """Edit an environment so that Python processes log the files that they open.
+
+    This yields a function to call after the workload. It reports on the files of the output folders
+    that the workload used, or of all output folders if it used none.
+    """
+    stored = (store or Store()).select(FileResult).values()
+    written = [result for result in stored if result.is_written and Path(result.path).is_file()]
+
+    def reads() -> list[Read]:
+        opened = sorted({*map(Path, os.fsdecode(log.read()).split("\0"))})
+        found = [(result.folder, _read_of(result, opened)) for result in written]
+        used = {folder for folder, read in found if read.status == "read"}
+        return [read for folder, read in found if folder in used or not used]
+
     with tempfile.NamedTemporaryFile(prefix="autotune-") as log:
         if written:
             environment |= startup_variables(environment, OPENED_LOG, log.name)
-        yield lambda: _reads(written, {*map(Path, os.fsdecode(log.read()).split("\0"))})
+        yield reads
 
 
-def _reads(written: Sequence[FileResult], opened: set[Path]) -> list[Read]:
-    """Of the output folders that the workload used, or if it used none, of all."""
-    reads = {each.path: _read(each, sorted(opened)) for each in written}
-    used = {each.folder for each in written if reads[each.path].status == "read"}
-    return [reads[each.path] for each in written if each.folder in used or not used]
-
-
-def _read(result: FileResult, opened: Sequence[Path]) -> Read:
+def _read_of(result: FileResult, opened: Sequence[Path]) -> Read:
     ours = Path(result.path)
     namesakes = [path for path in opened if path.name == ours.name and path.is_file()]
     if others := [path for path in namesakes if not filecmp.cmp(path, ours, shallow=False)]:

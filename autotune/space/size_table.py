@@ -1,11 +1,11 @@
 """Tables of configs by batch size, as servers keep them in JSON files.
 
-A file names its entries in one of two ways, and a `Rule` says which entry serves a batch.
+A file names its entries in one of two ways, and a `SizeRule` says which entry serves a batch.
 `Nearest` is vLLM's and SGLang's rule, for names such as "64". `Bounds` is aiter's, for names such
 as "M_LEQ_64". A decorator's `baseline=`, `autotune model` and `autotune export` all read tables by
 these rules, and `editing_tables` is the only writer of their files.
 
-To be changed, a file's content is parsed into a `Table`, whose keys are plain batch sizes.
+To be changed, a file's content is parsed into a `SizeTable`, whose keys are plain batch sizes.
 """
 
 import itertools
@@ -25,7 +25,7 @@ from autotune.errors import InputError
 from autotune.files import locked, read_text, write_together
 from autotune.space.values import Data
 
-Table = dict[int, Data]
+SizeTable = dict[int, Data]
 """Entries by key. An entry is a config, and its key is the batch size that it is timed at."""
 
 ENTRY_NAME = re.compile(r"(M_[LG]EQ_)?\d+|any")
@@ -55,7 +55,7 @@ class Reach(Struct, frozen=True):
         return Reach(self.low, last), Reach(last + 1, self.high)
 
 
-class Rule(ABC):
+class SizeRule(ABC):
     """How a server finds a batch's entry."""
 
     usual_keys: tuple[int, ...]
@@ -77,22 +77,24 @@ class Rule(ABC):
     @abstractmethod
     def tabulate(
         self, entry_at: Callable[[int], Data], keys: Collection[int], sizes: Iterable[int] = ()
-    ) -> Table:
+    ) -> SizeTable:
         """Build a table that serves each batch as `entry_at` does, adding any keys that it needs.
 
         If two neighbours among `keys` and `sizes` have the same entry, so must all between them.
         """
 
     @abstractmethod
-    def parse(self, content: Data) -> Table: ...
+    def parse(self, content: Data) -> SizeTable: ...
 
     @abstractmethod
-    def content_of(self, table: Table) -> Data: ...
+    def content_of(self, table: SizeTable) -> Data: ...
 
-    def entry_for(self, tokens: int, table: Table) -> Data:
+    def entry_for(self, tokens: int, table: SizeTable) -> Data:
         return table[self.key_for(tokens, table)]
 
-    def with_entry(self, table: Table, keys: Collection[int], entry: Data, reach: Reach) -> Table:
+    def with_entry(
+        self, table: SizeTable, keys: Collection[int], entry: Data, reach: Reach
+    ) -> SizeTable:
         """Return a table in which `entry` serves `reach` and no other batch size has changed."""
 
         def entry_at(tokens: int) -> Data:
@@ -102,7 +104,7 @@ class Rule(ABC):
         return self.tabulate(entry_at, keys, [*table, *edges])
 
 
-class Nearest(Rule):
+class Nearest(SizeRule):
     """The nearest key serves. A tie goes to the first, so keys are written in ascending order."""
 
     usual_keys = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
@@ -122,7 +124,7 @@ class Nearest(Rule):
 
     def tabulate(
         self, entry_at: Callable[[int], Data], keys: Collection[int], sizes: Iterable[int] = ()
-    ) -> Table:
+    ) -> SizeTable:
         """A change that is not halfway between two keys is marked by a pair, such as 64 and 65."""
         ordered, needed = sorted(keys), {*keys}
         halfways = [[(low + high) // 2] for low, high in itertools.pairwise(ordered)]
@@ -135,10 +137,10 @@ class Nearest(Rule):
                 needed.update(lasts, (last + 1 for last in lasts))
         return {key: entry_at(key) for key in sorted(needed)}
 
-    def parse(self, content: Data) -> Table:
-        return {int(name): entry for name, entry in content.items()}
+    def parse(self, content: Data) -> SizeTable:
+        return {int(name): entry for name, entry in content.items() if name != VERSION_KEY}
 
-    def content_of(self, table: Table) -> Data:
+    def content_of(self, table: SizeTable) -> Data:
         return {str(key): table[key] for key in sorted(table)}
 
 
@@ -155,7 +157,7 @@ def _last_before_changes(entry_at: Callable[[int], Data], low: int, high: int) -
 
 
 @dataclass(frozen=True)
-class Bounds(Rule):
+class Bounds(SizeRule):
     """The least `M_LEQ_` bound that holds serves, or the greatest `M_GEQ_` one, or else `any`."""
 
     BOUNDS = (1, *(2**power for power in range(2, 14)))
@@ -177,6 +179,21 @@ class Bounds(Rule):
         """Return the entry of a file's content that serves M, or None."""
         return content.get(self.name_for(M, content) or "")
 
+    def narrowest(self, M: int, content: Data) -> tuple[str, Data]:
+        """Return the name for an entry of M's own, and the neighbour that keeps it to M's range.
+
+        The neighbour repeats what `content` gives the next range now.
+        """
+        if (self.name_for(M, content) or "").startswith("M_GEQ_"):
+            name = f"M_GEQ_{max(bound for bound in self.bounds if bound <= M)}"
+            side, edge = "M_GEQ", min((bound for bound in self.bounds if bound > M), default=None)
+        else:
+            name = next((f"M_LEQ_{bound}" for bound in self.bounds if bound >= M), "any")
+            side, edge = "M_LEQ", max((bound for bound in self.bounds if bound < M), default=None)
+        if edge is None or (entry := self.look_up(edge, content)) is None:
+            return name, {}
+        return name, {f"{side}_{edge}": entry}
+
     def key_for(self, tokens: int, keys: Iterable[int]) -> int:
         return min((key for key in keys if tokens <= key), default=self.ANY)
 
@@ -189,15 +206,15 @@ class Bounds(Rule):
 
     def tabulate(
         self, entry_at: Callable[[int], Data], keys: Collection[int], sizes: Iterable[int] = ()
-    ) -> Table:
+    ) -> SizeTable:
         """An `M_GEQ_` entry begins at its bound, so the sizes below that get a key of their own."""
         below = [key - 1 for key in self.bounds[1:] if entry_at(key - 1) != entry_at(key)]
         return {key: entry_at(key) for key in sorted([*self.bounds, self.ANY, *below])}
 
-    def parse(self, content: Data) -> Table:
+    def parse(self, content: Data) -> SizeTable:
         return self.tabulate(lambda M: content[self.name_for(M, content) or "any"], ())
 
-    def content_of(self, table: Table) -> Data:
+    def content_of(self, table: SizeTable) -> Data:
         """A shape's file replaces aiter's default file whole, so it always gets `any`.
 
         An `M_LEQ_` entry hides every `M_GEQ_` one below it. There, a bound's range gets one entry.

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from autotune.device.comparison import Timing
 from autotune.inputs.gemm import torch_gemm
 from autotune.jobs import tune as compare_task
 from autotune.ops import operation as vendor
-from autotune.ops.comparison import StoredComparison, Timing
+from autotune.ops.comparison import StoredComparison
 from autotune.ops.gemms import Matmul, why_inexpressible
 from autotune.targets import target_named
 from tests.support import MI355, a_race, write
@@ -134,7 +135,7 @@ def test_a_raced_winner_runs_through_tunableop(cli, monkeypatch):
     monkeypatch.setattr(vendor, "tunable", tunable)
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda name: None)
     monkeypatch.setattr(
-        compare_task, "Vendor", lambda target: vendor.Vendor(target_named("gfx950"))
+        compare_task, "Vendor", lambda target, *store: vendor.Vendor(target_named("gfx950"), *store)
     )
     monkeypatch.setattr(
         Matmul,

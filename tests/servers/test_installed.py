@@ -64,16 +64,17 @@ TUNE = """
 LOOK_UP = """
     import json, sys
     from pathlib import Path
-    from autotune.servers.kernel import ADAPTERS, ServerKernel
-    from autotune.servers.listing import wanted_for_model
+    from autotune.servers.kernel import ServerKernel
+    from autotune.servers.listing import SERVERS, wanted_for_model
     from tests.stand_ins.backends import priced_mi355
 
-    adapter, backend = ADAPTERS[server := sys.argv[1]], priced_mi355(None)
+    installed, backend = SERVERS[server := sys.argv[1]], priced_mi355(None)
     # As if the files had been copied into the package.
     if server == "aiter":
-        adapter.find(".ops.triton.utils.gemm_config_utils:").AITER_TRITON_CONFIGS_PATH = "package"
+        lookup = installed.find(".ops.triton.utils.gemm_config_utils:")
+        lookup.AITER_TRITON_CONFIGS_PATH = "package"
     else:
-        adapter.find(f"{adapter.block_module}:").__file__ = "package/module.py"
+        installed.find(installed.adapters["block_fp8"].module + ":").__file__ = "package/module.py"
     with backend.selected():
         for file in wanted_for_model(Path("config.json"), server, 1, False).files(sys.argv[2]):
             print("entry", json.dumps(ServerKernel(server, file, backend).entry_today(4)))

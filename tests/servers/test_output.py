@@ -6,11 +6,11 @@ import pytest
 
 from autotune import AutotuneWarning
 from autotune.errors import InputError
-from autotune.jobs.model import _jobs
+from autotune.jobs.model import entries_to_tune
 from autotune.search.verdict import Gain
-from autotune.servers.files import TunedFile
-from autotune.servers.output import EntryResult, FileResult, OutputFile, Survey, Trial
-from autotune.servers.tables import Nearest, Reach, TableFile
+from autotune.servers.output import EntryResult, FileResult, FileSurvey, OutputFile, Trial
+from autotune.servers.server import TunedFile
+from autotune.space.size_table import Nearest, Reach, read_json_table
 from autotune.store.store import Store
 
 
@@ -19,8 +19,8 @@ def start(tmp_path):
     today = {M: {"BLOCK_SIZE_M": 16} for M in (1, 64)}
     blank = FileResult("", "", "gemm", {}, "vllm", "3.6.0", "MI300X", "default", "")
     file = TunedFile("gemm", "f", 8, 8)
-    survey = Survey(file, Nearest(), "f", "DIR", [*today], today, {}, False, blank)
-    return lambda: OutputFile(survey, tmp_path / "out", [])
+    survey = FileSurvey(file, Nearest(), "f", "DIR", {}, False, [*today], today, blank)
+    return lambda: OutputFile(survey, tmp_path / "out", [], Store())
 
 
 def win(M, block, reach=None):
@@ -31,7 +31,7 @@ def win(M, block, reach=None):
 
 def blocks(output):
     """In the file, and in the stored result."""
-    table = TableFile.read(output.path, Nearest()).table
+    table = Nearest().parse(read_json_table(output.path))
     (result,) = Store().select(FileResult).values()
     assert {each.M: each.entry for each in result.entries} == table
     return [entry["BLOCK_SIZE_M"] for entry in table.values()]
@@ -78,6 +78,6 @@ def test_files_that_share_a_kernel_share_its_larger_first_budgets():
         keys = Nearest.usual_keys
         return SimpleNamespace(survey=survey, keys=keys, tuned_keys=keys, held={})
 
-    jobs = _jobs([output("block_fp8", 128), output("block_fp8", 256), output("moe", 128)])
+    jobs = entries_to_tune([output("block_fp8", 128), output("block_fp8", 256), output("moe", 128)])
     first = [48] * 3 + [32] * 15
     assert [job.configs for job in jobs] == [*first, *[24] * 18, *first]

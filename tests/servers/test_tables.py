@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from autotune import Space
 from autotune.servers.selection import ends_of
-from autotune.servers.tables import Bounds, Nearest, Reach, TableFile
-from autotune.space.keys import aiters_entry
+from autotune.space.size_table import Bounds, Nearest, Reach, editing_tables, read_json_table
 from autotune.spaces import FOLDER
 from autotune.targets import TARGETS, target_named
 from tests.support import outside_data
@@ -54,8 +53,9 @@ def test_keys_are_added_only_where_an_entry_does_not_change_halfway():
 def test_aiters_file_gives_each_size_the_same_entry_after_a_rewrite(tmp_path):
     small, middle, large = ({"BLOCK_SIZE_M": size} for size in (16, 64, 256))
     table = Bounds().parse({"M_LEQ_8": small, "M_LEQ_24": large, "M_GEQ_512": large, "any": middle})
-    TableFile(table).write(tmp_path / "a.json", Bounds())
-    read = TableFile.read(tmp_path / "a.json", Bounds()).table
+    with editing_tables(path := tmp_path / "a.json") as contents:
+        contents[path] = Bounds().content_of(table)
+    read = Bounds().parse(read_json_table(path))
     entries = [Bounds().entry_for(size, read) for size in (2, 8, 9, 24, 500, 513, 10**6)]
     assert entries == [small, small, middle, middle, middle, large, large]
 
@@ -65,7 +65,7 @@ NAMES = st.sets(st.sampled_from([f"M_{side}EQ_{b}" for side in "LG" for b in (2,
 
 
 def as_aiter_serves(content, M):
-    return content[aiters_entry(content, M, Bounds.BOUNDS)]
+    return content[Bounds().name_for(M, content)]
 
 
 def test_a_lower_bound_serves_the_size_that_it_names():
@@ -77,10 +77,10 @@ def test_a_lower_bound_serves_the_size_that_it_names():
 def test_aiters_file_is_read_as_aiter_reads_it_and_a_winner_changes_only_its_reach(names, key):
     rule, content = Bounds(), {name: {"from": name} for name in [*names, "any"]}
     table, reach = rule.parse(content), rule.reach(key, Bounds.BOUNDS)
-    rewritten = rule.layout(rule.with_entry(table, table, {"new": 1}, reach))
+    rewritten = rule.content_of(rule.with_entry(table, table, {"new": 1}, reach))
     for M in AT_BOUNDS:
         before = as_aiter_serves(content, M)
-        assert rule.entry_for(M, table) == as_aiter_serves(rule.layout(table), M) == before
+        assert rule.entry_for(M, table) == as_aiter_serves(rule.content_of(table), M) == before
         if M in reach:
             assert as_aiter_serves(rewritten, M) == {"new": 1}
         elif key < M or M in Bounds.BOUNDS or not any("GEQ" in name for name in names):

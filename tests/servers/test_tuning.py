@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 import triton
 
-from autotune.servers.adapters import ADAPTERS
-from autotune.servers.selection import _finalists
-from autotune.servers.tables import Nearest
+from autotune.servers.selection import finalists
+from autotune.space.size_table import Nearest
 from autotune.space.values import Point
 from tests.stand_ins.backends import priced_mi355
 from tests.stand_ins.server import DEFAULT, DEVICE_NAME, Vllm
@@ -41,7 +40,6 @@ SPACE = "axes: {{BLOCK_SIZE_M: 64, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 128, GROUP_S
 
 @pytest.fixture
 def vllm(tmp_path, monkeypatch):
-    monkeypatch.setitem(ADAPTERS, "vllm", type(ADAPTERS["vllm"])())
     return Vllm(tmp_path / "vllm", monkeypatch)
 
 
@@ -84,7 +82,7 @@ def test_a_win_is_written_and_every_other_size_keeps_the_default(tune, vllm, cli
     assert shlex.join(["cp", str(OURS.absolute()), str(vllm.shipped / GEMM)]) in shown
     cli("report")
     assert "vllm_block_fp8 against its default" in (page := Path("report.html").read_text())
-    assert "<td>13 to 20<" in page
+    assert "13 to 20<" in page
 
 
 @priced
@@ -131,7 +129,7 @@ def test_a_config_that_loses_at_an_end_gets_a_narrower_reach(tune, is_fast, othe
 def test_the_finalists_have_several_tiles():
     tiles = [*[32] * 9, 64, 64, 128]
     fastest = [Point({"BLOCK_SIZE_N": n, "GROUP_SIZE_M": place}) for place, n in enumerate(tiles)]
-    slow, quick = ({p["GROUP_SIZE_M"] for p in _finalists(fastest, us)} for us in (300, 6))
+    slow, quick = ({p["GROUP_SIZE_M"] for p in finalists(fastest, us)} for us in (300, 6))
     assert (slow, quick) == ({0, 1, 2, 3, 9, 11}, {*range(8), 9, 11})
 
 

@@ -1,0 +1,175 @@
+"""What autotune needs to know about a model server.
+
+A `Server` names the `TunedFile`s that a `Deployment` of a model would look for. That needs no GPU
+and no installed server. To tune a file, the `Server`'s `Adapter` for the file's `op` calls the
+installed server's own functions, on the random inputs of a layer from `autotune.ops`.
+"""
+
+import inspect
+import pkgutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from autotune.errors import AutotuneError, InputError, one_line
+from autotune.inputs.models import Model, Projection, Quantisation, Scheme
+from autotune.space.size_table import SizeRule, SizeTable
+from autotune.space.values import Data
+from autotune.targets import Target
+
+ANY_DEVICE = "<device>"
+"""Stands for the GPU in a file's name until the server has been asked."""
+
+
+class Mixture(Struct, frozen=True):
+    """What a file's name leaves unsaid about one GPU's experts."""
+
+    width: int
+    scheme: Scheme | None
+    among: int
+    """How many experts the router chooses from, on all GPUs."""
+    shared: int = 0
+    """How many of them take every token."""
+
+
+class TunedFile(Struct, frozen=True):
+    """A file of configs that a server looks for, and the layer that it is for."""
+
+    op: Literal["moe", "block_fp8", "mxfp4", "gemm"]
+    file: str
+    N: int
+    K: int | None
+    """For experts this is the hidden size, which a log gives no more than it gives `topk`."""
+    E: int | None = None
+    topk: int | None = None
+    dtype: str | None = None
+    block_shape: tuple[int, int] | None = None
+    projections: tuple[str, ...] = ()
+    mixture: Mixture | None = None
+    activations: str = "bfloat16"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A model as it is served: quantised, and divided between GPUs."""
+
+    model: Model
+    quantisation: Quantisation
+    is_expert_parallel: bool
+
+    def with_schemes(
+        self, projections: Iterable[Projection]
+    ) -> Iterator[tuple[Projection, Scheme | None]]:
+        """Pair each projection with every scheme that one of its layers is quantised in."""
+        for projection in projections:
+            for scheme in self.quantisation.schemes(projection.name, projection.layers):
+                yield projection, scheme
+
+
+class Server(ABC):
+    package: ClassVar[str]
+    """The server's Python package, which is also its name after `--for`."""
+    known_version: ClassVar[str]
+    """The server's version that the adapters were written for."""
+    rule: ClassVar[SizeRule]
+    adapters: ClassVar[dict[str, type["Adapter"]]]
+    """One for each `op` that `files` can yield."""
+
+    @abstractmethod
+    def files(self, deployment: Deployment, device: str) -> Iterator[TunedFile]:
+        """Name the files that the server would look for on a GPU, without importing the server."""
+
+    @abstractmethod
+    def device_name(self) -> str:
+        """Ask the installed server what it calls the current GPU."""
+
+    @abstractmethod
+    def other_backend(self, op: str, target: Target) -> str | None:
+        """Say why the server may run another kernel than the one that reads the file, if it may."""
+
+    @property
+    def version(self) -> str:
+        return str(getattr(self.find(":"), "__version__", "of unknown version"))
+
+    def find(self, name: str, *parameters: str) -> Any:
+        """Import `.module:member` from the server, and check that it has these parameters.
+
+        With no member after the colon, this returns the module.
+        """
+        if find_spec(self.package) is None:
+            raise InputError(f"{self.package} is not installed for this Python; --list needs none")
+        expected = f"expected {self.package}{name}, as in {self.package} {self.known_version}"
+        try:
+            with redirect_stdout(sys.stderr):  # vLLM logs to whatever stdout is at its import.
+                member = pkgutil.resolve_name(self.package + name)
+        except Exception as error:
+            raise InputError(f"{expected}: {one_line(error)}") from None
+        for parameter in parameters:
+            if parameter not in inspect.signature(member).parameters:
+                raise InputError(f"{expected}, with a parameter {parameter}")
+        return member
+
+    @contextmanager
+    def failures_named(self) -> Iterator[None]:
+        """Report in one line a server that has changed in a way that `find` cannot see."""
+        try:
+            yield
+        except AutotuneError:
+            raise
+        except Exception as error:
+            expected = f"expected {self.package} {self.known_version}"
+            raise InputError(f"{expected}, and {self.version} fails: {one_line(error)}") from None
+
+
+@dataclass
+class Adapter(ABC):
+    """An installed server's kernel for one file."""
+
+    server: Server
+    file: TunedFile
+    layer: Any
+    """An `ops.moe.MoeLayer` if the file's `op` is "moe", or else an `ops.gemms.LinearLayer`."""
+
+    space: ClassVar[str]
+    """The file in `spaces/` that is searched by default."""
+    names_triton: ClassVar[bool] = False
+    """Whether the server accepts a file that says which Triton it was tuned with."""
+
+    @abstractmethod
+    def __post_init__(self) -> None:
+        """Find the server's functions that `run` calls."""
+
+    @abstractmethod
+    def run(self, inputs: Any, entry: Data) -> object:
+        """Compute the layer on some of its `inputs`, as the server would with this entry."""
+
+    @abstractmethod
+    def table_today(self) -> SizeTable:
+        """Return the file that the server reads now, which is empty if there is none."""
+
+    @abstractmethod
+    def entry_today(self, tokens: int) -> Data:
+        """Return the entry that the server runs now, from its file or else its default."""
+
+    @abstractmethod
+    def destination(self) -> str | Path:
+        """Return the variable that must name the output folder, or the path to copy the file to."""
+
+    def path(self) -> str:
+        """Return the file's path within the output folder."""
+        return self.file.file
+
+    def companions(self) -> dict[str, SizeTable]:
+        """Return, by path, the files that the server would stop finding unless they join ours."""
+        return {}
+
+    def fixed_knobs(self) -> Data:
+        """Return what every entry must hold and no search varies."""
+        return {}
