@@ -8,7 +8,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +22,7 @@ from autotune.cli import arguments, model
 from autotune.cli.arguments import Destination, KernelName, each
 from autotune.cli.gemm_views import comparison_view, race_views, tally
 from autotune.cli.tuning_views import diff_view, explanation_views, recheck_view
-from autotune.cli.view import Marked, Time, View, display, grouped, provenance
+from autotune.cli.view import Marked, Row, Time, View, display, grouped, provenance
 from autotune.errors import InputError, warn
 from autotune.jobs.results import Diff, Explanation, Rechecked, ShapeDiff
 from autotune.ops.comparison import StoredComparison
@@ -44,7 +44,9 @@ _KINDS: dict[str, type[Stored]] = {
     "explanations": Explanation,
     "rechecks": Rechecked,
 }
+"""What the page shows, by the names under which the command counts it."""
 _ALWAYS_COUNTED = ("searches", "comparisons", "races")
+_RENDERING_ERRORS = (*DAMAGE, jinja2.UndefinedError)
 _WIDEST_RATIO = 1.5
 """A bar is full at this speed-up, or at its inverse."""
 
@@ -63,7 +65,7 @@ def report(
     results = list(stored.values())
     try:
         page = _page(results)
-    except (*DAMAGE, jinja2.UndefinedError):
+    except _RENDERING_ERRORS:
         results = [result for path, result in stored.items() if _can_show(path, result)]
         page = _page(results)
     finished = [result for result in results if not isinstance(result, Record) or result.results]
@@ -84,7 +86,7 @@ def _can_show(path: Path, result: Stored) -> bool:
     """Render one result alone, and warn if it holds a value that no measurement could give."""
     try:
         _page([result])
-    except (*DAMAGE, jinja2.UndefinedError) as error:
+    except _RENDERING_ERRORS as error:
         warn(f"cannot show {path}: it is damaged ({error}); the file is kept")
         return False
     return True
@@ -94,44 +96,33 @@ def _of_kind(kind: type[Item], results: Collection[Stored]) -> list[Item]:
     return [result for result in results if isinstance(result, kind)]
 
 
-@dataclass(frozen=True)
-class _Search:
-    """A record that has a winner, as page.html shows it."""
-
-    record: Record
-    name: str
-
-    @property
-    def sizes(self) -> str:
-        """The key, with the sizes that were timed in place of their buckets."""
-        timed, key = self.record.results[0].sizes, self.record.problem.key
-        return show({name: timed.get(name, key[name]) for name in key})
-
-
 def _page(results: Collection[Stored]) -> str:
     records, comparisons = _of_kind(Record, results), _of_kind(StoredComparison, results)
-    records.sort(key=lambda record: (record.kernel, _numbers(record.problem.key.values())))
-    names = {problem: compared.name for compared in comparisons for problem in compared.problems}
-    searches = [
-        _Search(record, names.get(record.problem.id) or record.results[0].name or "")
-        for record in records
-        if record.results
-    ]
-    uncompared = [search for search in searches if search.record.problem.id not in names]
+    searches = [record for record in records if record.results]
+    searches.sort(key=lambda record: (record.kernel, _numbers(record.problem.key.values())))
+    # A search that `compare` began is named by its comparison, and shown in that table.
+    compared = {problem: found.name for found in comparisons for problem in found.problems}
+    others = [record for record in searches if record.problem.id not in compared]
     return _template().render(
         date=now()[:10],
         views=[
             *_editing_views(results),
             *map(_file_view, _of_kind(FileResult, results)),
             *_comparison_views(comparisons),
-            *_library_views(uncompared),
+            *_library_views([record for record in others if record.results[0].library]),
             *race_views(_of_kind(Race, results)),
         ],
-        searches=searches,
-        search_ids={search.record.problem.id for search in searches},
+        searches={record.problem.id: record for record in searches},
+        names=compared,
         unfinished=len(records) - len(searches),
         environment=_environment_view(searches),
     )
+
+
+def _timed_sizes(record: Record) -> str:
+    """Show a record's key, with the sizes that were timed in place of their buckets."""
+    timed, key = record.results[0].sizes, record.problem.key
+    return show({name: timed.get(name, key[name]) for name in key})
 
 
 def _numbers(values: Collection[object]) -> list[float]:
@@ -147,10 +138,8 @@ def _editing_views(results: Collection[Stored]) -> Iterator[View]:
     runs = grouped(_of_kind(ShapeDiff, results), lambda shape: shape.date)
     for shapes in sorted(runs, key=lambda shapes: shapes[0].date, reverse=True):
         yield dated(diff_view(Diff(shapes)), shapes[0].date)
-    rechecked = _of_kind(Rechecked, results)
-    for winners in grouped(
-        rechecked, lambda found: (found.workload, found.table, provenance(found))
-    ):
+    rechecks = _of_kind(Rechecked, results)
+    for winners in grouped(rechecks, lambda row: (row.workload, row.table, provenance(row))):
         # Earlier runs may have checked winners that the table no longer holds.
         latest = max(winner.date for winner in winners)
         yield dated(recheck_view([winner for winner in winners if winner.date == latest]), latest)
@@ -172,44 +161,42 @@ def _comparison_views(comparisons: Sequence[StoredComparison]) -> Iterator[View]
     return map(comparison_view, grouped(ordered, lambda comparison: comparison.setup))
 
 
-def _library_views(searches: Sequence[_Search]) -> Iterator[View]:
-    """Yield a table for each kernel and GPU, of the winners that `tune` timed beside a library."""
+def _library_views(records: Sequence[Record]) -> Iterator[View]:
+    """Yield a table for each kernel and GPU, of winners that `tune` timed beside a library."""
 
-    def where(search: _Search) -> str:
-        return f"{search.record.kernel}, {provenance(search.record.problem)}"
+    def where(record: Record) -> str:
+        return f"{record.kernel}, {provenance(record.problem)}"
 
-    for group in grouped(searches, where):
-        rows, gains = [], []
-        for search in group:
-            result = search.record.results[0]
-            if gain := result.library:
-                gains.append(gain)
-                rows.append(
-                    {
-                        "name": search.name,
-                        "shape": Marked(search.sizes, "shape", search.record.problem.id),
-                        ">triton": Time(result.us, result.spread),
-                        ">library": Time(gain.baseline_us, gain.baseline_spread),
-                        "speed-up": gain,
-                        "winner": {"faster": "triton", "slower": "library"}.get(
-                            gain.verdict, "tie"
-                        ),
-                    }
-                )
-        if rows:
-            title = "Triton against the library"
-            yield View(title=title, where=where(group[0]), rows=rows, summary=tally(gains))
+    def row_of(record: Record) -> Row:
+        result, gain = record.results[0], record.results[0].library
+        assert gain is not None
+        return {
+            "name": result.name or "",
+            "shape": Marked(_timed_sizes(record), "shape", record.problem.id),
+            ">triton": Time(result.us, result.spread),
+            ">library": Time(gain.baseline_us, gain.baseline_spread),
+            "speed-up": gain,
+            "winner": {"faster": "triton", "slower": "library"}.get(gain.verdict, "tie"),
+        }
+
+    for group in grouped(records, where):
+        yield View(
+            title="Triton against the library",
+            where=where(group[0]),
+            rows=[row_of(record) for record in group],
+            summary=tally(record.results[0].library for record in group),
+        )
 
 
-def _environment_view(searches: Sequence[_Search]) -> View:
-    environments = Counter[tuple[str, str, str]]()
-    for search in searches:
-        problem, software = search.record.problem, search.record.results[0].software or {}
-        versions = ", ".join(f"{name} {version}" for name, version in software.items())
-        environments[provenance(problem), versions, problem.timer] += 1
+def _environment_view(records: Sequence[Record]) -> View:
+    def environment(record: Record) -> tuple[str, str, str]:
+        software = (record.results[0].software or {}).items()
+        versions = ", ".join(f"{name} {version}" for name, version in software)
+        return provenance(record.problem), versions, record.problem.timer
+
     rows = [
         {">searches": count, "device": device, "software": versions, "timer": timer}
-        for (device, versions, timer), count in environments.items()
+        for (device, versions, timer), count in Counter(map(environment, records)).items()
     ]
     return View(title="Environment", rows=rows)
 
@@ -235,9 +222,7 @@ def dropped_configs(record: Record) -> list[tuple[int, str, Measurement]]:
 
     failures = [tried for tried in record.measurements if tried.status != "ok"]
     groups = sorted(grouped(failures, without_numbers), key=len, reverse=True)
-    return [
-        (len(group), _CAUSES.get(group[0].status, group[0].status), group[0]) for group in groups
-    ]
+    return [(len(group), _CAUSES[group[0].status], group[0]) for group in groups]
 
 
 @cache
@@ -250,16 +235,11 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for function in (changes, knobs_of, dropped_configs, _columns_with_gains):
-        environment.globals[function.__name__.lstrip("_")] = function
-    for convert in (duration, show, _heading, _marked, _position):
-        environment.filters[convert.__name__.lstrip("_")] = convert
+    environment.globals |= {"changes": changes, "knobs_of": knobs_of, "dropped": dropped_configs}
+    environment.filters |= {"duration": duration, "show": show, "sizes": _timed_sizes}
+    environment.filters |= {"heading": _heading, "marked": _marked, "position": _position}
     environment.tests["time"] = lambda cell: isinstance(cell, Time)
     return environment.get_template("page.html")
-
-
-def _columns_with_gains(view: View) -> set[str]:
-    return {column for row in view.rows for column, cell in row.items() if _marked(cell).gain}
 
 
 def _heading(column: str) -> str:

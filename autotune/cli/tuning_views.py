@@ -25,7 +25,7 @@ from autotune.cli.view import (
 )
 from autotune.cli.view import source_of as source_of
 from autotune.inputs.shape import Shape
-from autotune.jobs.results import Diff, Explanation, Margin, Rechecked, ShapeDiff
+from autotune.jobs.results import Diff, Explanation, LaunchFigures, Margin, Rechecked, ShapeDiff
 from autotune.search.replay import Replay
 from autotune.space.values import Data, changes, encode, show
 from autotune.targets import peak_rates
@@ -37,6 +37,15 @@ if TYPE_CHECKING:  # These load torch and Triton.
 
 COMPUTE_BOUND = 100
 """The operations per byte above which a rate is shown in TFLOPS rather than GB/s."""
+
+_FIGURES = {
+    "lds_bytes": ">LDS",
+    "registers": ">registers",
+    "spills": ">spills",
+    "load_bytes": ">load",
+    "matrix_instruction": "matrix instruction",
+}
+"""The column for each figure that is read from compiled code."""
 
 
 def tuned_views(shapes: Sequence["TunedShape"]) -> Iterator[View]:
@@ -84,7 +93,7 @@ def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
 
 
 def _rates(tuned: "TunedShape") -> dict[str, float | None]:
-    """Leave out a rate above the GPU's peak: it counts work that was skipped, as idle experts'."""
+    """A rate above the GPU's peak is None: it counts work not done, such as an idle expert's."""
     problem, work, us = tuned.problem, tuned.work, tuned.result.us or math.inf
     rates = {"tflops": work.flops / us / 1e6, "gbps": work.bytes / us / 1e3}
     peaks = peak_rates(problem.arch, problem.device, work.operand_bits)
@@ -129,11 +138,7 @@ def probe_views(shape: Shape, probe: "Probe") -> Iterator[View]:
             {
                 "config": show(changes(first, probed.point.data)) or "first",
                 "status": probed.status,
-                ">LDS": probed.lds_bytes,
-                ">registers": probed.registers,
-                ">spills": probed.spills,
-                ">load": probed.load_bytes,
-                "matrix instruction": probed.matrix_instruction,
+                **{column: getattr(probed, name) for name, column in _FIGURES.items()},
                 "reason": probed.reason
                 or ("dot_scaled is emulated" if probed.scaled_dot == "emulated" else ""),
             }
@@ -167,7 +172,7 @@ def _why_emulated(arch: str) -> str:
 
 
 def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
-    figures = ("lds_bytes", "registers", "spills", "load_bytes", "matrix_instruction", "scaled_dot")
+    fields = ("status", "reason", *_FIGURES, "scaled_dot")
     return {
         "kernel": probe.kernel,
         "shape": shape.sizes,
@@ -183,8 +188,7 @@ def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
             for axis, knob in probe.knobs.items()
         },
         "configs": [
-            {"config": probed.point.data, "status": probed.status, "reason": probed.reason}
-            | {name: getattr(probed, name) for name in figures}
+            {"config": probed.point.data} | {name: getattr(probed, name) for name in fields}
             for probed in probe
         ],
     }
@@ -269,17 +273,6 @@ def diff_json(diff: Diff) -> list[dict[str, Any]]:
     ]
 
 
-_COMPARED_FIGURES = {
-    "programs": "programs",
-    "registers": "registers",
-    "lds_bytes": "LDS",
-    "spills": "spills",
-    "load_bytes": "load width",
-    "occupancy": "occupancy",
-    "matrix_instruction": "matrix instruction",
-}
-
-
 def _what_changed(shape: ShapeDiff) -> list[str]:
     """List how the two versions' winning configs, launches and compiled code differ."""
     old, new = shape.old, shape.new
@@ -293,16 +286,24 @@ def _what_changed(shape: ShapeDiff) -> list[str]:
         lines.append(f"launches {' + '.join(old_kernels)} -> {' + '.join(new_kernels)}")
     for before, after in zip(old.launches, new.launches, strict=False):
         if len(old_kernels) == len(new_kernels) or before.kernel == after.kernel:
-            old_figures, new_figures = (
-                {label: getattr(launch, name) for name, label in _COMPARED_FIGURES.items()}
-                for launch in (before, after)
-            )
             owner = f"{after.kernel}'s " if len(new_kernels) > 1 else ""
-            lines += [owner + line for line in _differences(old_figures, new_figures)]
+            lines += [owner + line for line in _differences(_figures(before), _figures(after))]
     old_code, new_code = ([launch.code for launch in side.launches] for side in (old, new))
     if lines or not all(old_code):
         return lines
     return ["the same machine code" if old_code == new_code else "only the instructions"]
+
+
+def _figures(launch: LaunchFigures) -> Data:
+    return {
+        "programs": launch.programs,
+        "registers": launch.registers,
+        "LDS": launch.lds_bytes,
+        "spills": launch.spills,
+        "load width": launch.load_bytes,
+        "occupancy": launch.occupancy,
+        "matrix instruction": launch.matrix_instruction,
+    }
 
 
 def _differences(before: Data, after: Data) -> Iterator[str]:
@@ -328,11 +329,7 @@ def explanation_views(explanations: Sequence[Explanation]) -> Iterator[View]:
                     ">last wave": launch.code and f"{launch.last_wave} of {explanation.cu_count}",
                     ">programs a CU": launch.occupancy,
                     "capped by": launch.capped_by,
-                    ">registers": launch.registers,
-                    ">spills": launch.spills,
-                    ">LDS": launch.lds_bytes,
-                    ">load": launch.load_bytes,
-                    "matrix instruction": launch.matrix_instruction,
+                    **{column: getattr(launch, name) for name, column in _FIGURES.items()},
                 }
                 for launch in explanation.launches
             ],

@@ -24,8 +24,8 @@ T = TypeVar("T")
 Row = Mapping[str, object]
 """A cell for each column's name. A name that starts with `>` aligns its column to the right.
 
-None is shown as a dash. A page draws a `Gain` with a bar, and a `Time` or a `Marked` as they say.
-Any other cell is shown as its `str`.
+A cell is shown as its `str`, and None as a dash. A page also draws a `Gain` as a bar, a `Time` with
+its spread, and a `Marked` with its style and link.
 """
 
 
@@ -75,8 +75,14 @@ class View:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.rows for column in row))
 
-    def cells(self, column: str) -> list[object]:
-        return [row.get(column) for row in self.rows]
+    @property
+    def columns_with_spreads(self) -> set[str]:
+        return {name for row in self.rows for name, cell in row.items() if isinstance(cell, Time)}
+
+    @property
+    def columns_with_gains(self) -> set[str]:
+        cells = ((name, cell) for row in self.rows for name, cell in row.items())
+        return {name for name, cell in cells if isinstance(getattr(cell, "gain", cell), Gain)}
 
 
 def display(json: bool, data: object, views: View | Iterable[View], if_empty: str = "") -> None:
@@ -102,11 +108,9 @@ def print_view(view: View) -> None:
     for line in filter(None, [_joined(view.title, view.where), *view.intro]):
         say(str(line))
     if columns := view.columns:
-        headings = [
-            f"{column} (spread)" if Time in map(type, view.cells(column)) else column
-            for column in columns
-        ]
-        print_table(headings, zip(*map(view.cells, columns), strict=True))
+        timed = view.columns_with_spreads
+        headings = [f"{column} (spread)" if column in timed else column for column in columns]
+        print_table(headings, ([row.get(column) for column in columns] for row in view.rows))
     if view.summary:
         say("".join(map(str, view.summary)))
     for note in view.notes:
@@ -142,50 +146,37 @@ def _joined(*parts: str) -> str:
     return ": ".join(filter(None, parts))
 
 
-class _Origin(msgspec.Struct):
-    """The attributes by which results say where they were measured. Each kind has only some."""
-
-    source: str = "device"
-    device: str = ""
-    arch: str = ""
-    cu_count: int = 0
-    software: str = ""
-    triton: str = ""
-    switches: dict[str, str] | None = None
-
-    def __post_init__(self) -> None:
-        if self.source == "device" and self.device == INTERPRETER.name:
-            self.source = "interpreted"
-
-    def __str__(self) -> str:
-        if self.source == "interpreted":
-            by_triton = f" by Triton {self.triton}" if self.triton else ""
-            return f"INTERPRETED{by_triton} on the CPU; the times say nothing of a GPU"
-        text = self.device
-        if self.arch:
-            chip = f"{self.arch}, {self.cu_count} CUs"
-            text = f"{self.device} ({chip})" if self.device else chip
-        if self.software:
-            text = f"{self.software} on {text}"
-        if self.triton:
-            text += f", Triton {self.triton}"
-        if self.switches:
-            text += f" with {show(self.switches)}"
-        return text if self.source == "device" else f"{text}: {COMPILED_ONLY}"
-
-
-def provenance(*results: object) -> str:
+def provenance(*results: Any) -> str:
     """Say where results were measured, with a label in capitals if that was not on a GPU."""
-    origins = (msgspec.convert(result, _Origin, from_attributes=True) for result in results)
-    return "; ".join(dict.fromkeys(map(str, origins)))
+    return "; ".join(dict.fromkeys(map(_origin, results)))
 
 
-def source_of(result: object) -> str:
+def _origin(result: Any) -> str:
+    """Every kind of result names its `device`. Each has only some of the other attributes."""
+    triton = f"Triton {result.triton}" if hasattr(result, "triton") else ""
+    if source_of(result) == "interpreted":
+        by_triton = triton and f" by {triton}"
+        return f"INTERPRETED{by_triton} on the CPU; the times say nothing of a GPU"
+    gpu: str = result.device
+    if hasattr(result, "arch"):
+        chip = f"{result.arch}, {result.cu_count} CUs"
+        gpu = f"{gpu} ({chip})" if gpu else chip
+    if hasattr(result, "software"):
+        gpu = f"{result.software} on {gpu}"
+    if switches := getattr(result, "switches", None):
+        triton += f" with {show(switches)}"
+    text = f"{gpu}, {triton}" if triton else gpu
+    return text if source_of(result) == "device" else f"{text}: {COMPILED_ONLY}"
+
+
+def source_of(result: Any) -> str:
     """Return what JSON gives as a result's `source`: device, interpreted or compile-only."""
-    return msgspec.convert(result, _Origin, from_attributes=True).source
+    by_device = "interpreted" if result.device == INTERPRETER.name else "device"
+    return getattr(result, "source", by_device)
 
 
 def json_fields(result: object, but: Container[str]) -> dict[str, Any]:
+    """Return a result's fields as plain data, without those that `but` names."""
     return {name: value for name, value in msgspec.to_builtins(result).items() if name not in but}
 
 

@@ -40,6 +40,7 @@ WORKLOAD = """
     if __name__ == "__main__":
         from tests.support import DEVICE
         run(100, DEVICE)
+        run(200, DEVICE)
 """
 
 
@@ -82,7 +83,7 @@ def test_bad_input_gets_one_line_and_status_2(cli, arguments, cause):
 
 
 def test_replay_is_labelled(cli):
-    assert "REPLAY" in cli("replay", "--budget", 10).out
+    assert "REPLAY" in cli("replay", "--budget", 2).out
     first = cli.json("replay", "--budget", 10, "--seed", 3)[0]
     assert (first["problem"], first["tried"], first["source"]) == (
         "M=16 N=8192 K=4096",
@@ -189,12 +190,6 @@ def test_helpers_start_early_only_for_what_is_surely_new(cli, monkeypatch, argum
     assert bool(started) == starts
 
 
-@pytest.mark.launches
-def test_triton_reports_no_leaks_when_a_command_exits():
-    run = run_python("-m", "autotune", "tune", "gemm", "16x16x16", "--budget", 2)
-    assert "winner" in run.stdout and "leaked" not in run.stderr
-
-
 @pytest.mark.gpu
 def test_no_helper_starts_when_all_is_stored(cli):
     commands = [["tune", "gemm"], ["compare"]]
@@ -234,29 +229,23 @@ def test_a_recording_holds_no_terminal_escape_and_resumes(cli):
 
 
 @pytest.mark.launches
-def test_verify_tells_misses_from_hits(cli, monkeypatch):
-    def lookups(status):
-        out = cli("verify", "--json", "--", sys.executable, "mine.py", status=status).out
-        return [(use["kernel"], use["key"], use["lookup"]) for use in json.loads(out)]
+def test_verify_tells_misses_from_hits_says_why_and_can_fail_on_a_miss(cli, monkeypatch):
+    def lookups(*options, status):
+        out = cli("verify", "--json", *options, *program, status=status).out
+        return [(use["kernel"], use["key"]["n"], use["lookup"]) for use in json.loads(out)]
 
+    program = "--", sys.executable, "mine.py"
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=":")
-    monkeypatch.setenv("AUTOTUNE_FROZEN", "1")
-    assert lookups(status=1) == [("double", {"n": 128}, "untuned")]
-    monkeypatch.setenv("AUTOTUNE_FROZEN", "0")
+    with monkeypatch.context() as frozen:
+        frozen.setenv("AUTOTUNE_FROZEN", "1")
+        assert lookups(status=1) == [("double", 128, "untuned"), ("double", 256, "untuned")]
     cli("tune", "mine.py:run", "n=100", "--no-isolate")
-    assert lookups(status=0) == [("double", {"n": 128}, "hit")]
-
-
-@pytest.mark.launches
-def test_verify_says_why_a_key_missed_and_can_fail_on_it(cli, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=":")
     monkeypatch.setattr("triton.__version__", "3.0.0")
-    cli("tune", "mine.py:run", "n=100", "--no-isolate")
-    strict = "verify", "--fail-on-miss", "--", sys.executable, "mine.py"
-    missed = cli(*strict, status=1)
-    assert "n=128 missed because it was tuned with Triton 3.0.0, and this is 3." in missed.out
-    assert "1 of 1 lookups missed" in missed.err
-    assert "missed" not in cli(*strict).out
+    cli("tune", "mine.py:run", "n=200", "--no-isolate")
+    missed = cli("verify", "--fail-on-miss", *program, status=1)
+    assert "n=256 missed because it was tuned with Triton 3.0.0, and this is 3." in missed.out
+    assert "1 of 2 lookups missed" in missed.err
+    assert lookups("--fail-on-miss", status=0) == [("double", 128, "hit"), ("double", 256, "hit")]
 
 
 def test_verify_fails_if_the_workload_does_or_tunes_nothing(cli):

@@ -12,7 +12,7 @@ from autotune.search.descent import Round
 from autotune.search.verdict import Gain
 from autotune.store.records import Measurement, knobs_of
 from autotune.store.store import Store
-from tests.support import a_problem, a_race, a_record
+from tests.support import a_problem, a_race, a_record, run_python
 
 HOSTILE = '"><script>alert(1)</script>{{ 7 * 7 }}'
 
@@ -109,9 +109,10 @@ def test_users_text_stays_text(cli):
 
 
 @pytest.mark.launches
-def test_a_real_search_is_reported_under_its_name(cli):
-    Path("shapes.txt").write_text("o_proj 4x16x32")
-    cli("tune", "gemm", "shapes.txt", "--budget", 3, "--no-isolate")
+def test_a_real_search_exits_with_no_leaks_and_is_reported_under_its_name(cli):
+    (shapes := Path("shapes.txt").absolute()).write_text("o_proj 4x16x32")
+    run = run_python("-m", "autotune", "tune", "gemm", shapes, "--budget", 2)
+    assert "winner" in run.stdout and "leaked" not in run.stderr
     cli("report")
     assert "gemm o_proj B=1 M=4 N=16 K=32" in Page().text and "torch 2." in Page().text
 
