@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from autotune import Space
-from autotune.device.compile import POOL
 from autotune.device.fork_server import COMPILE_SERVER, SANDBOX_SERVER, stop_helpers
+from autotune.device.gpu import current_backend
 from autotune.ops.comparison import Setup, StoredComparison
 from autotune.search.replay import read_landscape
 from autotune.store.records import now
 from autotune.store.store import Store
-from tests.support import CHECKOUT, DEVICE, a_problem, a_record, run_python, write
+from tests.support import CHECKOUT, DEVICE, a_problem, a_record, write
 
 WORKLOAD = """
     import torch
@@ -195,7 +195,7 @@ def test_no_helper_starts_when_all_is_stored(cli):
     commands = [["tune", "gemm"], ["compare"]]
     for is_stored in (False, True):
         stop_helpers()
-        POOL.compiled.clear()
+        current_backend().compile_pool.compiled.clear()
         for command in commands:
             cli(*command, "16x64x64", "9x64x64", "--budget", 3)
         assert COMPILE_SERVER.is_running == SANDBOX_SERVER.is_running != is_stored

@@ -14,7 +14,11 @@ VIEW = View(
     where="a GPU",
     intro=[Marked("A=1", "code")],
     rows=[
-        {"name": "a|b\x1b", ">time": Time(10, 0.02), "gain": Gain("start", 12, 1.2, 0.01, "faster")},
+        {
+            "name": "a|b\x1b",
+            ">time": Time(10, 0.02),
+            "gain": Gain("start", 12, 1.2, 0.01, "faster"),
+        },
         {"name": "@c", ">time": None},
     ],
     summary=[Marked("1", "figure"), " of 2"],
@@ -63,7 +67,9 @@ def test_every_kind_of_result_says_where_it_was_measured():
     problem = replace(a_problem(), **gpu, triton="3.6", switches={"A": "1"})
     assert provenance(problem, problem) == "MI300X (gfx942, 304 CUs), Triton 3.6 with A=1"
     assert provenance(Setup("gemm", "hipBLASLt", **gpu)) == "MI300X (gfx942, 304 CUs)"
-    assert provenance(replace(problem, device="interpreter")).startswith("INTERPRETED by Triton 3.6")
+    assert provenance(replace(problem, device="interpreter")).startswith(
+        "INTERPRETED by Triton 3.6"
+    )
     compiled = Rechecked(
         **gpu | {"device": "", "source": "compile-only", "triton": "3.6", "date": ""},
         **dict.fromkeys(["workload", "kernel", "table"], ""),
