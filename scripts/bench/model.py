@@ -22,14 +22,13 @@ from pathlib import Path
 import torch
 from triton.runtime.errors import OutOfResources
 
-from autotune.device.compile import POOL
 from autotune.device.gpu import current_backend
-from autotune.ops.moe import random_routing
-from autotune.servers.adapters import ServerKernel
-from autotune.servers.layers import Experts, Layer
+from autotune.ops.gemms import LinearLayer
+from autotune.ops.moe import MoeInputs, MoeLayer, random_routing
+from autotune.servers.kernel import ServerKernel
 from autotune.servers.listing import wanted_for_model
-from autotune.servers.tables import Entry, Nearest, Table, TableFile
-from autotune.space.values import Point
+from autotune.space.size_table import Nearest, SizeTable, read_json_table
+from autotune.space.values import Data, Point
 from autotune.tuning.builder import Builder
 
 SAMPLES, WARM_CALLS, RULE = 33, 10, Nearest()
@@ -44,12 +43,12 @@ EXHAUSTIVE = {
 """The axes of vLLM's `benchmark_moe.py`."""
 
 
-def inputs_of(layer: Layer, tokens: int) -> tuple[object, Callable[[], None]]:
+def inputs_of(layer: LinearLayer | MoeLayer, tokens: int) -> tuple[object, Callable[[], None]]:
     """With a function that routes the tokens afresh, as vLLM's script does for each sample."""
     inputs = layer.inputs(tokens)
 
     def reroute() -> None:
-        if isinstance(layer, Experts):
+        if isinstance(layer, MoeLayer) and isinstance(inputs, MoeInputs):
             inputs.routing.ids.copy_(random_routing(tokens, layer.E, layer.topk, "cuda", 0).ids)
 
     reroute()
@@ -88,7 +87,7 @@ def times(
     return {name: [start.elapsed_time(end) for start, end in spans[name]] for name in spans}
 
 
-def _rivals(kernel: ServerKernel, tokens: int, tables: list[Table]) -> dict[str, Point]:
+def _rivals(kernel: ServerKernel, tokens: int, tables: list[SizeTable]) -> dict[str, Point]:
     default = kernel.entry_today(tokens)
     entries = [*(RULE.entry_for(tokens, table) if table else default for table in tables), default]
     return dict(zip(("ours", "shipped", "default"), map(kernel.point_of, entries), strict=True))
@@ -98,14 +97,14 @@ def compile_all(kernel: ServerKernel, rivals: Mapping[int, Mapping[str, Point]])
     builders = {tokens: Builder(kernel.bound(tokens)) for tokens in rivals}
     builds = (builders[M].trace(point) for M in rivals for point in rivals[M].values())
     sources = [source for build in builds for source in build.trace.sources]
-    POOL.compile(sources, kernel.backend.target.lds_bytes)
+    kernel.backend.compile_pool.compile(sources, kernel.backend.target.lds_bytes)
 
 
 def judge(kernel: ServerKernel, ours: Path, shipped: Path) -> dict[str, list[float]]:
     """Speed-ups over the shipped entry and the default, at each usual batch size."""
     layer, speedups = kernel.layer, defaultdict(list)
-    run = kernel.adapter.runner(layer)
-    tables = [TableFile.read(path, RULE).table for path in (ours, shipped)]
+    run = kernel.adapter.run
+    tables = [RULE.parse(read_json_table(path)) for path in (ours, shipped)]
     rivals = {tokens: _rivals(kernel, tokens, tables) for tokens in RULE.usual_keys}
     compile_all(kernel, rivals)
     for tokens, points in rivals.items():
@@ -126,9 +125,9 @@ def exhaustive_minutes(kernel: ServerKernel, sampled: int = 6) -> float:
     configs = [
         dict(zip(EXHAUSTIVE, v, strict=True)) for v in itertools.product(*EXHAUSTIVE.values())
     ]
-    run, inputs = kernel.adapter.runner(kernel.layer), inputs_of(kernel.layer, 128)[0]
+    run, inputs = kernel.adapter.run, inputs_of(kernel.layer, 128)[0]
 
-    def seconds(entry: Entry) -> float:
+    def seconds(entry: Data) -> float:
         began = time.perf_counter()
         with suppress(OutOfResources):
             graph = graph_of(partial(run, inputs, entry), WARM_CALLS)

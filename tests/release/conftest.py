@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from autotune.servers.adapters import ADAPTERS
 from tests.stand_ins.backends import priced_mi355
 from tests.stand_ins.server import Vllm
 
@@ -12,7 +11,6 @@ GIVEN = Path(__file__).with_name("format_1") / "8116260/cpu"
 @pytest.fixture
 def tune_model(cli, tmp_path, monkeypatch):
     """Runs `model` as 8116260 did, on the stand-in server, and returns the JSON."""
-    monkeypatch.setitem(ADAPTERS, "vllm", type(ADAPTERS["vllm"])())
     Vllm(tmp_path / "vllm", monkeypatch)
     options = "--only=N=128,K=128", "--batch=16", "--space", GIVEN / "space.yaml", "--no-isolate"
 
