@@ -18,9 +18,10 @@ import typer
 
 from autotune import settings
 from autotune.amd.race import Race
-from autotune.cli import arguments, model
+from autotune.cli import arguments
 from autotune.cli.arguments import Destination, KernelName, each
 from autotune.cli.gemm_views import comparison_view, race_views, tally
+from autotune.cli.model import file_view
 from autotune.cli.tuning_views import diff_view, explanation_views, recheck_view
 from autotune.cli.view import Marked, Row, Time, View, display, grouped, provenance
 from autotune.errors import InputError, warn
@@ -259,13 +260,3 @@ def _marked(cell: object) -> Marked:
 def _position(speedup: float) -> float:
     """Return where a speed-up lies on a bar from 0 to 100, with a tie at 50."""
     return round(50 + 50 * max(-1, min(1, math.log(speedup, _WIDEST_RATIO))), 1)
-
-
-def file_view(result: FileResult) -> View:
-    columns = [">M", ">time", "cold cache", "warm cache", "worst in its range", "entry", "config"]
-    return View(
-        title=f"{result.kernel} against {model.incumbent(result)}",
-        where=provenance(result),
-        rows=[dict(zip(columns, model._row(entry), strict=True)) for entry in result.entries],
-        summary=model.summary(result),
-    )

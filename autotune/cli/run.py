@@ -14,7 +14,7 @@ from autotune import settings
 from autotune.amd.deploy import Engagement, capture, engagements, exported_files
 from autotune.cli import arguments
 from autotune.cli.gemm_views import engagement_json, engagement_view
-from autotune.cli.model import print_reads
+from autotune.cli.model import reads_view
 from autotune.cli.view import View, display
 from autotune.errors import InputError, TuningError
 from autotune.programs import PATCH, run_workload, startup_variables
@@ -22,6 +22,7 @@ from autotune.servers.output import Read, reads_watched
 from autotune.settings import USAGE_LOG
 from autotune.space.values import show
 from autotune.store.misses import Use, read_uses
+from autotune.store.store import Store
 
 
 def run(
@@ -55,24 +56,25 @@ def verify(
     """Run a workload, and show whether it uses the tuned configs, solutions and files."""
     files, environment = exported_files(exported or [], command), dict(os.environ)
     gemms: list[Engagement] = []
-    with tempfile.NamedTemporaryFile(prefix="autotune-") as log, reads_watched(environment) as seen:
+    with (
+        tempfile.NamedTemporaryFile(prefix="autotune-") as log,
+        reads_watched(environment, Store()) as files_read,
+    ):
         environment[USAGE_LOG] = log.name
         if files:
             captured = capture(command, environment)
             status, gemms = captured.status, list(engagements(files, captured.demands))
         else:
             status = run_workload(command, environment)
-        uses, reads = read_uses(Path(log.name)), seen()
+        uses, reads = read_uses(Path(log.name)), files_read()
     used_a_winner = any(use.is_tuned for use in uses)
     used_a_winner |= any(gemm.status == "engaged" for gemm in gemms)
     if used_a_winner and not any(read.opened for read in reads):
         reads = []  # The server's files were written for another workload.
 
     lookups = [{**to_builtins(use), "hit": use.lookup == "hit"} for use in uses]
-    views = [_lookups_view(uses), engagement_view(gemms)]
+    views = [_lookups_view(uses), engagement_view(gemms), reads_view(reads)]
     display(json, [*lookups, *map(engagement_json, gemms), *reads], views)
-    if not json:
-        print_reads(reads)
 
     if status:
         raise TuningError(f"the workload failed with exit status {status}")

@@ -5,6 +5,7 @@ Each kind of result has one function that gives its views. `print_view` renders 
 view may hold a user's names as they are.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,8 +30,7 @@ its spread, and a `Marked` with its style and link.
 """
 
 
-@dataclass(frozen=True)
-class Time:
+class Time(msgspec.Struct, frozen=True):
     """A median time, with the interquartile range of its samples as a share of it."""
 
     us: float
@@ -40,8 +40,7 @@ class Time:
         return f"{duration(self.us)} ({self.spread or 0:.1%})"
 
 
-@dataclass(frozen=True)
-class Marked:
+class Marked(msgspec.Struct, frozen=True):
     """Text with additions that only a page can show."""
 
     text: str
@@ -73,7 +72,7 @@ class View:
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(column for row in self.rows for column in row))
+        return list(dict.fromkeys(itertools.chain.from_iterable(self.rows)))
 
     @property
     def columns_with_spreads(self) -> set[str]:
@@ -110,7 +109,7 @@ def print_view(view: View) -> None:
     if columns := view.columns:
         timed = view.columns_with_spreads
         headings = [f"{column} (spread)" if column in timed else column for column in columns]
-        print_table(headings, ([row.get(column) for column in columns] for row in view.rows))
+        print_table(headings, ([*map(row.get, columns)] for row in view.rows))
     if view.summary:
         say("".join(map(str, view.summary)))
     for note in view.notes:
