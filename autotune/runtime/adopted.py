@@ -1,25 +1,29 @@
-"""Launches of Triton's own `Autotuner` under the patch."""
+"""Serving the launches of Triton's own `Autotuner`, once `patch` has replaced its `run`.
+
+Each tuner is *adopted* at its first launch: its arguments become our options, and it gets a
+dispatcher that keeps Triton's habits. Whatever we cannot serve is left to Triton's tuner.
+"""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import compiler
 
 from autotune.device import triton_api
-from autotune.device import triton_api as wrapped_timer
-from autotune.device.backend import Backend
 from autotune.device.gpu import current_backend
 from autotune.errors import DeviceLost, InputError, one_line, without_advice
-from autotune.runtime import summary
-from autotune.runtime.attributes import Entry
-from autotune.runtime.dispatch import Dispatcher, Known
-from autotune.runtime.resolve import Answer
-from autotune.runtime.signatures import SPECIALISATION, Detail
+from autotune.runtime.attributes import CacheKey, CacheSlot
+from autotune.runtime.dispatch import Decision, Dispatcher, Signature, by_specialisation
+from autotune.runtime.lookup import Choice, Policy
+from autotune.runtime.patch import note_for_summary
+from autotune.runtime.resolve import resolve
 from autotune.store.misses import Use, note_use
-from autotune.tuning.dry_run import INTERCEPTOR
-from autotune.tuning.options import Options
-from autotune.tuning.tunable import Call, Kernel, Tunable
+from autotune.store.store import Store
+from autotune.tuning.call import BoundCall
+from autotune.tuning.tunable import Call, Kernel, Options, Tunable
 
 _ADOPTED = "_autotune_dispatcher"
 
@@ -27,10 +31,14 @@ _ADOPTED = "_autotune_dispatcher"
 class _LeftToTriton(Exception):
     """Nothing has been launched, and the caller's tensors are as they were."""
 
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(str(cause) if isinstance(cause, InputError) else one_line(cause))
+
 
 def launch(
     tuner: Any, tritons_run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    """Stand in for `Autotuner.run`."""
     # Where Dynamo knows Triton, it takes the tuner into its graph and never gets here.
     if compiler.is_dynamo_compiling():
         from autotune.runtime.dynamo import between_graphs
@@ -50,13 +58,14 @@ def launch(
     else:
         tuner.best_config = adopted.best_config
         return result
+    # What Triton's tuner now picks lands in `cache`, and serves that key from then on.
     _note_left(tuner.base_fn.__name__, reason)
     return tritons_run(tuner, *args, **kwargs)
 
 
 @functools.cache
 def _note_left(kernel: str, reason: str) -> None:
-    summary.note(kernel, "triton", reason=reason)
+    note_for_summary(kernel, "triton", reason=reason)
     note_use(Use(kernel, {}, "", "triton", {}))
 
 
@@ -65,13 +74,9 @@ def _adopt(tuner: Any) -> "_Adopted":
         with without_advice():
             adopted = _Adopted(_kernel_of(tuner), tuner)
     except Exception as error:
-        raise _LeftToTriton(_reason(error)) from None
+        raise _LeftToTriton(error) from None
     setattr(tuner, _ADOPTED, adopted)
     return adopted
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, InputError) else one_line(error)
 
 
 def _kernel_of(tuner: Any) -> Kernel:
@@ -89,7 +94,7 @@ def _kernel_of(tuner: Any) -> Kernel:
         restore_value=tuner.restore_value,
         pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
         post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
-        do_bench=None if wrapped_timer.wraps_default(timer) else timer,
+        do_bench=None if triton_api.wraps_default(timer) else timer,
     )
     kernel = Kernel(tuner.fn, options)
     if not triton_api.is_launchable(kernel.kernel):
@@ -108,69 +113,74 @@ class _Adopted(Dispatcher):
 
     def __init__(self, tunable: Tunable, owner: Any) -> None:
         super().__init__(tunable, owner)
-        self._firsts: dict[Hashable, tuple[Answer, Callable[[], bool]]] = {}
-        """By key, the first call's answer, and whether what led to it is unedited."""
+        self._firsts: dict[Hashable, tuple[Decision, Callable[[], bool]]] = {}
+        """By key, the first call's decision, and a test of whether what led to it is unedited."""
 
     @staticmethod
-    def _detail_of(tunable: Tunable) -> Detail:
+    def _signature_for(tunable: Tunable) -> Signature:
         exact = {*tunable.options.key, *tunable.constexprs, *tunable.launch_options}
-        return Detail(exact, SPECIALISATION)
+        return Signature(tunable.parameters, exact, by_specialisation)
 
-    def _serve(self, call: Call, entry: Entry, backend: Backend) -> Answer:
-        key = entry.key, backend.target, *map(call.kwargs.get, self.tunable.launch_options)
-        first, is_unedited = self._firsts.get(key, (None, bool))
-        if first is not None and is_unedited():
-            self.tunable.refuse_tuned_arguments(call)
-            return self.tuner.serve_as_before(first, call, backend)
-        answer = self._inside_timer(functools.partial(super()._serve, call, entry, backend))
-        if answer.lasts and entry.key is not None:
-            watch = self._attributes.watch(entry, answer.candidate.config)
-            self._firsts[key] = answer.without_arguments(), watch
-        return answer
+    @contextmanager
+    def _choosing(self) -> Iterator[None]:
+        """Leave a call to Triton if we fail on it. The program's own errors are still raised."""
+        with super()._choosing(), without_advice():
+            try:
+                yield
+            except Exception as error:
+                if isinstance(error, DeviceLost) or self.tunable.must_raise(error):
+                    raise
+                raise _LeftToTriton(error) from None
 
-    def _choose(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, signature: Hashable
-    ) -> Known | None:
-        """What Triton's tuner then picks lands in `cache`, and serves that key from then on."""
-        if INTERCEPTOR.get():  # A command asked for this very kernel, so it must hear of errors.
-            return super()._choose(args, kwargs, grid, signature)
-        try:
-            with without_advice():
-                return super()._choose(args, kwargs, grid, signature)
-        except DeviceLost:
-            raise
-        except Exception as error:
-            if self.tunable.must_raise(error):
-                raise
-            raise _LeftToTriton(_reason(error)) from None
+    def _choose(self, call: Call, slot: CacheSlot) -> Decision:
+        tunable, options = self.tunable, self.tunable.options
+        key = slot.key, current_backend().target, *map(call.kwargs.get, tunable.launch_options)
+        if key in self._firsts:
+            first, is_current = self._firsts[key]
+            if is_current():
+                return self._follow(first, call, slot)
 
-    def _answer(self, call: Call, entry: Entry) -> Answer:
         # Triton resets the outputs for a key's first launch, and a program may depend on that.
-        options, is_first = self.tunable.options, entry.key is not None and entry.config is None
-        for name in options.reset_to_zero if is_first and not options.pre_hook else ():
-            if name in call.tensors:
+        is_new_key = slot.key is not None and slot.config is None
+        if is_new_key and not options.pre_hook:
+            for name in call.tensors.keys() & options.reset_to_zero:
                 call.tensors[name].detach().zero_()
-        answer = super()._answer(call, entry)
-        if is_first and options.pre_hook:
-            arguments = self.tunable.hook_arguments(call.args, call.kwargs, answer.candidate)
+        decision = self._inside_timer(functools.partial(super()._choose, call, slot))
+        if is_new_key and options.pre_hook:
+            arguments = tunable.hook_arguments(call.args, call.kwargs, decision.candidate)
             options.pre_hook(arguments, reset_only=True)
-        return answer
 
-    def _inside_timer(self, work: Callable[[], Answer]) -> Answer:
+        if decision.lasts and slot.key is not None:
+            # The call's arguments are dropped, so that its tensors are not kept alive.
+            bound = decision.bound and replace(decision.bound, call=tunable.call((), {}))
+            is_current = self._attributes.watch(slot, decision.candidate.config)
+            self._firsts[key] = decision._replace(bound=bound), is_current
+        return decision
+
+    def _follow(self, first: Decision, call: Call, slot: CacheSlot) -> Decision:
+        """Give a call the config that its key's first call got, unless that fails for this one."""
+        self.tunable.refuse_tuned_arguments(call)
+        if first.choice is None or first.choice.result is None or first.bound is None:
+            return first._replace(choice=None)
+        bound = replace(first.bound, call=call, backend=current_backend())
+        choice = resolve(bound, Store(), Policy(), self.memory, keep=first.choice)
+        self._report(bound, choice, slot.key, is_new_key=False)
+        return Decision(bound.candidate(choice.point), choice, bound)
+
+    def _inside_timer(self, choose: Callable[[], Decision]) -> Decision:
+        """Run a `do_bench` that only wraps the default timer once, around the whole search."""
         timer = triton_api.given_timer(self.owner)
         if timer is None or self.tunable.options.do_bench is not None:
-            return work()
-        return wrapped_timer.run_inside(timer, work)
+            return choose()
+        return triton_api.run_inside(timer, choose)
 
-    def _publish(self, answer: Answer, entry: Entry) -> None:
-        super()._publish(answer, entry)
-        if (choice := answer.choice) is None:
-            return
+    def _report(
+        self, bound: BoundCall, choice: Choice, key: CacheKey | None, is_new_key: bool
+    ) -> None:
+        super()._report(bound, choice, key, is_new_key)
         details: dict[str, object] = {"problem": choice.problem.id}
         if choice.lookup == "raced" and (result := choice.result):
-            wrong = sum(
-                each.status == "wrong" for each in self.tuner.record_of(choice).measurements
-            )
+            wrong = len(choice.record.with_status("wrong"))
             speedup = result.gain and result.gain.speedup
             details |= {"seconds": result.seconds, "speedup": speedup, "wrong": wrong}
-        summary.note(self.tunable.name, choice.lookup, **details)
+        note_for_summary(self.tunable.name, choice.lookup, **details)

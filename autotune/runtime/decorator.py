@@ -1,6 +1,7 @@
-"""`@autotune`.
+"""`@autotune`, and the objects that it returns.
 
-What the decorator returns.
+A `TunedKernel` is launched as `kernel[grid](...)`, and a `TunedFunction` is called. Both pass each
+call to their `Dispatcher`.
 """
 
 import functools
@@ -15,134 +16,27 @@ from torch.compiler import is_dynamo_compiling
 
 from autotune.device.gpu import current_backend, current_target
 from autotune.errors import InputError
-from autotune.runtime.attributes import Key
+from autotune.runtime.attributes import CacheKey
 from autotune.runtime.dispatch import Dispatcher
-from autotune.runtime.lookup import Prediction
+from autotune.runtime.lookup import Policy
+from autotune.runtime.resolve import resolve
 from autotune.search.descent import Budget
 from autotune.space.keys import Bucket
 from autotune.space.space import Space
+from autotune.store.misses import Lookup
+from autotune.store.store import Store
 from autotune.targets import Target, Work, target_named
 from autotune.tuning.call import bind, prune
-from autotune.tuning.options import Baseline, Options, Reference, deprecated_timer
 from autotune.tuning.probe import Probe, probe
-from autotune.tuning.tunable import Function, Kernel, Tunable
-
-
-class Tuned:
-    """It has the attributes of Triton's tuner, and is not one."""
-
-    def __init__(self, tunable: Tunable) -> None:
-        options = tunable.options
-        functools.update_wrapper(self, tunable.function, updated=())  # type: ignore[arg-type]
-        self.fn = tunable.fn
-        self.base_fn = tunable.function
-        self.arg_names = tunable.parameters
-        self.space = options.space
-        self._configs: Sequence[triton.Config] = list(options.configs)
-        self.keys = list(options.key)
-        self.cache: dict[Key, triton.Config] = {}
-        self.configs_timings: dict[triton.Config, list[float]] = {}
-        self.reset_to_zero = list(options.reset_to_zero)
-        self.restore_value = list(options.restore_value)
-        self._dispatcher = Dispatcher(tunable, self)
-        self.dispatch = self._dispatcher.dispatch
-
-    @property
-    def tunable(self) -> Tunable:
-        self._dispatcher.take_edits()
-        return self._dispatcher.tunable
-
-    @property
-    def best_config(self) -> triton.Config | None:
-        return self._dispatcher.best_config
-
-    @property
-    def configs(self) -> Sequence[triton.Config]:
-        """The list, which may be edited, or all that a space allows on the current GPU."""
-        return self._configs if self.space is None else self.space.configs()
-
-    @configs.setter
-    def configs(self, configs: Sequence[triton.Config]) -> None:
-        self._configs, self.space = configs, None
-        self._dispatcher.take_edits()
-
-    def probe(
-        self,
-        *args: Any,
-        grid: Any = (1,),
-        target: str | Target | None = None,
-        limit: int | None = None,
-        knobs: bool = False,
-        **kwargs: Any,
-    ) -> Probe:
-        """Compile the configs for `target` and run nothing. CPU or meta tensors will do."""
-        call = self.tunable.call(args, kwargs, grid)
-        return probe(self.tunable, call, target_named(target or current_target()), limit, knobs)
-
-    def predict(self, *args: Any, grid: Any = (1,), **kwargs: Any) -> Prediction:
-        """The stored winner for a call, or else the model's pick. Nothing compiles or runs."""
-        call = self.tunable.call(args, kwargs, grid)
-        return self._dispatcher.tuner.predict(bind(self.tunable, call, current_backend()))
-
-
-class TunedKernel(Tuned):
-    def __init__(self, tunable: Tunable) -> None:
-        super().__init__(tunable)
-        options, pruning = tunable.options, tunable.options.prune_configs_by
-        # `torch.library.wrap_triton` reads these while it traces.
-        self.early_config_prune = pruning.get("early_config_prune")
-        self.perf_model = pruning.get("perf_model")
-        self.configs_top_k = pruning.get("top_k", 1.0)
-        self.user_defined_pre_hook = options.pre_hook is not None
-        self.user_defined_post_hook = options.post_hook is not None
-        self.use_cuda_graph = False
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """`wrap_triton` insists on Triton's `Autotuner`, so torch is told that this is one.
-
-        Dynamo is not, which rules out a subclass: it would tune the kernel without us.
-        """
-        asker = sys._getframe(1).f_globals.get("__name__", "")
-        insists = asker.startswith("torch.") and not asker.startswith("torch._dynamo")
-        return triton.runtime.Autotuner if insists else type(self)
-
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if is_dynamo_compiling():
-            return functools.partial(self.dispatch, grid)
-        return MethodType(self.dispatch, grid)  # The cheapest way to bind one argument.
-
-    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        if warmup:
-            return self.warmup(*args, grid=grid, **kwargs)
-        return self.dispatch(grid, *args, **kwargs)
-
-    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
-        """Compile every config of a list in this process, as Triton does, or a space's start."""
-        tunable, backend = self.tunable, current_backend()
-        call = tunable.call(args, kwargs, grid)
-        if self.space is None:
-            configs = prune(tunable, call, tunable.configs_for(call))
-            candidates = [tunable.candidate(config, backend.target) for config in configs]
-        else:
-            bound = bind(tunable, call, backend)
-            candidates = [bound.candidate(bound.domain.start)]
-        return [self.fn.warmup(*args, grid=grid, **kwargs | each.options) for each in candidates]
-
-
-class TunedFunction(Tuned):
-    def __init__(self, tunable: Tunable) -> None:
-        super().__init__(tunable)
-        scope = self.base_fn.__qualname__.rpartition(".")[0]
-        is_in_class = bool(scope) and not scope.endswith("<locals>")
-        self._is_method = is_in_class or self.arg_names[:1] == ["self"]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.dispatch(None, *args, **kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """A method is bound. A function that a class only keeps as an attribute is not."""
-        return MethodType(self, instance) if self._is_method and instance is not None else self
+from autotune.tuning.tunable import (
+    Baseline,
+    Function,
+    Kernel,
+    Options,
+    Reference,
+    Tunable,
+    deprecated_timer,
+)
 
 
 def autotune(
@@ -232,3 +126,130 @@ def autotune(
 
 def _names(names: Iterable[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
+
+
+class Tuned:
+    """A tuned kernel or function. It has the attributes of Triton's tuner, and is no subclass."""
+
+    def __init__(self, tunable: Tunable) -> None:
+        options = tunable.options
+        functools.update_wrapper(self, tunable.function, updated=())  # type: ignore[arg-type]
+        self.fn = tunable.fn
+        self.base_fn = tunable.function
+        self.arg_names = tunable.parameters
+        self.space = options.space
+        self._configs: Sequence[triton.Config] = list(options.configs)
+        self.keys = list(options.key)
+        self.cache: dict[CacheKey, triton.Config] = {}
+        self.configs_timings: dict[triton.Config, list[float]] = {}
+        self.reset_to_zero = list(options.reset_to_zero)
+        self.restore_value = list(options.restore_value)
+        self._dispatcher = Dispatcher(tunable, self)
+        self.dispatch = self._dispatcher.dispatch
+
+    @property
+    def tunable(self) -> Tunable:
+        self._dispatcher.take_edits()
+        return self._dispatcher.tunable
+
+    @property
+    def best_config(self) -> triton.Config | None:
+        return self._dispatcher.best_config
+
+    @property
+    def configs(self) -> Sequence[triton.Config]:
+        """The list of configs, which may be edited, or all that a space allows on this GPU."""
+        return self._configs if self.space is None else self.space.configs()
+
+    @configs.setter
+    def configs(self, configs: Sequence[triton.Config]) -> None:
+        self._configs, self.space = configs, None
+        self._dispatcher.take_edits()
+
+    def probe(
+        self,
+        *args: Any,
+        grid: Any = (1,),
+        target: str | Target | None = None,
+        limit: int | None = None,
+        knobs: bool = False,
+        **kwargs: Any,
+    ) -> Probe:
+        """Compile the configs for `target` and run nothing. CPU or meta tensors will do."""
+        call = self.tunable.call(args, kwargs, grid)
+        return probe(self.tunable, call, target_named(target or current_target()), limit, knobs)
+
+    def predict(self, *args: Any, grid: Any = (1,), **kwargs: Any) -> "Prediction":
+        """Return the config that a frozen call would try first. Nothing is compiled or launched."""
+        bound = bind(self.tunable, self.tunable.call(args, kwargs, grid), current_backend())
+        choice = resolve(bound, Store(), Policy("predict"), self._dispatcher.memory)
+        return Prediction(bound.config(choice.point), choice.lookup)
+
+
+class TunedKernel(Tuned):
+    def __init__(self, tunable: Tunable) -> None:
+        super().__init__(tunable)
+        options, pruning = tunable.options, tunable.options.prune_configs_by
+        # `torch.library.wrap_triton` reads these while it traces.
+        self.early_config_prune = pruning.get("early_config_prune")
+        self.perf_model = pruning.get("perf_model")
+        self.configs_top_k = pruning.get("top_k", 1.0)
+        self.user_defined_pre_hook = options.pre_hook is not None
+        self.user_defined_post_hook = options.post_hook is not None
+        self.use_cuda_graph = False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`wrap_triton` insists on Triton's `Autotuner`, so torch is told that this is one.
+
+        Dynamo is not, which rules out a subclass: it would tune the kernel without us.
+        """
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        insists = asker.startswith("torch.") and not asker.startswith("torch._dynamo")
+        return triton.runtime.Autotuner if insists else type(self)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if is_dynamo_compiling():
+            return functools.partial(self.dispatch, grid)
+        return MethodType(self.dispatch, grid)  # The cheapest way to bind one argument.
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if warmup:
+            return self.warmup(*args, grid=grid, **kwargs)
+        return self.dispatch(grid, *args, **kwargs)
+
+    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
+        """Compile every config of a list in this process, as Triton does, or a space's start."""
+        tunable, backend = self.tunable, current_backend()
+        call = tunable.call(args, kwargs, grid)
+        if self.space is None:
+            configs = prune(tunable, call, tunable.configs_for(call))
+            candidates = [tunable.candidate(config, backend.target) for config in configs]
+        else:
+            bound = bind(tunable, call, backend)
+            candidates = [bound.candidate(bound.domain.start)]
+        warm_up = functools.partial(self.fn.warmup, *args, grid=grid, **kwargs)
+        return [warm_up(**candidate.options) for candidate in candidates]
+
+
+class TunedFunction(Tuned):
+    def __init__(self, tunable: Tunable) -> None:
+        super().__init__(tunable)
+        scope = self.base_fn.__qualname__.rpartition(".")[0]
+        is_in_class = bool(scope) and not scope.endswith("<locals>")
+        self._is_method = is_in_class or self.arg_names[:1] == ["self"]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.dispatch(None, *args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """Bind a method. A function that a class only keeps as an attribute is not bound."""
+        return MethodType(self, instance) if self._is_method and instance is not None else self
+
+
+class Prediction(triton.Config):  # type: ignore[misc]
+    """A config whose `lookup` says where it came from: "predicted", a "hit", and so on."""
+
+    def __init__(self, config: triton.Config, lookup: Lookup) -> None:
+        self.__dict__.update(vars(config))
+        self.kwargs, self.lookup = dict(config.kwargs), lookup

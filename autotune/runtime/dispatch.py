@@ -1,50 +1,120 @@
-"""The fast path: from a call's arguments to a known config."""
+"""The path of every launch. `Dispatcher.dispatch` tells the whole story.
 
+A call that was seen before costs one dictionary lookup, by its `Signature`. Any other call goes to
+`resolve`, and the `Plan` that comes of it is remembered.
+"""
+
+import os
+import signal
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from itertools import chain
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
 
+import numpy as np
 import triton
-from torch import compiler
+from torch import Tensor, compiler
 
-from autotune.device.backend import Backend
+from autotune import settings
+from autotune.checking.tensors import is_leaf, tensor_of, walk
 from autotune.device.gpu import current_backend
 from autotune.device.triton_api import LAUNCH_RECEIVER, also_tritons, autotuning_listener
-from autotune.errors import TuningError
-from autotune.fingerprint import words_in
-from autotune.runtime.attributes import Attributes, Entry
-from autotune.runtime.checks import handlers_heard, watched
-from autotune.runtime.resolve import Answer, Tuner
-from autotune.runtime.signatures import DIVISORS, MAGNITUDE, Detail, Signatures
+from autotune.errors import TuningError, advise
+from autotune.fingerprint import Names, words_in
+from autotune.runtime.attributes import (
+    Attributes,
+    CacheKey,
+    CacheSlot,
+    Traceable,
+    hashable,
+    timings_of,
+)
+from autotune.runtime.checks import can_check_more, inputs_may_be_better
+from autotune.runtime.lookup import Choice, Memory, Policy
+from autotune.runtime.resolve import refuse_if_wrong, resolve
 from autotune.runtime.static import recorded
-from autotune.runtime.traceable import Traceable
+from autotune.space.keys import is_number
+from autotune.space.values import Point, canonical, show
+from autotune.store.records import Problem, Result
+from autotune.store.store import Store
+from autotune.tuning.call import BoundCall, bind, point_of
 from autotune.tuning.dry_run import INTERCEPTOR, calls_intercepted
-from autotune.tuning.options import names_read
-from autotune.tuning.search import SearchOptions
-from autotune.tuning.tunable import Call, Launcher, Tunable
+from autotune.tuning.tunable import Call, Candidate, Launcher, Tunable, names_read
 
-MAX_REMEMBERED_CALLS = 2**12
+MOST_REMEMBERED_CALLS = 2**12
+EVERY_CALL_UNTIL = 64
+"""Looking at a call's data waits for the GPU, and a bias may be zero for ever. So after this
+many calls, the gap between looks grows to the same fraction of the calls so far."""
+
 _GEOMETRY = {"shape", "size", "stride", "numel", "len", "dim", "ndim", "nbytes", "is_contiguous"}
 
-Known = tuple[triton.Config, Launcher, Callable[[], bool]]
-"""A config, its launcher, and whether the attributes that led to it are unedited."""
+
+class Plan(NamedTuple):
+    """How to serve all calls with one signature."""
+
+    config: triton.Config
+    launch: Launcher
+    is_current: Callable[[], bool]
+    """Whether the program has left alone the attributes that led to the config."""
+
+
+class Decision(NamedTuple):
+    """The config for one new call."""
+
+    candidate: Candidate
+    choice: Choice | None = None
+    """None where there was nothing to choose from. So is `bound`."""
+    bound: BoundCall | None = None
+
+    @property
+    def lasts(self) -> bool:
+        return self.choice is None or not self.choice.is_provisional
 
 
 class Dispatcher:
     """Serves the calls of one kernel or function."""
 
     def __init__(self, tunable: Tunable, owner: Any) -> None:
-        """`owner` is what the program holds, with the attributes of Triton's tuner."""
+        """`owner` is the object that the program holds, with the attributes of Triton's tuner."""
         self.tunable, self.owner = tunable, owner
-        self.tuner = Tuner()
+        self.memory = Memory()
+        self.traceable = Traceable(tunable, self.dispatch)
         self._attributes = Attributes(owner, tunable)
-        self._repeated: dict[Hashable, Known] = {}
+        self._signature = self._signature_for(tunable)
+        self._plans: dict[Hashable, Plan] = {}
+        self._key_warnings = _KeyWarnings()
+        self._ever_rejected: set[str] | None = None
         self._latest: triton.Config | None = None
         self._thread = threading.local()
-        self._detail = self._detail_of(tunable)
-        self._signatures = Signatures(tunable.parameters, self._detail)
-        self.dispatch = self._dispatcher(self._signatures)
-        self.traceable = Traceable(tunable, self.dispatch)
+
+    def dispatch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo skips a frame that names no part of torch and is passed no tensor, as a method's
+        # may be. It would then compile our own code, frame by frame. So `compiler` is named here.
+        if compiler.is_dynamo_compiling():
+            from autotune.runtime.dynamo import traced_call
+
+            return traced_call(self.traceable, args, kwargs, grid)
+        signature = self._signature.of(args, kwargs)
+        plan = self._plans.get(signature)
+        if INTERCEPTOR.get() is not None:
+            if (plan := self._intercept(args, kwargs, grid)) is None:
+                return None
+        elif plan is None or not plan.is_current():
+            with self._choosing():
+                self.take_edits()
+                call = self.tunable.call(args, kwargs, grid)
+                slot = self._attributes.slot_for(self.tunable, call)
+                decision = self._pinned(call, slot) if slot.is_pinned else self._choose(call, slot)
+                plan = self._plan(decision, call, slot, signature)
+        config, launch, _ = plan
+        self._thread.latest = self._latest = config
+        return launch(args, kwargs, grid)
 
     @property
     def best_config(self) -> triton.Config | None:
@@ -58,114 +128,332 @@ class Dispatcher:
             kept = {name: buckets[name] for name in self.owner.keys if name in buckets}
             self.tunable = self.tunable.with_options(**edits, buckets=kept)
             self._attributes.accept(self.tunable)
-            self._detail.exact |= self._detail_of(self.tunable).exact
-            self._signatures.reset()
-            self._repeated.clear()
+            self._signature = self._signature_for(self.tunable)
+            self._plans.clear()
             self.traceable = Traceable(self.tunable, self.dispatch)
 
     @staticmethod
-    def _detail_of(tunable: Tunable) -> Detail:
-        """A seed or a length outside the key must not make every call a new one."""
+    def _signature_for(tunable: Tunable) -> "Signature":
+        """Count only what could change the choice. A seed must not make every call a new one."""
         options = tunable.options
         exact = {*options.key, *tunable.constexprs, *tunable.launch_options}
         exact.update(names_read(options.baseline_function, tunable.parameters))
-        exact.update(*(rule.reads for rule in options.space.rules) if options.space else ())
-        exact |= words_in((*options.prune_configs_by.values(),)) & {*tunable.parameters}
-        exact.update(tunable.parameters if options.static else ())
-        integers = DIVISORS if options.reference or tunable.has_host_code else MAGNITUDE
+        exact |= words_in(tuple(options.prune_configs_by.values())) & set(tunable.parameters)
+        for rule in options.space.rules if options.space else ():
+            exact.update(rule.reads)
+        if options.static:
+            exact.update(tunable.parameters)
+        integer = by_divisors if options.reference or tunable.has_host_code else by_magnitude
         # A kernel is told its sizes and strides as numbers. Only host code can ask a tensor.
-        asks_tensors = words_in((*tunable.heuristics.values(),)) & _GEOMETRY
+        asks_tensors = words_in(tuple(tunable.heuristics.values())) & _GEOMETRY
         geometry = tunable.kernel is None or tunable.has_wrapper or bool(asks_tensors)
-        return Detail(exact, integers, geometry, lambda: tunable.names)
+        return Signature(tunable.parameters, exact, integer, geometry, lambda: tunable.names)
 
-    def _dispatcher(self, signatures: Signatures) -> Callable[..., Any]:
-        """Every launch comes through here, so a repeated call costs one lookup and little else.
+    @contextmanager
+    def _choosing(self) -> Iterator[None]:
+        # This may be a call within another kernel's trial, whose launches go to a receiver.
+        with signal_errors_raised(), LAUNCH_RECEIVER.set(None):
+            try:
+                yield
+            except TuningError as error:
+                raise also_tritons(error) from None
 
-        It is a closure because a method's attribute lookups show in a launch's host time.
-        """
-        recall, interceptor, thread = self._repeated.get, INTERCEPTOR.get, self._thread
+    def _intercept(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Plan | None:
+        """Let a command or a dry run choose the config. None means that nothing is launched."""
+        interceptor = INTERCEPTOR.get()
+        assert interceptor is not None
+        with signal_errors_raised(), calls_intercepted(None):
+            self.take_edits()
+            call = self.tunable.call(args, kwargs, grid)
+            if (candidate := interceptor(self.tunable, call)) is None:
+                return None
+        return Plan(candidate.config, self.tunable.launcher(candidate, call), lambda: False)
 
-        def dispatch(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-            # Dynamo skips a frame that names no part of torch and is passed no tensor, as a
-            # method's may be. It would then compile our own code, frame by frame.
-            if compiler.is_dynamo_compiling():
-                from autotune.runtime.dynamo import traced_call
+    def _pinned(self, call: Call, slot: CacheSlot) -> Decision:
+        """Take the config that the program has put in `cache`, with no timing and no check."""
+        config = self.tunable.as_called(slot.config, call)
+        return Decision(self.tunable.candidate(config, current_backend().target))
 
-                return traced_call(self.traceable, self.dispatch, args, kwargs, grid)
-            signature = signatures.sign(args, kwargs)
-            known = recall(signature)
-            if known is None or interceptor() is not None or not known[2]():
-                with handlers_heard():
-                    known = self._choose(args, kwargs, grid, signature)
-                if known is None:
-                    return None
-            config, launch, _ = known
-            thread.latest = self._latest = config
-            return launch(args, kwargs, grid)
+    def _choose(self, call: Call, slot: CacheSlot) -> Decision:
+        tunable, backend = self.tunable, current_backend()
+        if len(tunable.options.configs) == 1 and tunable.options.baseline is None:
+            (config,) = tunable.configs_for(call)
+            if not self._was_ever_rejected(point_of(config)):
+                tunable.refuse_tuned_arguments(call)
+                return Decision(tunable.candidate(config, backend.target))
+        bound = bind(tunable, call, backend)
+        if bound.has_choice:
+            policy = Policy(retune=slot.cleared is not None, stale_until=slot.cleared)
+            choice = resolve(bound, Store(), policy, self.memory)
+            decision = Decision(bound.candidate(choice.point), choice, bound)
+        else:
+            if self._was_ever_rejected(bound.domain.start):
+                refuse_if_wrong(bound, Store())
+            decision = Decision(bound.candidate(bound.domain.start))
+        is_new_key = slot.config is None
+        if decision.lasts:
+            self._attributes.publish(slot, decision.candidate.config)
+        if decision.choice is not None:
+            self._report(bound, decision.choice, slot.key, is_new_key)
+        return decision
 
-        return dispatch
+    def _was_ever_rejected(self, point: Point) -> bool:
+        """A call's only config needs no lookup, unless the store has something against it."""
+        if self._ever_rejected is None:
+            summaries = Store().summaries(self.tunable.name)
+            self._ever_rejected = {text for summary in summaries for text in summary.rejected}
+        return point.text in self._ever_rejected
 
-    def _choose(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, signature: Hashable
-    ) -> Known | None:
-        self.take_edits()
-        tunable = self.tunable
-        if interceptor := INTERCEPTOR.get():
-            with calls_intercepted(None):
-                chosen = interceptor(tunable, call := tunable.call(args, kwargs, grid))
-            return (chosen.config, tunable.launcher(chosen, call), bool) if chosen else None
-        call = tunable.call(args, kwargs, grid)
-        entry = self._attributes.entry_for(tunable, call)
-        with LAUNCH_RECEIVER.set(None):  # This may be a call within another's trial.
-            answer = self._answer(call, entry)
-        config, launch = answer.candidate.config, tunable.launcher(answer.candidate, call)
-        if tunable.options.static and config.pre_hook is None and current_backend().compiles:
-            launch = recorded(launch, call)
-        if answer.choice is not None and answer.choice.flaws:
-            launch = watched(launch, tunable, answer.choice, self._dispatch_afresh)
-        known = config, launch, self._attributes.watch(entry, config)
-        if answer.lasts:
-            if len(self._repeated) >= MAX_REMEMBERED_CALLS:
-                self._repeated.clear()
-            self._repeated[signature] = known
-        return known
-
-    def _answer(self, call: Call, entry: Entry) -> Answer:
-        backend = current_backend()
-        if entry.is_pinned:
-            pinned = self.tunable.as_called(entry.config, call)
-            return Answer(self.tunable.candidate(pinned, backend.target))
-        try:
-            answer = self._serve(call, entry, backend)
-        except TuningError as error:
-            raise also_tritons(error) from None
-        self._publish(answer, entry)
-        return answer
-
-    def _serve(self, call: Call, entry: Entry, backend: Backend) -> Answer:
-        how = SearchOptions(retune=entry.cleared is not None, stale_until=entry.cleared)
-        return self.tuner.serve(self.tunable, call, backend, how)
-
-    def _publish(self, answer: Answer, entry: Entry) -> None:
-        is_new_key = entry.config is None
-        if answer.lasts and not answer.is_follower:
-            self._attributes.publish(entry, answer.candidate.config)
-        if (choice := answer.choice) and choice.result and (is_new_key or choice.lookup == "raced"):
-            self._show_timings(answer, entry, choice.result.seconds, choice.lookup == "hit")
-
-    def _show_timings(self, answer: Answer, entry: Entry, seconds: float, is_hit: bool) -> None:
-        owner = self.owner
-        owner.configs_timings, owner.bench_time = answer.timings(), seconds
+    def _report(
+        self, bound: BoundCall, choice: Choice, key: CacheKey | None, is_new_key: bool
+    ) -> None:
+        """Tell the program of a choice, through warnings and in the ways of Triton's tuner."""
+        result, was_tuned = choice.result, choice.lookup == "raced"
+        self._key_warnings.see(bound.call, choice.problem, was_tuned)
+        if result is None or not (was_tuned or is_new_key):
+            return
+        if was_tuned:
+            _announce(self.tunable, choice.problem, result)
+        self.owner.configs_timings = timings = timings_of(bound, choice.record)
+        self.owner.bench_time = result.seconds
         if listener := autotuning_listener():
             listener(
                 fn=self.tunable.kernel or self.tunable.function,
-                key=entry.key,
-                best_config=answer.candidate.config,
-                configs_timings=owner.configs_timings,
-                duration=None if is_hit else seconds,
-                cache_hit=is_hit,
+                key=key,
+                best_config=bound.config(choice.point),
+                configs_timings=timings,
+                duration=result.seconds if was_tuned else None,
+                cache_hit=not was_tuned,
             )
 
-    def _dispatch_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
-        self._repeated.clear()
-        return self.dispatch(grid, *args, **kwargs)
+    def _plan(self, decision: Decision, call: Call, slot: CacheSlot, signature: Hashable) -> Plan:
+        """Build the launcher for a decision, and remember it for calls with the same signature."""
+        tunable, config = self.tunable, decision.candidate.config
+        launch = tunable.launcher(decision.candidate, call)
+        if tunable.options.static and config.pre_hook is None and current_backend().compiles:
+            launch = recorded(launch, call)
+        if decision.choice is not None and decision.choice.flaws:
+            launch = self._until_checkable(launch, decision.choice)
+        plan = Plan(config, launch, self._attributes.watch(slot, config))
+        if decision.lasts:
+            if len(self._plans) >= MOST_REMEMBERED_CALLS:
+                self._plans.clear()
+            self._plans[signature] = plan
+        return plan
+
+    def _until_checkable(self, launch: Launcher, choice: Choice) -> Launcher:
+        """Wrap the launcher of an inconclusive choice, to resolve again once the data is better."""
+        tunable, point, flaws = self.tunable, choice.point, choice.flaws
+        calls, due = 0, 2  # The first call is the one that made the choice.
+
+        def launch_or_resolve(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+            nonlocal calls, due
+            calls += 1
+            if calls >= due and not (backend := current_backend()).is_capturing():
+                due = calls + 1 + calls // EVERY_CALL_UNTIL
+                call = tunable.call(args, kwargs, grid)
+                with signal_errors_raised(), LAUNCH_RECEIVER.set(None):
+                    can_check = inputs_may_be_better(call, flaws) and can_check_more(
+                        bind(tunable, call, backend), point, flaws
+                    )
+                if can_check:
+                    self._plans.clear()
+                    return self.dispatch(grid, *args, **kwargs)
+            return launch(args, kwargs, grid)
+
+        return launch_or_resolve
+
+
+def by_specialisation(number: int) -> Hashable:
+    """Return what Triton's compiler is told about an integer."""
+    return number == 1, number & 15 == 0
+
+
+def by_magnitude(number: int) -> Hashable:
+    return number.bit_length(), number & 15 == 0
+
+
+def by_divisors(number: int) -> Hashable:
+    """Return an integer's magnitude, and the largest power of two that divides it."""
+    return number.bit_length(), number & -number
+
+
+@dataclass
+class Signature:
+    """Reduces a call to a hashable value. Calls with equal values can share a plan."""
+
+    parameters: Sequence[str]
+    exact: set[str]
+    """The arguments whose very values, shapes and strides count."""
+    integer: Callable[[int], Hashable]
+    """What counts about any other integer."""
+    geometry: bool = False
+    """Whether the shapes and strides of all tensors count."""
+    names: Callable[[], Names] = frozenset
+    """The attributes that count in an object."""
+
+    def of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        """Every launch pays for this, so integers and tensors take the shortest way."""
+        exact, integer = self.exact, self.integer
+        parts: list[Hashable] = [len(args), *kwargs]
+        positional = zip(self.parameters, args)  # noqa: B905 (a keyword makes it slower)
+        for name, value in chain(positional, kwargs.items()) if kwargs else positional:
+            if type(value) is int:
+                parts.append(value if name in exact else integer(value))
+            elif type(value) is Tensor:
+                parts.append(self._tensor_summary(value, name in exact))
+            else:
+                parts.append(self._summary(value, name in exact))
+        return tuple(parts)
+
+    def _tensor_summary(self, tensor: Tensor, exact: bool) -> Hashable:
+        # Without the alignment, a newly misaligned call would compile at its launch, unchecked.
+        facts = tensor.dtype, tensor.data_ptr() & 15, tensor.get_device()
+        return (facts, tensor.shape, tensor.stride()) if exact or self.geometry else facts
+
+    def _summary(self, value: Any, exact: bool) -> Hashable:
+        """Return all about an argument that could change the key, a rule's answer or the code."""
+        if value is None or isinstance(value, str):
+            return value
+        if type(value) is bool or isinstance(value, Enum):  # Either may equal a number.
+            return id(type(value)), value
+        if isinstance(value, Tensor):
+            return self._tensor_summary(value, exact)
+        if isinstance(value, float):
+            return (float, repr(value)) if exact else float
+        if type(value) is int or isinstance(value, np.integer):
+            return value if exact else self.integer(int(value))
+        if isinstance(value, tuple | list):
+            return tuple([self._summary(item, exact) for item in value])
+        if (tensor := tensor_of(value)) is not None and is_leaf(value):
+            return self._summary(tensor, exact)
+        if isinstance(value, FunctionType) and not (value.__closure__ or value.__defaults__):
+            return value.__code__
+        if is_leaf(value):
+            return hashable(value)
+        members = list(walk(value, "", self.names()))
+        parts = [(path, self._member_summary(member, exact)) for path, member in members]
+        is_key = exact and all(tensor_of(member) is None for _, member in members)
+        return *parts, hashable(value) if is_key else None
+
+    def _member_summary(self, value: Any, exact: bool) -> Hashable:
+        """Summarise one step of a walk. A container's own members are later steps."""
+        if is_leaf(value):
+            return self._summary(value, exact)
+        if isinstance(value, partial):
+            return self._summary((value.func, value.args, value.keywords), exact)
+        tensor = tensor_of(value)
+        return id(type(value)), None if tensor is None else self._summary(tensor, exact)
+
+
+WIDE_RANGE = 8
+"""Sizes this many times apart seldom share a best config."""
+MANY_VALUES = 24
+"""More values of one key than powers of two would give."""
+
+
+class _KeyWarnings:
+    """Warns, once for each argument, of a key that is too coarse or too fine for the calls seen."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[tuple[str, str], tuple[float, float]] = {}
+        self._tuned: defaultdict[str, set[str]] = defaultdict(set)
+        self._reported: set[str] = set()
+
+    def see(self, call: Call, problem: Problem, was_tuned: bool) -> None:
+        self._see_sizes(call, problem)
+        for name, value in problem.key.items() if was_tuned else ():
+            self._tuned[name].add(canonical(value))
+            if len(self._tuned[name]) > MANY_VALUES and name not in self._reported:
+                self._reported.add(name)
+                advise(
+                    f"{problem.kernel} has been tuned for more than {MANY_VALUES} values of "
+                    f"{name}; buckets={{{name!r}: 'pow2'}} would bound that"
+                )
+
+    def _see_sizes(self, call: Call, problem: Problem) -> None:
+        tensors = call.tensors.values()
+        # A number that matches no tensor's extent is a seed, an offset or a stride.
+        extents = {size for tensor in tensors for size in (*tensor.shape, tensor.numel())}
+        for name, value in call.named.items():
+            if name in problem.key or name in self._reported or "stride" in name.lower():
+                continue
+            if not is_number(value) or value < 1 or value not in extents:
+                continue
+            low, high = self._ranges.get((problem.id, name), (value, value))
+            low, high = self._ranges[problem.id, name] = min(low, value), max(high, value)
+            if high >= WIDE_RANGE * low:
+                self._reported.add(name)
+                advise(
+                    f"{problem.kernel}: {name} ranges from {low} to {high} but is not in key, so "
+                    f"one config serves all those sizes; add it, with buckets={{{name!r}: 'pow2'}} "
+                    "to bound retuning"
+                )
+
+
+def _announce(tunable: Tunable, problem: Problem, result: Result) -> None:
+    # An idle knob is for the space's author to remove, which a bundled kernel's caller cannot do.
+    is_bundled = str(tunable.function.__module__).startswith("autotune.kernels")
+    for note in result.notes + ([] if is_bundled else result.knob_notes):
+        advise(f"{problem.kernel}: {note}")
+    if settings.printing():
+        gain = result.gain
+        verdict = f", {gain.speedup:.2f}x the {result.against}: {gain.verdict}" if gain else ""
+        print(
+            f"autotune: {problem.kernel} {show(problem.key)} on {problem.device}: tried "
+            f"{result.tried} configs in {result.seconds:.1f} s; best config selected: "
+            f"{show(result.config)} ({result.us:.1f} us{verdict})"
+        )
+
+
+@contextmanager
+def signal_errors_raised() -> Iterator[None]:
+    """Make sure that an exception from one of the program's signal handlers reaches the program.
+
+    A search catches many errors, and blames a config or a file for them. A handler can raise at any
+    of those places.
+    """
+    if _Handler.is_carrying or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handlers = {number: signal.getsignal(number) for number in range(1, signal.NSIG)}
+    wrappers = {
+        number: _Handler(handler)
+        for number, handler in handlers.items()
+        if callable(handler) and handler is not signal.default_int_handler
+    }
+    try:
+        _Handler.is_carrying = True
+        for number, wrapper in wrappers.items():
+            signal.signal(number, wrapper)
+        yield
+    except _Carried as carried:
+        raise carried.args[0] from None
+    finally:
+        _Handler.is_carrying = False
+        for number, wrapper in wrappers.items():
+            if id(signal.getsignal(number)) == id(wrapper):  # Or the program has set another.
+                signal.signal(number, wrapper.original)
+
+
+class _Carried(BaseException):
+    """Takes a signal handler's exception past every `except Exception`."""
+
+
+class _Handler:
+    is_carrying = False
+
+    def __init__(self, original: Callable[[int, FrameType | None], Any]) -> None:
+        self.original = original
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self.original(number, frame)
+        except Exception as error:
+            if _Handler.is_carrying:
+                raise _Carried(error) from None
+            raise
+
+
+# A fork never returns to the frame that would unwrap an exception.
+os.register_at_fork(after_in_child=lambda: setattr(_Handler, "is_carrying", False))

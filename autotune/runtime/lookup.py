@@ -1,39 +1,32 @@
-"""Finding a call's config among stored results.
+"""Finding a call's config in the store. Nothing here launches or times a kernel.
 
-The config for a call that has no usable winner, where nothing may be timed.
-
-The model's pick for a call, among the configs that have compiled and passed for other calls.
-
-Whether a winner that was tuned at one size of a bucket is good at another.
-
-Finding the winners that earlier releases stored under another identity.
-
-None of them says what it was checked on, so each is checked before it serves a call.
-
-The config that serves a call, and where it came from.
+`look_up` returns the stored winner for a call, or a `Miss` that names the problem to search. It
+follows two kinds of link from the call's own problem. If none of a record's configs can serve the
+call, it goes on to a *variant* of the problem. If a bucket's winner looks slow at this call's size,
+it goes on to the bucket's next *part*. `fallback` picks a config where a miss cannot be searched.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any, Literal
 
-import triton
 from msgspec import structs
-from msgspec.structs import replace
 
-from autotune.errors import TuningError, advise
+from autotune.errors import TuningError
 from autotune.fingerprint import digest
 from autotune.search.bench import Experience
+from autotune.search.descent import Round
 from autotune.search.model import Ranker
 from autotune.space.keys import distance
 from autotune.space.values import Data, Point, canonical, show
-from autotune.store.misses import Lookup, why_missed
+from autotune.store.misses import Lookup
 from autotune.store.records import Problem, Record, Result, Summary, now
 from autotune.store.store import Store, winners_of
 from autotune.tuning.builder import Builder, ProgramCounter
 from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_with_text_of, released_problem_of, shallow_problem_of
+from autotune.tuning.problem import problem_of, record_for
 from autotune.tuning.search import (
     experience_of,
     lapsed,
@@ -42,316 +35,331 @@ from autotune.tuning.search import (
     unspent_budget,
 )
 
+PROCESS_BEGAN = now()
 
-@dataclass(frozen=True)
-class Choice:
-    point: Point
-    problem: Problem
-    lookup: Lookup
-    result: Result | None = None
-    """None for a fallback, chosen where tuning is not allowed."""
-    flaws: dict[str, str] = field(default_factory=dict)
-    """By tensor, what about the data kept its latest check from being conclusive."""
-    is_unchecked: bool = False
-    """Whether a check is due, and could not be made."""
-
-
-_RELEASED_CODE = {
-    "autotune.kernels.gemm": ("85d3b87426d8842e", "bbcb8a72ba1c36a4"),
-    "autotune.kernels.scaled_gemm": ("bbb20eb3d422bfa3", "6c83f4cfbcc6204a"),
-}
-"""The digests of that release's bundled GEMMs: compiled, and interpreted."""
-_RELEASED_REGIMES = {"hopper-decode": "decode", "hopper-prefill": "tma-prefill"}
-
-
-def record_for(bound: BoundCall, problem: Problem, store: Store, may_tune: bool) -> Record:
-    """A problem's own record, or else an earlier release's for the same call."""
-    if (own := store.load(problem)).results:
-        return own
-    with_text = problem_with_text_of(bound, problem)
-    if with_text != problem and (record := store.load(with_text)).results:
-        return record
-    for earlier in (released_problem_of(with_text), shallow_problem_of(bound, with_text)):
-        # Only later releases store the kernels.
-        if earlier != problem and any(r.kernels is None for r in store.load(earlier).results):
-            return store.load(earlier)
-    return _of_released_gemm(bound, problem, store, may_tune) or own
-
-
-def _of_released_gemm(
-    bound: BoundCall, problem: Problem, store: Store, may_tune: bool
-) -> Record | None:
-    """A bundled GEMM's record from release 0.1. Its code has changed, and its configs have not.
-
-    Where the space has grown since, it serves only the calls that cannot search the new one.
-    """
-    if (codes := _RELEASED_CODE.get(bound.tunable.function.__module__)) is None:
-        return None
-    regime = _RELEASED_REGIMES.get(problem.regime or "", problem.regime)
-    earlier = replace(
-        released_problem_of(problem), code=codes[problem.is_interpreted], regime=regime
-    )
-    record, space = store.load(earlier), bound.domain.outline()
-    if record.result_for(space):
-        return record
-    if may_tune or not record.results or bound.domain.find(record.results[0].config) is None:
-        return None
-    return replace(record, results=[replace(record.results[0], space=space)])
-
+MOST_VARIANTS = 64
+MOST_COMPILED = 8
+"""How many stored configs are compiled for a call, in search of one that fits the GPU."""
 
 MOST_PARTS = 4
 """How many of a bucket's sizes may be tuned."""
 TOLERATED_LOSS = 1.05
-"""To another config that the search timed."""
+"""How much slower than another timed config a winner may be, at another size of its bucket."""
 TOLERATED_WASTE = 1.2
-"""To a time that is in proportion to the sizes. The search may not have timed what would win."""
+"""How far a winner's time may outgrow the size. The search may not have timed what would win."""
 TRUSTED_DOUBLINGS = 2
 """Between sizes that are further apart, grids alone do not say what wins."""
 
-
-def part_of(problem: Problem, number: int) -> Problem:
-    """The first part of a bucket is its problem itself."""
-    return structs.replace(problem, variant=f"{problem.variant or 'bucket'}, part {number}")
+Variant = str
+"""The name of a separate problem, for calls that no config of their own record can serve."""
 
 
-def substitutes(bound: BoundCall, record: Record, result: Result, point: Point) -> list[Data]:
-    """Nothing if `point` is good at this call's size. Otherwise the likeliest configs for it."""
-    problem = record.problem
-    if problem.is_interpreted or not bound.options.buckets:
-        return []
-    here = experience_of(problem, bound.sizes)
-    if here.sizes == experience_of(problem, result.sizes).sizes:
-        return []
-    counted = [each for each in record.measurements if each.figures.programs]
-    there = experience_of(problem, result.sizes, counted)
-    scaled = rescaled(bound, here, there)
-    if all(slowdown.by_programs == 1 for _, slowdown in scaled):
-        return []
-    own = next((slowdown for each, slowdown in scaled if each.config == point.data), None)
-    # The verdict preferred the winner to any config that looked faster in one sweep.
-    tolerated = min(each.us for each, _ in scaled) / TOLERATED_LOSS
-    if own is None or any(e.us * s.likely < tolerated * own.likely for e, s in scaled):
-        return [each.config for each, _ in scaled]
-    if point.data != result.config:  # A runner-up that stands in is never doubted without a rival.
-        return []
-    growth = math.prod(here.sizes.values()) / math.prod(there.sizes.values())
-    is_in_doubt = (
-        any(e.us * s.by_waves < tolerated * own.by_waves for e, s in scaled)
-        or own.by_waves > TOLERATED_WASTE * max(growth, 1)
-        or own.likely > TOLERATED_WASTE * growth
-        or distance(here.sizes, there.sizes) > TRUSTED_DOUBLINGS
-    )
-    return [point.data] if is_in_doubt else []
+@dataclass(frozen=True)
+class Policy:
+    """What may be done to find a call's config."""
+
+    mode: Literal["tune", "frozen", "predict"] = "tune"
+    """A frozen call times nothing. A prediction does not compile or launch anything either."""
+    retune: bool = False
+    recompile: bool = False
+    """Tune again, and bypass Triton's cache of binaries."""
+    on_round: Callable[[Round], None] = lambda step: None
+    stale_until: str | None = None
+    """A retune keeps the results from after this date. By default it is when the process began."""
+
+    @property
+    def may_tune(self) -> bool:
+        return self.mode == "tune"
 
 
-def doublings_between(bound: BoundCall, problem: Problem, result: Result) -> float:
-    return distance(*(experience_of(problem, each).sizes for each in (bound.sizes, result.sizes)))
+@dataclass(frozen=True)
+class Choice:
+    """The config that serves a call, and where it came from."""
+
+    point: Point
+    problem: Problem
+    lookup: Lookup
+    result: Result | None = None
+    """None for a fallback."""
+    record: Record = field(default=None, compare=False)  # type: ignore[assignment]
+    flaws: dict[str, str] = field(default_factory=dict)
+    """By tensor, what about the data kept the latest check from being conclusive."""
+    is_provisional: bool = False
+    """Whether a search or a check is due, and had to wait because a graph is being captured."""
 
 
-class Prediction(triton.Config):  # type: ignore[misc]
-    """Its `lookup` says where it came from: "predicted", a "hit" in the store, and so on."""
+@dataclass(frozen=True)
+class Miss:
+    """The store has no winner for this problem."""
 
-    def __init__(self, config: triton.Config, lookup: Lookup) -> None:
-        self.__dict__.update(vars(config))
-        self.kwargs, self.lookup = dict(config.kwargs), lookup
+    problem: Problem
+    flaws: dict[str, str] = field(default_factory=dict)
+    """Set if there is a winner, but it was tuned on worse data than this call's."""
 
 
-class Predictor:
-    """Runs the model once for each key. A bucket's other sizes rescale what it said."""
+@dataclass
+class Memory:
+    """What a process has learnt from earlier calls."""
 
-    def __init__(self) -> None:
-        self._predicted: dict[tuple[str, str], tuple[int, Experience]] = {}
+    records: dict[str, Record] = field(default_factory=dict)
+    """By problem id. These serve even if the store cannot be written."""
+    predictions: dict[tuple[str, str], tuple[int, Experience]] = field(default_factory=dict)
+    """By problem id and space: the number of records that the model saw, and its ranking."""
+    evidence: dict[Hashable, Any] = field(default_factory=dict)
+    """The outcomes of earlier checks. It belongs to `checks`."""
 
-    def best_first(
-        self, bound: BoundCall, problem: Problem, nearest: Sequence[Summary]
-    ) -> list[Data]:
-        """Empty unless this code has been tuned on this GPU and Triton."""
-        here, key = (
-            experience_of(problem, bound.sizes),
-            (problem.id, canonical(bound.domain.outline())),
+
+def look_up(bound: BoundCall, store: Store, policy: Policy, memory: Memory) -> Choice | Miss:
+    """Return the stored config for a call, or the problem that has yet to be searched."""
+    return Finder(bound, store, policy, memory).find()
+
+
+@dataclass
+class Finder:
+    """One call's walk through the store. It can be repeated after each search."""
+
+    bound: BoundCall
+    store: Store
+    policy: Policy
+    memory: Memory
+    settled: dict[str, Lookup] = field(default_factory=dict)
+    """By id, the problems that were searched during this call, here ("raced") or elsewhere."""
+
+    def find(self) -> Choice | Miss:
+        """Return the first of the bucket's parts whose winner is good at this call's size."""
+        bound = self.bound
+        found = self.find_variant(problem := problem_of(bound))
+        first_part = structs.replace(problem, variant=found.problem.variant)
+        doubted: list[tuple[Choice, list[Data]]] = []
+        while isinstance(found, Choice) and (substitutes := _substitutes(bound, found)):
+            doubted.append((found, substitutes))
+            if len(doubted) == MOST_PARTS:
+                return self._nearest_part(doubted)
+            found = self.find_variant(first_part.bucket_part(len(doubted) + 1))
+        if doubted and isinstance(found, Miss) and not self.policy.may_tune:
+            return self._nearest_part(doubted)
+        return found
+
+    def _nearest_part(self, doubted: list[tuple[Choice, list[Data]]]) -> Choice:
+        """Return the likeliest config of the part that was tuned nearest to this call's size."""
+        choice, substitutes = min(doubted, key=lambda part: _doublings(self.bound, part[0]))
+        return replace(choice, point=self._first_usable(substitutes) or choice.point)
+
+    def find_variant(self, problem: Problem) -> Choice | Miss:
+        """Return the winner of a problem, or of the first of its variants that can serve."""
+        for _ in range(MOST_VARIANTS):
+            found = self.find_winner(problem)
+            if not isinstance(found, Variant):
+                return found
+            if found == problem.variant:
+                break
+            problem = structs.replace(problem, variant=found)
+        raise TuningError(
+            f"no stored config of {problem.kernel} can serve {show(problem.key)}; "
+            "tune it again with AUTOTUNE_RETUNE=1"
         )
-        records, guess = self._predicted.get(key, (0, here))
-        if records != len(nearest):
-            guess = _predict(bound, problem, here, nearest)
-            self._predicted[key] = len(nearest), guess
-        if guess.sizes == here.sizes:
-            return [each.config for each in guess.examples]
-        return [each.config for each, _ in rescaled(bound, here, guess)]
 
+    def find_winner(self, problem: Problem) -> Choice | Miss | Variant:
+        may_search = self.policy.may_tune and problem.id not in self.settled
+        record = self.memory.records.get(problem.id)
+        if record is None or self._result_in(record, may_search) is None:
+            if may_search and self.policy.retune:
+                record = self.store.load(problem)
+            else:
+                record = record_for(self.bound, problem, self.store)
+        self.memory.records[problem.id] = record
+        if (result := self._result_in(record, may_search)) is None:
+            return Miss(problem)
+        found = self.fit(record, result, winner_of(self.bound, record, result))
+        if isinstance(found, Variant):
+            return found
+        if may_search and self.has_better_data(found):
+            self.memory.records.pop(problem.id, None)  # Another process may have tuned it again.
+            return Miss(problem, found.flaws)
+        return replace(found, lookup=self.settled.get(problem.id, "hit"))
 
-def _predict(
-    bound: BoundCall, problem: Problem, here: Experience, nearest: Sequence[Summary]
-) -> Experience:
-    def is_alike(summary: Summary) -> bool:
-        shared = ("code", "device", "arch", "triton")
-        return all(getattr(summary.problem, name) == getattr(problem, name) for name in shared)
+    def has_better_data(self, choice: Choice) -> bool:
+        """Whether a winner's check was inconclusive, and this call's data would tell more."""
+        return False  # Finding out takes a launch.
 
-    others = stored_experience([*filter(is_alike, nearest)], problem)
-    # What fits the GPU for one dtype may not for another.
-    others = [each for each in others if each.labels == here.labels] or others
-    return Ranker(bound.domain, here, others, ProgramCounter(bound)).predict()
+    def _result_in(self, record: Record, may_search: bool) -> Result | None:
+        """Return the record's result for this call's space, unless a search is due.
 
-
-MOST_TRIED = 8
-"""How many stored configs are compiled for a call, in search of one that can serve it."""
-
-
-_SOURCES: dict[Lookup, str] = {
-    "predicted": "a config predicted from the nearest stored results",
-    "nearest": "the nearest stored config",
-    "untuned": "an untuned config",
-}
-
-Pick = Callable[[BoundCall, Iterable[Data], Collection[str]], Point | None]
-
-
-class Fallbacks:
-    def __init__(self) -> None:
-        self._predictor = Predictor()
-
-    def serve(
-        self, bound: BoundCall, problem: Problem, store: Store, reason: str, pick: Pick
-    ) -> Choice:
-        operands = ", ".join(f"{name}: {layout}" for name, layout in problem.operands.items())
-        switches = f" and {show(problem.switches)}" if problem.switches else ""
-        miss = (
-            f"{problem.kernel} has no stored winner for {show(problem.key | problem.constants)} "
-            f"({operands}) on {problem.device} with Triton {problem.triton}{switches} in "
-            f"{store.root}, and {reason}"
+        A search is also due for a new baseline, a larger budget, a retune, or an earlier process's
+        failure that the machine may have caused. A call that cannot search ignores those.
+        """
+        bound, policy = self.bound, self.policy
+        space = bound.domain.outline()
+        result = record.result_for(space, bound.baseline_data)
+        if not may_search:
+            return result or record.result_for(space)
+        # What another rank has just tuned again is fresh, so that the ranks agree.
+        stale_until = policy.stale_until or PROCESS_BEGAN
+        if result is None or (policy.retune and result.date <= stale_until):
+            return None
+        deserves_retry = result.date < PROCESS_BEGAN and any(
+            measurement.may_be_chance and bound.find(measurement.config)
+            for measurement in record.measurements
         )
-        why = f"It missed because {why_missed(problem, store.summaries(problem.kernel))}"
-        if (choice := self._choose(bound, problem, store, pick)) is None:
-            raise TuningError(f"{miss}; the configs that could stand in are known to fail. {why}")
-        advise(f"{miss}; using {_SOURCES[choice.lookup]}, {choice.point}. {why}")
-        return choice
+        return None if deserves_retry or unspent_budget(bound, record) else result
 
-    def _choose(
-        self, bound: BoundCall, problem: Problem, store: Store, pick: Pick
-    ) -> Choice | None:
-        """The likeliest config that is not known to fail."""
-        domain, own = bound.domain, {problem.id, structs.replace(problem, variant=None).id}
-        nearest = store.nearest(problem)
-        same_code = [each for each in nearest if each.problem.code == problem.code]
-        barred = {text for each in same_code if each.problem.id in own for text in each.rejected}
-        record = store.load(problem)
-        barred -= {canonical(m.config) for m in lapsed(bound, record)}
-        barred.add(canonical(store.crashed_config(problem)))
-        # One that fails on another call may well fail on this one, so it is the last resort.
-        suspect = barred.union(*(each.rejected for each in same_code))
+    def fit(self, record: Record, result: Result, point: Point | None) -> Choice | Variant:
+        """Return `point` if this call can run it, or else a runner-up, or else a variant."""
+        bound, builder = self.bound, Builder(self.bound)
+        build = None if point is None else builder.trace(point)
+        if build is None or build.failure or build.trace.specialisation != result.specialisation:
+            preferred = [] if point is None else [point.data]
+            point = self._first_usable([*preferred, *record.runners_up()], record.rejected())
+        if point is None:
+            return digest([bound.sizes, builder.trace(bound.domain.start).trace.specialisation])
+        # A kernel that the search never launched, or that has been edited since, was never checked.
+        kernels = builder.trace(point).trace.fingerprints
+        if result.kernels is not None and not kernels.issubset(result.kernels):
+            return digest([record.problem.variant, sorted(kernels)])
+        return Choice(point, record.problem, "hit", result, record, result.flaws or {})
+
+    def _first_usable(self, configs: Iterable[Data], skipped: Collection[str] = ()) -> Point | None:
+        """Return the first config that the call allows and, unless it only predicts, that fits."""
+        points = (
+            point
+            for point in map(self.bound.find, configs)
+            if point is not None and point.text not in skipped
+        )
+        if self.policy.mode == "predict":
+            return next(points, None)
+        return _first_that_fits(self.bound, points)
+
+    def fallback(self, problem: Problem) -> Choice | None:
+        """Return the likeliest config for a miss, or None if all of them are known to fail."""
+        bound, domain, record = self.bound, self.bound.domain, self.store.load(problem)
+        nearest = self.store.nearest(problem)
+        same_code = [summary for summary in nearest if summary.problem.code == problem.code]
+        own = (problem.id, structs.replace(problem, variant=None).id)
+        barred = {
+            text for summary in same_code if summary.problem.id in own for text in summary.rejected
+        }
+        barred -= {canonical(measurement.config) for measurement in lapsed(bound, record)}
+        barred.add(canonical(self.store.crashed_config(problem)))
+        # A config that fails on another call may well fail on this one, so it is the last resort.
+        suspect = barred.union(*(summary.rejected for summary in same_code))
 
         def sources() -> Iterator[tuple[Lookup, Iterable[Data]]]:
             yield "nearest", record.runners_up()
-            yield "predicted", self._predictor.best_first(bound, problem, nearest)
+            yield "predicted", self._predicted(problem, nearest)
             yield "untuned", filter(None, [bound.baseline_data])
             yield "nearest", winners_of(nearest)
             yield "untuned", (point.data for point in domain.allowed(domain.around(domain.start)))
 
         for skipped in (suspect, barred):
             for lookup, configs in sources():
-                if (point := pick(bound, configs, skipped)) is not None:
-                    return Choice(point, problem, lookup)
-        return None if domain.start.text in barred else Choice(domain.start, problem, "untuned")
+                if (point := self._first_usable(configs, skipped)) is not None:
+                    return Choice(point, problem, lookup, None, record)
+        if domain.start.text in barred:
+            return None
+        return Choice(domain.start, problem, "untuned", None, record)
 
+    def _predicted(self, problem: Problem, nearest: Sequence[Summary]) -> list[Data]:
+        """Rank the configs that passed for other calls of this code, on this GPU and Triton.
 
-def first_allowed(
-    bound: BoundCall, configs: Iterable[Data], skipped: Collection[str] = ()
-) -> Point | None:
-    return next(_allowed(bound, configs, skipped), None)
-
-
-def _allowed(
-    bound: BoundCall, configs: Iterable[Data], skipped: Collection[str]
-) -> Iterator[Point]:
-    return (p for p in map(bound.find, configs) if p is not None and p.text not in skipped)
-
-
-def first_that_fits(
-    bound: BoundCall, configs: Iterable[Data], skipped: Collection[str] = ()
-) -> Point | None:
-    """The first config that this call's constraints allow and whose code for it fits the GPU."""
-    builder = Builder(bound)
-    for point in _allowed(bound, configs, skipped):
-        if builder.build([point])[point].failure is None:
-            return point
-        if len(builder.builds) >= MOST_TRIED:
-            break
-    return None
-
-
-def start_that_fits(bound: BoundCall) -> Point:
-    """Or a config near it, since a list for one GPU often begins too large for another."""
-    start = bound.domain.start
-    near = (point.data for point in bound.domain.around(start))
-    return first_that_fits(bound, chain([start.data], near)) or start
-
-
-PROCESS_BEGAN = now()
-
-Variant = str
-"""Names a problem of its own, for a call that its bucket's record cannot serve."""
-
-
-class Records:
-    """The records that this process has used. They serve even if the store cannot be written."""
-
-    def __init__(self) -> None:
-        self.by_id: dict[str, Record] = {}
-
-    def look_up(
-        self,
-        bound: BoundCall,
-        problem: Problem,
-        store: Store,
-        stale_until: str | None,
-        may_tune: bool,
-        pick: Pick = first_that_fits,
-    ) -> Choice | Variant | None:
-        """None if the problem has yet to be tuned.
-
-        Where it `may_tune`, that includes a new baseline, a larger budget, a stale result, and an
-        earlier process's failure that may have been the machine's.
+        The Gaussian process runs once for each key. A bucket's other sizes rescale its ranking.
         """
-        space = bound.domain.outline()
-
-        def result_in(record: Record) -> Result | None:
-            result = record.result_for(space, bound.baseline_data)
-            if not may_tune:
-                return result or record.result_for(space)
-            if result is None or (stale_until and result.date <= stale_until):
-                return None
-            is_incomplete = result.date < PROCESS_BEGAN and any(
-                m.may_be_chance and bound.find(m.config) for m in record.measurements
-            )
-            return None if is_incomplete or unspent_budget(bound, record) else result
-
-        record = self.by_id.get(problem.id)
-        if record is None or result_in(record) is None:
-            record = (
-                store.load(problem) if stale_until else record_for(bound, problem, store, may_tune)
-            )
-        self.by_id[problem.id] = self.by_id[record.problem.id] = record
-        return choice_from(bound, record, result, pick) if (result := result_in(record)) else None
+        bound, here = self.bound, experience_of(problem, self.bound.sizes)
+        key = problem.id, canonical(bound.domain.outline())
+        records_seen, ranking = self.memory.predictions.get(key, (0, here))
+        if records_seen != len(nearest):
+            alike = [summary for summary in nearest if _is_same_build(summary.problem, problem)]
+            others = stored_experience(alike, problem)
+            # What fits the GPU for one dtype may not for another.
+            others = [other for other in others if other.labels == here.labels] or others
+            ranking = Ranker(bound.domain, here, others, ProgramCounter(bound)).predict()
+            self.memory.predictions[key] = len(nearest), ranking
+        if ranking.sizes == here.sizes:
+            return [example.config for example in ranking.examples]
+        return [example.config for example, _ in rescaled(bound, here, ranking)]
 
 
 def winner_of(bound: BoundCall, record: Record, result: Result) -> Point | None:
-    """A baseline from outside the space serves only the calls whose baseline it is."""
+    """Return the winner if the call allows it.
+
+    A baseline from outside the space serves only the calls that have that baseline.
+    """
     is_open = result.config == bound.baseline_data or not record.is_outside(result.config)
     return bound.find(result.config) if is_open else None
 
 
-def choice_from(
-    bound: BoundCall, record: Record, result: Result, pick: Pick, point: Point | None = None
-) -> Choice | Variant:
-    """`point`, which is by default the winner, or a runner-up if this call cannot run it."""
-    builder, point = Builder(bound), point or winner_of(bound, record, result)
-    build = None if point is None else builder.trace(point)
-    if build is None or build.failure or build.trace.specialisation != result.specialisation:
-        winner = [] if point is None else [point.data]
-        point = pick(bound, [*winner, *record.runners_up()], record.rejected())
-    if point is None:
-        return digest([bound.sizes, builder.trace(bound.domain.start).trace.specialisation])
-    # A kernel that the search never launched, or has been edited since, was never checked.
-    kernels = builder.trace(point).trace.fingerprints
-    if result.kernels is not None and not kernels.issubset(result.kernels):
-        return digest([record.problem.variant, sorted(kernels)])
-    return Choice(point, record.problem, "hit", result, result.flaws or {})
+def start_that_fits(bound: BoundCall) -> Point:
+    """Return the start or a config near it. A list for one GPU may begin too large for another."""
+    start = bound.domain.start
+    near = (bound.find(point.data) for point in chain([start], bound.domain.around(start)))
+    return _first_that_fits(bound, (point for point in near if point is not None)) or start
+
+
+def _first_that_fits(bound: BoundCall, points: Iterable[Point]) -> Point | None:
+    builder = Builder(bound)
+    for point in points:
+        if builder.build([point])[point].failure is None:
+            return point
+        if len(builder.builds) >= MOST_COMPILED:
+            break
+    return None
+
+
+def _is_same_build(one: Problem, other: Problem) -> bool:
+    fields = ("code", "device", "arch", "triton")
+    return all(getattr(one, name) == getattr(other, name) for name in fields)
+
+
+def _substitutes(bound: BoundCall, choice: Choice) -> list[Data]:
+    """Return the likeliest configs at this call's size, or nothing if its bucket's winner is good.
+
+    The stored times are scaled to this size by each config's grid.
+    """
+    problem, result, chosen = choice.problem, choice.result, choice.point.data
+    if result is None or choice.flaws or problem.is_interpreted or not bound.options.buckets:
+        return []
+    here = experience_of(problem, bound.sizes)
+    if here.sizes == experience_of(problem, result.sizes).sizes:
+        return []
+    counted = [timed for timed in choice.record.measurements if timed.figures.programs]
+    there = experience_of(problem, result.sizes, counted)
+    scaled = rescaled(bound, here, there)
+    if all(slowdown.by_programs == 1 for _, slowdown in scaled):
+        return []
+    own = next((slowdown for example, slowdown in scaled if example.config == chosen), None)
+    # The verdict preferred the winner to any config that looked faster in one sweep.
+    tolerated = min(example.us for example, _ in scaled) / TOLERATED_LOSS
+    likely_best = min(example.us * slowdown.likely for example, slowdown in scaled)
+    if own is None or likely_best < tolerated * own.likely:
+        return [example.config for example, _ in scaled]
+    if chosen != result.config:  # A runner-up that stands in is never doubted without a rival.
+        return []
+    best_by_waves = min(example.us * slowdown.by_waves for example, slowdown in scaled)
+    growth = math.prod(here.sizes.values()) / math.prod(there.sizes.values())
+    is_in_doubt = (
+        best_by_waves < tolerated * own.by_waves
+        or own.by_waves > TOLERATED_WASTE * max(growth, 1)
+        or own.likely > TOLERATED_WASTE * growth
+        or distance(here.sizes, there.sizes) > TRUSTED_DOUBLINGS
+    )
+    return [chosen] if is_in_doubt else []
+
+
+def _doublings(bound: BoundCall, choice: Choice) -> float:
+    """Return how far this call's sizes are from those at which a stored winner was tuned."""
+    assert choice.result is not None
+    here = experience_of(choice.problem, bound.sizes)
+    return distance(here.sizes, experience_of(choice.problem, choice.result.sizes).sizes)
+
+
+class Records:
+    """The old interface."""
+
+    def __init__(self) -> None:
+        self._memory = Memory()
+        self.by_id = self._memory.records
+
+    def look_up(
+        self, bound: BoundCall, problem: Problem, store: Store, stale: None, may_tune: bool
+    ) -> Choice | Variant | None:
+        found = Finder(bound, store, Policy("frozen"), self._memory).find_winner(problem)
+        return None if isinstance(found, Miss) else found

@@ -1,10 +1,13 @@
-"""Having us tune every kernel that Triton's own tuner would.
+"""The patch, which has us tune every `triton.autotune` kernel, and the summary that it prints.
 
-Each process under `autotune run` loads this file and `summary` by their paths. The rest of the
-package is imported when the first kernel is launched, and only if that is safe.
+Each Python process under `autotune run` loads this file by its path, so it imports little. The rest
+of the package is imported when the first kernel is launched, and only if that is safe. `adopted`
+then serves the launches.
 """
 
+import atexit
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -14,8 +17,6 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
-
-from autotune.runtime.summary import note, open_log
 
 _TUNERS_MODULE = "triton.runtime.autotuner"
 _OLDEST_TRITON = 3, 6
@@ -31,7 +32,7 @@ def patch_triton() -> AbstractContextManager[object]:
     """
     from autotune.programs import PATCH, startup_variables
 
-    open_log()
+    _open_log()
     undo = patch_this_process()
     if PATCH not in os.environ:
         for name, value in startup_variables(os.environ, PATCH, "text").items():
@@ -41,22 +42,23 @@ def patch_triton() -> AbstractContextManager[object]:
 
 
 def patch_this_process() -> ExitStack:
-    """Until the stack is closed, with no summary."""
+    """Patch until the returned stack is closed. There is no summary, and no child is patched."""
     undo = ExitStack()
     undo.callback(_install(import_module(_TUNERS_MODULE).Autotuner))
     return undo
 
 
-def is_patched() -> bool:
-    return _users > 0
-
-
 def patch_when_imported() -> None:
-    open_log()
+    """Patch as soon as the program imports Triton, if it ever does. `sitecustomize` calls this."""
+    _open_log()
     if _TUNERS_MODULE in sys.modules:  # A .pth file may have loaded it.
         _install(sys.modules[_TUNERS_MODULE].Autotuner)
     else:
         sys.meta_path.insert(0, _ImportHook())
+
+
+def is_patched() -> bool:
+    return _users > 0
 
 
 def _set_variable(name: str, value: str | None) -> None:
@@ -67,7 +69,7 @@ def _set_variable(name: str, value: str | None) -> None:
 
 
 def _install(tuner_class: Any) -> Callable[[], None]:
-    """Replaces `run`, which every subclass and every existing tuner goes through."""
+    """Replace `run`, which every subclass and existing tuner goes through. Return the undoing."""
     global _users
     tritons_run = tuner_class.run
     launch: Any = None
@@ -94,13 +96,14 @@ def _install(tuner_class: Any) -> Callable[[], None]:
 
 
 def _load_launcher(kernel: str) -> Callable[..., Any]:
-    """Ours, or one that leaves every launch to Triton's tuner and has the summary say why."""
+    """Return our launcher, or else one that leaves all to Triton and has the summary say why."""
     try:
         _import_package()
         _start_compiling_if_new(kernel)
-        from autotune.runtime.adopted import launch
+        launch: Callable[..., Any] = import_module("autotune.runtime.adopted").launch
     except (ImportError, AttributeError, TypeError) as error:  # A dependency is missing or old.
-        note_once = functools.cache(functools.partial(note, lookup="triton", reason=str(error)))
+        note = functools.partial(note_for_summary, lookup="triton", reason=str(error))
+        note_once = functools.cache(note)
 
         def step_aside(tuner: Any, tritons_run: Any, args: Any, kwargs: Any) -> Any:
             note_once(tuner.base_fn.__name__)
@@ -111,7 +114,7 @@ def _load_launcher(kernel: str) -> Callable[..., Any]:
 
 
 def _import_package() -> None:
-    """The copy that holds this file, which the program's Python need not have installed."""
+    """Import the copy that holds this file, which the program's Python need not have installed."""
     version = sys.modules["triton"].__version__
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
         raise ImportError(f"Triton {version} is too old for autotune")
@@ -129,7 +132,7 @@ def _import_package() -> None:
 
 
 def _start_compiling_if_new(kernel: str) -> None:
-    """The compile server then starts up while this process loads the rest."""
+    """Start the compile server now, so that it gets ready while this process loads the rest."""
     from autotune import settings
     from autotune.device.fork_server import start_helpers
     from autotune.errors import AutotuneError
@@ -153,3 +156,94 @@ class _ImportHook:
 
         loader.exec_module = execute_and_patch
         return spec
+
+
+# The summary covers all of a program's processes. The first patched one keeps a log in memory, so
+# that nothing is left behind however it ends, and its descendants reach that log through /proc.
+
+_LOG_VARIABLE = "AUTOTUNE_SUMMARY_LOG"
+_LOG_NAME = "autotune-summary"
+_own_log = ""
+
+
+def note_for_summary(kernel: str, lookup: str, **details: object) -> None:
+    import json
+
+    if path := _log_path():
+        line = json.dumps({"kernel": kernel, "lookup": lookup, **details}) + "\n"
+        with suppress(OSError), open(path, "ab", buffering=0) as log:
+            log.write(line.encode())  # One write, so that ranks do not interleave.
+
+
+def _open_log() -> None:
+    global _own_log
+    if not hasattr(os, "memfd_create"):  # Some of conda's Pythons lack it.
+        return
+    if (path := _log_path()) is None:
+        path = _own_log = f"/proc/{os.getpid()}/fd/{os.memfd_create(_LOG_NAME)}"
+        atexit.register(_print_summary, os.getpid())
+    os.environ[_LOG_VARIABLE] = path
+
+
+def _log_path() -> str | None:
+    """Return None once the log's owner has ended or closed it: the path may then lead elsewhere."""
+    for path in (_own_log, os.environ.get(_LOG_VARIABLE, "")):
+        with suppress(OSError):
+            if os.readlink(path).startswith(f"/memfd:{_LOG_NAME}"):
+                return path
+    return None
+
+
+def _print_summary(owner: int) -> None:
+    if os.getpid() != owner or (path := _log_path()) is None or not os.path.getsize(path):
+        return
+    import json
+
+    with open(path) as log:
+        totals = _totals([json.loads(line) for line in log if line.endswith("\n")])
+    is_json = os.environ.get("AUTOTUNE_PATCH") == "json"
+    with suppress(OSError, ValueError):  # The program may have closed stderr.
+        print(json.dumps(totals) if is_json else _summary_text(totals), file=sys.stderr)
+
+
+def _totals(events: list[dict[str, Any]]) -> dict[str, Any]:
+    def those(*lookups: str) -> list[dict[str, Any]]:
+        return [event for event in events if event["lookup"] in lookups]
+
+    def problems(*lookups: str) -> set[str]:
+        return {event["problem"] for event in those(*lookups)}
+
+    tuned = those("raced")
+    speedups = [event["speedup"] for event in tuned if event["speedup"]]
+    geomean = math.prod(speedup ** (1 / len(speedups)) for speedup in speedups)
+    wrong: dict[str, int] = {}
+    for event in tuned:
+        wrong[event["kernel"]] = wrong.get(event["kernel"], 0) + event["wrong"]
+    return {
+        "kernels": len({event["kernel"] for event in events}),
+        "tuned": len(tuned),
+        "seconds": round(sum(event["seconds"] for event in tuned), 2),
+        "stored": len(problems("hit") - problems("raced")),
+        "missed": len(problems("predicted", "nearest", "untuned")),
+        "speedup": geomean if speedups else None,
+        "wrong": {kernel: count for kernel, count in wrong.items() if count},
+        "left_to_triton": {event["kernel"]: event["reason"] for event in those("triton")},
+    }
+
+
+def _summary_text(totals: dict[str, Any]) -> str:
+    lines = [
+        "autotune: {kernels} kernel(s); {tuned} key(s) tuned in {seconds:.1f} s, "
+        "{stored} found in the store".format(**totals)
+    ]
+    if speedup := totals["speedup"]:
+        lines.append(f"winners run at {speedup:.2f}x their lists' first configs (geomean)")
+    if missed := totals["missed"]:
+        lines.append(f"{missed} key(s) missed while frozen or capturing a graph, and ran untimed")
+    if wrong := [f"{count} of {kernel}" for kernel, count in totals["wrong"].items()]:
+        lines.append(f"configs rejected as wrong: {', '.join(wrong)}")
+    for kernel, reason in totals["left_to_triton"].items():
+        lines.append(f"left to Triton's tuner: {kernel}: {reason}")
+    if totals["tuned"]:
+        lines.append("`autotune report` has the details")
+    return "\n  ".join(lines)

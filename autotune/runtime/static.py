@@ -1,6 +1,8 @@
 """The hits of a `static` function: its host code runs once, and its launches are then repeated.
 
-Launching a compiled kernel again on other tensors, without a jit function's work on the host.
+The first call runs under a `_Recorder`, which notes each allocation and launch. Later calls make
+the same allocations, and launch the compiled kernels directly on the new tensors. That skips the
+function's code, and the work that a jit function does on the host.
 """
 
 import copy
@@ -21,99 +23,10 @@ from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
 from autotune.tuning.tunable import Call, Launcher
 
 MOST_REMEMBERED = 512
-"""Sets of addresses, for each launch that takes descriptors."""
+"""How many sets of addresses are kept encoded, for each launch that takes descriptors."""
 
 DirectLaunch = Callable[[Sequence[torch.Tensor], int], None]
 """Takes the tensors and a stream."""
-
-
-def current_device_and_stream() -> tuple[object, int]:
-    active = driver.active
-    device = active.get_current_device()
-    return device, active.get_current_stream(device)
-
-
-def is_profiling() -> bool:
-    """Whether something listens to Triton's launches, which a direct launch would not tell."""
-    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
-
-
-def direct_launch(launch: Launch, compiled: Any, sources: Mapping[str, int]) -> DirectLaunch:
-    """`sources` says which of the tensors each pointer or descriptor argument is to get."""
-    template = [*launch.extent, None, compiled.function, compiled.packed_metadata, None, None, None]
-    stream_at, pointers, descriptors = 3, [], []
-    for name, value in launch.arguments.items():
-        if name in sources and isinstance(value, torch.Tensor):
-            pointers.append((len(template), sources[name]))
-        elif name in sources:
-            descriptors.append((len(template), sources[name], _without_base(value)))
-        template.append(None if name in sources else value)
-
-    # Triton asks the driver about each tensor that it is given, and takes an address on trust.
-    on_gpu = all(getattr(each, "is_cuda", True) for each in launch.arguments.values())
-    address_of: Callable[[Any], Any] = torch.Tensor.data_ptr if on_gpu else lambda tensor: tensor
-
-    def with_pointers(tensors: Sequence[torch.Tensor], stream: int) -> None:
-        values = template.copy()
-        values[stream_at] = stream
-        for at, source in pointers:
-            values[at] = address_of(tensors[source])
-        compiled.run(*values)
-
-    if not descriptors:
-        return with_pointers
-    encode, used = _encoder(compiled) if on_gpu else None, sorted({*sources.values()})
-    encoded: dict[tuple[int, ...], Callable[[], None]] = {}
-
-    def with_descriptors(tensors: Sequence[torch.Tensor], stream: int) -> None:
-        """Encoding them takes longer than the launch, and a model's addresses soon repeat."""
-        key = stream, *[tensors[source].data_ptr() for source in used]
-        if (ready := encoded.get(key)) is None:
-            values = template.copy()
-            values[stream_at] = stream
-            for at, source in pointers:
-                values[at] = address_of(tensors[source])
-            for at, source, blank in descriptors:
-                values[at] = descriptor = object.__new__(type(blank))
-                descriptor.__dict__ = vars(blank) | {"base": tensors[source]}
-            if encode is None:
-                return compiled.run(*values)  # type: ignore[no-any-return]
-            if len(encoded) >= MOST_REMEMBERED:
-                encoded.clear()
-            ready = encoded[key] = encode(*values)
-        return ready()
-
-    return with_descriptors
-
-
-def _without_base(descriptor: Any) -> Any:
-    blank = copy.copy(descriptor)
-    blank.base = None
-    return blank
-
-
-def _encoder(compiled: Any) -> Callable[..., Callable[[], None]] | None:
-    """Like a kernel's launcher, but it returns the call into C that it would have made.
-
-    None unless that call holds only addresses, and the launcher is built as in Triton 3.6 to 3.9.
-    """
-    metadata, wrapper = compiled.metadata, getattr(compiled.run, "launch", None)
-    names = wrapper.__code__.co_freevars if isinstance(wrapper, FunctionType) else ()
-    is_stateful = (getattr(metadata, f"{kind}_scratch_size", 1) for kind in ("global", "profile"))
-    if "launcher" not in names or any(is_stateful) or not metadata.tensordesc_meta:
-        return None
-    assert isinstance(wrapper, FunctionType) and wrapper.__closure__
-    cells = dict(zip(names, wrapper.__closure__, strict=True))
-    in_c, twin, calls = cells["launcher"].cell_contents, copy.copy(compiled.run), threading.local()
-    cells["launcher"] = CellType(lambda *values: setattr(calls, "last", partial(in_c, *values)))
-    twin.launch = FunctionType(wrapper.__code__, wrapper.__globals__, closure=(*cells.values(),))
-
-    def encode(*values: Any) -> Callable[[], None]:
-        twin(*values)
-        return calls.last  # type: ignore[no-any-return]
-
-    return encode
 
 
 @dataclass(frozen=True)
@@ -126,16 +39,17 @@ class _Recording:
 
 
 def recorded(launch: Launcher, call: Call) -> Launcher:
-    """Launches as `launch` does, for calls that differ from `call` only in their addresses."""
-    if not all(is_plain_tensor(each) or is_constant(each) for each in call.named.values()):
+    """Return a faster `launch`, for calls that differ from `call` only in their addresses."""
+    if not all(is_plain_tensor(value) or is_constant(value) for value in call.named.values()):
         return launch
     keywords, receiver = tuple(call.kwargs), LAUNCH_RECEIVER.get
     recordings: dict[object, _Recording | None] = {}
 
     def launch_as_recorded(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
-        if receiver() is not None or is_profiling():
+        if receiver() is not None or _is_profiling():
             return launch(args, kwargs, grid)
-        device, stream = current_device_and_stream()
+        active = driver.active
+        device = active.get_current_device()
         tensors: list[Any] = [*args, *map(kwargs.get, keywords)]
         if (recording := recordings.get(device)) is None:
             if device in recordings or _share_addresses(tensors):
@@ -145,6 +59,7 @@ def recorded(launch: Launcher, call: Call) -> Launcher:
             return result
         for allocate in recording.allocations:
             tensors.append(allocate())
+        stream = active.get_current_stream(device)
         for repeat in recording.launches:
             repeat(tensors, stream)
         return None if recording.returned is None else tensors[recording.returned]
@@ -152,10 +67,16 @@ def recorded(launch: Launcher, call: Call) -> Launcher:
     return launch_as_recorded
 
 
+def _is_profiling() -> bool:
+    """Whether something listens to Triton's launches, and so would miss a direct one."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
 def _share_addresses(values: list[Any]) -> bool:
-    """Then a recording could not tell which of them a launch is given."""
+    """If two tensors do, a recording could not tell which of them a launch is given."""
     addresses = [value.data_ptr() for value in values if isinstance(value, torch.Tensor)]
-    return len({*addresses}) < len(addresses)
+    return len(set(addresses)) < len(addresses)
 
 
 class _Recorder(Observer):
@@ -167,7 +88,7 @@ class _Recorder(Observer):
         self._is_repeatable = True
 
     def record(self, host_code: Callable[[], Any]) -> tuple[Any, _Recording | None]:
-        """The function's result, and a recording if it only allocates, views and launches."""
+        """Return the code's result, and a recording if it only allocates, views and launches."""
         result = self.run(host_code)
         returned = self._number_of(result) if torch.is_tensor(result) else None
         # Under a dispatch mode, a new tensor reaches its caller as another Python object.
@@ -178,10 +99,10 @@ class _Recorder(Observer):
         return result, _Recording(self._allocations, self._launches, returned)
 
     def _number_of(self, value: Any) -> int | None:
-        """Of the tensor that begins where this one does, if there is one."""
+        """Return the number of the tensor that begins where this one does, if there is one."""
         if (tensor := tensor_of(value)) is None:
             return None
-        starts = [each.data_ptr() if torch.is_tensor(each) else None for each in self._tensors]
+        starts = [known.data_ptr() if torch.is_tensor(known) else None for known in self._tensors]
         return starts.index(tensor.data_ptr()) if tensor.data_ptr() in starts else None
 
     def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -203,5 +124,79 @@ class _Recorder(Observer):
         if sources.keys() != given.keys() or launch.kernel.pre_run_hooks:
             self._is_repeatable = False
         else:
-            self._launches.append(direct_launch(launch, compiled, sources))
+            self._launches.append(_direct_launch(launch, compiled, sources))
         return compiled
+
+
+def _direct_launch(launch: Launch, compiled: Any, sources: Mapping[str, int]) -> DirectLaunch:
+    """Return a launch's repetition. `sources` numbers each pointer's or descriptor's tensor."""
+    template = [*launch.extent, None, compiled.function, compiled.packed_metadata, None, None, None]
+    stream_at, pointers, descriptors = 3, [], []
+    for name, value in launch.arguments.items():
+        if name in sources and isinstance(value, torch.Tensor):
+            pointers.append((len(template), sources[name]))
+        elif name in sources:
+            blank = copy.copy(value)
+            blank.base = None  # The recording must not keep the tensor alive.
+            descriptors.append((len(template), sources[name], blank))
+        template.append(None if name in sources else value)
+
+    # Triton asks the driver about each tensor that it is given, and takes an address on trust.
+    on_gpu = all(getattr(value, "is_cuda", True) for value in launch.arguments.values())
+    address_of: Callable[[Any], Any] = torch.Tensor.data_ptr if on_gpu else lambda tensor: tensor
+
+    def with_pointers(tensors: Sequence[torch.Tensor], stream: int) -> None:
+        values = template.copy()
+        values[stream_at] = stream
+        for at, source in pointers:
+            values[at] = address_of(tensors[source])
+        compiled.run(*values)
+
+    if not descriptors:
+        return with_pointers
+    encode, used = _encoder(compiled) if on_gpu else None, sorted(set(sources.values()))
+    encoded: dict[tuple[int, ...], Callable[[], None]] = {}
+
+    def with_descriptors(tensors: Sequence[torch.Tensor], stream: int) -> None:
+        """Encoding descriptors takes longer than the launch, and addresses soon repeat."""
+        key = stream, *[tensors[source].data_ptr() for source in used]
+        if (ready := encoded.get(key)) is None:
+            values = template.copy()
+            values[stream_at] = stream
+            for at, source in pointers:
+                values[at] = address_of(tensors[source])
+            for at, source, blank in descriptors:
+                values[at] = descriptor = object.__new__(type(blank))
+                descriptor.__dict__ = vars(blank) | {"base": tensors[source]}
+            if encode is None:
+                return compiled.run(*values)  # type: ignore[no-any-return]
+            if len(encoded) >= MOST_REMEMBERED:
+                encoded.clear()
+            ready = encoded[key] = encode(*values)
+        return ready()
+
+    return with_descriptors
+
+
+def _encoder(compiled: Any) -> Callable[..., Callable[[], None]] | None:
+    """Return a copy of a kernel's launcher that gives its call into C back, and does not make it.
+
+    Triton has no interface for that, so the copy's closure gets another C function. The result is
+    None unless that call holds only addresses, and the launcher is built as in Triton 3.6 to 3.9.
+    """
+    metadata, wrapper = compiled.metadata, getattr(compiled.run, "launch", None)
+    names = wrapper.__code__.co_freevars if isinstance(wrapper, FunctionType) else ()
+    is_stateful = (getattr(metadata, f"{kind}_scratch_size", 1) for kind in ("global", "profile"))
+    if "launcher" not in names or any(is_stateful) or not metadata.tensordesc_meta:
+        return None
+    assert isinstance(wrapper, FunctionType) and wrapper.__closure__
+    cells = dict(zip(names, wrapper.__closure__, strict=True))
+    in_c, twin, calls = cells["launcher"].cell_contents, copy.copy(compiled.run), threading.local()
+    cells["launcher"] = CellType(lambda *values: setattr(calls, "last", partial(in_c, *values)))
+    twin.launch = FunctionType(wrapper.__code__, wrapper.__globals__, closure=tuple(cells.values()))
+
+    def encode(*values: Any) -> Callable[[], None]:
+        twin(*values)
+        return calls.last  # type: ignore[no-any-return]
+
+    return encode

@@ -1,1 +1,5 @@
-"""Code that runs as another program's Python starts."""
+"""Code that runs as another program's Python starts.
+
+`autotune run` and `autotune verify` put the folder `on_path` on that program's PYTHONPATH. It holds
+only a `sitecustomize`, so that it hides none of the program's modules.
+"""

@@ -2,6 +2,7 @@
 
 A stored class's fields are its file's keys. So a new field needs a default, and a renamed one
 keeps its key with `msgspec.field(name=...)`. Any other change needs a new format and a migration.
+Impossible figures are refused by `msgspec.Meta` bounds, or by the class's `validate` method.
 """
 
 import json
@@ -13,14 +14,22 @@ from typing import Any, TypeVar
 import msgspec
 
 from autotune.errors import InputError, StoreError, warn
-from autotune.files import decode_text, read_bytes, write_atomically
+from autotune.files import read_bytes, write_atomically
 
 FORMAT = 1
 OPENING = f'{{\n  "format": {FORMAT},\n'
 MAX_FILE_BYTES = 256 * 2**20
 
-DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
-"""What using a value raises if its type is right and its content is not."""
+DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    msgspec.ValidationError,
+)
+"""What decoding or using a damaged value may raise."""
 
 Content = TypeVar("Content")
 ObjectHook = Callable[[dict[str, Any]], object]
@@ -35,7 +44,7 @@ def read_file(path: Path, kind: type[Content]) -> Content:
 
 
 def read_if_usable(path: Path, kind: type[Content]) -> Content | None:
-    """None if there is no such file. One that cannot be read also gets a warning."""
+    """Return None if there is no such file. A file that cannot be read also gets a warning."""
     try:
         return read_file(path, kind)
     except (StoreError, InputError) as error:
@@ -45,7 +54,7 @@ def read_if_usable(path: Path, kind: type[Content]) -> Content | None:
 
 
 def write_file(path: Path, content: object) -> None:
-    """Refuses what it could not read again."""
+    """Write a file atomically, unless it could not be read again."""
     text = layout({"format": FORMAT, **msgspec.to_builtins(content)}) + "\n"
     if len(text) > MAX_FILE_BYTES:
         raise StoreError(f"{path} would be {larger_than(MAX_FILE_BYTES)}")
@@ -78,6 +87,7 @@ def parse_file(
 
 @contextmanager
 def damage_named(what: object) -> Iterator[None]:
+    """Turn any sign of damage into a StoreError that names the file or record."""
     try:
         yield
     except DAMAGE as error:
@@ -87,30 +97,27 @@ def damage_named(what: object) -> Iterator[None]:
 def decode(
     data: bytes | msgspec.Raw, kind: type[Content], object_hook: ObjectHook | None = None
 ) -> Content:
-    """Checks the types, and then the values if the class has a `validate` method."""
+    """Decode JSON, and check its types and figures."""
     try:
         content = msgspec.json.decode(data, type=kind)
-    except msgspec.ValidationError as error:
-        raise ValueError(error) from None
+    except msgspec.ValidationError:
+        raise
     except (msgspec.DecodeError, UnicodeError):
-        # The slower parser also takes other encodings, and says on which line the damage is.
-        text = decode_text(bytes(data))
-        parsed = json.loads(text, parse_constant=str, object_hook=object_hook)  # NaN is no float.
-        try:
-            content = msgspec.convert(parsed, kind)
-        except msgspec.ValidationError as error:
-            raise ValueError(error) from None
+        # The slower parser takes a byte-order mark, and says on which line the damage is.
+        # It is told to read NaN as text, which no figure accepts.
+        parsed = json.loads(bytes(data), parse_constant=str, object_hook=object_hook)
+        content = msgspec.convert(parsed, kind)
     if validate := getattr(content, "validate", None):
         validate()
     return content
 
 
 def layout(data: Any, indent: str = "") -> str:
-    """JSON with one measurement or round to a line."""
+    """Return JSON with one measurement or round to a line."""
     inner = indent + "  "
     if isinstance(data, list) and data and isinstance(data[0], dict):
         return "[\n" + ",\n".join(inner + layout(item, inner) for item in data) + f"\n{indent}]"
     if isinstance(data, dict) and data.keys() & {"format", "problem", "kernel", "trajectory"}:
-        lines = [f"{inner}{json.dumps(name)}: {layout(v, inner)}" for name, v in data.items()]
+        lines = [f"{inner}{json.dumps(name)}: {layout(data[name], inner)}" for name in data]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     return json.dumps(data)

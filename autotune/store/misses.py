@@ -1,6 +1,6 @@
-"""The log by which `autotune verify` learns which configs a workload's processes really used.
+"""Why a problem has no stored winner, and the log that tells `autotune verify` of each lookup.
 
-Why a problem has no stored winner: how it differs from the most similar one that has.
+A miss is explained by how its problem differs from the most similar one that has a winner.
 """
 
 import json
@@ -13,28 +13,30 @@ from autotune import settings
 from autotune.space.values import Data, show
 from autotune.store.records import Problem, Summary
 
-OTHER_SPACE = "its space or list of configs has changed"
+Lookup = Literal["hit", "raced", "predicted", "nearest", "untuned", "triton"]
+"""Where a call's config came from. "raced" means tuned by this call, the next three are
+fallbacks, and "triton" means left to Triton's own tuner."""
 
 
 def why_missed(problem: Problem, stored: Collection[Summary]) -> str:
-    """`stored` are the kernel's records."""
-    own = [each.record() for each in stored if each.problem == problem]
-    if own and not any(record and record.is_tuned for record in own):
-        return "its search never finished, or tried only a diff's shortlist"
-    if own and all(each.winner is None for each in stored if each.problem == problem):
-        return "its winner was found wrong, or is only a baseline"
-    tuned = [each.problem for each in stored if each.winner is not None]
+    """Explain a miss, given the summaries of all the kernel's records."""
+    if own := [summary for summary in stored if summary.problem == problem]:
+        if not any(record.is_tuned for summary in own if (record := summary.record())):
+            return "its search never finished, or tried only a diff's shortlist"
+        if all(summary.winner is None for summary in own):
+            return "its winner was found wrong, or is only a baseline"
+    tuned = [summary.problem for summary in stored if summary.winner is not None]
     if not tuned:
         return "the kernel has no stored winners"
-    if not (same_key := [each for each in tuned if each.key == problem.key]):
+    if not (same_key := [other for other in tuned if other.key == problem.key]):
         nearest = min(tuned, key=problem.distance)
         return f"this key was never tuned, and the nearest that was is {show(nearest.key)}"
-    fewest: list[str] = min((differences(each, problem) for each in same_key), key=len)
+    fewest: list[str] = min((differences(other, problem) for other in same_key), key=len)
     return ", and ".join(fewest)
 
 
 def differences(stored: Problem, wanted: Problem) -> list[str]:
-    """What keeps one's winner from serving the other, which has the same key."""
+    """Say what keeps a stored problem's winner from serving another with the same key."""
     is_same_gpu = _gpu(stored) == _gpu(wanted)
     causes = {
         f"it was tuned on {_gpu(stored)}, and this is {_gpu(wanted)}": not is_same_gpu,
@@ -54,7 +56,7 @@ def differences(stored: Problem, wanted: Problem) -> list[str]:
         found += _changed(getattr(stored, field) or {}, getattr(wanted, field) or {})
     if not found and stored.variant != wanted.variant:
         return ["what was tuned in its bucket cannot serve this call"]
-    return found or [OTHER_SPACE]
+    return found or ["its space or list of configs has changed"]
 
 
 def _gpu(problem: Problem) -> str:
@@ -71,21 +73,17 @@ def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [cause(name) for name in {**before, **now} if before.get(name) != now.get(name)]
 
 
-Lookup = Literal["hit", "raced", "predicted", "nearest", "untuned", "triton"]
-"""`verify --json` prints these. There, "raced" means tuned by this call, and "triton" left to
-Triton's own tuner."""
-
-
 @dataclass(frozen=True)
 class Use:
+    """One lookup by one of a workload's processes."""
+
     kernel: str
     key: Data
     device: str
     lookup: Lookup
-    """All but a hit are misses."""
     config: Data
     reason: str | None = None
-    """Why it missed."""
+    """Why it missed. Every lookup but a hit is a miss."""
 
     @property
     def is_tuned(self) -> bool:
@@ -100,6 +98,6 @@ def note_use(use: Use) -> None:
 
 
 def read_uses(path: Path) -> list[Use]:
-    """The distinct uses, in the order in which they first happened."""
+    """Return the distinct uses, in the order in which they first happened."""
     lines = dict.fromkeys(path.read_text().splitlines(keepends=True))
     return [Use(**json.loads(line)) for line in lines if line.endswith("\n")]

@@ -1,23 +1,20 @@
-"""Which knobs mattered, by a record's measurements.
+"""A record: all that is known about one problem.
 
-What a record says that other problems can use.
-
-A record: all that is known about one problem.
-
-Finding figures that no measurement could give, in a file that is otherwise well formed.
+A `Record` holds a `Problem`, a `Measurement` for each config that was tried, and a `Result` for
+each finished search. The fields of these classes are the stored format. A `Summary` is the small
+part of a record that the searches of other problems need.
 """
 
 import datetime
-import itertools
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from autotune.fingerprint import digest
@@ -28,32 +25,18 @@ from autotune.space.keys import distance, holds_sizes
 from autotune.space.values import Data, canonical, outvotes, show
 from autotune.targets import INTERPRETER
 
-
-def require_positive(what: str, *figures: float | None) -> None:
-    for figure in figures:
-        if figure is not None and not figure > 0:
-            raise ValueError(f"{what} cannot be {figure}")
-
-
-def require_not_negative(what: str, *figures: float | None) -> None:
-    if (least := min(filter(None, figures), default=0)) < 0:
-        raise ValueError(f"{what} cannot be {least}")
-
-
-def require_possible(*gains: Gain | None) -> None:
-    for gain in filter(None, gains):
-        require_positive("a speed-up", gain.speedup)
-        require_positive("a time", gain.baseline_us)
-        require_not_negative("the noise", gain.noise, gain.baseline_spread)
-
+Microseconds = Annotated[float, Meta(ge=0)]
+"""A time may be 0, since a user's own `do_bench` may say so."""
 
 EMPTY = "is empty"
+"""The flaw of a tensor that has no elements."""
 CRASHES = ("aborted", "timeout")
 SHORTLIST = "shortlist"
 """Stands for the rules in the outline of a few configs that `diff` picked from a space."""
 
 DIED = "the process died during its first launch"
 TWICE = ", twice"
+"""Ends the reason of a failure that has had its second try."""
 
 _BY_VOTE = re.compile("configs that agree|that other configs write|that more configs compute")
 _NEVER_THE_CONFIGS = re.compile("No space left|quota exceeded|Too many open files|output error")
@@ -61,11 +44,7 @@ _ONCE_MAY_BE_CHANCE = re.compile(
     f"{DIED}|SIGKILL|SIGTERM|OSError|PermissionError|MemoryError|out of memory"
 )
 
-_ID_FIELDS = (
-    *("kernel", "key", "regime", "operands", "constants", "code", "check", "variant"),
-    *("device", "arch", "cu_count", "triton", "timer"),
-)
-"""Format 1's. Shipped tables are looked up by the id, so a new field may join it only when set."""
+_PART = ", part "
 
 
 class Problem(Struct, frozen=True, dict=True):
@@ -77,7 +56,9 @@ class Problem(Struct, frozen=True, dict=True):
     operands: dict[str, str]
     """Each tensor's dtype and layout."""
     constants: Data
+    """The arguments that select code, such as flags and constexprs that are not tuned."""
     code: str
+    """A digest of the kernel's source, and of all that it calls."""
     check: str
     """A digest of what decides whether a config is correct."""
     device: str
@@ -92,20 +73,32 @@ class Problem(Struct, frozen=True, dict=True):
 
     @cached_property
     def id(self) -> str:
-        names = [*_ID_FIELDS, *["switches"] * bool(self.switches)]
-        return digest({name: getattr(self, name) for name in names})
+        """Shipped tables are looked up by it, so a new field may count only when it is set."""
+        call = ["kernel", "key", "regime", "operands", "constants", "code", "check", "variant"]
+        machine = ["device", "arch", "cu_count", "triton", "timer"]
+        if self.switches:
+            machine.append("switches")
+        return digest({name: getattr(self, name) for name in call + machine})
 
     @property
     def version(self) -> str:
-        """Tells one edit of a kernel from another."""
+        """A short name for this edit of the kernel."""
         return self.code[:8]
 
     @property
     def is_interpreted(self) -> bool:
         return self.device == INTERPRETER.name
 
+    @property
+    def is_bucket_part(self) -> bool:
+        """Whether it is a later part of a split bucket. The first part is the problem itself."""
+        return _PART in (self.variant or "")
+
+    def bucket_part(self, number: int) -> "Problem":
+        return replace(self, variant=f"{self.variant or 'bucket'}{_PART}{number}")
+
     def distance(self, other: "Problem") -> float:
-        """How unlike two problems are, in doublings of a size."""
+        """Return how unlike two problems are, in doublings of a size."""
         differences = sum(
             getattr(self, name) != getattr(other, name)
             for name in ("regime", "operands", "code", "device", "arch", "triton", "switches")
@@ -114,10 +107,12 @@ class Problem(Struct, frozen=True, dict=True):
 
 
 class Measurement(Struct, frozen=True):
+    """One config's timing samples, or its failure."""
+
     config: Data
     status: Status
     reason: str = ""
-    us: list[float] = []
+    us: list[Microseconds] = []
     same_as: Data | None = None
     """The config that a duplicate was timed as."""
     figures: Figures = NO_FIGURES
@@ -146,7 +141,7 @@ class Result(Struct, frozen=True):
     config: Data
     sizes: Data
     """The key and the tensors' shapes in the call that was timed, one of many in a bucket."""
-    us: float
+    us: Microseconds
     spread: float
     start: Data
     """The config that the winner had to beat."""
@@ -160,9 +155,11 @@ class Result(Struct, frozen=True):
     inert_knobs: list[str]
     trajectory: list[Round]
     space: Data
+    """The outline of the space or list that was searched."""
     specialisation: str
     """Names the compiles that were checked and timed; other calls in a bucket may need others."""
     library: Gain | None = None
+    """The gain over the vendor's library, where a command has timed that."""
     name: str | None = None
     """What a list of shapes calls it."""
     software: dict[str, str] | None = None
@@ -181,7 +178,7 @@ class Result(Struct, frozen=True):
 
     @property
     def is_shortlist(self) -> bool:
-        """Such a winner serves no ordinary call."""
+        """Whether `diff` searched only a few configs. Such a winner serves no ordinary call."""
         return self.space.get("rules") == [SHORTLIST]
 
     @property
@@ -191,7 +188,7 @@ class Result(Struct, frozen=True):
     @property
     def remarks(self) -> list[str]:
         flaws = ", ".join(f"{name} {flaw}" for name, flaw in (self.flaws or {}).items())
-        pending = [f"the check will be repeated on other data, since {flaws}"] * bool(flaws)
+        pending = [f"the check will be repeated on other data, since {flaws}"] if flaws else []
         return [*self.notes, *pending, *self.knob_notes]
 
 
@@ -203,19 +200,9 @@ class Record(Struct):
     """One for each version of the space and each baseline, the newest first."""
     measurements: list[Measurement] = []
 
-    def __post_init__(self) -> None:
-        """Results from before `flaws` was stored still show an empty batch, in their sizes."""
-        for index, result in enumerate(self.results):
-            if result.flaws is None:
-                empty = [name for name in self.problem.operands if 0 in result.sizes.get(name, ())]
-                self.results[index] = replace(result, flaws=dict.fromkeys(empty, EMPTY))
-
     def validate(self) -> None:
-        """A time may be 0, since a user's own `do_bench` may say so."""
-        samples = itertools.chain.from_iterable([m.us for m in self.measurements])
-        require_not_negative("a time", min(samples, default=0))
         for result in self.results:
-            require_not_negative("a time", result.us, *(step.us for step in result.trajectory))
+            require_not_negative("a time", *(step.us for step in result.trajectory))
             require_possible(result.gain, result.library)
 
     @property
@@ -231,89 +218,156 @@ class Record(Struct):
     def is_tuned(self) -> bool:
         return not all(result.is_shortlist for result in self.results)
 
+    @property
+    def has_full_identity(self) -> bool:
+        """Whether its problem states all that a problem can. Such records list their kernels."""
+        return all(result.kernels is not None for result in self.results)
+
     def has_sizes(self, sizes: Mapping[str, int]) -> bool:
-        """Whether they are its key's, or those of a call that was tuned in its bucket."""
+        """Whether these are the sizes of its key, or of a call that was tuned in its bucket."""
         keys = [self.problem.key, *(result.sizes for result in self.results)]
         return any(holds_sizes(key, sizes) for key in keys)
 
     def result_for(self, space: Data, baseline: Data | None = None) -> Result | None:
-        """None too if its winner has since been found wrong. With no baseline, any will do."""
-        found = (r for r in self.results if r.space == space and baseline in (None, r.baseline))
-        result = next(found, None)
-        return None if result is None or self.is_rejected(result.config) else result
+        """Return the result for a space and any given baseline, unless its winner proved wrong."""
+        for result in self.results:
+            if result.space == space and baseline in (None, result.baseline):
+                return None if self.is_rejected(result.config) else result
+        return None
+
+    def with_status(self, *statuses: str) -> list[Measurement]:
+        return [tried for tried in self.measurements if tried.status in statuses]
 
     def rejected(self) -> dict[str, Measurement]:
-        """By their text, the configs that are wrong, crash or hang, and their duplicates."""
-        failures = [m for m in self.measurements if m.status in (*CRASHES, "wrong")]
-        if self._was_miscounted(failures):
-            accepted = [m for m in self.measurements if m.status == "ok"]
-            failures = [m for m in failures if not m.is_outvoted]
-            failures += [replace(m, status="wrong", reason="it is outvoted") for m in accepted]
-        own = {canonical(m.config): m for m in failures}
-        twins = (m for m in self.measurements if own and m.same_as)
-        found = {canonical(m.config): own.get(canonical(m.same_as)) for m in twins}
-        return own | {text: original for text, original in found.items() if original}
+        """Return by text the configs that are wrong, crash or hang, and their duplicates."""
+        failures = self.with_status("wrong", *CRASHES)
+        if failures and self._minority_won():
+            failures = [failure for failure in failures if not failure.is_outvoted]
+            for accepted in self.with_status("ok"):
+                failures.append(replace(accepted, status="wrong", reason="it is outvoted"))
+        rejected = {canonical(failure.config): failure for failure in failures}
+        return rejected | {
+            canonical(twin.config): original
+            for twin in self.measurements
+            if rejected and twin.same_as and (original := rejected.get(canonical(twin.same_as)))
+        }
 
-    def _was_miscounted(self, failures: list[Measurement]) -> bool:
-        """Earlier releases let the first three configs that agreed outvote any number of others."""
-        if not (failures and self.results) or any(result.checked for result in self.results):
+    def _minority_won(self) -> bool:
+        """Count the votes again, in a record that does not say on what its winner has passed."""
+        if not self.results or any(result.checked for result in self.results):
             return False
-        accepted = [m.config for m in self.measurements if m.status == "ok"]
-        return any(outvotes([m.config for m in group], accepted) for group in self._outvoted())
+        accepted = _configs(self.with_status("ok"))
+        return any(outvotes(_configs(group), accepted) for group in self._outvoted())
 
     def _outvoted(self) -> list[list[Measurement]]:
-        """In groups that agreed with each other, and so were given the same reason."""
+        """Return the outvoted configs, in groups that agreed and so were given the same reason."""
         groups = defaultdict(list)
-        for m in self.measurements:
-            if m.is_outvoted:
-                groups[m.reason].append(m)
-        return [*groups.values()]
+        for tried in self.measurements:
+            if tried.is_outvoted:
+                groups[tried.reason].append(tried)
+        return list(groups.values())
 
     def lapsed(self, is_open: Callable[[Data], object]) -> list[Measurement]:
-        """The outvoted configs that the voters which are still open would not outvote."""
-        voters = [m.config for m in self.measurements if m.status == "ok" and is_open(m.config)]
-        groups = ([m for m in group if is_open(m.config)] for group in self._outvoted())
-        return [m for g in groups if not outvotes(voters, [m.config for m in g]) for m in g]
+        """Return the outvoted configs that would not be outvoted by the configs still open."""
+        voters = list(filter(is_open, _configs(self.with_status("ok"))))
+        lapsed = []
+        for group in self._outvoted():
+            losers = [loser for loser in group if is_open(loser.config)]
+            if not outvotes(voters, _configs(losers)):
+                lapsed += losers
+        return lapsed
 
     def is_rejected(self, config: Data) -> bool:
         return canonical(config) in self.rejected()
 
     def is_outside(self, config: Data) -> bool:
-        return any(m.is_outside and m.config == config for m in self.measurements)
+        return any(tried.is_outside and tried.config == config for tried in self.measurements)
 
     def timed(self) -> list[Measurement]:
-        """Of the configs in the space, fastest first."""
-        timed = [m for m in self.measurements if m.us and not m.is_outside]
-        return sorted(timed, key=lambda m: m.time or 0)
+        """Return the measurements of the space's configs that have a time, fastest first."""
+        timed = [tried for tried in self.measurements if tried.us and not tried.is_outside]
+        return sorted(timed, key=lambda tried: tried.time or 0)
 
     def fastest_configs(self) -> list[Data]:
-        return [m.config for m in self.timed()]
+        return _configs(self.timed())
 
     def runners_up(self) -> list[Data]:
-        """The timed configs in order, with their duplicates: those may differ for another call."""
-        duplicates = defaultdict(list)
-        for m in self.measurements:
-            if m.same_as and not m.is_outside:
-                duplicates[canonical(m.same_as)].append(m.config)
-        return [c for each in self.fastest_configs() for c in (each, *duplicates[canonical(each)])]
+        """Return the fastest configs with their duplicates, which may differ on another call."""
+        groups = {canonical(config): [config] for config in self.fastest_configs()}
+        for twin in self.measurements:
+            if twin.same_as and not twin.is_outside:
+                groups.get(canonical(twin.same_as), []).append(twin.config)
+        return [config for group in groups.values() for config in group]
 
     def add(self, measurements: Iterable[Measurement]) -> None:
-        """A config's newer measurement replaces its older one."""
-        by_config = {canonical(m.config): m for m in (*self.measurements, *measurements)}
-        self.measurements = list(by_config.values())
+        """Add measurements. A config's newer one replaces its older one."""
+        together = [*self.measurements, *measurements]
+        self.measurements = list({canonical(tried.config): tried for tried in together}.values())
 
     def adopt(self, result: Result) -> None:
-        others = (
-            r for r in self.results if (r.space, r.baseline) != (result.space, result.baseline)
-        )
-        self.results = [result, *others]
+        """Make a result the newest, in place of any for the same space and baseline."""
+        same = result.space, result.baseline
+        self.results = [result, *(old for old in self.results if (old.space, old.baseline) != same)]
 
     def merge(self, other: "Record") -> None:
-        """Where both have a winner, the other's is used, so that all who import it agree."""
+        """Take in another record. Its winners replace ours, so that all who import it agree."""
         for result in reversed(other.results):
             self.adopt(result)
         # A config stays wrong even if it passed elsewhere: other inputs may hide the fault.
-        self.add([*other.measurements, *(m for m in self.measurements if m.status == "wrong")])
+        self.add([*other.measurements, *self.with_status("wrong")])
+
+
+def _configs(measurements: Iterable[Measurement]) -> list[Data]:
+    return [measurement.config for measurement in measurements]
+
+
+class Summary(NamedTuple):
+    problem: Problem
+    winner: Data | None
+    rejected: set[str]
+    """The text of each config that is wrong, crashes or hangs."""
+    record: Callable[[], Record | None]
+    """Reads the whole record, which is shared and must not be edited."""
+
+
+def summary_of(record: Record, read: Callable[[], Record | None]) -> Summary:
+    rejected = record.rejected()
+    winners = (
+        result.config
+        for result in record.results
+        if canonical(result.config) not in rejected and not record.is_outside(result.config)
+    )
+    return Summary(record.problem, next(winners, None), set(rejected), read)
+
+
+@dataclass(frozen=True)
+class Knob:
+    """How much one tuned parameter mattered in a search."""
+
+    name: str
+    losses: dict[str, float]
+    """For each value, its best time divided by the best of all. The best value comes first."""
+
+    @property
+    def cost_without_best(self) -> float:
+        """What is lost without its best value, even if the other knobs adapt."""
+        return list(self.losses.values())[1]
+
+
+def knobs_of(record: Record) -> list[Knob]:
+    """Return the knobs that were timed at two values or more, the most important first."""
+    times = {canonical(tried.config): tried.time for tried in record.measurements}
+    best: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    timed = [
+        (times.get(canonical(tried.same_as or tried.config)), tried.config)
+        for tried in record.measurements
+    ]
+    ranked = sorted(((us, config) for us, config in timed if us), key=lambda pair: pair[0])
+    for us, config in ranked:
+        for name, value in config.items():
+            best[name].setdefault(show(value), us / ranked[0][0])
+    knobs = [Knob(name, losses) for name, losses in best.items() if len(losses) > 1]
+    return sorted(knobs, key=lambda knob: -knob.cost_without_best)
 
 
 def now() -> str:
@@ -328,41 +382,19 @@ def kernel_folder(kernel: str) -> str:
     return file_name(kernel).strip(".") or "kernel"
 
 
-class Summary(NamedTuple):
-    problem: Problem
-    winner: Data | None
-    rejected: set[str]
-    record: Callable[[], Record | None]
-    """Reads the whole record, which is shared and must not be edited."""
+def require_positive(what: str, *figures: float | None) -> None:
+    for figure in figures:
+        if figure is not None and not figure > 0:
+            raise ValueError(f"{what} cannot be {figure}")
 
 
-def summary_of(record: Record, read: Callable[[], Record | None]) -> Summary:
-    rejected = record.rejected()
-    configs = (result.config for result in record.results)
-    winners = (c for c in configs if canonical(c) not in rejected and not record.is_outside(c))
-    return Summary(record.problem, next(winners, None), {*rejected}, read)
+def require_not_negative(what: str, *figures: float | None) -> None:
+    if (least := min(filter(None, figures), default=0)) < 0:
+        raise ValueError(f"{what} cannot be {least}")
 
 
-@dataclass(frozen=True)
-class Knob:
-    name: str
-    losses: dict[str, float]
-    """For each value, the best time that it had over the best of all, the least first."""
-
-    @property
-    def cost_without_best(self) -> float:
-        """What is lost without its best value, even if the other knobs adapt."""
-        return list(self.losses.values())[1]
-
-
-def knobs_of(record: Record) -> list[Knob]:
-    """Those that were timed at two values or more, the most important first."""
-    times = {canonical(each.config): each.time for each in record.measurements}
-    best: defaultdict[str, dict[str, float]] = defaultdict(dict)
-    timed = [(times.get(canonical(m.same_as or m.config)), m.config) for m in record.measurements]
-    ranked = sorted(((us, config) for us, config in timed if us), key=lambda pair: pair[0])
-    for us, config in ranked:
-        for name, value in config.items():
-            best[name].setdefault(show(value), us / ranked[0][0])
-    knobs = [Knob(name, losses) for name, losses in best.items() if len(losses) > 1]
-    return sorted(knobs, key=lambda knob: -knob.cost_without_best)
+def require_possible(*gains: Gain | None) -> None:
+    for gain in filter(None, gains):
+        require_positive("a speed-up", gain.speedup)
+        require_positive("a time", gain.baseline_us)
+        require_not_negative("the noise", gain.noise, gain.baseline_spread)

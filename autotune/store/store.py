@@ -1,6 +1,8 @@
-"""The store's folder. Files are written atomically, and an unreadable one is never overwritten.
+"""The store, which is a folder of results, and tables, which hold records in one file to ship.
 
-A table: records in one file, to commit and ship. They are encoded and decoded one at a time.
+Files are written atomically, and an unreadable one is never overwritten. A store may have a table
+behind it, which serves the problems that the folder has no winner for. A table may be large, so its
+records are encoded and decoded one at a time.
 """
 
 import itertools
@@ -26,119 +28,16 @@ from autotune.store.codec import read_if_usable, write_file
 from autotune.store.records import Problem, Record, Result, Summary, kernel_folder, summary_of
 
 MAX_TABLE_BYTES = 2**30
-
+_MOST_CHECKED = 64
+"""How many digests of passed checks a result keeps."""
 _INDENT = " " * 4
 
-
-class _File(Struct):
-    records: list[Raw]
-
-
-class Table(Mapping[str, Record]):
-    """Records by problem id. It holds their text, which takes less memory than they do."""
-
-    def __init__(self) -> None:
-        self._texts: dict[str, Raw] = {}
-        self._summaries: dict[str, Summary] = {}
-
-    def add(self, text: Raw) -> None:
-        record = codec.decode(text, Record)
-        key = record.problem.id
-        self._texts[key], self._summaries[key] = text, summary_of(record, partial(self.get, key))
-
-    def summaries(self, kernel: str) -> list[Summary]:
-        return [each for each in self._summaries.values() if each.problem.kernel == kernel]
-
-    def all_but(self, keys: Container[str]) -> Iterator[Data]:
-        """As plain data, which keeps any field that a later release has added."""
-        return (codec.decode(text, dict) for key, text in self._texts.items() if key not in keys)
-
-    def __getitem__(self, key: str) -> Record:
-        return codec.decode(self._texts[key], Record)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._texts)
-
-    def __len__(self) -> int:
-        return len(self._texts)
-
-
-def table_text(records: Iterable[Record | Data]) -> Iterator[str]:
-    """A table in pieces. It fails rather than grow too large to be read."""
-    size = 0
-    for piece in _pieces(records):
-        if (size := size + len(piece)) > MAX_TABLE_BYTES:
-            raise InputError(
-                f"the table would be {codec.larger_than(MAX_TABLE_BYTES)}; "
-                "export each kernel or --shape to a file of its own"
-            )
-        yield piece
-
-
-def _pieces(records: Iterable[Record | Data]) -> Iterator[str]:
-    yield codec.OPENING + '  "records": ['
-    for place, record in enumerate(records):
-        yield "," * bool(place) + f"\n{_INDENT}{codec.layout(to_builtins(record), _INDENT)}"
-    yield "\n  ]\n}\n"
-
-
-def add_to_table(path: Path, records: Iterable[Record]) -> tuple[int, int]:
-    """Returns the number of these records, and of those that only the table held.
-
-    Where both have a winner, the table takes the new one. An absent or empty file is begun.
-    """
-    added: set[str] = set()
-
-    def joined(table: Table) -> Iterator[Record | Data]:
-        for record in records:
-            added.add(record.problem.id)
-            if held := table.get(record.problem.id):
-                held.merge(record)
-            yield held or record
-        yield from table.all_but(added)
-
-    with locked(path):
-        table = read_whole_table(path) if path.is_file() and path.stat().st_size else Table()
-        write_atomically(path, table_text(joined(table)))
-    return len(added), len(table.keys() - added)
-
-
-def read_table(path: Path) -> Table:
-    """A damaged record is left out with a warning, unless all are damaged."""
-    return _read(path, version_of(path), may_leave_out=True)
-
-
-def read_whole_table(path: Path) -> Table:
-    """For writing it again, which would lose whatever could not be read."""
-    return _read(path, version_of(path), may_leave_out=False)
-
-
-@lru_cache(maxsize=1)
-def _read(path: Path, version: object, may_leave_out: bool) -> Table:
-    file = codec.parse_file(path, read_bytes(path, MAX_TABLE_BYTES), _File, _keep_as_text)
-    table, damaged, first_fault = Table(), 0, ""
-    for number, text in enumerate(file.records, 1):
-        try:
-            with codec.damage_named(f"record {number} of {path}"):
-                table.add(text)
-        except StoreError as error:
-            damaged, first_fault = damaged + 1, first_fault or str(error)
-    if damaged and not table:
-        raise StoreError(first_fault)
-    if damaged and not may_leave_out:
-        raise StoreError(f"{first_fault}; writing the table would lose its damaged records")
-    if damaged:
-        warn(f"{first_fault}; {damaged} of its {len(file.records)} records are left out")
-    return table
-
-
-def _keep_as_text(parsed: dict[str, Any]) -> object:
-    is_record = isinstance(problem := parsed.get("problem"), dict) and "kernel" in problem
-    return Raw(json.dumps(parsed).encode()) if is_record else parsed
+_HOLDERS: dict[Path, int] = {}
+"""The id of the process that took each lock which is held here. A fork inherits the entries."""
 
 
 class Stored(Protocol):
-    """What the store holds: a record, a race, a comparison or a server's file's result."""
+    """Anything that the store holds: a record, a race, a comparison and so on."""
 
     PATTERN: ClassVar[str]
     """Matches the paths of this kind, within the store."""
@@ -154,16 +53,18 @@ class Stored(Protocol):
 
 Item = TypeVar("Item", bound=Stored)
 
-_MOST_CHECKED = 64
-_HOLDERS: dict[Path, int] = {}
-"""The id of the process that took each lock which is held here. A fork inherits the entries."""
-
 
 class Store:
     def __init__(self, root: Path | None = None, table: Path | None = None) -> None:
+        """By default, AUTOTUNE_CACHE_DIR and AUTOTUNE_TABLE name the folder and the table."""
         self.root = settings.cache_dir() if root is None else root
         table = table or settings.table()
         self._table = read_table(table) if table else Table()
+
+    @classmethod
+    def of_table(cls, path: Path) -> "Store":
+        """Return a store that holds only a table, and cannot be written."""
+        return cls(Path(os.devnull), path)
 
     def find(self, kind: type[Item], stem: str) -> Item | None:
         return self._locate(kind, stem)[1]
@@ -174,6 +75,7 @@ class Store:
         write_file(path, item)
 
     def save(self, item: Stored) -> None:
+        """Write an item, and only warn if that fails."""
         with self.failures_warned():
             self.write(item)
 
@@ -188,7 +90,7 @@ class Store:
             warn(f"a result was not stored: {error}")
 
     def _locate(self, kind: type[Item], stem: str) -> tuple[Path, Item | None]:
-        """The first of `stem.json`, `stem.1.json` and so on that holds the item, or is free."""
+        """Find the first of `stem.json`, `stem.1.json` and so on that has the item, or is free."""
         for attempt in itertools.count():
             path = self.root / (f"{stem}.{attempt}.json" if attempt else f"{stem}.json")
             item = read_if_usable(path, kind) if (is_taken := os.path.lexists(path)) else None
@@ -197,22 +99,24 @@ class Store:
         return path, item
 
     def paths(self, pattern: str) -> list[Path]:
-        """Links are never followed: whatever they lead to is not the store's to list or delete."""
+        """List matching paths. Links are skipped: their targets are not the store's to delete."""
         paths = [self.root]
         for part in pattern.split("/"):
-            paths = [path for each in paths for path in each.glob(part) if not path.is_symlink()]
+            paths = [
+                path for folder in paths for path in folder.glob(part) if not path.is_symlink()
+            ]
         return sorted(paths, key=lambda path: path.parts)
 
     def select(
         self, kind: type[Item], kernel: str | None = None, sizes: Mapping[str, int] | None = None
     ) -> dict[Path, Item]:
-        """All that `each` finds, at once."""
+        """Return all that `each` finds, at once."""
         return dict(self.each(kind, kernel, sizes))
 
     def each(
         self, kind: type[Item], kernel: str | None = None, sizes: Mapping[str, int] | None = None
     ) -> Iterator[tuple[Path, Item]]:
-        """The readable items of a kind, of one kernel and with some sizes if those are given."""
+        """Yield the readable items of a kind, or only those of one kernel or with some sizes."""
         pattern = _pattern_of(kernel) if kernel and issubclass(kind, Record) else kind.PATTERN
         for path in self.paths(pattern):
             item = read_if_usable(path, kind)
@@ -230,7 +134,7 @@ class Store:
         return self._lock(problem.id)
 
     def lock_item(self, stem: str) -> AbstractContextManager[None]:
-        """Likewise for any other kind of result."""
+        """Hold any other kind of result in the same way."""
         return self._lock(digest(stem))
 
     @contextmanager
@@ -247,7 +151,7 @@ class Store:
             yield
 
     def load(self, problem: Problem) -> Record:
-        """A problem's record, which is empty if neither the folder nor the table has one."""
+        """Return a problem's record. It is empty if neither the folder nor the table has one."""
         record = self.find(Record, Record(problem).stem) or Record(problem)
         if not record.is_tuned and (shipped := self._table.get(problem.id)):
             record.merge(shipped)
@@ -261,7 +165,7 @@ class Store:
 
     @contextmanager
     def editing(self, problem: Problem) -> Iterator[Record]:
-        """For a note on a finished search, which has already warned of an unwritable store."""
+        """Edit a finished record. If the store is unwritable, its search has already warned."""
         with self.lock(problem):
             yield (record := self.load(problem))
             if record.results:
@@ -269,17 +173,18 @@ class Store:
                     self.write(record)
 
     def note_checked(self, problem: Problem, result: Result, digests: list[str]) -> None:
-        """A frozen program writes nothing, and a table's record is not copied into the folder."""
+        """Add to the checks that a winner has passed."""
+        # A frozen program writes nothing, and a table's record is not copied into the folder.
         if settings.frozen() or self.find(Record, Record(problem).stem) is None:
             return
         with self.editing(problem) as record:
             for index, own in enumerate(record.results):
                 if own.date == result.date:
-                    checked = [*dict.fromkeys([*(own.checked or ()), *digests])]
+                    checked = list(dict.fromkeys([*(own.checked or ()), *digests]))
                     record.results[index] = replace(own, checked=checked[:_MOST_CHECKED])
 
     def summaries(self, kernel: str) -> list[Summary]:
-        """Of all of a kernel's records, in the table and in the folder."""
+        """Summarise all of a kernel's records, in the table and in the folder."""
         found = self._table.summaries(kernel)
         for path in self.paths(_pattern_of(kernel)):
             with suppress(OSError):  # Cleared by another process meanwhile.
@@ -287,16 +192,17 @@ class Store:
         return found
 
     def nearest(self, problem: Problem) -> list[Summary]:
-        """Of the kernel's records from any GPU or Triton, the most similar problem's first."""
-        others = sorted(self.summaries(problem.kernel), key=lambda s: problem.distance(s.problem))
-        # The interpreter's times, and its checks, say nothing about a GPU.
-        return [s for s in others if problem.is_interpreted or not s.problem.is_interpreted]
+        """Summarise the kernel's records from any GPU or Triton, the most similar first."""
+        others = self.summaries(problem.kernel)
+        if not problem.is_interpreted:  # The interpreter's times and checks say nothing of a GPU.
+            others = [other for other in others if not other.problem.is_interpreted]
+        return sorted(others, key=lambda other: problem.distance(other.problem))
 
     @contextmanager
     def launching(self, problem: Problem, config: Data) -> Iterator[None]:
         """Note the config that is running. The note stays if the process does not survive it."""
         with suppress(OSError):
-            self._note(problem).write_text(json.dumps(config))
+            self._crash_note(problem).write_text(json.dumps(config))
         try:
             yield
         except DeviceLost:
@@ -307,16 +213,16 @@ class Store:
         self.clear_crash(problem)
 
     def crashed_config(self, problem: Problem) -> Data | None:
-        """The config that was running when the last search of a problem died."""
+        """Return the config that was running when the last search of a problem died."""
         with suppress(OSError, TypeError, ValueError):
-            return dict(json.loads(self._note(problem).read_text()))
+            return dict(json.loads(self._crash_note(problem).read_text()))
         return None
 
     def clear_crash(self, problem: Problem) -> None:
         with suppress(OSError):
-            self._note(problem).unlink()
+            self._crash_note(problem).unlink()
 
-    def _note(self, problem: Problem) -> Path:
+    def _crash_note(self, problem: Problem) -> Path:
         return self.root / ".locks" / f"{problem.id}.running"
 
 
@@ -338,3 +244,113 @@ def _summary_at(path: Path, modified: int) -> Summary | None:
 @lru_cache(maxsize=128)
 def _record_at(path: Path, modified: int) -> Record | None:
     return read_if_usable(path, Record)
+
+
+class Table(Mapping[str, Record]):
+    """Records by problem id. It holds their text, which takes less memory than they do."""
+
+    def __init__(self) -> None:
+        self._texts: dict[str, Raw] = {}
+        self._summaries: dict[str, Summary] = {}
+
+    def add(self, text: Raw) -> None:
+        record = codec.decode(text, Record)
+        key = record.problem.id
+        self._texts[key], self._summaries[key] = text, summary_of(record, partial(self.get, key))
+
+    def summaries(self, kernel: str) -> list[Summary]:
+        return [summary for summary in self._summaries.values() if summary.problem.kernel == kernel]
+
+    def all_but(self, keys: Container[str]) -> Iterator[Data]:
+        """Yield the other records as plain data, which keeps any unknown fields."""
+        return (codec.decode(text, dict) for key, text in self._texts.items() if key not in keys)
+
+    def __getitem__(self, key: str) -> Record:
+        return codec.decode(self._texts[key], Record)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._texts)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+
+def table_text(records: Iterable[Record | Data]) -> Iterator[str]:
+    """Yield a table's text in pieces. Fail before it grows too large to be read."""
+    size = 0
+    for piece in _pieces(records):
+        if (size := size + len(piece)) > MAX_TABLE_BYTES:
+            raise InputError(
+                f"the table would be {codec.larger_than(MAX_TABLE_BYTES)}; "
+                "export each kernel or --shape to a file of its own"
+            )
+        yield piece
+
+
+def _pieces(records: Iterable[Record | Data]) -> Iterator[str]:
+    yield codec.OPENING + '  "records": ['
+    for place, record in enumerate(records):
+        separator = ",\n" if place else "\n"
+        yield f"{separator}{_INDENT}{codec.layout(to_builtins(record), _INDENT)}"
+    yield "\n  ]\n}\n"
+
+
+def add_to_table(path: Path, records: Iterable[Record]) -> tuple[int, int]:
+    """Merge records into a table. Return their number, and that of the table's other records.
+
+    Where both have a winner, the table takes the new one. The file may be absent or empty.
+    """
+    added: set[str] = set()
+
+    def joined(table: Table) -> Iterator[Record | Data]:
+        for record in records:
+            added.add(record.problem.id)
+            if held := table.get(record.problem.id):
+                held.merge(record)
+            yield held or record
+        yield from table.all_but(added)
+
+    with locked(path):
+        table = read_whole_table(path) if path.is_file() and path.stat().st_size else Table()
+        write_atomically(path, table_text(joined(table)))
+    return len(added), len(table.keys() - added)
+
+
+def read_table(path: Path) -> Table:
+    """Read a table. A damaged record is left out with a warning, unless all are damaged."""
+    return _read(path, version_of(path), may_leave_out=True)
+
+
+def read_whole_table(path: Path) -> Table:
+    """Read a table that is to be written again, which would lose any damaged record."""
+    return _read(path, version_of(path), may_leave_out=False)
+
+
+class _TableFile(Struct):
+    records: list[Raw]
+
+
+@lru_cache(maxsize=1)
+def _read(path: Path, version: object, may_leave_out: bool) -> Table:
+    """`version` is there only to key the cache."""
+    file = codec.parse_file(path, read_bytes(path, MAX_TABLE_BYTES), _TableFile, _keep_as_text)
+    table, damaged, first_fault = Table(), 0, ""
+    for number, text in enumerate(file.records, 1):
+        try:
+            with codec.damage_named(f"record {number} of {path}"):
+                table.add(text)
+        except StoreError as error:
+            damaged, first_fault = damaged + 1, first_fault or str(error)
+    if damaged and not table:
+        raise StoreError(first_fault)
+    if damaged and not may_leave_out:
+        raise StoreError(f"{first_fault}; writing the table would lose its damaged records")
+    if damaged:
+        warn(f"{first_fault}; {damaged} of its {len(file.records)} records are left out")
+    return table
+
+
+def _keep_as_text(parsed: dict[str, Any]) -> object:
+    """Have the standard parser leave each record as text, as msgspec does."""
+    is_record = isinstance(problem := parsed.get("problem"), dict) and "kernel" in problem
+    return Raw(json.dumps(parsed).encode()) if is_record else parsed

@@ -1,8 +1,8 @@
 """One problem's search, begun from what the store knows and saved as it goes.
 
-Stored records as what the model learns from.
-
-What a problem's earlier searches mean for the next one.
+`search` joins the descent (`search.descent`) to a kernel's bench and to the problem's record.
+`History` says what the record's earlier searches leave to do. The last part of the file turns
+records into the experience from which the descent's ranker learns.
 """
 
 import math
@@ -18,7 +18,6 @@ import torch
 from msgspec import structs
 
 from autotune.checking.checker import NAN
-from autotune.device.compile import POOL
 from autotune.device.triton_api import also_tritons
 from autotune.errors import DeviceLost, TuningError, warn
 from autotune.search.bench import ROUND_SIZE, Example, Experience, Figures, Outcome
@@ -45,208 +44,57 @@ from autotune.tuning.bench import KernelBench
 from autotune.tuning.builder import ProgramCounter
 from autotune.tuning.call import BoundCall
 
-
-def unspent_budget(bound: BoundCall, record: Record) -> Budget | None:
-    """What a given budget leaves after a record's searches, if there is more to try with it."""
-    if (budget := bound.options.budget) is None or not record.results:
-        return None
-    configs = budget.configs and budget.configs - len(record.measurements)
-    seconds = budget.seconds and budget.seconds - sum(each.seconds for each in record.results)
-    if any(left is not None and left <= 0 for left in (configs, seconds)):
-        return None
-    domain, measured = bound.domain, {canonical(each.config) for each in record.measurements}
-    centre = domain.find(record.results[0].config) or domain.start
-    is_spent = all(point.text in measured for point in domain.allowed(domain.around(centre)))
-    return None if is_spent else Budget(configs, seconds)
-
-
-def lapsed(bound: BoundCall, record: Record) -> list[Measurement]:
-    """The configs that were outvoted by others which this call no longer has."""
-    return [] if bound.options.reference else record.lapsed(bound.find)
-
-
-class History:
-    def __init__(self, bound: BoundCall, record: Record, just_died: Data | None) -> None:
-        """It takes the failures that deserve another try out of the record."""
-        again = [*lapsed(bound, record), *(m for m in record.measurements if m.may_be_chance)]
-        again = [m for m in again if m.config != just_died]
-        record.measurements = [m for m in record.measurements if m not in again]
-        self.retried = {point: m for m in again if (point := bound.find(m.config))}
-        self._bound = bound
-        self._domain = domain = bound.domain
-        self.unspent = unspent_budget(bound, record)
-        self.latest = record.results[0] if record.results else None
-        winners = (r.config for r in record.results[:1] if not record.is_outside(r.config))
-        self.incumbent = next((domain.find(c) for c in winners if not record.is_rejected(c)), None)
-        self.timed = domain.find_all(record.fastest_configs())
-        """The allowed points that have a time, fastest first."""
-        self._results = list(record.results)
-        # Where nothing has ever run, the fault may have been the machine's: try again what is safe.
-        has_run = bool(record.results or record.fastest_configs())
-        self.measured = {
-            canonical(m.config): m for m in record.measurements if has_run or m.status in CRASHES
-        }
-
-    def is_old(self, point: Point) -> bool:
-        """Whether an earlier search has dealt with a point, if only by passing it over."""
-        if point in self.retried:
-            return False
-        past = self.measured.get(point.text)
-        if past is None:
-            passed_over = (self._domain.was_in(result.space, point) for result in self._results)
-            return self.unspent is None and any(passed_over)
-        if past.same_as is not None:
-            return self._domain.find(past.same_as) is not None
-        return past.status != "launch_error"  # That may have been a passing lack of memory.
-
-    def contenders(self) -> list[Point]:
-        """The timed points that the incumbent has not beaten, such as a killed search's."""
-        if self.latest is None or self.incumbent is None:
-            return self.timed
-        won = [result.space for result in self._results if result.config == self.latest.config]
-        return [p for p in self.timed if not any(self._domain.was_in(space, p) for space in won)]
-
-    def is_still_best(self) -> bool:
-        """Whether the latest winner is allowed, and no other allowed point is new to it."""
-        if self.latest is None or self.incumbent is None or self.retried:
-            return False
-        if (baseline := self._bound.baseline) and baseline.data != self.latest.baseline:
-            return False
-        others = self._domain.allowed(self._domain.around(self.incumbent))
-        unchanged = self.incumbent.data == self.latest.config
-        return unchanged and not self.contenders() and all(map(self.is_old, others))
-
-    def rejected(self) -> dict[Point, Outcome]:
-        """The allowed points, or the baseline, that are known to crash, hang or be wrong."""
-        failures = [m for m in self.measured.values() if m.status in (*CRASHES, "wrong")]
-        found = ((self._bound.find(m.config), m) for m in failures)
-        return {
-            point: Outcome(m.status, m.reason)
-            for point, m in found
-            if point is not None and point.data == m.config
-        }
-
-
 RESCALED = 24
 """How many of the fastest configs are judged at another size. Each needs its grid counted."""
 
 
-def experience_of(
-    problem: Problem, sizes: Mapping[str, Any], measurements: Iterable[Measurement] = ()
-) -> Experience:
-    """`sizes` are one call's, as `Result.sizes` holds them."""
-    keyed = {name: sizes.get(name, value) for name, value in problem.key.items()}
-    facts = dict(_flattened(problem.constants | keyed))
-    numbers = {name: value for name, value in facts.items() if is_number(value) and value > 0}
-    labels = {name: canonical(value) for name, value in facts.items() if name not in numbers}
-    labels |= {f"{name}'s layout": layout for name, layout in problem.operands.items()}
-    for name in ("code", "regime", "device", "triton", "timer"):
-        labels[f"the {name}"] = str(getattr(problem, name))
-    examples = [
-        Example(each.config, each.time or math.inf, each.figures)
-        for each in measurements
-        if each.same_as is None and not each.is_outside
-    ]
-    return Experience(numbers, labels, problem.cu_count, sorted(examples, key=lambda e: e.us))
+def search(
+    bound: BoundCall,
+    store: Store,
+    record: Record,
+    retune: bool = False,
+    recompile: bool = False,
+    on_round: Callable[[Round], None] = lambda step: None,
+) -> Result:
+    """Tune a call, and store the result as its record's newest. The caller holds the record's lock.
+
+    Args:
+        retune: Ignore what the record holds, and so try its failures again.
+        recompile: Bypass Triton's cache of binaries.
+    """
+    past = Record(record.problem) if retune else record
+    if (crashed := store.crashed_config(record.problem)) is not None:
+        is_again = any(tried.config == crashed for tried in record.with_status("aborted"))
+        death = Measurement(crashed, "aborted", DIED + TWICE if is_again else DIED)
+        record.add([death])
+        past.add([death])
+        store.save(record)
+        store.clear_crash(record.problem)
+        warn(f"{record.kernel}: skipping {show(crashed)}, during which the last run died")
+    history = History(bound, past, crashed)
+    if history.latest is not None and history.is_still_best():
+        result = structs.replace(history.latest, space=bound.domain.outline())
+    else:
+        result = _Search(bound, store, record, history).run(recompile, on_round)
+    record.adopt(result)
+    store.save(record)
+    return result
 
 
-def stored_experience(summaries: Sequence[Summary], problem: Problem) -> list[Experience]:
-    """Of the first few records that have timings. Those of an empty batch say nothing."""
-    # Another regime's configs lack axes that `problem` has, and mislead the model about them.
-    same_regime = [each for each in summaries if each.problem.regime == problem.regime]
-    records = (record for summary in same_regime or summaries if (record := summary.record()))
-    useful = (
-        record
-        for record in records
-        if any(each.us for each in record.measurements) and not _was_empty(record)
-    )
-    return [
-        experience_of(
-            each.problem, each.results[0].sizes if each.results else {}, each.measurements
-        )
-        for each in islice(useful, NEAREST)
-    ]
-
-
-def rescaled(
-    bound: BoundCall, here: Experience, known: Experience
-) -> list[tuple[Example, Slowdown]]:
-    """The fastest examples that this call allows, with their slowdowns, in their order for it."""
-    timed = (each for each in known.examples if math.isfinite(each.us))
-    found = ((each, bound.domain.find(each.config)) for each in timed)
-    allowed = list(islice(((each, point) for each, point in found if point), RESCALED))
-    examples, counts = [each for each, _ in allowed], ProgramCounter(bound)([p for _, p in allowed])
-    moved = [e._replace(figures=Figures(n)) for e, n in zip(examples, counts, strict=True)]
-    before, after = replace(known, examples=examples), replace(here, examples=moved)
-    pairs = zip(examples, slowdowns(bound.domain.axes, before, after), strict=True)
-    return sorted(pairs, key=lambda pair: pair[0].us * pair[1].likely)
-
-
-def _was_empty(record: Record) -> bool:
-    return any(EMPTY in (result.flaws or {}).values() for result in record.results)
-
-
-def _flattened(facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A tensor in the key gives a size for each of its dimensions."""
-    for name, value in facts.items():
-        if isinstance(value, list):
-            yield from _flattened({f"{name}[{index}]": item for index, item in enumerate(value)})
-        else:
-            yield name, value
-
-
-@dataclass(frozen=True)
-class SearchOptions:
-    """How the caller wants a search run."""
-
-    retune: bool = False
-    recompile: bool = False
-    on_round: Callable[[Round], None] = lambda step: None
-    stale_until: str | None = None
-    """A retune keeps results from after this date. By default it is when the process began."""
-
-
-def forget_inconclusive(record: Record, flaws: Mapping[str, str]) -> None:
-    """Drop what a search on inconclusive data found, other than configs that did fail on it."""
-    kept = CRASHES if NAN in flaws.values() else (*CRASHES, "wrong")
-    record.measurements = [each for each in record.measurements if each.status in kept]
-    record.results = []
-
-
-class Search:
-    def __init__(self, bound: BoundCall, store: Store, record: Record, how: SearchOptions) -> None:
-        """The caller holds the record's lock."""
-        self._bound, self._store, self._record, self._how = bound, store, record, how
+class _Search:
+    def __init__(self, bound: BoundCall, store: Store, record: Record, history: "History") -> None:
+        self._bound, self._store, self._record, self._history = bound, store, record, history
         self._domain, self._options = bound.domain, bound.options
-        past = Record(record.problem) if how.retune else record
-        if (crashed := store.crashed_config(record.problem)) is not None:
-            known = next((m for m in record.measurements if m.config == crashed), None)
-            is_sure = known is not None and known.status == "aborted"
-            for each in (record, past):
-                each.add([Measurement(crashed, "aborted", DIED + TWICE if is_sure else DIED)])
-            store.save(record)
-            store.clear_crash(record.problem)
-            warn(f"{record.kernel}: skipping {show(crashed)}, during which the last run died")
-        self._history = History(bound, past, crashed)
-        self._past = past.measurements
 
-    def run(self) -> None:
-        """Search, and store the result as the newest."""
-        if (latest := self._history.latest) and self._history.is_still_best():
-            self._record.adopt(structs.replace(latest, space=self._domain.outline()))
-        else:
-            self._record.adopt(self._search())
-        self._store.save(self._record)
-
-    def _search(self) -> Result:
+    def run(self, recompile: bool, on_round: Callable[[Round], None]) -> Result:
         began, history, options = time.monotonic(), self._history, self._options
         if self._bound.backend.compiles:
-            POOL.start()
-        bench = KernelBench(self._bound, self._how.recompile, self._launching)
+            self._bound.backend.compile_pool.start()
+        bench = KernelBench(self._bound, recompile, self._launching)
         bench.exclude(history.rejected())  # Else the start would be launched, however old.
 
         def on_sweep(outcomes: Mapping[Point, Outcome]) -> None:
-            self._note(bench, outcomes)
+            self._record_outcomes(bench, outcomes)
             self._store.save(self._record)
 
         is_suspect = any(failure.reason == DIED for failure in history.retried.values())
@@ -269,17 +117,17 @@ class Search:
                     proposed=self._domain.proposed,
                     is_old=history.is_old,
                     on_sweep=on_sweep,
-                    on_round=self._how.on_round,
+                    on_round=on_round,
                 )
             except TuningError as error:
                 named = type(error)(f"{self._record.kernel}: {error}")
                 raise also_tritons(named, bench.errors()) from None
-            outvoted = {p: f for p in voters if (f := bench.failure(p)) and f.status == "wrong"}
-            self._note(bench, outvoted | descent.outcomes)
+            self._record_outcomes(bench, _wrong_among(bench, voters) | descent.outcomes)
             return self._result(bench, descent, began)
 
     @contextmanager
     def _launching(self, point: Point) -> Iterator[None]:
+        """Surround a config's first launch, so that the next search knows if it was fatal."""
         try:
             with self._store.launching(self._record.problem, point.data):
                 yield
@@ -289,12 +137,12 @@ class Search:
             raise
 
     def _voters(self) -> list[Point]:
-        """Configs that were timed before vote on the new ones. A list votes before any timing."""
+        """Return the configs to check before any timing: earlier ones, and all of a list."""
         history, domain = self._history, self._domain
         earlier = [*filter(None, [history.incumbent]), *history.timed]
         if not self._options.tries_all:
             return earlier[:ROUND_SIZE]
-        return [*earlier, *(p for p in domain.allowed(domain.points()) if not history.is_old(p))]
+        return [*earlier, *history.new_among(domain.allowed(domain.points()))]
 
     def _budget(self) -> Budget:
         default = self._bound.backend.default_configs if self._options.space else None
@@ -316,30 +164,30 @@ class Search:
         return self._record.result_for(self._domain.outline(), self._bound.baseline_data)
 
     @cached_property
-    def _others(self) -> list[Summary]:
-        """With `retune`, this problem's earlier winner is the first of them."""
+    def _nearest(self) -> list[Summary]:
+        """The kernel's records, the most similar first. In a retune, that is this problem's own."""
         return self._store.nearest(self._record.problem)
 
     def _ranker(self, bench: KernelBench) -> Ranker:
         problem = self._record.problem
-        own = experience_of(problem, self._bound.sizes, self._past)
-        others = stored_experience([s for s in self._others if s.problem != problem], problem)
-        return Ranker(self._domain, own, others, bench.count_programs)
+        own = experience_of(problem, self._bound.sizes, self._history.measurements)
+        others = [summary for summary in self._nearest if summary.problem != problem]
+        return Ranker(self._domain, own, stored_experience(others, problem), bench.count_programs)
 
     def _warm_starts(self) -> list[Point]:
-        """The baseline's neighbourhood is searched too, if the space holds a point like it."""
-        baseline = self._domain.find_all(filter(None, [self._bound.baseline_data]))
-        baseline = [point for point in baseline if not self._history.is_old(point)]
-        baseline += self._history.retried
-        if self._history.timed:
-            return [*baseline, *self._history.contenders()[:WARM_STARTS]]
+        """Return the points that are tried first, beside the start."""
+        domain, history = self._domain, self._history
+        # The baseline's neighbourhood is searched too, if the space holds a point like it.
+        like_baseline = domain.find_all(filter(None, [self._bound.baseline_data]))
+        first = [*history.new_among(like_baseline), *history.retried]
+        if history.timed:
+            return [*first, *history.contenders()[:WARM_STARTS]]
         if self._options.tries_all:
             return []
-        winners = self._domain.find_all(winners_of(self._others))[:WARM_STARTS]
-        starts = [point for point in self._domain.starts if not self._history.is_old(point)]
-        return [*baseline, *winners, *starts]
+        winners = domain.find_all(winners_of(self._nearest))[:WARM_STARTS]
+        return [*first, *winners, *history.new_among(domain.starts)]
 
-    def _note(self, bench: KernelBench, outcomes: Mapping[Point, Outcome]) -> None:
+    def _record_outcomes(self, bench: KernelBench, outcomes: Mapping[Point, Outcome]) -> None:
         def measurement(point: Point) -> Measurement:
             outcome = bench.failure(point) or outcomes[point]
             found = Measurement(
@@ -354,22 +202,19 @@ class Search:
             is_again = found.may_be_chance and point in self._history.retried
             return structs.replace(found, reason=found.reason + TWICE) if is_again else found
 
-        # Later votes may have cleared a config that was never timed.
-        cleared = [p.data for p in outcomes if not outcomes[p].ok and not bench.failure(p)]
-        self._record.add(map(measurement, outcomes))
-        self._record.measurements = [
-            m for m in self._record.measurements if m.config not in cleared
-        ]
+        record = self._record
+        record.add(map(measurement, outcomes))
+        # Later votes may have cleared a config that was outvoted, and so was never timed.
+        failed = (point for point, outcome in outcomes.items() if not outcome.ok)
+        cleared = [point.data for point in failed if not bench.failure(point)]
+        record.measurements = [kept for kept in record.measurements if kept.config not in cleared]
 
     def _result(self, bench: KernelBench, descent: Descent, began: float) -> Result:
         best, builds = descent.best, bench.builder.builds
-        failures = {point: bench.failure(point) for point in descent.outcomes}
-        wrong = [(p, f.reason) for p, f in failures.items() if f and f.status == "wrong"]
         notes = bench.trials.doubts(best)
-        if wrong:
-            notes.append(
-                f"{len(wrong)} wrong config(s) rejected; with {wrong[0][0]}, {wrong[0][1]}"
-            )
+        if wrong := _wrong_among(bench, descent.outcomes):
+            point, outcome = next(iter(wrong.items()))
+            notes.append(f"{len(wrong)} wrong config(s) rejected; with {point}, {outcome.reason}")
         baseline, earlier = self._bound.baseline, self._continued
         failure = bench.failure(baseline) if baseline else None
         if has_failed := failure is not None and failure.same_as is None:
@@ -390,7 +235,7 @@ class Search:
             flaws=bench.trials.flaws(builds[best]),
             seconds=round(time.monotonic() - began + (earlier.seconds if earlier else 0), 2),
             date=now(),
-            notes=[*map(self._bound.call.redacted, notes)],
+            notes=[self._bound.call.redacted(note) for note in notes],
             inert_knobs=bench.builder.inert_knobs(),
             trajectory=[*(earlier.trajectory if earlier else ()), *descent.rounds],
             space=self._domain.outline(),
@@ -399,5 +244,195 @@ class Search:
             software={name: str(version) for name, version in versions.items() if version},
             baseline=self._bound.baseline_data,
             against="baseline" if baseline and not has_failed else "start",
-            checked=[*builds[best].trace.digests(self._bound, best)],
+            checked=list(builds[best].trace.digests(self._bound, best)),
         )
+
+
+def _wrong_among(bench: KernelBench, points: Iterable[Point]) -> dict[Point, Outcome]:
+    return {
+        point: failure
+        for point in points
+        if (failure := bench.failure(point)) and failure.status == "wrong"
+    }
+
+
+class History:
+    """What a record's earlier searches mean for the next one."""
+
+    def __init__(self, bound: BoundCall, record: Record, just_died: Data | None) -> None:
+        """The failures that deserve another try are taken out of the record."""
+        self._bound, self._domain = bound, bound.domain
+        by_chance = [tried for tried in record.measurements if tried.may_be_chance]
+        again = [tried for tried in lapsed(bound, record) + by_chance if tried.config != just_died]
+        self.retried = {point: tried for tried in again if (point := bound.find(tried.config))}
+        record.measurements = [tried for tried in record.measurements if tried not in again]
+        self.measurements = record.measurements
+        self.unspent = unspent_budget(bound, record)
+        self._results = list(record.results)
+        self.latest = latest = record.results[0] if record.results else None
+        self.incumbent = None
+        if latest and not (record.is_outside(latest.config) or record.is_rejected(latest.config)):
+            self.incumbent = bound.domain.find(latest.config)
+        self.timed = bound.domain.find_all(record.fastest_configs())
+        """The allowed points that have a time, fastest first."""
+        # Where nothing has ever run, the fault may have been the machine's: try again what is safe.
+        has_run = record.results or record.fastest_configs()
+        settled = record.measurements if has_run else record.with_status(*CRASHES)
+        self.measured = {canonical(tried.config): tried for tried in settled}
+
+    def is_old(self, point: Point) -> bool:
+        """Whether an earlier search has dealt with a point, if only by passing it over."""
+        if point in self.retried:
+            return False
+        past = self.measured.get(point.text)
+        if past is None:
+            return self.unspent is None and self._was_open_to(self._results, point)
+        if past.same_as is not None:
+            return self._domain.find(past.same_as) is not None
+        return past.status != "launch_error"  # That may have been a passing lack of memory.
+
+    def new_among(self, points: Iterable[Point]) -> list[Point]:
+        return [point for point in points if not self.is_old(point)]
+
+    def contenders(self) -> list[Point]:
+        """Return the timed points that the incumbent has not beaten, such as a killed search's."""
+        if self.latest is None or self.incumbent is None:
+            return self.timed
+        won = [result for result in self._results if result.config == self.latest.config]
+        return [point for point in self.timed if not self._was_open_to(won, point)]
+
+    def _was_open_to(self, results: Iterable[Result], point: Point) -> bool:
+        return any(self._domain.was_in(result.space, point) for result in results)
+
+    def is_still_best(self) -> bool:
+        """Whether the latest winner is allowed, and no other allowed point is new to it."""
+        if self.latest is None or self.incumbent is None or self.retried:
+            return False
+        if (baseline := self._bound.baseline) and baseline.data != self.latest.baseline:
+            return False
+        others = self._domain.allowed(self._domain.around(self.incumbent))
+        unchanged = self.incumbent.data == self.latest.config
+        return unchanged and not self.contenders() and all(map(self.is_old, others))
+
+    def rejected(self) -> dict[Point, Outcome]:
+        """Return the allowed points, or the baseline, that are known to crash, hang or be wrong."""
+        return {
+            point: Outcome(tried.status, tried.reason)
+            for tried in self.measured.values()
+            if tried.status in ("wrong", *CRASHES)
+            and (point := self._bound.find(tried.config)) is not None
+            and point.data == tried.config
+        }
+
+
+def unspent_budget(bound: BoundCall, record: Record) -> Budget | None:
+    """Return what the user's budget leaves after a record's searches, if there is more to try."""
+    if (budget := bound.options.budget) is None or not record.results:
+        return None
+    configs = budget.configs and budget.configs - len(record.measurements)
+    seconds = budget.seconds and budget.seconds - sum(result.seconds for result in record.results)
+    if any(left is not None and left <= 0 for left in (configs, seconds)):
+        return None
+    domain, measured = bound.domain, {canonical(tried.config) for tried in record.measurements}
+    centre = domain.find(record.results[0].config) or domain.start
+    is_spent = all(point.text in measured for point in domain.allowed(domain.around(centre)))
+    return None if is_spent else Budget(configs, seconds)
+
+
+def lapsed(bound: BoundCall, record: Record) -> list[Measurement]:
+    """Return the configs that were outvoted by others which this call no longer has."""
+    return [] if bound.options.reference else record.lapsed(bound.find)
+
+
+def forget_inconclusive(record: Record, flaws: Mapping[str, str]) -> None:
+    """Drop what a search on inconclusive data found, other than configs that did fail on it."""
+    kept = CRASHES if NAN in flaws.values() else (*CRASHES, "wrong")
+    record.measurements = record.with_status(*kept)
+    record.results = []
+
+
+def experience_of(
+    problem: Problem, sizes: Mapping[str, Any], measurements: Iterable[Measurement] = ()
+) -> Experience:
+    """Describe one call of a problem to the ranker. `sizes` are as `Result.sizes` holds them."""
+    keyed = {name: sizes.get(name, value) for name, value in problem.key.items()}
+    facts = dict(flattened(problem.constants | keyed))
+    numbers = {name: value for name, value in facts.items() if is_number(value) and value > 0}
+    labels = {name: canonical(value) for name, value in facts.items() if name not in numbers}
+    labels |= {f"{name}'s layout": layout for name, layout in problem.operands.items()}
+    for name in ("code", "regime", "device", "triton", "timer"):
+        labels[f"the {name}"] = str(getattr(problem, name))
+    examples = [
+        Example(tried.config, tried.time or math.inf, tried.figures)
+        for tried in measurements
+        if tried.same_as is None and not tried.is_outside
+    ]
+    examples.sort(key=lambda example: example.us)
+    return Experience(numbers, labels, problem.cu_count, examples)
+
+
+def stored_experience(summaries: Sequence[Summary], problem: Problem) -> list[Experience]:
+    """Return the experience of the first few records that have useful timings."""
+    # Another regime's configs lack axes that `problem` has, and mislead the ranker about them.
+    same_regime = [summary for summary in summaries if summary.problem.regime == problem.regime]
+    records = (record for summary in same_regime or summaries if (record := summary.record()))
+    found = []
+    for record in islice(filter(_has_useful_timings, records), NEAREST):
+        sizes = record.results[0].sizes if record.results else {}
+        found.append(experience_of(record.problem, sizes, record.measurements))
+    return found
+
+
+def _has_useful_timings(record: Record) -> bool:
+    was_empty = any(EMPTY in (result.flaws or {}).values() for result in record.results)
+    return not was_empty and any(tried.us for tried in record.measurements)
+
+
+def rescaled(
+    bound: BoundCall, here: Experience, known: Experience
+) -> list[tuple[Example, Slowdown]]:
+    """Return the fastest known examples with their slowdowns at this call's size, best first."""
+    timed = (example for example in known.examples if math.isfinite(example.us))
+    found = ((example, point) for example in timed if (point := bound.domain.find(example.config)))
+    allowed = list(islice(found, RESCALED))
+    examples = [example for example, _ in allowed]
+    counts = ProgramCounter(bound)([point for _, point in allowed])
+    moved = [
+        example._replace(figures=Figures(programs))
+        for example, programs in zip(examples, counts, strict=True)
+    ]
+    before, after = replace(known, examples=examples), replace(here, examples=moved)
+    pairs = zip(examples, slowdowns(bound.domain.axes, before, after), strict=True)
+    return sorted(pairs, key=lambda pair: pair[0].us * pair[1].likely)
+
+
+def flattened(facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each value by name. A tensor's shape gives a value for each of its dimensions."""
+    for name, value in facts.items():
+        if isinstance(value, list):
+            yield from flattened({f"{name}[{index}]": item for index, item in enumerate(value)})
+        else:
+            yield name, value
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """The old interface."""
+
+    retune: bool = False
+    recompile: bool = False
+    on_round: Callable[[Round], None] = lambda step: None
+
+
+@dataclass
+class Search:
+    """The old interface."""
+
+    bound: BoundCall
+    store: Store
+    record: Record
+    how: SearchOptions
+
+    def run(self) -> None:
+        how = self.how
+        search(self.bound, self.store, self.record, how.retune, how.recompile, how.on_round)

@@ -1,6 +1,5 @@
-"""What AMD's times depend on besides the kernel: the flush, the compiler's switches, the part."""
+"""What AMD's times depend on besides the kernel: the timer, the compiler's switches, the part."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -9,8 +8,6 @@ import triton
 from msgspec import structs
 
 from autotune import AutotuneWarning, autotune
-from autotune.cli.doctor import check_flush
-from autotune.device import flush
 from autotune.device.backend import CompileOnly
 from autotune.device.timing import CustomTimer, EventTimer
 from autotune.kernels.gemm import gemm
@@ -24,23 +21,6 @@ from tests.support import stored
 from tests.toys import blocks, double, over
 
 pytestmark = pytest.mark.compiles
-
-
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-def test_the_flush_makes_plain_loads(arch):
-    with CompileOnly(target_named(arch)).selected():
-        zeros = flush.new_zeros(2**29, "meta")
-        code = flush.read_zeros.warmup(zeros, flush.BLOCK, grid=(1,)).asm["amdgcn"]
-    loads = re.findall(r"(?m)^\s*(?:buffer|global)_load_dwordx4.*", code)
-    assert len(loads) == flush.BLOCK // (4 * 4 * 64)
-    assert not re.search(r"\b(nt|sc0|sc1|glc|slc)\b", " ".join(loads))
-
-
-@pytest.mark.parametrize(
-    ("times", "status"), [((10, 19, 20), "ok"), ((10, 11, 20), "problem"), ((10, 10, 10), "note")]
-)
-def test_the_doctor_judges_a_flush_by_an_uncached_read(times, status):
-    assert check_flush(*times).status == status
 
 
 def problem():

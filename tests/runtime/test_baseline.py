@@ -6,7 +6,7 @@ import triton
 from autotune import AutotuneWarning, Space, autotune
 from autotune.errors import InputError
 from autotune.inputs.reading import read_baseline
-from autotune.tuning.options import as_function
+from autotune.tuning.tunable import Options
 from tests.support import Clock, stored, write
 from tests.toys import double, run_double
 
@@ -102,7 +102,7 @@ def test_a_bad_baseline_is_refused_at_decoration(baseline, message):
     ],
 )
 def test_a_table_is_read_as_its_owner_reads_it(names, expected):
-    look_up = as_function({name: name for name in names}, ["M"])
+    look_up = Options(baseline={name: name for name in names}, key=["M"]).baseline_function
     assert [look_up(M=size) for size in (16, 40, 500, 9000)] == expected
 
 

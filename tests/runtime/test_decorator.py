@@ -222,7 +222,7 @@ def test_a_size_that_varies_widely_outside_the_key_is_named_once():
 
 @launches
 def test_a_key_that_keeps_retuning_is_named(monkeypatch):
-    monkeypatch.setattr("autotune.runtime.resolve.MANY_VALUES", 2)
+    monkeypatch.setattr("autotune.runtime.dispatch.MANY_VALUES", 2)
     kernel = autotune(blocks(16, 32), ["n"], **Clock().options)(double)
     with pytest.warns(AutotuneWarning, match="more than 2 values of n"):
         for n in (3, 4, 5):

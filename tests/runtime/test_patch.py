@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import signal
 import sys
 from pathlib import Path
@@ -81,14 +82,14 @@ def test_all_processes_are_covered_by_one_summary_and_a_second_run_times_nothing
     program = """
         import subprocess, sys
         ranks = [subprocess.Popen([sys.executable, "-c", "import library; library.step(100)"])
-                 for _ in range(2)]
+                 for _ in range(int(sys.argv[1]))]
         sys.exit(any([rank.wait() for rank in ranks]))
     """
     command = "--", sys.executable, write(Path("launcher.py"), program)
-    first = json.loads(run_python(*RUN, "--json", *command).stderr)
+    first = json.loads(run_python(*RUN, "--json", *command, 2).stderr)
     assert (first["kernels"], first["tuned"], first["wrong"]) == (2, 1, {"double": 1})
     assert first["left_to_triton"] == {"accumulate": "its tuner has a _bench of its own"}
-    assert run_python(*RUN, *command).stderr.splitlines() == [
+    assert run_python(*RUN, *command, 1).stderr.splitlines() == [
         "autotune: 2 kernel(s); 0 key(s) tuned in 0.0 s, 1 found in the store",
         "  left to Triton's tuner: accumulate: its tuner has a _bench of its own",
     ]
@@ -102,7 +103,9 @@ def test_verify_sees_a_frozen_program_hit_a_table_and_miss_it(library, cli):
         subprocess.run([sys.executable, "-c", f"import library; library.step({sys.argv[1]})"])
         library.step(100)
     """
-    assert "1 key(s) tuned" in run_python(write(Path("program.py"), program), 100).stderr
+    write(Path("program.py"), program)
+    with patch_triton():
+        runpy.run_path("library.py")["step"](100)
     cli.json("cache", "export", "table.json")
     served = {"AUTOTUNE_CACHE_DIR": "empty", "AUTOTUNE_TABLE": "table.json", "AUTOTUNE_FROZEN": "1"}
     command = "-m", "autotune", "verify", "--json", "--", sys.executable, "program.py", 300

@@ -1,15 +1,19 @@
 """Predictions and buckets on gfx942's 304 CUs, for a kernel that takes as long as its waves."""
 
+import traceback
+
 import pytest
 import torch
 import triton
 
 from autotune import AutotuneWarning, Space, autotune
-from autotune.runtime.lookup import MOST_PARTS
+from autotune.runtime.lookup import MOST_PARTS, Memory, Miss, Policy, look_up
 from autotune.space.keys import bucket_function, sizes_across
+from autotune.store.store import Store
 from autotune.targets import target_named
+from autotune.tuning.call import bind
 from tests.stand_ins.backends import StandInGpu
-from tests.support import Clock, stored, write
+from tests.support import Clock, stored, write, write_table
 from tests.toys import double, over
 
 pytestmark = pytest.mark.compiles
@@ -85,13 +89,27 @@ def test_a_bucket_is_split_where_one_config_cannot_serve_it():
 
 
 @pytest.mark.filterwarnings("ignore:.*has no stored winner")
-def test_a_prediction_is_what_a_frozen_call_launches_in_a_split_bucket(monkeypatch):
+def test_a_prediction_a_frozen_call_and_a_tables_lookup_give_one_answer(gpu, monkeypatch, tmp_path):
     full, kernel = 256 * CUS, tuned(waves(), buckets={"n": "pow2"})
-    assert launch(kernel, full) != launch(kernel, full + 16)
+    assert launch(kernel, full) != launch(kernel, full + 16)  # The bucket is split.
+    write_table(tmp_path / "table.json", stored())
     monkeypatch.setenv("AUTOTUNE_FROZEN", "1")
     later = tuned(Clock(None), buckets={"n": "pow2"})
     for n in (full, full + 16, 2**17, 2**16 + 16, 2**12):
-        assert predict(later, n).kwargs["BLOCK"] == launch(later, n)
+        predicted = predict(later, n)
+        assert predicted.kwargs["BLOCK"] == launch(later, n)
+        call = later.tunable.call((torch.ones(n), torch.ones(n), n), {}, over(n))
+        table = Store.of_table(tmp_path / "table.json")
+        found = look_up(bind(later.tunable, call, gpu), table, Policy("frozen"), Memory())
+        assert isinstance(found, Miss) == (predicted.lookup != "hit") == (n == 2**12)
+        assert isinstance(found, Miss) or found.point["BLOCK"] == predicted.kwargs["BLOCK"]
+
+
+def test_a_miss_reaches_the_search_within_three_calls_of_the_dispatch():
+    stacks = []
+    launch(tuned(Clock(lambda _: stacks.append(traceback.extract_stack()) or 1.0)), 4096)
+    names = [frame.name for frame in stacks[0]]
+    assert names.index("search", names.index("dispatch")) - names.index("dispatch") <= 3
 
 
 def test_however_sizes_vary_a_bucket_is_tuned_a_few_times():

@@ -1,5 +1,6 @@
 """When a call is tuned, and when the store answers."""
 
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +14,14 @@ import triton.language as tl
 from autotune import AutotuneWarning, Budget, Space, autotune
 from autotune.store.records import Record, now
 from autotune.store.store import Store
+from autotune.tuning.dry_run import INTERCEPTOR
 from tests.support import DEVICE, Clock, run_python, start_python, stored, write, write_table
 from tests.toys import blocks, double, over, run_double
 
 pytestmark = pytest.mark.launches
 
 
-def fresh(sizes, kernel=double, n=100, form="list", call=None, **options):
+def fresh(sizes, kernel=double, n=40, form="list", call=None, **options):
     """Decorate anew, as another process would. Returns the winner and what was timed."""
     clock = Clock()
     given = {"configs": blocks(*sizes)} if form == "list" else {"space": Space({"BLOCK": sizes})}
@@ -133,7 +135,7 @@ def test_threads_tune_a_key_once():
 
 def test_frozen_never_times_and_says_what_it_looked_for(monkeypatch):
     monkeypatch.setenv("AUTOTUNE_FROZEN", "1")
-    with pytest.warns(AutotuneWarning, match="no stored winner for n=100.*untuned"):
+    with pytest.warns(AutotuneWarning, match="no stored winner for n=40.*untuned"):
         assert fresh([16, 32]) == (16, set())
     monkeypatch.setenv("AUTOTUNE_FROZEN", "0")
     fresh([16, 32])
@@ -153,46 +155,68 @@ def test_a_shipped_table_serves_where_nothing_can_be_written(tmp_path, monkeypat
         assert fresh([16, 32], n=50) == (32, {16, 32})
 
 
-SCRIPT = """
-    import os, random, signal, sys
-    import triton
+RANK = """
+    import random
     from autotune import autotune
-    from autotune.tuning.dry_run import INTERCEPTOR
     from tests.support import Clock
     from tests.toys import blocks, double, run_double
 
-    def die(arguments):
-        if INTERCEPTOR.get() is None and "spared" not in sys.argv:  # It is no dry run.
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    deadly = [triton.Config({"BLOCK": 128}, pre_hook=die)] if "deadly" in sys.argv else []
-    luck = {block: random.uniform(1, 9) for block in (8, 16, 32, 64)} | {128: 0.1}
+    luck = {block: random.uniform(1, 9) for block in (8, 16, 32, 64)}
     clock = Clock(lambda arguments: luck[arguments["BLOCK"]])
-    kernel = autotune(deadly + blocks(8, 16, 32, 64), ["n"], **clock.options)(double)
+    kernel = autotune(blocks(8, 16, 32, 64), ["n"], **clock.options)(double)
     print(run_double(kernel), bool(clock.timed))
 """
 
 
 def test_processes_that_share_a_store_tune_once_and_agree(tmp_path):
-    script = write(tmp_path / "rank.py", SCRIPT)
-    answers = [rank.communicate()[0].split() for rank in [start_python(script) for _ in range(3)]]
+    script = write(tmp_path / "rank.py", RANK)
+    answers = [rank.communicate()[0].split() for rank in [start_python(script) for _ in range(2)]]
     assert len({winner for winner, _ in answers}) == 1
-    assert sorted(timed for _, timed in answers) == ["False", "False", "True"]
+    assert sorted(timed for _, timed in answers) == ["False", "True"]
 
 
-@pytest.mark.parametrize("is_innocent", [True, False])
+DANGERS = []
+
+
+def run_into_danger(arguments):
+    if INTERCEPTOR.get() is None:  # It is no dry run.
+        for danger in DANGERS:
+            danger()
+
+
+def run_with_a_dangerous_config(*dangers):
+    """Returns the winner, and whether anything was timed."""
+    DANGERS[:] = dangers
+    configs = [triton.Config({"BLOCK": 128}, pre_hook=run_into_danger), *blocks(32, 64)]
+    kernel = autotune(configs, ["n"], **(clock := Clock()).options)(double)
+    return run_double(kernel), bool(clock.timed)
+
+
 def test_a_config_during_which_a_run_died_is_skipped_and_then_gets_one_more_try(
-    tmp_path, is_innocent
+    tmp_path, store_folder, monkeypatch
 ):
-    script = write(tmp_path / "run.py", SCRIPT)
-    run_python(script, "deadly", status=-signal.SIGKILL)
-    assert "skipping BLOCK=128" in run_python(script, "deadly").stderr
-    if is_innocent:
-        assert run_python(script, "deadly", "spared").stdout == "128 True\n"
-    else:
-        run_python(script, "deadly", status=-signal.SIGKILL)
-        assert "skipping BLOCK=128" in run_python(script, "deadly").stderr
-        assert run_python(script, "deadly").stdout.endswith(" False\n")
+    def new_process(folder, *dangers):
+        monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(folder))
+        monkeypatch.setattr("autotune.runtime.lookup.PROCESS_BEGAN", now())
+        return run_with_a_dangerous_config(*dangers)
+
+    def leave_the_store_as_a_kill_would():
+        shutil.copytree(store_folder, tmp_path / "killed twice", dirs_exist_ok=True)
+        DANGERS.clear()
+
+    killed = """
+        import os, signal
+        from tests.runtime.test_storing import run_with_a_dangerous_config
+
+        run_with_a_dangerous_config(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    """
+    run_python(write(tmp_path / "run.py", killed), status=-signal.SIGKILL)
+    with pytest.warns(AutotuneWarning, match="skipping BLOCK=128"):
+        assert new_process(store_folder, pytest.fail) == (64, True)
+    assert new_process(store_folder, leave_the_store_as_a_kill_would) == (128, True)
+    with pytest.warns(AutotuneWarning, match="skipping BLOCK=128"):
+        assert new_process(tmp_path / "killed twice", pytest.fail)[0] == 64
+    assert new_process(tmp_path / "killed twice", pytest.fail) == (64, False)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_an_inconclusive_winner_is_checked_on_the_next_call_that_can(
 
 def test_an_input_that_stays_zero_is_looked_at_ever_more_seldom(monkeypatch):
     looks = []
-    monkeypatch.setattr(checks, "EVERY_CALL_UNTIL", 4)
+    monkeypatch.setattr("autotune.runtime.dispatch.EVERY_CALL_UNTIL", 4)
     monkeypatch.setattr(checks, "flaw_of", lambda tensor: looks.append(1) or "is all zeros")
 
     @autotune(blocks(16, 32), **Clock().options)

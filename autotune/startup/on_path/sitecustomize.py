@@ -2,7 +2,7 @@
 
 That Python may be of any version, so this file keeps to syntax that all of them read. It may lack
 our dependencies or have an `autotune` module of its own, so this file never imports our package.
-It loads a few modules by their paths, and those need only the standard library.
+It loads `runtime/patch.py` by its path, and that file needs only the standard library.
 """
 
 import os
@@ -10,28 +10,39 @@ import sys
 
 _HERE = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
-_CAN_PATCH = sys.version_info >= (3, 10)
+_OPENED_LOG = os.environ.get("AUTOTUNE_OPENED_LOG", "")
+_TOO_OLD = "autotune: left to Triton's tuner: this Python is older than 3.10\n"
 
-_wanted = []
-if os.environ.get("AUTOTUNE_OPENED_LOG") and hasattr(sys, "addaudithook"):
-    _wanted += ["startup.opened_files"]
-if os.environ.get("AUTOTUNE_PATCH") and _CAN_PATCH:
-    _wanted += ["runtime.summary", "runtime.patch"]
+
+def _note_opened(event, arguments):  # type: ignore[no-untyped-def]
+    """Tell `autotune verify` of each server's tuned file that this process opens."""
+    name = str(arguments[0]) if event == "open" else ""
+    if "N=" in name and name.endswith(".json"):
+        try:
+            log = os.open(_OPENED_LOG, os.O_WRONLY | os.O_APPEND)
+        except OSError:  # The log is gone if this process has outlived `verify`.
+            return
+        os.write(log, os.fsencode(os.path.abspath(name)) + b"\0")
+        os.close(log)
+
+
+if _OPENED_LOG and hasattr(sys, "addaudithook"):
+    sys.addaudithook(_note_opened)
+
+_can_patch = sys.version_info >= (3, 10)
+if os.environ.get("AUTOTUNE_PATCH") and _can_patch:
+    from importlib.util import module_from_spec, spec_from_file_location
+
+    _path = os.path.join(_PACKAGE, "runtime", "patch.py")
+    _spec = spec_from_file_location("autotune.runtime.patch", _path)
+    assert _spec and _spec.loader
+    _patch = sys.modules.setdefault(_spec.name, module_from_spec(_spec))
+    _spec.loader.exec_module(_patch)
+    _patch.patch_when_imported()
 elif os.environ.get("AUTOTUNE_PATCH"):
     import atexit
 
-    _TOO_OLD = "autotune: left to Triton's tuner: this Python is older than 3.10\n"
     atexit.register(lambda: "triton" in sys.modules and sys.stderr.write(_TOO_OLD))
-
-for _name in _wanted:
-    from importlib.util import module_from_spec, spec_from_file_location
-
-    _path = os.path.join(_PACKAGE, *_name.split(".")) + ".py"
-    _spec = spec_from_file_location("autotune." + _name, _path)
-    assert _spec and _spec.loader
-    _spec.loader.exec_module(sys.modules.setdefault(_spec.name, module_from_spec(_spec)))
-if "runtime.patch" in _wanted:
-    sys.modules["autotune.runtime.patch"].patch_when_imported()
 
 # The user's own `sitecustomize`, which this one hides, runs next.
 sys.path[:] = [folder for folder in sys.path if folder != _HERE]
