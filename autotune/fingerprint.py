@@ -1,6 +1,11 @@
-"""A digest of a function's code and of what it calls, blind to comments and line numbers.
+"""Digests of a function's code and of all that it calls, blind to comments and line numbers.
 
-What a container holds, and what some code can read from an object.
+A stored result names its kernel by such a digest, so editing the kernel, or a helper or constant
+that it uses, makes it be tuned again. Libraries are settled by their versions and are not read.
+Users' stores hold these digests, so the texts that `_CodeReader` yields must never change.
+
+Reading the code also shows which names it uses. `members` then tells what that code could read
+from an object, which is how tensors are found inside arguments.
 """
 
 import ast
@@ -35,82 +40,17 @@ _LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "triton", "autotune"}
 _TORCH_MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
 
 
-def is_library(module: str | None) -> bool:
-    """Whether a module's code is settled by a version number rather than edited by the user."""
-    name = module or ""
-    return name.partition(".")[0] in _LIBRARIES and not name.startswith("autotune.kernels")
-
-
-def names_in(code: CodeType) -> set[str]:
-    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return {*code.co_names, *code.co_freevars}.union(*inner)
-
-
-def names_used(code: CodeType) -> set[str]:
-    """Also those that it may pass to `getattr`."""
-    texts = {each for each in code.co_consts if isinstance(each, str)}
-    return names_in(code) | (texts if "getattr" in code.co_names else set())
-
-
-def members(value: Any, names: Names) -> dict[Any, Any]:
-    """By key, position or attribute name. No property or method is run."""
-    if isinstance(value, dict):
-        return dict(value)
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
-    if isinstance(value, set | frozenset):
-        return dict(enumerate(sorted(value, key=repr)))
-    if isinstance(value, CellType):  # A variable that a function has captured.
-        return {"cell_contents": value.cell_contents} if value != CellType() else {}
-    if not names or isinstance(value, ModuleType | FunctionType):
-        return {}
-    is_class = isinstance(value, type)
-    own = {} if is_class else getattr(value, "__dict__", {})
-    is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
-    if is_record and not names.isdisjoint(EVERY_FIELD):
-        names = names.union(own, getattr(value, "__slots__", ()))
-    owner: type = value if is_class else type(value)
-    names, of_class, _ = _class_members(owner, names)
-    found = {name: getattr(value, name, None) for name in of_class}
-    for fields in (own, *(own[name] for name in _TORCH_MODULE_FIELDS if name in own)):
-        found |= {name: member for name, member in fields.items() if name in names}
-    return found
-
-
-def methods(owner: type, names: Names) -> dict[str, FunctionType]:
-    """The named methods and properties of a user's class, and those that they name in turn."""
-    return _class_members(owner, names)[2]
-
-
-@functools.lru_cache(maxsize=1024)
-def _class_members(
-    owner: type, names: Names
-) -> tuple[Names, Collection[str], dict[str, FunctionType]]:
-    """The names with those that its methods use, its slots and constants, and its methods."""
-    data: list[str] = []
-    functions: dict[str, FunctionType] = {}
-    for name in sorted(names):
-        member = inspect.getattr_static(owner, name, None)
-        wrapped = (getattr(member, field, None) for field in ("fget", "__func__", "func"))
-        if isinstance(function := next(filter(None, wrapped), member), FunctionType):
-            functions |= {} if is_library(function.__module__) else {name: function}
-        elif isinstance(member, MemberDescriptorType) or not hasattr(type(member), "__get__"):
-            data += [name] * (member is not None and not name.startswith("__"))
-    more = names.union(*(names_used(function.__code__) for function in functions.values()))
-    return (names, data, functions) if more == names else _class_members(owner, more)
-
-
 def digest(data: Any) -> str:
-    """A short, stable name for JSON data."""
+    """Return a short, stable name for JSON data."""
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def fingerprint(value: Any) -> str:
-    """The digest of a function, a jit function or any wrapper that holds one as `.fn`."""
-    return digest(list(_Reader().parts(value)))
+    """Return the digest of a function, a jit function or any wrapper that holds one as `.fn`."""
+    return digest(list(_CodeReader().parts(value)))
 
 
-class Code(NamedTuple):
+class CodeSummary(NamedTuple):
     digest: str
     names: Names
     """Every name that the code uses."""
@@ -120,50 +60,37 @@ class Code(NamedTuple):
     """The functions under `lru_cache` that it reaches."""
 
 
-def deep_fingerprint(value: Any) -> Code:
-    """The same, with the code that it reaches through containers and objects, if there is any.
+def deep_fingerprint(value: Any) -> CodeSummary:
+    """Like `fingerprint`, but also read any code that is reached through containers and objects.
 
-    A container may gain code as a program runs, so ask once.
+    A container may gain code as a program runs, so call this only once for a value.
     """
-    reader = _Reader()
+    reader = _CodeReader()
     parts = [*reader.parts(value), *reader.held_code()]
-    return Code(digest(parts), frozenset(reader.names), frozenset(reader.words), reader.caches)
+    names, words = frozenset(reader.names), frozenset(reader.words)
+    return CodeSummary(digest(parts), names, words, reader.caches)
 
 
 def words_in(value: Any) -> set[str]:
-    """The words in the code that a value reaches, and in the constants that this code uses."""
-    reader = _Reader()
+    """Return the words in the code that a value reaches, and in that code's constants."""
+    reader = _CodeReader()
     return {*re.findall(r"\w+", " ".join([*reader.parts(value), *reader.held_code()]))}
 
 
 def own_fingerprint(function: Any) -> str:
-    """Of a function's own code, whatever the variables that it has captured hold."""
+    """Return a digest of a function's own bytecode, whatever its captured variables hold."""
     code = getattr(function, "__code__", None)
     return digest(code and [*_bytecode(code)])
 
 
-def scope_of(function: FunctionType) -> dict[str, Any]:
-    """The globals and captured variables that a function can see."""
-    scope = dict(function.__globals__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Not assigned yet.
-            scope[name] = cell.cell_contents
-    return scope
+def is_library(module: str | None) -> bool:
+    """Return whether a module's code is settled by a version, rather than edited by the user."""
+    name = module or ""
+    return name.partition(".")[0] in _LIBRARIES and not name.startswith("autotune.kernels")
 
 
-def dotted_names(tree: ast.AST) -> Iterator[tuple[str, ...]]:
-    """Every `name` and `name.attribute...` that a syntax tree reads."""
-    for node in ast.walk(tree):
-        attributes: list[str] = []
-        while isinstance(node, ast.Attribute):
-            attributes.insert(0, node.attr)
-            node = node.value
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
-            yield (node.id, *attributes)
-
-
-class _Reader:
-    """Turns code into texts. Stored problems hold their digest, so these must not change."""
+class _CodeReader:
+    """Turns a value, and all the code that it reaches, into the texts that are digested."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()
@@ -171,6 +98,7 @@ class _Reader:
         self.caches: list[Any] = []
         self._seen: dict[int, Any] = {}
         self._holders: list[Any] = []
+        """The containers and objects that were met, in which `held_code` looks for more code."""
 
     def parts(self, value: Any) -> Iterator[str]:
         if isinstance(value, bool | int | float | str | None):
@@ -183,7 +111,7 @@ class _Reader:
             yield from self._object_parts(value)
 
     def held_code(self) -> Iterator[str]:
-        """Whatever else a holder has is state, such as a cache or a tensor, and is left out."""
+        """Yield the code in the holders. All else there is state, such as a cache or a tensor."""
         for holder in self._holders:
             names = frozenset(self.names)
             owner = holder if isinstance(holder, type) else type(holder)
@@ -214,7 +142,8 @@ class _Reader:
             yield from self.parts(tuple(attributes.get("values", {}).items()))  # Heuristics.
             yield from self.parts(tuple(attributes.get("do_not_specialize", ())))
         elif inspect.ismethod(value) or "__wrapped__" in attributes:
-            self.caches += [value] if hasattr(value, "cache_clear") else []
+            if hasattr(value, "cache_clear"):
+                self.caches.append(value)
             yield from self.parts(getattr(value, "__func__", None) or value.__wrapped__)
         elif type(value).__name__ == "constexpr":
             yield from self.parts(value.value)
@@ -227,11 +156,11 @@ class _Reader:
         code = function.__code__
         is_lambda = code.co_name == "<lambda>"
         tree = _lambda(code, code.co_filename) if is_lambda else definition(function, source)
-        self.names |= names_used(code)
+        self.names |= _names_used(code)
         self.words.update(_literals((code, function.__defaults__)))
         if tree is None:
             yield from _bytecode(code)
-            paths: list[tuple[str, ...]] = [(name,) for name in names_in(code)]
+            paths: list[tuple[str, ...]] = [(name,) for name in _names_in(code)]
         else:
             yield repr(_syntax(tree))
             local = {*code.co_varnames, *code.co_cellvars}
@@ -262,15 +191,35 @@ def _is_users_module(value: Any) -> bool:
 
 
 def _may_be_users_code(value: Any) -> bool:
-    """Whether it is the user's code or object, or a container that could hold one."""
+    """Return whether a value is the user's code or object, or a container that could hold one."""
     if isinstance(value, dict | list | set | frozenset | SimpleNamespace | functools.partial):
         return True
     code = getattr(value, "__dict__", {}).get("fn", value)
     return not is_library(getattr(code, "__module__", "builtins"))
 
 
+def scope_of(function: FunctionType) -> dict[str, Any]:
+    """Return the globals and captured variables that a function can see."""
+    scope = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable is not assigned yet.
+            scope[name] = cell.cell_contents
+    return scope
+
+
+def dotted_names(tree: ast.AST) -> Iterator[tuple[str, ...]]:
+    """Yield every `name` and `name.attribute...` that a syntax tree reads."""
+    for node in ast.walk(tree):
+        attributes: list[str] = []
+        while isinstance(node, ast.Attribute):
+            attributes.insert(0, node.attr)
+            node = node.value
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            yield (node.id, *attributes)
+
+
 def definition(function: FunctionType, source: str | None) -> ast.FunctionDef | None:
-    """The syntax of a `def`, less its decorators: editing a space is not editing the kernel."""
+    """Parse a `def`, less its decorators, since editing a space is not editing the kernel."""
     if function.__name__ == "<lambda>":
         return None
     try:
@@ -287,7 +236,7 @@ def definition(function: FunctionType, source: str | None) -> ast.FunctionDef | 
 
 @functools.lru_cache(maxsize=4096)
 def _lambda(code: CodeType, file: str) -> ast.AST | None:
-    """A lambda's syntax, unless its line holds another with the same parameters."""
+    """Parse a lambda, unless its line holds another with the same parameters."""
     try:
         nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
     except SyntaxError:
@@ -303,13 +252,13 @@ def _lambda(code: CodeType, file: str) -> ast.AST | None:
 
 
 def _syntax(node: Any) -> Any:
-    """A tree without positions or empty fields, so that it is the same in every Python version."""
+    """Drop a tree's positions and empty fields, so that every Python version gives the same."""
     if isinstance(node, list):
         return [_syntax(item) for item in node]
     if not isinstance(node, ast.AST):
         return node
-    fields = [(name, _syntax(v)) for name, v in ast.iter_fields(node) if v not in (None, [])]
-    return type(node).__name__, fields
+    fields = ((name, value) for name, value in ast.iter_fields(node) if value not in (None, []))
+    return type(node).__name__, [(name, _syntax(value)) for name, value in fields]
 
 
 def _bytecode(code: CodeType) -> Iterator[str]:
@@ -321,3 +270,64 @@ def _bytecode(code: CodeType) -> Iterator[str]:
             yield repr(sorted(map(repr, constant)))
         else:
             yield repr(constant)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return {*code.co_names, *code.co_freevars}.union(*inner)
+
+
+def _names_used(code: CodeType) -> set[str]:
+    """Return the names in some code, and the strings that it may pass to `getattr`."""
+    texts = {constant for constant in code.co_consts if isinstance(constant, str)}
+    return _names_in(code) | (texts if "getattr" in code.co_names else set())
+
+
+def members(value: Any, names: Names) -> dict[Any, Any]:
+    """Return a container's items, or an object's attributes among `names`. No property is run."""
+    if isinstance(value, dict):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, set | frozenset):
+        return dict(enumerate(sorted(value, key=repr)))
+    if isinstance(value, CellType):  # A variable that a function has captured.
+        return {"cell_contents": value.cell_contents} if value != CellType() else {}
+    if not names or isinstance(value, ModuleType | FunctionType):
+        return {}
+    is_class = isinstance(value, type)
+    own = {} if is_class else getattr(value, "__dict__", {})
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
+    if is_record and not names.isdisjoint(EVERY_FIELD):
+        names = names.union(own, getattr(value, "__slots__", ()))
+    owner: type = value if is_class else type(value)
+    names, of_class, _ = _class_members(owner, names)
+    found = {name: getattr(value, name, None) for name in of_class}
+    for fields in (own, *(own[name] for name in _TORCH_MODULE_FIELDS if name in own)):
+        found |= {name: member for name, member in fields.items() if name in names}
+    return found
+
+
+def methods(owner: type, names: Names) -> dict[str, FunctionType]:
+    """Return the named methods and properties of a user's class, and those that they name."""
+    return _class_members(owner, names)[2]
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_members(
+    owner: type, names: Names
+) -> tuple[Names, Collection[str], dict[str, FunctionType]]:
+    """Return `names` with those that the methods use, the slots and constants, and the methods."""
+    data: list[str] = []
+    functions: dict[str, FunctionType] = {}
+    for name in sorted(names):
+        member = inspect.getattr_static(owner, name, None)
+        is_data = isinstance(member, MemberDescriptorType) or not hasattr(type(member), "__get__")
+        wrapped = (getattr(member, field, None) for field in ("fget", "__func__", "func"))
+        if isinstance(function := next(filter(None, wrapped), member), FunctionType):
+            if not is_library(function.__module__):
+                functions[name] = function
+        elif is_data and member is not None and not name.startswith("__"):
+            data.append(name)
+    more = names.union(*(_names_used(function.__code__) for function in functions.values()))
+    return (names, data, functions) if more == names else _class_members(owner, more)

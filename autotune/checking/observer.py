@@ -1,129 +1,31 @@
-"""Running host code while seeing each of its launches and torch operations.
+"""Finds out which tensors a call reads and writes.
 
-What host code can change besides tensors' elements: attributes and random generators.
+Host code, the Python around the launches, is watched as it runs: an `Observer` is handed each of
+its launches and torch operations. A kernel cannot be watched, so `access` follows its pointers
+through its source. That answer holds for every config, and needs no compile. Whatever it does
+not understand counts as both read and written, so a mistake costs a needless copy and never data.
 """
 
-import pickle
-import random
+import ast
+import builtins
+import functools
+import inspect
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from types import FunctionType
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autotune.checking import closeness as mx
-from autotune.checking.access import access as access
-from autotune.checking.tensors import allocation_of, bits, is_leaf, tensors_in, walk
+from autotune.checking.tensors import MX_DTYPES, allocation_of, bits, tensors_in
+from autotune.checking.trial_memory import seeded as seeded
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch, ThreadOverride
-from autotune.fingerprint import Names, members
-
-_ABSENT = object()
-
-
-class HostState:
-    """Undoes `self.step += 1`, `state.total = state.total + x`, and the drawing of seeds."""
-
-    def __init__(
-        self, arguments: Any, function: FunctionType, names: Names, generators: Iterable[Any]
-    ) -> None:
-        """Besides `generators`, those that the arguments hold or the function names count."""
-        self._names = names
-        inside = [value for _, value in walk(arguments, "", names)]
-        roots = [_Variables(function.__globals__), *(function.__closure__ or ())]
-        outside = [value for _, value in walk(roots, "", names)]
-        # Outside its arguments, a function keeps its other effects, such as a log or a count.
-        self._holders = [
-            (holder, members(holder, self._names), only_tensors)
-            for only_tensors, values in ((False, inside), (True, outside))
-            for holder in values
-            if not (is_leaf(holder) or isinstance(holder, tuple | set | frozenset))
-            and not (only_tensors and isinstance(holder, list))
-        ]
-        found = {id(each): each for each in (*generators, *inside, *outside)}
-        self._generators = [*filter(None, map(_state_access, found.values()))]
-        self._drawn_from: dict[Callable[[Any], object], Any] = {}
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Undo a run. A generator that no run draws from is left to the other threads."""
-        states = [read() for read, _ in self._generators]
-        try:
-            yield
-        finally:
-            for (read, write), state in zip(self._generators, states, strict=True):
-                if not _is_same(read(), state):
-                    self._drawn_from.setdefault(write, state)
-            self.restore()
-
-    def restore(self, keep_new: bool = False) -> None:
-        """With `keep_new`, what was made on first use stays, so that making it is not timed."""
-        for write, state in self._drawn_from.items():
-            write(state)
-        for holder, before, only_tensors in self._holders:
-            if isinstance(holder, list):
-                holder[:] = before.values()
-                continue
-            now = members(holder, self._names)
-            for key in before.keys() | now.keys():
-                old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
-                if old is new or (keep_new and (old is None or old is _ABSENT)):
-                    continue
-                if not only_tensors or any(map(_is_tensors, (old, new))):
-                    _put(holder, key, old)
-
-
-@contextmanager
-def seeded(generators: Sequence[Any]) -> Iterator[None]:
-    """Afterwards each generator goes on from where it was."""
-    with ExitStack() as stack:
-        for read, write in filter(None, map(_state_access, generators)):
-            stack.callback(write, read())
-        for each in generators:
-            (each.manual_seed if isinstance(each, torch.Generator) else each.seed)(0)
-        yield
-
-
-class _Variables:
-    """A module's variables, as an object's attributes."""
-
-    def __init__(self, variables: dict[str, Any]) -> None:
-        self.__dict__ = variables
-
-
-def _is_tensors(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | tuple) and bool(tensors_in(value))
-
-
-def _put(holder: Any, key: Any, value: Any) -> None:
-    if value is _ABSENT:
-        holder.pop(key) if isinstance(holder, dict) else delattr(holder, key)
-    elif isinstance(holder, dict):
-        holder[key] = value
-    else:
-        setattr(holder, key, value)
-
-
-def _state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
-    """If a value is a random generator, the functions that read and write its state."""
-    if value is random or type(value) is random.Random:
-        return value.getstate, value.setstate
-    if value is np.random or isinstance(value, torch.Generator | np.random.RandomState):
-        return value.get_state, value.set_state
-    if isinstance(value, np.random.Generator):
-        source = value.bit_generator
-        return lambda: source.state, lambda state: setattr(source, "state", state)
-    return None
-
-
-def _is_same(state: Any, other: Any) -> bool:
-    if isinstance(state, torch.Tensor):
-        return torch.equal(state, other)
-    return pickle.dumps(state) == pickle.dumps(other)
-
+from autotune.fingerprint import definition, is_library, scope_of
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -133,15 +35,23 @@ _RUNS_EAGERLY: ThreadOverride = ThreadOverride(
     "_callback_from_stance",
     lambda original: lambda callback: None if _RUNS_EAGERLY.get() else original(callback),
 )
-"""As `torch.compiler.set_stance("force_eager")`, for one thread. Compiled code would write memory
-unseen, and Dynamo would give up for good on a function that it first met under an observer."""
+"""This is `torch.compiler.set_stance("force_eager")` for one thread. Compiled code would write
+memory unseen, and Dynamo gives up for good on a function that it first meets under an observer."""
+
+
+@contextmanager
+def record_launches() -> Iterator[list[Launch]]:
+    """Collect this thread's kernel launches in a list, and run none of them."""
+    launches: list[Launch] = []
+    with LAUNCH_RECEIVER.set(launches.append):
+        yield launches
 
 
 class Observer(TorchDispatchMode):
-    """Memory that the observed run did not allocate is the caller's, wherever it is held."""
+    """Runs host code, and lets a subclass decide what becomes of each launch and operation."""
 
     def __init__(self, fill: float | None) -> None:
-        """Unless `fill` is None, new floating-point memory gets it, and other new memory zeros."""
+        """Unless `fill` is None, `torch.empty` is filled with it, or with zeros for integers."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._fill = fill
         self._allocated: set[int] = set()
@@ -150,7 +60,10 @@ class Observer(TorchDispatchMode):
         raise NotImplementedError
 
     def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
-        """`given` holds the operator's arguments by name. `run` may be given others."""
+        """Return the result of a torch operation whose arguments are `given` by name.
+
+        `run()` carries the operation out, and `run(other)` does so with other arguments.
+        """
         raise NotImplementedError
 
     def run(self, host_code: Callable[[], Any]) -> Any:
@@ -161,14 +74,15 @@ class Observer(TorchDispatchMode):
             return host_code()
 
     def callers(self, value: Any) -> list[torch.Tensor]:
-        """Those of the tensors in a value that are the caller's."""
-        return [t for t in tensors_in(value).values() if allocation_of(t) not in self._allocated]
+        """Return the caller's tensors in a value, which are all that this run did not allocate."""
+        tensors = tensors_in(value).values()
+        return [tensor for tensor in tensors if allocation_of(tensor) not in self._allocated]
 
     @staticmethod
     def outputs(operator: Any, given: dict[str, Any]) -> list[Any]:
-        """The arguments that an operator writes to."""
-        formals = operator._schema.arguments
-        return [given.get(f.name) for f in formals if f.alias_info and f.alias_info.is_write]
+        """Return the arguments that an operator writes to."""
+        aliased = (formal for formal in operator._schema.arguments if formal.alias_info)
+        return [given.get(formal.name) for formal in aliased if formal.alias_info.is_write]
 
     @staticmethod
     def touches_no_data(operator: Any) -> bool:
@@ -176,11 +90,11 @@ class Observer(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Else the first operation spends seconds on importing Dynamo.
+        return False  # Otherwise the first operation spends seconds on importing Dynamo.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if LAUNCH_RECEIVER.get() != self.on_launch:  # It is our own work, or a nested search's.
+        if LAUNCH_RECEIVER.get() != self.on_launch:  # This is our own work, or a nested search's.
             return func(*args, **kwargs)
         positional = [formal.name for formal in func._schema.arguments[: len(args)]]
         given = dict(zip(positional, args, strict=True)) | kwargs
@@ -189,25 +103,226 @@ class Observer(TorchDispatchMode):
             return func(*map(values.get, positional), **{name: values[name] for name in kwargs})
 
         name = func.overloadpacket.__name__
-        # `torch.tensor` hands its new memory to `lift_fresh`.
-        old = {allocation_of(t) for t in tensors_in(given).values() if name != "lift_fresh"}
+        # `torch.tensor` hands its new memory to `lift_fresh` as an argument.
+        old = set() if name == "lift_fresh" else set(map(allocation_of, tensors_in(given).values()))
         result = self.on_operation(func, given, run)
-        self._allocated |= {*map(allocation_of, tensors_in(result).values())} - old
+        self._allocated |= set(map(allocation_of, tensors_in(result).values())) - old
         if name in _ALLOCATORS and self._fill is not None:
-            _fill(result, self._fill)
+            if result.dtype in MX_DTYPES:  # All ones are NaN in e8m0, and -6 in e2m1.
+                bits(result).fill_(-1 if self._fill else 0)
+            else:
+                result.fill_(self._fill if result.is_floating_point() else 0)
         return result
 
 
-def _fill(tensor: torch.Tensor, value: float) -> None:
-    if tensor.dtype in mx.DTYPES:  # All ones are NaN as a scale, and -6 as e2m1, which has no NaN.
-        bits(tensor).fill_(-1 if value else 0)
-    else:
-        tensor.fill_(value if tensor.is_floating_point() else 0)
+class Access(NamedTuple):
+    """The names of the arguments that a launch may read, and of those that it may write."""
+
+    reads: set[str]
+    writes: set[str]
 
 
-@contextmanager
-def record_launches() -> Iterator[list[Launch]]:
-    """Collect this thread's kernel launches in a list, and run none of them."""
-    launches: list[Launch] = []
-    with LAUNCH_RECEIVER.set(launches.append):
-        yield launches
+def access(kernel: Any, arguments: Mapping[str, Any]) -> Access | None:
+    """Return what a launch may read and write, or None if it may write any memory at all."""
+    effects = _effects(kernel.fn, getattr(kernel, "src", None))
+    numbers = {name for name, value in arguments.items() if _is_no_pointer(value)}
+    # An address that comes from no pointer was loaded from a table, and could be anyone's.
+    if effects is None or any(origins <= numbers for origins in effects.addresses):
+        return None
+    return Access(effects.reads, effects.writes)
+
+
+def _is_no_pointer(value: Any) -> bool:
+    """None counts as a pointer, since it may stand for an absent one."""
+    if isinstance(value, tuple):
+        return all(map(_is_no_pointer, value))
+    return isinstance(value, int | float | str | tl.constexpr | tl.dtype)
+
+
+_Origins = frozenset[str]
+"""The parameters that a value may have been computed from."""
+
+_NOTHING: _Origins = frozenset()
+_METADATA = {"dtype", "type", "shape", "numel", "block_shape", "block_type", "layout"}
+_METHODS = {*dir(tl.tensor), *dir(tl.tensor_descriptor)}
+
+# Triton's and Gluon's builtins are known by their names, so that new ones are covered too.
+_READS = re.compile(r"load|gather|global_to")
+_WRITES = re.compile(r"store|scatter")
+_UPDATES = re.compile(r"atomic|async|asm|extern|specialize")
+
+
+@dataclass
+class _Effects:
+    """What a jit function does with its parameters."""
+
+    reads: set[str] = field(default_factory=set)
+    writes: set[str] = field(default_factory=set)
+    returns: set[str] = field(default_factory=set)
+    addresses: set[_Origins] = field(default_factory=set)
+    """The origins of the address of each plain store or atomic."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _effects(function: Any, source: str | None, callers: tuple[Any, ...] = ()) -> _Effects | None:
+    """Return None for a function that has no source, or that calls itself."""
+    tree = definition(function, source)
+    if tree is None or function in callers:
+        return None
+    analysis = _PointerAnalysis(function, (*callers, function))
+    analysis.block(tree.body)
+    return analysis.effects
+
+
+class _PointerAnalysis:
+    """Interprets a function abstractly: each variable holds the origins of its value."""
+
+    def __init__(self, function: Any, callers: tuple[Any, ...]) -> None:
+        self.effects = _Effects()
+        self._scope = vars(builtins) | scope_of(function)
+        self._callers = callers
+        parameters = inspect.signature(function).parameters
+        self._variables = {name: frozenset([name]) for name in parameters}
+
+    def block(self, statements: Iterable[ast.stmt]) -> None:
+        for statement in statements:
+            self._statement(statement)
+
+    def _statement(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                for target, origins in zip(targets, list(map(self._value, values)), strict=True):
+                    self._assign(target, origins)
+            case ast.Assign(targets, value):
+                origins = self._value(value)
+                for target in targets:
+                    self._assign(target, origins)
+            case ast.AnnAssign(target, _, value) if value is not None:
+                self._assign(target, self._value(value))
+            case ast.AugAssign(target, _, value):
+                self._assign(target, self._value(target) | self._value(value))
+            case ast.If(test, body, orelse):
+                self._value(test)
+                before = dict(self._variables)
+                self.block(body)
+                taken, self._variables = self._variables, before
+                self.block(orelse)
+                self._merge(taken)
+            case ast.For(target, steps, body):
+                self._loop([ast.Assign([target], steps), *body])
+            case ast.While(test, body):
+                self._loop([ast.Expr(test), *body])
+            case ast.With(_, body):
+                self.block(body)
+            case ast.Return():
+                self.effects.returns |= self._value(node)
+            case ast.Expr() | ast.Assert() | ast.Pass() | ast.AnnAssign():
+                self._value(node)
+            case _:
+                self._escape(self._value(node))
+
+    def _loop(self, body: list[ast.stmt]) -> None:
+        before = None
+        while before != self._variables:
+            before = dict(self._variables)
+            self.block(body)
+            self._merge(before)
+
+    def _merge(self, other: Mapping[str, _Origins]) -> None:
+        for name, origins in other.items():
+            self._variables[name] = self._variables.get(name, _NOTHING) | origins
+
+    def _assign(self, target: ast.expr, origins: _Origins) -> None:
+        if isinstance(target, ast.Name):
+            self._variables[target.id] = origins
+        else:
+            names = (node.id for node in ast.walk(target) if isinstance(node, ast.Name))
+            self._merge(dict.fromkeys(names, origins))
+
+    def _value(self, node: ast.AST) -> _Origins:
+        if isinstance(node, ast.Name):
+            return self._variables.get(node.id, _NOTHING)
+        if isinstance(node, ast.Call):
+            return self._call(node)
+        for generator in getattr(node, "generators", ()):
+            self._assign(generator.target, self._value(generator.iter))
+        origins = _NOTHING.union(*map(self._value, ast.iter_child_nodes(node)))
+        is_metadata = isinstance(node, ast.Attribute) and node.attr in _METADATA
+        return _NOTHING if is_metadata or isinstance(node, ast.Compare) else origins
+
+    def _call(self, node: ast.Call) -> _Origins:
+        if partitions := _partitions(node):
+            return _NOTHING.union(*map(self._call, partitions))
+        positional = [self._value(argument) for argument in node.args]
+        keywords = {keyword.arg or "": self._value(keyword.value) for keyword in node.keywords}
+        callee, receiver = self._resolve(node.func), self._value(node.func)
+        everything = receiver.union(*positional, *keywords.values())
+        function = getattr(callee, "fn", callee)
+        if callee is len:
+            return _NOTHING
+        if callee is None and isinstance(node.func, ast.Attribute) and node.func.attr in _METHODS:
+            return self._builtin(node.func.attr, receiver, everything)
+        if callee is not None and is_library(getattr(function, "__module__", None)):
+            name = getattr(function, "__name__", "")
+            if name != "store" and not name.startswith("atomic_"):
+                return self._builtin(name, everything, everything)
+            address = positional[0] if positional else keywords.get("pointer", everything)
+            self.effects.addresses.add(address)
+            return self._builtin(name, address, address)
+        has_star = any(isinstance(argument, ast.Starred) for argument in node.args)
+        if inspect.isfunction(function) and not has_star:
+            effects = _effects(function, getattr(callee, "src", None), self._callers)
+            names = list(inspect.signature(function).parameters)
+            if effects is not None and function.__code__.co_argcount == len(names):
+                return self._apply(effects, dict(zip(names, positional, strict=False)) | keywords)
+        return self._escape(everything)
+
+    def _resolve(self, node: ast.expr) -> Any:
+        """Return the global or the module's attribute that an expression names, if it names one."""
+        if isinstance(node, ast.Name) and node.id not in self._variables:
+            return self._scope.get(node.id)
+        if isinstance(node, ast.Attribute):
+            owner = self._resolve(node.value)
+            return getattr(owner, node.attr, None) if isinstance(owner, ModuleType) else None
+        return None
+
+    def _builtin(self, name: str, address: _Origins, everything: _Origins) -> _Origins:
+        if _READS.search(name):
+            self.effects.reads |= address
+        elif _UPDATES.search(name):
+            self._escape(everything)
+        elif _WRITES.search(name):
+            self.effects.writes |= address
+        else:
+            return everything
+        return _NOTHING
+
+    def _apply(self, callee: _Effects, passed: Mapping[str, _Origins]) -> _Origins:
+        """Add a callee's effects, translated from its parameters to this function's."""
+
+        def ours(names: Iterable[str]) -> _Origins:
+            return _NOTHING.union(*(passed.get(name, _NOTHING) for name in names))
+
+        self.effects.reads |= ours(callee.reads)
+        self.effects.writes |= ours(callee.writes)
+        self.effects.addresses |= set(map(ours, callee.addresses))
+        return ours(callee.returns)
+
+    def _escape(self, origins: _Origins) -> _Origins:
+        """Assume the worst of values that reach code which is not understood."""
+        self.effects.reads |= origins
+        self.effects.writes |= origins
+        return origins
+
+
+def _partitions(node: ast.Call) -> list[ast.Call]:
+    """Return the calls that Gluon's `warp_specialize` makes, if its list spells them all out."""
+    match node:
+        case ast.Call(ast.Attribute(attr="warp_specialize"), [ast.List(partitions), *_]):
+            calls = []
+            for partition in partitions:
+                match partition:
+                    case ast.Tuple([function, ast.Tuple(arguments)]):
+                        calls.append(ast.Call(function, arguments, []))
+            return calls if len(calls) == len(partitions) else []
+    return []

@@ -1,30 +1,41 @@
-"""The memory that trials write, in place of the caller's.
+"""Keeps trials from changing anything that the caller can see.
 
-Just before a trial first writes one of the caller's tensors, the tensor's whole allocation is
-copied. From then on trials are given views of the copy, with the same aliases, strides and
-alignment, so the caller's memory is never touched. Where a copy cannot stand in, trials write the
-real tensor, which is saved first and restored afterwards.
+`TrialMemory` protects the elements of tensors. Just before a trial first writes one of the
+caller's tensors, the tensor's whole allocation is copied. From then on trials are given views of
+that private copy, with the same aliases, strides and alignment. Where no copy can stand in, for
+lack of room or because a kernel finds the tensor by its address, trials write the real tensor,
+which is saved first and restored afterwards.
+
+`HostState` protects the rest: attributes, containers and random generators.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 
-from autotune.checking.observer import seeded as seeded
 from autotune.checking.tensors import (
     Span,
     allocation_of,
     bits,
     comparable,
     copy_of,
+    is_leaf,
+    rebased,
     tensor_of,
-    view_like,
+    tensors_in,
+    walk,
     whole_allocation,
 )
+from autotune.fingerprint import Names, members
 
 _MARK = -11  # Any bits will do: an element counts as skipped only if it keeps two different values.
 _FILL = 0xA5
@@ -32,23 +43,25 @@ _ALIGNMENT = 256
 _MAX_GUARDED_BYTES = 2**30
 """In a larger allocation, looking for writes beside its views would take too long."""
 _PRIVATE_COPIES = 3
-"""Room, in copies of an allocation, that keeping it private takes on the device."""
+"""Keeping an allocation private takes room on the device for this many copies of it."""
 _WORKING_COPIES = 12
-"""Room, in copies of an output, that comparing it may take on the device."""
+"""Comparing an output may take room on the device for this many copies of it."""
+_ABSENT = object()
 
 
 @dataclass(frozen=True)
 class Output:
-    """What one launch left in a tensor."""
+    """What one trial left in a tensor."""
 
     values: torch.Tensor
     written: torch.Tensor
+    """A mask of the elements that the trial wrote."""
     skipped: int | None = None
     """How many elements kept a stale value, which could be right by luck. None if unknowable."""
 
 
 class _PrivateCopy:
-    """One allocation, as bytes: the caller's, as it arrived, and as trials leave it."""
+    """The bytes of one allocation: the caller's own, as they arrived, and as trials leave them."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.real = whole_allocation(tensor)
@@ -64,21 +77,24 @@ class _PrivateCopy:
 
     @property
     def is_guarded(self) -> bool:
+        """Whether to look for overruns, which are writes beside the views that trials are given."""
         return not self.is_covered and len(self.real) <= _MAX_GUARDED_BYTES
 
 
 class _SavedView:
-    """A view that trials write, and the values that it is reset to."""
+    """A view that trials write, in a private copy if there is one, and its original values."""
 
     def __init__(self, tensor: torch.Tensor, private: _PrivateCopy | None, fits: bool) -> None:
+        """`fits` says whether the device has room to compare the view."""
         self.private, self.fits = private, fits
-        self.values = view_like(tensor, *((private.real, private.working) if private else ()))
+        source, target = (private.real, private.working) if private else (tensor, tensor)
+        self.values = rebased(tensor, source, target)
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         shape = [size if stride else 1 for size, stride in steps]  # A broadcast cannot be written.
         self.bits = bits(self.values.as_strided(shape, tensor.stride()))
         self.backup: torch.Tensor | None = None
         if private:
-            self.backup = view_like(self.bits, private.working, private.pristine)
+            self.backup = rebased(self.bits, private.working, private.pristine)
         elif fits:
             self.backup = self.bits.clone()
         is_plain = self.bits.shape == tensor.shape and not self.bits.is_complex()
@@ -86,14 +102,16 @@ class _SavedView:
 
     @cached_property
     def stale(self) -> torch.Tensor:
-        """Zeros and infinities are left out: kernels rely on a caller to have filled those in."""
+        """A mask of the elements to mark. Kernels rely on callers to fill in zeros or infinity."""
         values = comparable(self.values)
         return (values != 0) & values.isfinite() & (self.bits != _MARK)
 
 
 class TrialMemory:
+    """`save` a tensor before it is written, `redirect` to its copy, and `reset` between trials."""
+
     def __init__(self, named: Mapping[str, torch.Tensor], has_room: Callable[[int], bool]) -> None:
-        """`named` are the tensors among the arguments. Others are protected, but not checked."""
+        """`named` holds the arguments' tensors by path. Others are protected, but not checked."""
         self.named = {name: tensor for name, tensor in named.items() if tensor.numel()}
         self.copies: list[_PrivateCopy] = []
         self._may_copy = True
@@ -102,45 +120,8 @@ class TrialMemory:
         self._outputs: dict[str, _SavedView] = {}
         self._reshaped: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def redirect(self, value: Any) -> Any:
-        """A value with its tensors moved to the private copies, or the value itself if none is."""
-        if isinstance(value, tuple | list):
-            items = [*map(self.redirect, value)]
-            is_same = all(new is old for new, old in zip(items, value, strict=True))
-            return value if is_same else getattr(value, "_make", type(value))(items)
-        if (tensor := tensor_of(value)) is None or (private := self._copy_for(tensor)) is None:
-            return value
-        moved = view_like(tensor, private.real, private.working)
-        if value is tensor:
-            return moved
-        (descriptor := copy.copy(value)).base = moved
-        return descriptor
-
-    def _copy_for(self, tensor: torch.Tensor) -> _PrivateCopy | None:
-        return next((private for private in self.copies if _holds(private.real, tensor)), None)
-
-    def _real(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Undoes `redirect`."""
-        for private in self.copies:
-            if _holds(private.working, tensor):
-                return view_like(tensor, private.working, private.real)
-        return tensor
-
-    def names_of(self, tensors: Iterable[torch.Tensor]) -> set[str]:
-        """The arguments that are these very views, or else that may share memory with them."""
-        places = {name: _place(tensor) for name, tensor in self.named.items()}
-        found = set()
-        for tensor in map(self._real, tensors):
-            same = {name for name, place in places.items() if place == _place(tensor)}
-            found |= same or self._overlapping([tensor])
-        return found
-
-    def _overlapping(self, tensors: Iterable[torch.Tensor]) -> set[str]:
-        spans = [Span.of(self._real(tensor)) for tensor in tensors]
-        return {name for name, own in self.named.items() if any(map(Span.of(own).overlaps, spans))}
-
     def save(self, tensor: torch.Tensor, is_read: bool = True, in_place: bool = False) -> None:
-        """Protect a tensor that is about to be written."""
+        """Protect a tensor that is about to be written. With `in_place`, make no private copy."""
         tensor = self._real(tensor)
         names = sorted(self.names_of([tensor]))
         self._outputs |= {name: self._save(self.named[name], is_read, in_place) for name in names}
@@ -150,10 +131,9 @@ class TrialMemory:
     def _save(self, tensor: torch.Tensor, is_read: bool, in_place: bool) -> _SavedView:
         if (saved := self._saved.get(_place(tensor))) is None:
             private = self._copy_for(tensor) or (None if in_place else self._new_copy(tensor))
-            fits = self._has_room(
-                _WORKING_COPIES * min(tensor.nbytes, len(whole_allocation(tensor)))
-            )
-            saved = self._saved[_place(tensor)] = _SavedView(tensor, private, fits)
+            size = min(tensor.nbytes, len(whole_allocation(tensor)))
+            saved = _SavedView(tensor, private, fits=self._has_room(_WORKING_COPIES * size))
+            self._saved[_place(tensor)] = saved
             if private:
                 private.is_covered |= _covers(tensor, private.real)
         # With no room at all, a mere output is left for the winner to overwrite, as Triton does.
@@ -170,18 +150,18 @@ class TrialMemory:
         self.copies.append(_PrivateCopy(tensor))
         return self.copies[-1]
 
+    def save_shape(self, tensor: torch.Tensor) -> None:
+        """Protect a tensor from an operation such as `t_` or `resize_`."""
+        self._reshaped.setdefault(id(tensor), (tensor, tensor.data))
+
     def stop_copying(self) -> None:
-        """No copy can stand in for a tensor that code reaches by its address."""
+        """Drop the private copies. From now on trials write the real tensors."""
         self._may_copy, self.copies = False, []
         self._saved = {place: saved for place, saved in self._saved.items() if not saved.private}
         self._outputs = {name: saved for name, saved in self._outputs.items() if not saved.private}
 
-    def save_shape(self, tensor: torch.Tensor) -> None:
-        """Before an operation such as `t_` or `resize_`."""
-        self._reshaped.setdefault(id(tensor), (tensor, tensor.data))
-
     def private_elements(self, name: str) -> torch.Tensor | None:
-        """An argument's elements, each once, in a copy that may be edited until the next reset."""
+        """Return a copy of an argument that trials read, and that may be edited until a reset."""
         tensor = self.named[name]
         if not self._has_room(_WORKING_COPIES * tensor.nbytes):
             return None
@@ -189,9 +169,47 @@ class TrialMemory:
             return None
         return self._save(tensor, is_read=True, in_place=False).bits.view(tensor.dtype)
 
+    def redirect(self, value: Any) -> Any:
+        """Return a value with its tensors moved to the private copies, or itself if none moves."""
+        if isinstance(value, tuple | list):
+            items = list(map(self.redirect, value))
+            is_same = all(new is old for new, old in zip(items, value, strict=True))
+            return value if is_same else getattr(value, "_make", type(value))(items)
+        if (tensor := tensor_of(value)) is None or (private := self._copy_for(tensor)) is None:
+            return value
+        moved = rebased(tensor, private.real, private.working)
+        if value is tensor:
+            return moved
+        descriptor = copy.copy(value)
+        descriptor.base = moved
+        return descriptor
+
+    def _copy_for(self, tensor: torch.Tensor) -> _PrivateCopy | None:
+        return next((private for private in self.copies if _holds(private.real, tensor)), None)
+
+    def _real(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the caller's tensor that a redirected one stands for."""
+        for private in self.copies:
+            if _holds(private.working, tensor):
+                return rebased(tensor, private.working, private.real)
+        return tensor
+
+    def names_of(self, tensors: Iterable[torch.Tensor]) -> set[str]:
+        """Return the arguments that are these very views, or else that may overlap them."""
+        places = {name: _place(tensor) for name, tensor in self.named.items()}
+        found = set()
+        for tensor in map(self._real, tensors):
+            same = {name for name, place in places.items() if place == _place(tensor)}
+            found |= same or self._overlapping([tensor])
+        return found
+
+    def _overlapping(self, tensors: Iterable[torch.Tensor]) -> set[str]:
+        spans = [Span.of(self._real(tensor)) for tensor in tensors]
+        return {name for name, own in self.named.items() if any(map(Span.of(own).overlaps, spans))}
+
     def unwritten_allocations(self) -> set[int]:
         written = {allocation_of(self._real(saved.values)) for saved in self._saved.values()}
-        return {*map(allocation_of, self.named.values())} - written
+        return set(map(allocation_of, self.named.values())) - written
 
     @property
     def oversized(self) -> list[str]:
@@ -199,7 +217,7 @@ class TrialMemory:
         return [name for name, saved in self._outputs.items() if not saved.fits]
 
     def reset(self, is_final: bool = False) -> None:
-        """Undo a trial. A backup on the host is slow to bring back, so it waits for the end."""
+        """Undo a trial. A backup on the host is slow to bring back, so it waits for `is_final`."""
         self._reset_views(is_final)
         for private in self.copies:
             if private.was_overrun:
@@ -208,7 +226,7 @@ class TrialMemory:
             tensor.data = original
 
     def _reset_views(self, is_final: bool = False) -> None:
-        # In reverse, since a later backup may hold a trial's writes to an overlapping view.
+        # Go in reverse, since a later backup may hold a trial's writes to an overlapping view.
         for saved in reversed(self._saved.values()):
             if saved.backup is not None and (saved.private or saved.fits or is_final):
                 saved.bits.copy_(saved.backup)
@@ -216,19 +234,17 @@ class TrialMemory:
     def take_outputs(
         self, run_again: Callable[[], object], written: Sequence[Any], read: Sequence[Any]
     ) -> tuple[dict[str, Output], bool]:
-        """What a trial has just left in the saved arguments, and whether it wrote beside them.
+        """Return what a trial has just left in the arguments, and whether it wrote beside them.
 
         An output often holds the right answer already, from an earlier call. So where the trial
-        never reads one, a second run over marked memory finds the elements that it skips.
+        never reads an output, a second run over marked memory finds the elements that it skips.
         """
         saved = {name: view for name, view in self._outputs.items() if view.fits}
         values = {name: copy_of(view.values) for name, view in saved.items()}
-        overruns = self._was_overrun({private: private.pristine for private in self.copies})
+        overruns = self._reset_and_compare({private: private.pristine for private in self.copies})
         changed = {name: bits(values[name]) != bits(view.values) for name, view in saved.items()}
-        write_only = self.names_of(written) - self._overlapping(read)
-        marked = {
-            name: saved[name] for name in write_only & saved.keys() if saved[name].is_markable
-        }
+        write_only = (self.names_of(written) - self._overlapping(read)) & saved.keys()
+        marked = {name: saved[name] for name in write_only if saved[name].is_markable}
         skipped = {}
         if marked:
             filled = self._fill_beside_views(but_not=read)
@@ -239,14 +255,14 @@ class TrialMemory:
             for name, view in marked.items():
                 changed[name] |= stale[name] & (view.bits != _MARK)
                 skipped[name] = int((stale[name] & ~changed[name]).count_nonzero())
-            overruns |= self._was_overrun(filled)
+            overruns |= self._reset_and_compare(filled)
             for private in filled:
                 private.working.copy_(private.pristine)
         outputs = {name: Output(values[name], changed[name], skipped.get(name)) for name in saved}
         return outputs, overruns
 
     def _fill_beside_views(self, but_not: Sequence[Any]) -> dict[_PrivateCopy, torch.Tensor]:
-        """A fill shows the stray writes that happen to repeat what memory holds, such as zeros."""
+        """Put a pattern around the views, to show stray writes that repeat what memory held."""
         read = {self._copy_for(self._real(tensor)) for tensor in but_not}
         unread = [private for private in self.copies if private.is_guarded and private not in read]
         for private in unread:
@@ -254,8 +270,8 @@ class TrialMemory:
         self._reset_views()
         return {private: private.working.clone() for private in unread}
 
-    def _was_overrun(self, before: Mapping[_PrivateCopy, torch.Tensor]) -> bool:
-        """Whether anything but the views differs from `before`. It also undoes the trial."""
+    def _reset_and_compare(self, before: Mapping[_PrivateCopy, torch.Tensor]) -> bool:
+        """Undo a trial, and return whether any byte beside the views differed from `before`."""
         self._reset_views()
         guarded = (private for private in before if private.is_guarded)
         overrun = [private for private in guarded if not private.working.equal(before[private])]
@@ -274,7 +290,113 @@ def _holds(memory: torch.Tensor, tensor: torch.Tensor) -> bool:
 
 
 def _covers(view: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """Return whether every element of `tensor` is certainly an element of `view`."""
     outer, inner = Span.of(view), Span.of(tensor)
     has_no_gaps = view.nbytes == outer.end - outer.start and 0 not in view.stride()
     is_within = outer.start <= inner.start and inner.end <= outer.end
     return (has_no_gaps and is_within) or _place(view) == _place(tensor)
+
+
+class HostState:
+    """A snapshot that undoes `self.step += 1`, `state.total = state.total + x` and random draws."""
+
+    def __init__(
+        self, arguments: Any, function: FunctionType, names: Names, generators: Iterable[Any]
+    ) -> None:
+        """Save what the arguments hold, and what the function reaches by the `names` in its code.
+
+        Generators that are found there are saved along with the given `generators`.
+        """
+        self._names = names
+        inside = [value for _, value in walk(arguments, "", names)]
+        roots = [_Globals(function.__globals__), *(function.__closure__ or ())]
+        outside = [value for _, value in walk(roots, "", names)]
+        # Outside the arguments only tensors are restored, so that a log or a count keeps growing.
+        self._holders = [
+            (holder, members(holder, names), only_tensors)
+            for only_tensors, values in ((False, inside), (True, outside))
+            for holder in values
+            if not (is_leaf(holder) or isinstance(holder, tuple | set | frozenset))
+            and not (only_tensors and isinstance(holder, list))
+        ]
+        distinct = {id(value): value for value in (*generators, *inside, *outside)}
+        self._generators = list(filter(None, map(_state_accessors, distinct.values())))
+        self._drawn_from: dict[Callable[[Any], object], Any] = {}
+        """For each generator that a run has drawn from, its state before that run, by setter."""
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Undo a run. A generator that no run draws from is left to the other threads."""
+        states = [get_state() for get_state, _ in self._generators]
+        try:
+            yield
+        finally:
+            for (get_state, set_state), state in zip(self._generators, states, strict=True):
+                if not _is_same_state(get_state(), state):
+                    self._drawn_from.setdefault(set_state, state)
+            self.restore()
+
+    def restore(self, keep_new: bool = False) -> None:
+        """With `keep_new`, what was made on first use stays, so that making it is not timed."""
+        for set_state, state in self._drawn_from.items():
+            set_state(state)
+        for holder, before, only_tensors in self._holders:
+            if isinstance(holder, list):
+                holder[:] = before.values()
+                continue
+            now = members(holder, self._names)
+            for key in before.keys() | now.keys():
+                old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
+                if old is new or (keep_new and (old is None or old is _ABSENT)):
+                    continue
+                if not only_tensors or _has_tensors(old) or _has_tensors(new):
+                    _set_member(holder, key, old)
+
+
+class _Globals:
+    """Presents a module's variables as attributes, so that `walk` follows only the named ones."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.__dict__ = variables
+
+
+def _has_tensors(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | tuple) and bool(tensors_in(value))
+
+
+def _set_member(holder: Any, key: Any, value: Any) -> None:
+    if value is _ABSENT:
+        holder.pop(key) if isinstance(holder, dict) else delattr(holder, key)
+    elif isinstance(holder, dict):
+        holder[key] = value
+    else:
+        setattr(holder, key, value)
+
+
+@contextmanager
+def seeded(generators: Sequence[Any]) -> Iterator[None]:
+    """Seed the generators with 0. Afterwards each goes on from where it was."""
+    with ExitStack() as stack:
+        for get_state, set_state in filter(None, map(_state_accessors, generators)):
+            stack.callback(set_state, get_state())
+        for generator in generators:
+            (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(0)
+        yield
+
+
+def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """If a value is a random generator, return the functions that get and set its state."""
+    if value is random or type(value) is random.Random:
+        return value.getstate, value.setstate
+    if value is np.random or isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state, value.set_state
+    if isinstance(value, np.random.Generator):
+        source = value.bit_generator
+        return lambda: source.state, lambda state: setattr(source, "state", state)
+    return None
+
+
+def _is_same_state(state: Any, other: Any) -> bool:
+    if isinstance(state, torch.Tensor):
+        return torch.equal(state, other)
+    return pickle.dumps(state) == pickle.dumps(other)

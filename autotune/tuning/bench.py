@@ -1,6 +1,12 @@
-"""The bench that times a Triton kernel on a backend."""
+"""The bench that turns a kernel's configs into times or failures.
+
+Each config is built, launched once to be checked, and only then timed. The search drives the
+bench through `take`, `sweep` and `confirm`, which `search.bench.Bench` describes. Code that
+already knows which configs it wants opens one with `checked_arms`.
+"""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +32,18 @@ LIST_BATCH = 128
 """When all configs will be tried, small batches gain nothing."""
 
 
+@contextmanager
+def checked_arms(
+    bound: BoundCall, points: Sequence[Point] = (), isolate: bool = False
+) -> Iterator["KernelBench"]:
+    """Open a bench on which `points` have been compiled and checked, and so can be timed."""
+    with KernelBench(bound).open(isolate) as bench:
+        bench.check(points)
+        if bench.arms:  # Undo the last trial, since another bench may now save the same tensors.
+            next(iter(bench.arms.values())).prepare()
+        yield bench
+
+
 class KernelBench:
     def __init__(
         self,
@@ -33,14 +51,15 @@ class KernelBench:
         recompile: bool = False,
         watch: Callable[[Point], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`watch` is entered around each point's first launch."""
+        """`watch` is entered around each point's first launch, which may kill the process."""
         self._bound, self._watch = bound, watch
         self.trials = Trials(bound, recompile)
         self.builder = self.trials.builder
         self.count_programs = ProgramCounter(bound, self.trials.state)
         self.arms: dict[Point, Arm] = {}
-        self._last_us: dict[Point, float] = {}
+        """The points that have been launched. The vote may still hold that one is wrong."""
         self._failed: dict[Point, Outcome] = {}
+        self._last_us: dict[Point, float] = {}
         self._fastest_possible = 0.0
         if bound.options.work is not None and bound.options.do_bench is None:
             self._fastest_possible = bound.backend.target.fastest_possible_us(bound.work)
@@ -62,23 +81,23 @@ class KernelBench:
     def take(
         self, incumbent: Point, candidates: Iterator[Point], most: int, deadline: float
     ) -> list[Point]:
-        """The first candidates to be compiled. The next few go on compiling during the round."""
+        """Return the candidates that compile first. The next few compile during the round."""
         if self._bound.options.tries_all:
             return list(itertools.islice(candidates, LIST_BATCH))
         count = min(most, ROUND_SIZE)
-        window = [incumbent, *itertools.islice(candidates, min(most, count + settings.workers()))]
-        ready = self.builder.compile_ahead(
-            [point for point in window if point not in self._failed], count + 1, deadline
-        )
-        return [point for point in window[1:] if point in ready or point in self._failed][:count]
+        window = list(itertools.islice(candidates, min(most, count + settings.workers())))
+        wanted = [point for point in (incumbent, *window) if point not in self._failed]
+        ready = self.builder.compile_ahead(wanted, count + 1, deadline)
+        return [point for point in window if point in ready or point in self._failed][:count]
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
+        """Time each point once, and then the incumbent and the promising ones a few times more."""
         points = self.check(points, deadline)
-        samples = self._measure(points, 1)
-        best = min((min(times) for times in samples.values()), default=0)
-        close = [p for p in samples if samples[p][0] <= SLOW_FACTOR * best or p == points[0]]
+        samples = self._sample(points, 1)
+        limit = SLOW_FACTOR * min((min(times) for times in samples.values()), default=0)
+        close = [point for point in samples if samples[point][0] <= limit or point == points[0]]
         if more := self.timer.sweep_samples - 1:
-            for point, times in self._measure(close, more, warm=True).items():
+            for point, times in self._sample(close, more, is_warm=True).items():
                 samples[point] += times
         return self._outcomes(points, samples)
 
@@ -89,38 +108,33 @@ class KernelBench:
 
     def measure(self, points: Sequence[Point], samples: int) -> dict[Point, Outcome]:
         points = self.check(points)
-        return self._outcomes(points, self._measure(points, samples))
+        return self._outcomes(points, self._sample(points, samples))
 
-    def check(self, points: Sequence[Point], deadline: float = float("inf")) -> list[Point]:
-        """Build and check the points that are new, and return those that are ready."""
+    def check(self, points: Sequence[Point], deadline: float = math.inf) -> list[Point]:
+        """Build and check the points that are new. Returns all but those that missed `deadline`."""
         wanted = [point for point in points if point not in self._failed]
         for point, build in self.builder.build_each(wanted, deadline):
             if point in self.arms or (point != points[0] and time.monotonic() > deadline):
                 continue
-            with nullcontext() if build.failure else self._watch(point):
-                if failure := build.failure or self.trials.first_launch(point, build):
+            if build.failure:
+                self._failed[point] = build.failure
+                # If the host code raised, the hooks have seen that already, in the dry run.
+                if not build.error and (error := self._tritons_error(point)):
+                    self.trials.hooks.tell_failure(build.candidate, error)
+                continue
+            with self._watch(point):
+                if failure := self.trials.first_launch(point, build):
                     self._failed[point] = failure
                 else:
                     self.arms[point] = self.trials.arm(build)
-            if build.failure and not build.error and (error := self._error_for(point)):
-                self.trials.hooks.tell_failure(build.candidate, error)
         return [point for point in points if point in self.arms or point in self._failed]
-
-    def errors(self) -> list[Exception]:
-        """What Triton would have raised for the configs that cannot be built or launched."""
-        return [*filter(None, map(self._error_for, self._failed))]
-
-    def _error_for(self, point: Point) -> Exception | None:
-        if (build := self.builder.builds.get(point)) and build.error:
-            return build.error
-        return error_for(self._failed[point], self._bound.backend.target.lds_bytes)
 
     def exclude(self, failures: Mapping[Point, Outcome]) -> None:
         """Take these points' failures as known, and neither compile nor launch them."""
         self._failed |= failures
 
     def failure(self, point: Point) -> Outcome | None:
-        """Why a point that was tried is out. Later votes can still turn against it."""
+        """Return why a point that was tried is out. Later votes can change the answer."""
         if point not in self._failed and (fault := self.trials.checker.fault(point)):
             return Outcome("wrong", fault)
         return self._failed.get(point)
@@ -131,20 +145,29 @@ class KernelBench:
             return self.arms[point]
         return self.arm(failure.same_as) if failure.same_as else None
 
-    def _measure(
-        self, points: Sequence[Point], samples: int, warm: bool = False
+    def errors(self) -> list[Exception]:
+        """Return what Triton would have raised for the configs that cannot be built or launched."""
+        return list(filter(None, map(self._tritons_error, self._failed)))
+
+    def _tritons_error(self, point: Point) -> Exception | None:
+        if (build := self.builder.builds.get(point)) and build.error:
+            return build.error
+        return error_for(self._failed[point], self._bound.backend.target.lds_bytes)
+
+    def _sample(
+        self, points: Sequence[Point], count: int, is_warm: bool = False
     ) -> dict[Point, tuple[float, ...]]:
         arms = {point: self.arms[point] for point in points if self.failure(point) is None}
-        if arms and not warm:
+        if arms and not is_warm:
             self.timer.warm_up(next(iter(arms.values())))
-        return self.timer.measure(arms, samples)
+        return self.timer.measure(arms, count)
 
     def _outcomes(
         self, points: Sequence[Point], samples: Mapping[Point, tuple[float, ...]]
     ) -> dict[Point, Outcome]:
         for point, times in samples.items():
             self._last_us[point] = median = statistics.median(times)
-            if median < self._fastest_possible:
+            if median < self._fastest_possible:  # It cannot have done all its work.
                 least = f"the {self._fastest_possible:.1f} us that the hardware's peak allows"
                 self._failed[point] = Outcome("wrong", f"took {median:.1f} us, less than {least}")
         return {
@@ -155,20 +178,7 @@ class KernelBench:
         }
 
     def _figures(self, point: Point) -> Figures:
-        """Of several launches, the most that any needs."""
-        binaries = build.binaries if (build := self.builder.builds.get(point)) else ()
-        lds_bytes = max((binary.lds_bytes for binary in binaries), default=None)
-        registers = max((binary.registers or 0 for binary in binaries), default=0)
-        return Figures(self.count_programs([point])[0], lds_bytes, registers or None)
-
-
-@contextmanager
-def checked_arms(
-    bound: BoundCall, points: Sequence[Point] = (), isolate: bool = False
-) -> Iterator[KernelBench]:
-    """Open a bench on which `points` have been compiled and checked, and so can be timed."""
-    with KernelBench(bound).open(isolate) as bench:
-        bench.check(points)
-        if bench.arms:  # Undo the last trial, since another bench may now save the same tensors.
-            next(iter(bench.arms.values())).prepare()
-        yield bench
+        (programs,) = self.count_programs([point])
+        if (build := self.builder.builds.get(point)) is None:
+            return Figures(programs)
+        return Figures(programs, build.largest("lds_bytes"), build.largest("registers") or None)

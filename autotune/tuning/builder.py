@@ -1,6 +1,8 @@
-"""From points to launchable code: trace, compile, and drop what is too large or seen before.
+"""Turns configs into code that can be launched, and drops those that need not be tried.
 
-How many programs a config launches, found without compiling or running anything.
+A `Builder` dry-runs a config to find its kernels, and has the backend's worker processes compile
+them. The resulting `Build` fails if it does not compile, needs too much shared memory (LDS), or is
+the same code as an earlier config's. `ProgramCounter` finds only a config's grid, far sooner.
 """
 
 import math
@@ -15,8 +17,8 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-from autotune.checking.observer import HostState
-from autotune.device.compile import POOL, Binary
+from autotune.checking.trial_memory import HostState
+from autotune.device.compile import Binary
 from autotune.device.triton_api import Launch, Source
 from autotune.errors import one_line
 from autotune.fingerprint import digest
@@ -24,62 +26,15 @@ from autotune.search.bench import Figures, Outcome, Status
 from autotune.space.values import Point, canonical, changes, show
 from autotune.targets import KNOBS
 from autotune.tuning.call import BoundCall
-from autotune.tuning.dry_run import Rehearsal, Stop, Trace, dry_run, rehearse, start_configs_used
+from autotune.tuning.dry_run import (
+    Rehearsal,
+    StopRehearsal,
+    Trace,
+    dry_run,
+    rehearse,
+    start_configs_used,
+)
 from autotune.tuning.tunable import Candidate
-
-
-class ProgramCounter:
-    """Counts the grid of the first launch that takes a tuned parameter, or else of the first."""
-
-    def __init__(self, bound: BoundCall, state: HostState | None = None) -> None:
-        self._bound, self._state = bound, state or bound.snapshot()
-        self._counts: dict[str, int | None] = {}
-
-    def __call__(self, points: Sequence[Point]) -> list[int | None]:
-        """None where the host code fails, or computes something before it launches."""
-        # Compiler knobs seldom change a grid, and multiply the number of points many times over.
-        texts = [canonical({a: v for a, v in p.data.items() if a not in KNOBS}) for p in points]
-        new = {text: p for text, p in zip(texts, points, strict=True) if text not in self._counts}
-        if new:
-            with self._state.restored(), start_configs_used(self._bound.backend):
-                self._counts |= {text: self._count(point) for text, point in new.items()}
-        return [self._counts[text] for text in texts]
-
-    def _count(self, point: Point) -> int | None:
-        bound, run = self._bound, partial(self._bound.launch, self._bound.candidate(point))
-        with suppress(Exception):
-            return rehearse(partial(_UntilLaunch, bound, self._state, point), run)[0].programs
-        return None
-
-
-class _UntilLaunch(Rehearsal):
-    """It computes nothing, so it is quick, and adds nothing to a graph that is being captured."""
-
-    def __init__(self, bound: BoundCall, state: HostState, point: Point) -> None:
-        super().__init__(bound, None, state)
-        self._axes = point.keys()
-        self.programs: int | None = None
-
-    def undone(self) -> ExitStack:
-        """Reading the generators' states is slow, so the counter does that once for many runs."""
-        (undo := ExitStack()).callback(self.state.restore)
-        return undo
-
-    def on_launch(self, launch: Launch) -> None:
-        super().on_launch(launch)
-        is_tuned = not self._axes.isdisjoint(launch.kernel.arg_names)
-        if is_tuned or self.programs is None:
-            self.programs = launch.programs
-        if is_tuned:
-            raise Stop
-
-    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
-        if self.touches_no_data(operator):
-            return run()
-        # These are such as `out.zero_()`, and a server's sort of tokens by expert.
-        if len(self.outputs(operator, given)) == 1 or not operator._schema.returns:
-            return self.skip(operator, given, run)
-        raise Stop
 
 
 @dataclass(frozen=True)
@@ -89,15 +44,24 @@ class Build:
     binaries: Sequence[Binary] = ()
     failure: Outcome | None = None
     error: Exception | None = None
-    """What the host code raised."""
+    """What the host code raised in the dry run."""
 
     @property
     def identity(self) -> str | None:
-        """Equal for builds that run the same machine code, launched in the same way."""
+        """A digest that builds share if they launch the same machine code in the same way."""
         is_broken = self.failure is not None and self.failure.status != "duplicate"
         if is_broken or self.trace.is_partial or not self.binaries:
             return None
         return digest([[binary.digest for binary in self.binaries], self.trace.steps])
+
+    @property
+    def matrix_instructions(self) -> list[str | None]:
+        return [binary.matrix_instruction for binary in self.binaries]
+
+    def largest(self, figure: str) -> int | None:
+        """Return the most that any of its kernels has of a figure of `Binary`, such as spills."""
+        values = (getattr(binary, figure) for binary in self.binaries)
+        return max((value for value in values if value is not None), default=None)
 
 
 class Builder:
@@ -110,13 +74,31 @@ class Builder:
         recompile: bool = False,
         state: HostState | None = None,
     ) -> None:
-        self._bound, self._state = bound, state or bound.snapshot()
-        self._lds_bytes = bound.backend.target.lds_bytes
+        """Trials pass a `launch` that calls the user's hooks, and the `state` that they restore."""
+        self._bound, self._recompile, self._state = bound, recompile, state
         self._launch = launch or bound.launch
-        self._recompile = recompile
-        self._originals: dict[str, Point] = {}
+        self._pool, self._lds_bytes = bound.backend.compile_pool, bound.backend.target.lds_bytes
         self._traced: dict[Point, Build] = bound.dry_runs if launch is None else {}
+        self._first_with_identity: dict[str, Point] = {}
         self.builds: dict[Point, Build] = {}
+
+    def trace(self, point: Point) -> Build:
+        """Return a point's build as far as a dry run takes it, without compiling."""
+        if point not in self._traced:
+            bound = self._bound
+            candidate, state = bound.candidate(point), self._state or bound.snapshot()
+            try:
+                build = Build(candidate, dry_run(bound, state, partial(self._launch, candidate)))
+            except Exception as error:
+                if bound.tunable.must_raise(error):
+                    raise
+                is_too_large = isinstance(error, OutOfResources)
+                status: Status = "too_large" if is_too_large else "compile_error"
+                # Its traceback would keep the caller's tensors alive.
+                error = error.with_traceback(None)
+                build = Build(candidate, failure=Outcome(status, one_line(error)), error=error)
+            self._traced[point] = build
+        return self._traced[point]
 
     def build(self, points: Sequence[Point]) -> dict[Point, Build]:
         return dict(self.build_each(points, math.inf))
@@ -127,77 +109,58 @@ class Builder:
         Past the deadline, only the first is waited for.
         """
 
-        def is_enough(point: Point) -> bool:
-            return self.is_compiled(point) or (point != points[0] and time.monotonic() >= deadline)
+        def can_go_on(point: Point) -> bool:
+            return self._is_compiled(point) or (point != points[0] and time.monotonic() >= deadline)
 
-        sources = self._sources(points)
-        if deadline == math.inf:  # All will be compiled. A slow one that starts last ends late.
+        sources = self._prepare(points)
+        if deadline == math.inf:  # All will be compiled, and a slow one that starts last ends late.
             sources.sort(key=_compile_cost, reverse=True)
         for point in dict.fromkeys(points):
-            if not is_enough(point):
-                POOL.compile(sources, self._lds_bytes, partial(is_enough, point), self._recompile)
-            if self.is_compiled(point):
+            if not can_go_on(point):
+                until = partial(can_go_on, point)
+                self._pool.compile(sources, self._lds_bytes, until, self._recompile)
+            if self._is_compiled(point):
                 if point not in self.builds:
-                    self.builds[point] = self._finish(point, self._traced[point])
+                    self.builds[point] = self._finish(point)
                 yield point, self.builds[point]
         if time.monotonic() >= deadline:
-            POOL.cancel()
+            self._pool.cancel()
 
     def compile_ahead(self, points: Sequence[Point], count: int, deadline: float) -> list[Point]:
         """Wait until the first point and `count` in all are compiled, and return all that are."""
 
-        def is_enough() -> bool:
-            ready = [*filter(self.is_compiled, points)]
+        def can_go_on() -> bool:
+            ready = list(filter(self._is_compiled, points))
             is_time = len(ready) >= count or time.monotonic() >= deadline
-            return is_time and ready[:1] == [*points[:1]]
+            return is_time and ready[:1] == list(points[:1])
 
-        POOL.compile(self._sources(points), self._lds_bytes, is_enough, self._recompile)
+        self._pool.compile(self._prepare(points), self._lds_bytes, can_go_on, self._recompile)
         if time.monotonic() >= deadline:
-            POOL.cancel()
-        return [*filter(self.is_compiled, points)]
-
-    def _sources(self, points: Sequence[Point]) -> list[Source]:
-        """Of points that are about to be compiled."""
-        for point in points:
-            self._preparations(point)
-        return [source for point in points for source in self.trace(point).trace.sources]
-
-    def is_compiled(self, point: Point) -> bool:
-        return all(source.id in POOL.compiled for source in self.trace(point).trace.sources)
-
-    def _preparations(self, point: Point) -> list[Future[None]]:
-        sources = self.trace(point).trace.sources
-        return [*filter(None, map(self._bound.backend.prepare_launches, sources))]
-
-    def trace(self, point: Point) -> Build:
-        """A build as far as it gets without compiling."""
-        if point not in self._traced:
-            candidate = self._bound.candidate(point)
-            try:
-                build = Build(
-                    candidate, dry_run(self._bound, self._state, lambda: self._launch(candidate))
-                )
-            except Exception as error:
-                if self._bound.tunable.must_raise(error):
-                    raise
-                status: Status = (
-                    "too_large" if isinstance(error, OutOfResources) else "compile_error"
-                )
-                # Its traceback would keep the caller's tensors alive.
-                error = error.with_traceback(None)
-                build = Build(candidate, failure=Outcome(status, one_line(error)), error=error)
-            self._traced[point] = build
-        return self._traced[point]
+            self._pool.cancel()
+        return list(filter(self._is_compiled, points))
 
     def compile_unforeseen(self, launch: Launch) -> Outcome | None:
-        """Compile a launch that the dry run may have missed. Returns why it must not be made."""
+        """Compile a launch that a partial dry run missed. Returns why it must not be made."""
         code = self._bound.backend.code_for(launch)
         if isinstance(code, Source):
-            POOL.compile([code], self._lds_bytes, recompile=self._recompile)
+            self._pool.compile([code], self._lds_bytes, recompile=self._recompile)
         return self._failure(self._compiled(code)) if code else None
 
+    def _prepare(self, points: Sequence[Point]) -> list[Source]:
+        """Start building the points' launchers, and return the sources that need compiling."""
+        for point in points:
+            self._launcher_builds(point)
+        return [source for point in points for source in self.trace(point).trace.sources]
+
+    def _launcher_builds(self, point: Point) -> list[Future[None]]:
+        sources = self.trace(point).trace.sources
+        return list(filter(None, map(self._bound.backend.prepare_launches, sources)))
+
+    def _is_compiled(self, point: Point) -> bool:
+        return all(source.id in self._pool.compiled for source in self.trace(point).trace.sources)
+
     def _compiled(self, code: Source | Binary) -> Binary | Outcome:
-        return code if isinstance(code, Binary) else POOL.compiled[code.id]
+        return code if isinstance(code, Binary) else self._pool.compiled[code.id]
 
     def _failure(self, made: Binary | Outcome) -> Outcome | None:
         if isinstance(made, Binary) and made.lds_bytes > self._lds_bytes:
@@ -205,25 +168,29 @@ class Builder:
             return Outcome("too_large", needs, figures=Figures(lds_bytes=made.lds_bytes))
         return made if isinstance(made, Outcome) else None
 
-    def _finish(self, point: Point, build: Build) -> Build:
-        wait(self._preparations(point))
-        made = [*map(self._compiled, build.trace.code)]
+    def _finish(self, point: Point) -> Build:
+        wait(self._launcher_builds(point))
+        build = self.trace(point)
+        made = list(map(self._compiled, build.trace.code))
+        binaries = [binary for binary in made if isinstance(binary, Binary)]
         failure = next(filter(None, map(self._failure, made)), build.failure)
-        build = replace(build, binaries=[m for m in made if isinstance(m, Binary)], failure=failure)
+        build = replace(build, binaries=binaries, failure=failure)
         identity = build.identity
-        if identity is None or (original := self._originals.setdefault(identity, point)) == point:
+        original = self._first_with_identity.setdefault(identity, point) if identity else point
+        if original == point:
             return build
         differences = changes(point.data, original.data)
         reason = f"the same code and launch as with {show(differences or original.data)}"
         return replace(build, failure=Outcome("duplicate", reason, same_as=original))
 
     def fingerprints(self) -> set[str]:
-        """Of all the kernels that the builds launch."""
-        return {each for build in self.builds.values() for each in build.trace.fingerprints}
+        """Return the fingerprints of all the kernels that the builds launch."""
+        return set().union(*(build.trace.fingerprints for build in self.builds.values()))
 
     def inert_knobs(self) -> list[str]:
-        """The knobs that were moved alone to each of their values, and never changed the code."""
-        identities = {p: identity for p, b in self.builds.items() if (identity := b.identity)}
+        """Return the knobs that were moved alone to each of their values, to no effect."""
+        builds = self.builds.items()
+        identities = {point: identity for point, build in builds if (identity := build.identity)}
         return [
             axis
             for axis, choices in self._bound.domain.choices().items()
@@ -232,17 +199,76 @@ class Builder:
 
 
 def _compile_cost(source: Source) -> float:
-    """A guess, for ordering only: compile time grows with a thread's share of the tile."""
+    """Guess a compile's length, for ordering only. It grows with a thread's share of the tile."""
     sizes = [value for value in source.constants.values() if isinstance(value, int) and value > 1]
     return sum(map(math.log2, sizes)) - math.log2(source.options["num_warps"])
 
 
 def _is_inert(axis: str, choices: int, identities: dict[Point, str]) -> bool:
-    alike: defaultdict[str, list[Point]] = defaultdict(list)
+    otherwise_equal: defaultdict[str, list[Point]] = defaultdict(list)
     for point in identities:
-        alike[canonical(point.data | {axis: None})].append(point)
-    groups = [group for group in alike.values() if len(group) > 1]
+        otherwise_equal[canonical(point.data | {axis: None})].append(point)
+    groups = [group for group in otherwise_equal.values() if len(group) > 1]
     compared = {canonical(point.data.get(axis)) for group in groups for point in group}
     return len(compared) == choices and all(
         len({identities[point] for point in group}) == 1 for group in groups
     )
+
+
+class ProgramCounter:
+    """Counts the grid of the first launch that takes a tuned parameter, or else of the first."""
+
+    def __init__(self, bound: BoundCall, state: HostState | None = None) -> None:
+        self._bound, self._state = bound, state or bound.snapshot()
+        self._counts: dict[str, int | None] = {}
+
+    def __call__(self, points: Sequence[Point]) -> list[int | None]:
+        """A count is None where the host code fails, or computes something before it launches."""
+        # Compiler knobs seldom change a grid, and multiply the number of points many times over.
+        tiles = [
+            canonical({axis: value for axis, value in point.data.items() if axis not in KNOBS})
+            for point in points
+        ]
+        pairs = zip(tiles, points, strict=True)
+        if new := {tile: point for tile, point in pairs if tile not in self._counts}:
+            with self._state.restored(), start_configs_used(self._bound.backend):
+                self._counts |= {tile: self._count(point) for tile, point in new.items()}
+        return [self._counts[tile] for tile in tiles]
+
+    def _count(self, point: Point) -> int | None:
+        host_code = partial(self._bound.launch, self._bound.candidate(point))
+        with suppress(Exception):
+            run, _ = rehearse(partial(_UntilLaunch, self._bound, self._state, point), host_code)
+            return run.programs
+        return None
+
+
+class _UntilLaunch(Rehearsal):
+    """This computes nothing, so it is quick, and adds nothing to a graph that is being captured."""
+
+    def __init__(self, bound: BoundCall, state: HostState, point: Point) -> None:
+        super().__init__(bound, fill=None, state=state)
+        self._axes = point.keys()
+        self.programs: int | None = None
+
+    def undone(self) -> ExitStack:
+        # Reading the generators' states is slow, so the counter does that once for many runs.
+        undo = ExitStack()
+        undo.callback(self.state.restore)
+        return undo
+
+    def on_launch(self, launch: Launch) -> None:
+        super().on_launch(launch)
+        is_tuned = not self._axes.isdisjoint(launch.kernel.arg_names)
+        if is_tuned or self.programs is None:
+            self.programs = launch.programs
+        if is_tuned:
+            raise StopRehearsal
+
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
+        if self.touches_no_data(operator):
+            return run()
+        # Operations in place can be skipped, such as `out.zero_()` or a sort of tokens by expert.
+        if len(self.outputs(operator, given)) == 1 or not operator._schema.returns:
+            return self.skip(operator, given, run)
+        raise StopRehearsal

@@ -1,4 +1,8 @@
-"""One call, with its backend and the configs that are open to it there."""
+"""Binds a call to a backend, and finds the configs that are open to it there.
+
+Those configs are the call's *domain*: what is left of the user's list or space after the target's
+limits, the space's rules and Triton's `prune_configs_by` have been applied to these arguments.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +14,7 @@ from typing import Any
 import triton
 from triton.runtime.errors import AutotunerError, OutOfResources
 
-from autotune.checking.observer import HostState
+from autotune.checking.trial_memory import HostState
 from autotune.device.backend import Backend
 from autotune.device.triton_api import also_tritons
 from autotune.errors import InputError
@@ -20,8 +24,15 @@ from autotune.space.domain import Domain, ListDomain, list_points, to_config
 from autotune.space.rules import LAUNCH_RULES
 from autotune.space.values import Data, Point
 from autotune.targets import MAX_THREADS, Target, Work
-from autotune.tuning.options import Options, call_by_name
-from autotune.tuning.tunable import Call, Candidate, Launcher, Tunable, changed
+from autotune.tuning.tunable import (
+    Call,
+    Candidate,
+    Launcher,
+    Options,
+    Tunable,
+    call_by_name,
+    changed,
+)
 
 _PRUNED = "prune_configs_by"
 _PRUNING = new_lock()
@@ -36,7 +47,7 @@ class BoundCall:
     listed: Mapping[Point, triton.Config]
     """The user's own `Config` objects, which carry hooks that no store could hold."""
     baseline: Point | None = None
-    """It may lie outside the domain."""
+    """The config that the user runs today. It may lie outside the domain."""
 
     @property
     def options(self) -> Options:
@@ -59,7 +70,7 @@ class BoundCall:
 
     @property
     def work(self) -> Work:
-        """As the decorator gives it, or else with each tensor moved once."""
+        """The flops and bytes that `work=` gives. By default each tensor is moved once."""
         if self.options.work is None:
             return Work(bytes=sum(tensor.nbytes for tensor in self.call.tensors.values()))
         work: Work = call_by_name(self.options.work, self.call.named)
@@ -72,23 +83,26 @@ class BoundCall:
     def snapshot(self) -> HostState:
         """Save the attributes and random generators that running this call could change."""
         tunable, options = self.tunable, self.options
-        hooks = (options.pre_hook, options.post_hook, *(c.pre_hook for c in self.listed.values()))
+        hooks = [options.pre_hook, options.post_hook]
+        hooks += [config.pre_hook for config in self.listed.values()]
         may_draw = tunable.has_host_code or options.reference or any(hooks)
         generators = self.backend.generators() if may_draw else []
-        return HostState((*self.call.named.values(),), tunable.function, tunable.names, generators)
+        arguments = tuple(self.call.named.values())
+        return HostState(arguments, tunable.function, tunable.names, generators)
 
     def with_arguments(self, values: Mapping[str, Any]) -> "BoundCall":
-        """The same call, with some of its arguments replaced by name."""
+        """Return the same call with some of its arguments replaced by name."""
         call = self.call
         args = tuple(map(values.get, self.tunable.parameters, call.args))
         kwargs = {name: values.get(name, value) for name, value in call.kwargs.items()}
         return replace(self, call=self.tunable.call(args, kwargs, call.grid))
 
     def find(self, config: Data) -> Point | None:
-        """The baseline or the allowed point that a stored config stands for."""
+        """Return the baseline or the allowed point that a stored config stands for."""
         return self.baseline if config == self.baseline_data else self.domain.find(config)
 
     def is_outside(self, point: Point) -> bool:
+        """Return whether a point is a baseline that the domain does not hold."""
         return point == self.baseline and self.domain.find(point.data) != point
 
     def config(self, point: Point) -> triton.Config:
@@ -98,31 +112,27 @@ class BoundCall:
         return self.tunable.candidate(self.config(point), self.backend.target)
 
     def unlaunchable(self) -> dict[Point, OutOfResources]:
-        """The listed configs with too many threads, and what Triton would raise for each."""
-        threads = {
-            p: c.num_warps * self.backend.target.wave_size
-            for p, c in self.listed.items()
-            if c.num_warps
-        }
-        return {
-            point: OutOfResources(count, MAX_THREADS, "threads")
-            for point, count in threads.items()
-            if count > MAX_THREADS and self.domain.rejection(point) != _PRUNED
-        }
+        """Return the listed configs with too many threads, and what Triton would raise for each."""
+        errors = {}
+        for point, config in self.listed.items():
+            threads = (config.num_warps or 0) * self.backend.target.wave_size
+            if threads > MAX_THREADS and self.domain.rejection(point) != _PRUNED:
+                errors[point] = OutOfResources(threads, MAX_THREADS, "threads")
+        return errors
 
     def launch(self, candidate: Candidate) -> Any:
         call, launchers = self.call, self._launchers
-        if candidate not in launchers:
+        if candidate not in launchers:  # Making the launcher must not be part of a timed launch.
             launchers[candidate] = self.tunable.launcher(candidate, call)
         return launchers[candidate](call.args, call.kwargs, call.grid)
 
     @cached_property
-    def dry_runs(self) -> dict[Point, Any]:
-        """Kept for its builders, several of which look at one config before it is served."""
+    def _launchers(self) -> dict[Candidate, Launcher]:
         return {}
 
     @cached_property
-    def _launchers(self) -> dict[Candidate, Launcher]:
+    def dry_runs(self) -> dict[Point, Any]:
+        """Builders share their dry runs here, since several look at a config before it serves."""
         return {}
 
 
@@ -132,27 +142,12 @@ def bind(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:
     return bound if tunable.options.baseline is None else _with_baseline(bound)
 
 
-def _with_baseline(bound: BoundCall) -> BoundCall:
-    given = call_by_name(bound.options.baseline_function, bound.call.named)
-    if given is None:
-        return bound
-    bound.options.check_baseline(given, bound.tunable.knobs)
-    config = (
-        given if isinstance(given, triton.Config) else to_config(Point(given), bound.backend.target)
-    )
-    point = point_of(config)
-    near = bound.domain.find(point.data)
-    if near is not None and point_of(bound.candidate(near).config) == point:
-        return replace(bound, baseline=near)
-    return replace(bound, listed={**bound.listed, point: config}, baseline=point)
-
-
 def _bind_domain(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:
     options, target = tunable.options, backend.target
     configs, regime = tunable.configs_for(call), None
     if options.space is not None:
-        arguments = {n: v for n, v in call.named.items() if n not in options.tuned_names}
-        product = options.space.bind(target, arguments, tunable.parameters)
+        named = {name: call.named[name] for name in call.named if name not in options.tuned_names}
+        product = options.space.bind(target, named, tunable.parameters)
         if not options.prune_configs_by:
             return BoundCall(tunable, call, backend, product, {})
         # Triton's pruning callbacks can only be given a list.
@@ -161,14 +156,29 @@ def _bind_domain(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:
 
     listed = {point_of(config): config for config in configs}
     kept = {point_of(config): config for config in prune(tunable, call, configs)}
-    reasons = {point: _unlaunchable(point, target) for point in kept}
+    reasons = {point: _broken_launch_rule(point, target) for point in kept}
     reasons |= {point: _PRUNED for point in listed if point not in kept}
-    domain = ListDomain(listed, reasons, fingerprint((*options.prune_configs_by.items(),)), regime)
+    pruners = fingerprint(tuple(options.prune_configs_by.items()))
+    domain = ListDomain(listed, reasons, pruners, regime)
     bound = BoundCall(tunable, call, backend, domain, kept | listed)
     if all(reasons.values()):
         error = InputError(f"no config is left for this call: {next(iter(reasons.values()))}")
         raise also_tritons(error, bound.unlaunchable().values())
     return bound
+
+
+def _with_baseline(bound: BoundCall) -> BoundCall:
+    config = call_by_name(bound.options.baseline_function, bound.call.named)
+    if config is None:
+        return bound
+    bound.options.validate_baseline(config, bound.tunable.knobs)
+    if not isinstance(config, triton.Config):
+        config = to_config(Point(config), bound.backend.target)
+    point = point_of(config)
+    in_domain = bound.domain.find(point.data)
+    if in_domain is not None and point_of(bound.config(in_domain)) == point:
+        return replace(bound, baseline=in_domain)
+    return replace(bound, listed={**bound.listed, point: config}, baseline=point)
 
 
 def point_of(config: triton.Config) -> Point:
@@ -178,9 +188,32 @@ def point_of(config: triton.Config) -> Point:
     return Point(values | ({"pre_hook": config.pre_hook} if config.pre_hook else {}))
 
 
-def _unlaunchable(point: Point, target: Target) -> str | None:
+def _broken_launch_rule(point: Point, target: Target) -> str | None:
     scope = {**target.facts, "num_warps": point.get("num_warps", 4)}
     return next((rule.name for rule in LAUNCH_RULES if not rule.holds(scope)), None)
+
+
+def prune(tunable: Tunable, call: Call, configs: Sequence[triton.Config]) -> list[triton.Config]:
+    """Apply `prune_configs_by` as Triton does: positional arguments in a dict, keywords apart."""
+    kept, pruners = list(configs), tunable.options.prune_configs_by
+    positional = dict(zip(tunable.parameters, call.args, strict=False))
+    keywords = {"grid": call.grid, "warmup": False, **call.kwargs}
+    if early_prune := pruners.get("early_config_prune"):
+        with _edits_undone(configs):  # It gets the user's own objects, which it may tell apart.
+            kept = list(map(changed, early_prune(kept, positional, **keywords) or ()))
+        if not kept:
+            error = InputError(f"early_config_prune left {tunable.name} no config")
+            raise also_tritons(error, [AutotunerError()])
+    if estimate := pruners.get("perf_model"):
+        top_k = pruners.get("top_k", 1.0)
+        if isinstance(top_k, float) and 0 < top_k <= 1:
+            top_k = max(1, int(len(configs) * top_k))
+        if not isinstance(top_k, int) or top_k < 1:
+            raise InputError(f"top_k must be a count, or a share up to 1.0, not {top_k!r}")
+        if len(kept) > top_k:
+            kept.sort(key=lambda config: estimate(**positional, **keywords, **config.all_kwargs()))
+            del kept[top_k:]
+    return kept
 
 
 @contextmanager
@@ -196,26 +229,3 @@ def _edits_undone(configs: Sequence[triton.Config]) -> Iterator[None]:
                 if config.kwargs != kwargs:
                     config.kwargs.clear()
                     config.kwargs.update(kwargs)
-
-
-def prune(tunable: Tunable, call: Call, configs: Sequence[triton.Config]) -> list[triton.Config]:
-    """Apply `prune_configs_by` as Triton does: positional arguments in a dict, keywords apart."""
-    kept, options = list(configs), tunable.options
-    positional = dict(zip(tunable.parameters, call.args, strict=False))
-    keywords = {"grid": call.grid, "warmup": False, **call.kwargs}
-    if early_prune := options.prune_configs_by.get("early_config_prune"):
-        with _edits_undone(configs):  # It gets the user's own objects, which it may tell apart.
-            kept = [*map(changed, early_prune(kept, positional, **keywords) or ())]
-        if not kept:
-            error = InputError(f"early_config_prune left {tunable.name} no config")
-            raise also_tritons(error, [AutotunerError()])
-    if model := options.prune_configs_by.get("perf_model"):
-        top_k = options.prune_configs_by.get("top_k", 1.0)
-        if isinstance(top_k, float) and 0 < top_k <= 1:
-            top_k = max(1, int(len(configs) * top_k))
-        if not isinstance(top_k, int) or top_k < 1:
-            raise InputError(f"top_k must be a count, or a share up to 1.0, not {top_k!r}")
-        if len(kept) > top_k:
-            kept.sort(key=lambda config: model(**positional, **keywords, **config.all_kwargs()))
-            del kept[top_k:]
-    return kept

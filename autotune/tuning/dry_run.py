@@ -1,29 +1,33 @@
-"""A dry run of a call: what it would compile and launch.
+"""Learns what a call would launch with a config, before anything has been compiled.
 
-Running host code with its launches left out, so that nothing keeps what they did not compute.
+The only way to know is to run the call's *host code*: its grid, its heuristics, or the body of a
+tuned function. A `Rehearsal` is one such run, in which launches and writes to the caller's tensors
+are skipped. `dry_run` rehearses a call and returns a `Trace` of its launches.
 
-Host code may build a table with a kernel once, and keep it behind `lru_cache`. Such one-time work
-shows as steps that a second run does not repeat, and those steps are then carried out for real.
-Host code that reads a value which a skipped step would have written is stopped there.
+Skipped launches leave tensors without their values, which could do harm in two ways:
+
+- Host code may read such a value, as with `.item()`. The rehearsal stops there, and is *partial*.
+- Host code may keep such a tensor, such as a table behind `lru_cache`. That one-time work shows as
+  steps that a second rehearsal does not repeat, and `rehearse` then carries them out for real.
 """
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import Autotuner
 
-from autotune.checking.access import access
-from autotune.checking.observer import HostState, Observer
+from autotune.checking.observer import Observer, access
 from autotune.checking.tensors import allocation_of, tensor_of, tensors_in
+from autotune.checking.trial_memory import HostState
 from autotune.device.backend import Backend
 from autotune.device.compile import Binary
 from autotune.device.triton_api import Launch, Source, ThreadOverride
@@ -33,26 +37,113 @@ from autotune.space.values import Point, encode, text_of
 from autotune.tuning.call import BoundCall, bind
 from autotune.tuning.tunable import Call, Candidate, Tunable, constexprs_of
 
+Interceptor = Callable[[Tunable, Call], Candidate | None]
+"""Chooses the config of a tuned call in place of the tuner, or returns None to skip the call."""
+INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+
 _MOST_CATCH_UPS = 4
+"""One-time work can hide more of it, behind a value that the host reads."""
 _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _READS_ON_THE_CPU = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 
-_STOCK_TIMING: ThreadOverride = ThreadOverride(
+_TRITONS_TIMING: ThreadOverride = ThreadOverride(
     lambda: Autotuner,
     "_bench",
-    lambda original: lambda *args, **kwargs: (_STOCK_TIMING.get() or original)(*args, **kwargs),
+    lambda original: lambda *args, **kwargs: (_TRITONS_TIMING.get() or original)(*args, **kwargs),
 )
 """Replaces the timing of Triton's own tuner, which would keep a winner among skipped launches."""
 
+_kernel_fingerprint = functools.lru_cache(maxsize=1024)(fingerprint)
 
-class Stop(BaseException):
+
+@dataclass
+class Trace:
+    """What a dry run saw. It holds none of the caller's tensors."""
+
+    launches: list[tuple[Any, tuple[int, ...], dict[str, Any]]] = field(default_factory=list)
+    """Each launch's kernel, its grid, and its arguments other than tensors."""
+    code: list[Source | Binary] = field(default_factory=list)
+    """Each launch's code. This is empty under the interpreter, which compiles nothing."""
+    steps: list[Any] = field(default_factory=list)
+    """Each launch's grid and each torch operation, with their run-time arguments."""
+    is_partial: bool = False
+    """Whether a real run may make other launches, since the host needed an uncomputed value."""
+
+    @property
+    def sources(self) -> list[Source]:
+        return [code for code in self.code if isinstance(code, Source)]
+
+    @property
+    def specialisation(self) -> str:
+        """A digest of how Triton specialises the kernels, such as for aligned arguments."""
+        return digest([(source.kernel.__name__, source.key) for source in self.sources])
+
+    @property
+    def fingerprints(self) -> set[str]:
+        return {_kernel_fingerprint(kernel) for kernel, _, _ in self.launches}
+
+    def digests(self, bound: BoundCall, point: Point) -> tuple[str, str]:
+        """Return digests of what a check vouches for: this code at any size, and this very launch.
+
+        They change with whatever the host code works out, wherever its constants are held.
+        """
+        passed = list(filter(is_number, bound.call.values.values()))
+        constexprs, derived = set(), []
+        for kernel, grid, arguments in self.launches:
+            untuned = constexprs_of(kernel.fn) & arguments.keys() - point.keys()
+            constexprs.add(text_of([(name, arguments[name]) for name in sorted(untuned)]))
+            numbers = filter(is_number, arguments.values())
+            derived.append([grid, [number for number in numbers if number not in passed]])
+        code = digest([own_fingerprint(bound.call.grid), sorted(constexprs)])
+        return code, digest([code, point.text, bound.sizes, encode(derived)])
+
+
+def dry_run(bound: BoundCall, state: HostState, host_code: Callable[[], object]) -> Trace:
+    """Return what host code would launch. Its other effects are undone by restoring `state`."""
+    runs: list[_Tracer] = []
+
+    def new_run() -> _Tracer:
+        runs.append(_Tracer(bound, state))
+        return runs[-1]
+
+    try:
+        with start_configs_used(bound.backend):
+            run, _ = rehearse(new_run, host_code)
+    except Exception:
+        # With no device a partial run goes on with made-up values, so its errors mean nothing.
+        if not (run := runs[0]).is_partial:
+            raise
+    return replace(run.trace, is_partial=run.is_partial)
+
+
+@contextmanager
+def calls_intercepted(interceptor: Interceptor | None) -> Iterator[None]:
+    token = INTERCEPTOR.set(interceptor)
+    try:
+        yield
+    finally:
+        INTERCEPTOR.reset(token)
+
+
+def start_configs_used(backend: Backend) -> AbstractContextManager[None]:
+    """Give every tuned call its start config, for where nothing can be timed."""
+
+    def start_config(tunable: Tunable, call: Call) -> Candidate:
+        bound = bind(tunable, call, backend)
+        return bound.candidate(bound.domain.start)
+
+    return calls_intercepted(start_config)
+
+
+class StopRehearsal(BaseException):
     """Ends a rehearsal early, past the host code's own handlers."""
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(NamedTuple):
+    """A launch or a torch operation that a rehearsal has seen."""
+
     action: Any
-    """A kernel or a torch operator."""
+    """The kernel or the operator."""
     tensors: list[torch.Tensor]
     writes: set[int]
     carry_out: Callable[[], object]
@@ -65,22 +156,22 @@ class Rehearsal(Observer):
         self, bound: BoundCall, fill: float | None = 0, state: HostState | None = None
     ) -> None:
         super().__init__(fill)  # Zero is a safe index, where a skipped kernel would write one.
-        self.bound = bound
-        self.state = state or bound.snapshot()
-        self.is_real = bound.backend.device != "meta"
-        """Whether its tensors have values, and its steps can be carried out."""
+        self.bound, self.state = bound, state or bound.snapshot()
+        self.is_real = bound.backend.runs
+        """Whether its tensors have values, so that its steps can be carried out."""
         self.is_partial = False
-        """Whether the host code needed a value that was not computed, and so may go otherwise."""
         self.keeps_tensors = False
+        """Whether the host code has one-time work that could not be carried out."""
         self._steps: list[_Step] = []
-        self._unreal: set[int] = set()
+        self._uncomputed: set[int] = set()
         """The allocations that lack what a skipped step would have written."""
 
     def on_launch(self, launch: Launch) -> None:
-        arguments, found = launch.arguments, access(launch.kernel, launch.arguments)
-        written = [arguments[name] for name in found[1]] if found else self.bound.call.tensors
+        arguments = launch.arguments
+        found = access(launch.kernel, arguments)
+        written = [arguments[name] for name in found.writes] if found else self.bound.call.tensors
         writes = _allocations(written)
-        self._unreal |= writes
+        self._uncomputed |= writes
         self._steps.append(_Step(launch.kernel, _tensors(arguments), writes, launch.run))
 
     def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
@@ -91,118 +182,146 @@ class Rehearsal(Observer):
             self._on_host_read(given)
         if self.callers(self.outputs(operator, given)):
             return self.skip(operator, given, run)
-        return self._note(operator, given, run, run(), bool(self._unreal & _allocations(given)))
+        result, is_computed = run(), self._uncomputed.isdisjoint(_allocations(given))
+        return self._add_step(operator, given, run, result, is_computed)
 
     def skip(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
-        """Returns what the operator would, without writing to its arguments."""
+        """Return what an operator would, without writing to its arguments."""
         outputs, returns = self.outputs(operator, given), operator._schema.returns
-        if all(returned.alias_info for returned in returns):
-            result = outputs[0] if len(returns) == 1 else tuple(outputs) if returns else None
+        if not returns:
+            result = None
+        elif all(returned.alias_info for returned in returns):
+            result = outputs[0] if len(returns) == 1 else tuple(outputs)
         else:  # It also computes something new, so it has to run, on copies.
-            result = run({name: _copied(value) for name, value in given.items()})
-        return self._note(operator, given, run, result, is_unreal=True)
+            result = run(tree_map_only(torch.Tensor, lambda tensor: tensor.clone(), given))
+        return self._add_step(operator, given, run, result, is_computed=False)
 
-    def _note(
-        self, operator: Any, given: dict[str, Any], run: Any, result: Any, is_unreal: bool
+    def _add_step(
+        self, operator: Any, given: dict[str, Any], run: Any, result: Any, is_computed: bool
     ) -> Any:
         writes = _allocations([self.outputs(operator, given), result])
-        self._unreal |= writes if is_unreal else set()
+        if not is_computed:
+            self._uncomputed |= writes
         carry_out = partial(_run_into, run, result)
         self._steps.append(_Step(operator, _tensors([given, result]), writes, carry_out))
         return result
 
     def _on_host_read(self, value: Any) -> None:
-        if self._unreal & _allocations(value):
+        if self._uncomputed & _allocations(value):
             self.is_partial = True
             if self.is_real:
-                raise Stop
+                raise StopRehearsal
 
-    def _on_stock_timing(self, *args: Any, **kwargs: Any) -> None:
+    def _on_tritons_timing(self, *args: Any, **kwargs: Any) -> None:
         self.is_partial = True
-        raise Stop
+        raise StopRehearsal
 
     def undone(self) -> AbstractContextManager[object]:
-        """Undoes what a run does to attributes and random generators."""
+        """Return a context that undoes what a run does to attributes and random generators."""
         return self.state.restored()
 
     def _play(self, host_code: Callable[[], Any]) -> Any:
         is_on_cpu = self.bound.backend.device == "cpu"
         cpu_reads = _CpuReads(self._on_host_read) if is_on_cpu else nullcontext()
-        with self.undone(), _STOCK_TIMING.set(self._on_stock_timing), cpu_reads:
-            with suppress(Stop):
-                return self.run(host_code)
-            return None
+        timing = _TRITONS_TIMING.set(self._on_tritons_timing)
+        with self.undone(), timing, cpu_reads, suppress(StopRehearsal):
+            return self.run(host_code)
+        return None
 
-    @property
-    def _actions(self) -> tuple[int, ...]:
-        return tuple(id(step.action) for step in self._steps)
+    def _catch_up(
+        self,
+        new: Callable[[], "Rehearsal"],
+        host_code: Callable[[], Any],
+        misses: Mapping[Any, int],
+    ) -> bool:
+        """Carry out the one-time work that this run skipped. Returns whether to rehearse again.
 
-    def _one_time_steps(self, again: "Rehearsal") -> list[_Step]:
-        """Those that a second run does not repeat, with the earlier steps that they depend on."""
-        lasting = _allocations(again.callers([step.tensors for step in again._steps]))
+        `misses` holds the count of each `lru_cache` from before this run.
+        """
+        tunable = self.bound.tunable
+        actions = tuple(id(step.action) for step in self._steps)
+        is_harmless = not (self._uncomputed if self.is_real else self._steps)
+        if is_harmless or actions == (id(tunable.kernel),) or actions in tunable.repeated_actions:
+            return False
+        second = new()
+        second._uncomputed = set(self._uncomputed)
+        with suppress(Exception):
+            second._play(host_code)
+        if not (steps := self._one_time_steps(second)):
+            tunable.repeated_actions.add(actions)
+            return False
+        if self.is_real:
+            for step in steps:
+                step.carry_out()
+            return True
+        # Nothing can be computed here, so the caches that took the results must forget them.
+        self.keeps_tensors = True
+        for cache, count in misses.items():
+            if cache.cache_info().misses > count:
+                cache.cache_clear()
+        return False
 
-        def likeness(step: _Step) -> Hashable:
-            places = ((t.shape, allocation_of(t)) for t in step.tensors)
+    def _one_time_steps(self, second: "Rehearsal") -> list[_Step]:
+        """Return the steps that a second run does not repeat, with those that they depend on."""
+        lasting = _allocations(second.callers([step.tensors for step in second._steps]))
+
+        def signature(step: _Step) -> Hashable:
+            # Scratch tensors have other addresses in each run, so only their shapes are compared.
+            places = ((tensor.shape, allocation_of(tensor)) for tensor in step.tensors)
             return id(step.action), *((shape, at in lasting and at) for shape, at in places)
 
-        repeats, needed, found = Counter(map(likeness, again._steps)), set[int](), list[_Step]()
+        repeats = Counter(map(signature, second._steps))
+        needed, found = set[int](), list[_Step]()
         for step in reversed(self._steps):
-            repeats[likeness(step)] -= 1
+            repeats[signature(step)] -= 1
             is_needed = step.writes & needed and step.writes <= self._allocated
-            if repeats[likeness(step)] < 0 or is_needed:
+            if repeats[signature(step)] < 0 or is_needed:
                 found.insert(0, step)
                 needed |= _allocations(step.tensors)
         # A second run with steps of its own is no repeat, and so says nothing about the first.
         return [] if any(count > 0 for count in repeats.values()) else found
 
 
-Kind = TypeVar("Kind", bound=Rehearsal)
+AnyRehearsal = TypeVar("AnyRehearsal", bound=Rehearsal)
 
 
-def rehearse(make: Callable[[], Kind], host_code: Callable[[], Any]) -> tuple[Kind, Any]:
-    """A run that had no one-time work left to do, and what the host code returned from it."""
-    state = make().state
-
-    def new() -> Kind:
-        (made := make()).state = state
-        return made
-
+def rehearse(
+    new: Callable[[], AnyRehearsal], host_code: Callable[[], Any]
+) -> tuple[AnyRehearsal, Any]:
+    """Rehearse until no one-time work is left. Returns the last run, and the host code's result."""
     for _ in range(_MOST_CATCH_UPS):
         rehearsal = new()
-        caches = {cache: cache.cache_info().misses for cache in rehearsal.bound.tunable.caches}
+        misses = {cache: cache.cache_info().misses for cache in rehearsal.bound.tunable.caches}
         try:
             returned = rehearsal._play(host_code)
         except Exception:
-            if not _catch_up(rehearsal, new, host_code, caches) or not rehearsal.is_real:
+            if not rehearsal._catch_up(new, host_code, misses):
                 raise
         else:
-            if not _catch_up(rehearsal, new, host_code, caches) or not rehearsal.is_real:
+            if not rehearsal._catch_up(new, host_code, misses):
                 return rehearsal, returned
-    return (rehearsal := new()), rehearsal._play(host_code)
+    rehearsal = new()
+    return rehearsal, rehearsal._play(host_code)
 
 
-def _catch_up(
-    first: Rehearsal, new: Callable[[], Rehearsal], host_code: Callable[[], Any], caches: Any
-) -> bool:
-    """Carry out the one-time work that a run skipped, and say whether there was any."""
-    tunable = first.bound.tunable
-    is_harmless = not (first._unreal if first.is_real else first._steps)
-    if is_harmless or first._actions in (*tunable.repeated_actions, (id(tunable.kernel),)):
-        return False
-    (second := new())._unreal = {*first._unreal}
-    with suppress(Exception):
-        second._play(host_code)
-    if not (steps := first._one_time_steps(second)):
-        tunable.repeated_actions.add(first._actions)
-    elif first.is_real:
-        for step in steps:
-            step.carry_out()
-    else:  # Nothing can be computed here, so the caches that took the results must forget them.
-        first.keeps_tensors = True
-        for cache, misses in caches.items():
-            if cache.cache_info().misses > misses:
-                cache.cache_clear()
-    return bool(steps)
+class _Tracer(Rehearsal):
+    def __init__(self, bound: BoundCall, state: HostState) -> None:
+        super().__init__(bound, state=state)
+        self.trace = Trace()
+
+    def on_launch(self, launch: Launch) -> None:
+        super().on_launch(launch)
+        arguments, extent = launch.arguments, launch.extent
+        plain = {name: value for name, value in arguments.items() if _has_no_tensor(value)}
+        self.trace.launches.append((launch.kernel, extent, plain))
+        if code := self.bound.backend.code_for(launch):
+            run_time = (param.name for param in launch.kernel.params if not param.is_constexpr)
+            self.trace.code.append(code)
+            self.trace.steps.append([extent, _geometry([arguments[name] for name in run_time])])
+
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
+        self.trace.steps.append([str(operator), _geometry(list(given.values()))])
+        return super().on_operation(operator, given, run)
 
 
 class _CpuReads(TorchFunctionMode):
@@ -227,7 +346,7 @@ def _run_into(run: Callable[[], Any], result: Any) -> None:
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
-    """In the arguments or results of a launch or an operator. It is quicker than `tensors_in`."""
+    """This is a quicker `tensors_in`, for the arguments and results of launches and operators."""
     if isinstance(value, tuple | list | dict):
         items = value.values() if isinstance(value, dict) else value
         return [tensor for item in items if type(item) is not int for tensor in _tensors(item)]
@@ -238,119 +357,12 @@ def _allocations(value: Any) -> set[int]:
     return {allocation_of(tensor) for tensor in _tensors(value) if tensor.numel()}
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_copied(item) for item in value]
-    return value.clone() if isinstance(value, torch.Tensor) else value
-
-
-Interceptor = Callable[[Tunable, Call], Candidate | None]
-
-INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
-
-_kernel_fingerprint = functools.lru_cache(maxsize=1024)(fingerprint)
-
-
-@contextmanager
-def calls_intercepted(interceptor: Interceptor | None) -> Iterator[None]:
-    """Let `interceptor` choose the config of every tuned call, or return None to skip the call."""
-    token = INTERCEPTOR.set(interceptor)
-    try:
-        yield
-    finally:
-        INTERCEPTOR.reset(token)
-
-
-def start_configs_used(backend: Backend) -> AbstractContextManager[None]:
-    """For where nothing can be timed."""
-
-    def start_config(tunable: Tunable, call: Call) -> Candidate:
-        bound = bind(tunable, call, backend)
-        return bound.candidate(bound.domain.start)
-
-    return calls_intercepted(start_config)
-
-
-@dataclass
-class Trace:
-    launches: list[tuple[Any, tuple[int, ...], dict[str, Any]]] = field(default_factory=list)
-    """Each one's kernel, its grid, and its arguments other than tensors."""
-    code: list[Source | Binary] = field(default_factory=list)
-    """For each launch. Empty under the interpreter, which compiles nothing."""
-    steps: list[Any] = field(default_factory=list)
-    """Each launch's grid and each torch operation, with their run-time arguments."""
-    is_partial: bool = False
-    """Whether the host read data that a skipped step may have changed, and so may go otherwise."""
-
-    @property
-    def sources(self) -> list[Source]:
-        return [code for code in self.code if isinstance(code, Source)]
-
-    @property
-    def specialisation(self) -> str:
-        return digest([(source.kernel.__name__, source.key) for source in self.sources])
-
-    @property
-    def fingerprints(self) -> set[str]:
-        return {_kernel_fingerprint(kernel) for kernel, _, _ in self.launches}
-
-    def digests(self, bound: BoundCall, point: Point) -> tuple[str, str]:
-        """What a check of this trace vouches for: its code at any size, and this very launch.
-
-        They change with whatever the host code works out, wherever its constants are held.
-        """
-        passed = [value for value in bound.call.values.values() if is_number(value)]
-        constexprs, numbers = set(), []
-        for kernel, grid, values in self.launches:
-            fixed = {name: values[name] for name in constexprs_of(kernel.fn) & values.keys()}
-            constexprs.add(text_of([(n, v) for n, v in sorted(fixed.items()) if n not in point]))
-            numbers.append([grid, [v for v in values.values() if is_number(v) and v not in passed]])
-        code = digest([own_fingerprint(bound.call.grid), sorted(constexprs)])
-        return code, digest([code, point.text, bound.sizes, encode(numbers)])
-
-
-def dry_run(bound: BoundCall, state: HostState, host_code: Callable[[], object]) -> Trace:
-    """Run host code with its launches, and its writes to the caller's tensors, left out."""
-    runs: list[_DryRun] = []
-
-    def new_run() -> _DryRun:
-        runs.append(_DryRun(bound, state))
-        return runs[-1]
-
-    try:
-        with start_configs_used(bound.backend):
-            run = rehearse(new_run, host_code)[0]
-    except Exception:
-        if not (run := runs[1]).is_partial:  # With no device, it went on with made-up values.
-            raise
-    return replace(run.trace, is_partial=run.is_partial)
-
-
-class _DryRun(Rehearsal):
-    def __init__(self, bound: BoundCall, state: HostState) -> None:
-        super().__init__(bound, state=state)
-        self.trace = Trace()
-
-    def on_launch(self, launch: Launch) -> None:
-        super().on_launch(launch)
-        arguments, extent = launch.arguments, launch.extent
-        plain = {name: value for name, value in arguments.items() if _is_plain(value)}
-        self.trace.launches.append((launch.kernel, extent, plain))
-        if code := self.bound.backend.code_for(launch):
-            values = [arguments[p.name] for p in launch.kernel.params if not p.is_constexpr]
-            self.trace.code.append(code)
-            self.trace.steps.append([extent, _geometry(values)])
-
-    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
-        self.trace.steps.append([str(operator), _geometry(list(given.values()))])
-        return super().on_operation(operator, given, run)
-
-
-def _is_plain(value: Any) -> bool:
+def _has_no_tensor(value: Any) -> bool:
     return type(value) is int or not (torch.is_tensor(value) or tensors_in(value))
 
 
 def _geometry(value: Any) -> Any:
+    """Encode a value as JSON, with each tensor reduced to its dtype, shape and strides."""
     if isinstance(value, list | tuple):
         return [_geometry(item) for item in value]
     if (tensor := tensor_of(value)) is not None:

@@ -1,6 +1,7 @@
-"""Compiling a kernel's configs for a target, with no GPU, to see what would be dropped and why.
+"""Compiles a kernel's configs for a target, with no GPU, to see what would be dropped and why.
 
-Running host code that was written for a GPU on the meta device, so it can be probed anywhere.
+Host code that was written for a GPU has to run for that. `without_memory` lets it run anywhere, by
+moving its tensors to torch's meta device and computing only the values that the host reads.
 """
 
 import itertools
@@ -29,154 +30,11 @@ from autotune.tuning.builder import Build, Builder
 from autotune.tuning.call import BoundCall, bind
 from autotune.tuning.tunable import Call, Tunable
 
+DEFAULT_LIMIT = 256
 MAX_COMPUTED_BYTES = 256 * MIB
 """A router's inputs are smaller than this. The experts' weights, which no host reads, are not."""
 
-_IS_ON: ContextVar[bool] = ContextVar("without_memory", default=False)
-
-
-@contextmanager
-def without_memory() -> Iterator[None]:
-    """Uses may be nested, and then the inner ones know the values of the outer one's tensors."""
-    if _IS_ON.get():
-        yield
-        return
-    token = _IS_ON.set(True)
-    try:
-        with OnMeta(), _LazyValues():
-            yield
-    finally:
-        _IS_ON.reset(token)
-
-
-class OnMeta(TorchFunctionMode):
-    """Sends tensors meant for a GPU to the meta device."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def moved(value: Any) -> Any:
-            is_gpu = isinstance(value, str | torch.device) and str(value).startswith("cuda")
-            return "meta" if is_gpu else value
-
-        if func is torch.Tensor.cuda:
-            return args[0].to("meta")
-        kwargs = {name: moved(value) for name, value in (kwargs or {}).items()}
-        if func in (torch.tensor, torch.as_tensor) and str(kwargs.get("device")) == "meta":
-            return func(*args, **kwargs | {"device": None}).to("meta")  # Or its values are lost.
-        return func(*map(moved, args), **kwargs)
-
-
-@dataclass(frozen=True)
-class _View:
-    """A meta tensor as it was when an operator saw it."""
-
-    storage: torch.UntypedStorage
-    dtype: torch.dtype
-    place: tuple[Any, ...]
-
-
-def _views(values: Any) -> Any:
-    def view(tensor: torch.Tensor) -> _View | torch.Tensor:
-        place = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return _View(tensor.untyped_storage(), tensor.dtype, place) if tensor.is_meta else tensor
-
-    return tree_map_only(torch.Tensor, view, values)
-
-
-def _storages(views: Any) -> list[torch.UntypedStorage]:
-    return [leaf.storage for leaf in tree_leaves(views) if isinstance(leaf, _View)]
-
-
-def _is_small(views: Any) -> bool:
-    return all(storage.nbytes() <= MAX_COMPUTED_BYTES for storage in _storages(views))
-
-
-@dataclass(frozen=True)
-class _Step:
-    operator: Any
-    arguments: Any
-    result: Any
-
-
-class _LazyValues(TorchDispatchMode):
-    """Notes how each meta tensor was made, and computes on the CPU those that the host reads.
-
-    What cannot be computed, such as the output of a kernel, holds zeros: they are safe as indices.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._order = itertools.count()
-        self._writes: defaultdict[torch.UntypedStorage, dict[int, _Step]] = defaultdict(dict)
-        self._memory: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Else the first operation spends seconds on importing Dynamo.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = _views((args, kwargs := kwargs or {}))
-        try:
-            result = func(*args, **kwargs)
-        except RuntimeError as error:
-            has_no_kernel = isinstance(error, NotImplementedError)
-            if has_no_kernel and not func._schema.returns:  # Skipped, as a kernel's launch is.
-                return None
-            needs_values = has_no_kernel or "meta" in str(error).lower()
-            if not (needs_values and _storages(arguments) and _is_small(arguments)):
-                raise
-            return self._run_now(func, args, kwargs)
-        if not (Observer.touches_no_data(func) or torch.Tag.inplace_view in func.tags):
-            step, number = _Step(func, arguments, _views(result)), next(self._order)
-            for storage in _storages(step.result):
-                self._writes[storage][number] = step
-        return result
-
-    def _run_now(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._compute(_storages(views := _views((args, kwargs))))
-        on_cpu = self._on_cpu(views)
-        originals = dict(
-            zip(map(id, tree_leaves(on_cpu)), tree_leaves((args, kwargs)), strict=True)
-        )
-
-        def placed(tensor: torch.Tensor) -> Any:
-            if id(tensor) in originals or str(kwargs.get("device")) == "cpu":
-                return originals.get(id(tensor), tensor)
-            copy = torch.ops.aten._to_copy.default
-            return self.__torch_dispatch__(copy, (), (tensor,), {"device": torch.device("meta")})
-
-        return tree_map_only(torch.Tensor, placed, operator(*on_cpu[0], **on_cpu[1]))
-
-    def _compute(self, storages: list[torch.UntypedStorage]) -> None:
-        """Run the steps that these depend on, each once."""
-        steps: dict[int, _Step] = {}
-        while storages:
-            for number, step in self._writes.pop(storages.pop(), {}).items():
-                if number not in steps and _is_small((step.arguments, step.result)):
-                    steps[number] = step
-                    storages += _storages((step.arguments, step.result))
-        for _, step in sorted(steps.items()):
-            (args, kwargs), results = self._on_cpu((step.arguments, step.result))
-            with suppress(RuntimeError):  # The CPU lacks some operators and types.
-                made = step.operator(*args, **kwargs)
-                for result, values in zip(tree_leaves(results), tree_leaves(made), strict=True):
-                    result.copy_(values)
-
-    def _on_cpu(self, views: Any) -> Any:
-        def moved(value: Any) -> Any:
-            if not isinstance(value, _View):
-                return torch.device("cpu") if isinstance(value, torch.device) else value
-            if (storage := value.storage) not in self._memory:
-                zeros = torch.zeros(storage.nbytes(), dtype=torch.uint8, device="cpu")
-                self._memory[storage] = zeros.untyped_storage()
-            empty = torch.empty(0, dtype=value.dtype, device="cpu")
-            return empty.set_(self._memory[storage], *value.place)
-
-        return tree_map(moved, views)
-
-
-DEFAULT_LIMIT = 256
-
-_BROKEN = ("aborted", "compile_error", "timeout")
+_IS_WITHOUT_MEMORY = ContextVar("is_without_memory", default=False)
 
 
 @dataclass(frozen=True)
@@ -201,7 +59,7 @@ class Knob:
 
     kind: Literal["pinned", "never read", "real"]
     values: list[Any]
-    """Those worth searching. One that is merely too large may fit once other knobs move."""
+    """The values worth searching. One that is merely too large may fit once other knobs move."""
     reason: str = ""
 
 
@@ -216,7 +74,7 @@ class Probe(list[ProbedConfig]):
         self.rule_shares = bound.domain.rule_shares()
         self.inert_knobs = builder.inert_knobs()
         self.knobs: dict[str, Knob] = {}
-        """Filled by a probe that moved one knob at a time."""
+        """This is filled only by a probe that moves one knob at a time."""
 
 
 def probe(
@@ -227,31 +85,29 @@ def probe(
     With `knobs`, compile the start and every config that differs from it in one knob.
     """
     is_on_gpu = any(tensor.is_cuda for tensor in call.tensors.values())
-    placement = nullcontext() if is_on_gpu else without_memory()
-    with (backend := CompileOnly(target)).selected(), placement:
+    backend = CompileOnly(target)
+    with backend.selected(), nullcontext() if is_on_gpu else without_memory():
         bound = bind(tunable, call, backend)
         domain, builder = bound.domain, Builder(bound)
         moves = _single_moves(domain) if knobs else {}
-        points = (
-            [domain.start, *(p for m in moves.values() for p in m)]
-            if knobs
-            else _nearest(domain, limit)
-        )
+        moved = itertools.chain.from_iterable(moves.values())
+        points = [domain.start, *moved] if knobs else _nearest(domain, limit)
         builds = builder.build(list(domain.allowed(points)))
     configs = (
         _probed(point, builds[point])
         if (reason := domain.rejection(point)) is None
-        else ProbedConfig(bound.candidate(point).config, point, "pruned", reason)
+        else ProbedConfig(bound.config(point), point, "pruned", reason)
         for point in dict.fromkeys(points)
     )
     found = Probe(configs, bound, builder)
     if knobs and (failure := builds[domain.start].failure):
         raise InputError(f"knobs are moved from the start config, which fails: {failure.reason}")
-    found.knobs = {axis: _knob(axis, domain.start, moved, builds) for axis, moved in moves.items()}
+    found.knobs = {axis: _knob(axis, domain.start, moves[axis], builds) for axis in moves}
     return found
 
 
 def _nearest(domain: Domain, limit: int | None) -> list[Point]:
+    """Return the first `limit` allowed points, with the rejected ones that come among them."""
     points = domain.points()
     if isinstance(domain, ProductDomain):
         limit = limit or DEFAULT_LIMIT
@@ -280,7 +136,11 @@ def _single_moves(domain: Domain) -> dict[str, list[Point]]:
 
 def _knob(axis: str, start: Point, moves: list[Point], builds: Mapping[Point, Build]) -> Knob:
     failures = {point: builds[point].failure for point in moves if point in builds}
-    broken = {p: f.reason for p, f in failures.items() if f and f.status in _BROKEN}
+    broken = {
+        point: failure.reason
+        for point, failure in failures.items()
+        if failure and failure.status in ("aborted", "compile_error", "timeout")
+    }
     kept = [point for point in moves if point not in broken]
     reason = next(iter(broken.values()), "")
     if kept == [start]:
@@ -291,21 +151,162 @@ def _knob(axis: str, start: Point, moves: list[Point], builds: Mapping[Point, Bu
 
 
 def _probed(point: Point, build: Build) -> ProbedConfig:
-    def largest(figure: str) -> int | None:
-        values = (getattr(binary, figure) for binary in build.binaries)
-        return max((value for value in values if value is not None), default=None)
-
-    instructions = (binary.matrix_instruction for binary in build.binaries)
-    scaled_dots = {binary.scaled_dot for binary in build.binaries}
+    dots = {binary.scaled_dot for binary in build.binaries}
     return ProbedConfig(
         build.candidate.config,
         point,
-        build.failure.status if build.failure else "ok",
-        build.failure.reason if build.failure else "",
-        largest("lds_bytes"),
-        largest("registers"),
-        largest("spills"),
-        next(filter(None, instructions), None),
-        largest("load_bytes"),
-        "emulated" if "emulated" in scaled_dots else next(filter(None, scaled_dots), None),
+        status=build.failure.status if build.failure else "ok",
+        reason=build.failure.reason if build.failure else "",
+        lds_bytes=build.largest("lds_bytes"),
+        registers=build.largest("registers"),
+        spills=build.largest("spills"),
+        matrix_instruction=next(filter(None, build.matrix_instructions), None),
+        load_bytes=build.largest("load_bytes"),
+        scaled_dot="emulated" if "emulated" in dots else next(filter(None, dots), None),
     )
+
+
+@contextmanager
+def without_memory() -> Iterator[None]:
+    """Run code for a GPU on the meta device. A nested use knows the outer one's values."""
+    if _IS_WITHOUT_MEMORY.get():
+        yield
+        return
+    token = _IS_WITHOUT_MEMORY.set(True)
+    try:
+        with OnMeta(), _LazyValues():
+            yield
+    finally:
+        _IS_WITHOUT_MEMORY.reset(token)
+
+
+class OnMeta(TorchFunctionMode):
+    """Sends tensors meant for a GPU to the meta device."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def moved(value: Any) -> Any:
+            is_gpu = isinstance(value, str | torch.device) and str(value).startswith("cuda")
+            return "meta" if is_gpu else value
+
+        if func is torch.Tensor.cuda:
+            return args[0].to("meta")
+        kwargs = {name: moved(value) for name, value in (kwargs or {}).items()}
+        if func in (torch.tensor, torch.as_tensor) and str(kwargs.get("device")) == "meta":
+            # Make it on the CPU first, or its values would be lost.
+            return func(*args, **kwargs | {"device": None}).to("meta")
+        return func(*map(moved, args), **kwargs)
+
+
+@dataclass(frozen=True)
+class _MetaView:
+    """A meta tensor as it was when an operator saw it."""
+
+    storage: torch.UntypedStorage
+    dtype: torch.dtype
+    place: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """An operation that has run only on the meta device, with its tensors as `_MetaView`s."""
+
+    operator: Any
+    arguments: Any
+    result: Any
+
+
+class _LazyValues(TorchDispatchMode):
+    """Notes how each meta tensor was made, and computes on the CPU those that the host reads.
+
+    What cannot be computed, such as the output of a kernel, holds zeros: they are safe as indices.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._order = itertools.count()
+        self._writers: defaultdict[torch.UntypedStorage, dict[int, _Deferred]] = defaultdict(dict)
+        self._cpu_memory: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation spends seconds on importing Dynamo.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        arguments = _views((args, kwargs))
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            has_no_kernel = isinstance(error, NotImplementedError)
+            if has_no_kernel and not func._schema.returns:  # Skip it, as a kernel's launch is.
+                return None
+            needs_values = has_no_kernel or "meta" in str(error).lower()
+            if not (needs_values and _storages(arguments) and _is_small(arguments)):
+                raise
+            return self._run_now(func, args, kwargs)
+        if not (Observer.touches_no_data(func) or torch.Tag.inplace_view in func.tags):
+            deferred, number = _Deferred(func, arguments, _views(result)), next(self._order)
+            for storage in _storages(deferred.result):
+                self._writers[storage][number] = deferred
+        return result
+
+    def _run_now(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator on real values, and put its new tensors back on the meta device."""
+        views = _views((args, kwargs))
+        self._compute(_storages(views))
+        on_cpu = self._on_cpu(views)
+        pairs = zip(tree_leaves(on_cpu), tree_leaves((args, kwargs)), strict=True)
+        originals = {id(twin): original for twin, original in pairs}
+
+        def placed(tensor: torch.Tensor) -> Any:
+            if id(tensor) in originals or str(kwargs.get("device")) == "cpu":
+                return originals.get(id(tensor), tensor)
+            copy = torch.ops.aten._to_copy.default
+            return self.__torch_dispatch__(copy, (), (tensor,), {"device": torch.device("meta")})
+
+        return tree_map_only(torch.Tensor, placed, operator(*on_cpu[0], **on_cpu[1]))
+
+    def _compute(self, storages: list[torch.UntypedStorage]) -> None:
+        """Run the deferred operations that these storages depend on, each once and in order."""
+        needed: dict[int, _Deferred] = {}
+        while storages:
+            for number, deferred in self._writers.pop(storages.pop(), {}).items():
+                if number not in needed and _is_small((deferred.arguments, deferred.result)):
+                    needed[number] = deferred
+                    storages += _storages((deferred.arguments, deferred.result))
+        for _, deferred in sorted(needed.items()):
+            (args, kwargs), results = self._on_cpu((deferred.arguments, deferred.result))
+            with suppress(RuntimeError):  # The CPU lacks some operators and types.
+                made = deferred.operator(*args, **kwargs)
+                for result, values in zip(tree_leaves(results), tree_leaves(made), strict=True):
+                    result.copy_(values)
+
+    def _on_cpu(self, views: Any) -> Any:
+        def moved(value: Any) -> Any:
+            if not isinstance(value, _MetaView):
+                return torch.device("cpu") if isinstance(value, torch.device) else value
+            if (storage := value.storage) not in self._cpu_memory:
+                zeros = torch.zeros(storage.nbytes(), dtype=torch.uint8, device="cpu")
+                self._cpu_memory[storage] = zeros.untyped_storage()
+            empty = torch.empty(0, dtype=value.dtype, device="cpu")
+            return empty.set_(self._cpu_memory[storage], *value.place)
+
+        return tree_map(moved, views)
+
+
+def _views(values: Any) -> Any:
+    def view(tensor: torch.Tensor) -> _MetaView | torch.Tensor:
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        if tensor.is_meta:
+            return _MetaView(tensor.untyped_storage(), tensor.dtype, place)
+        return tensor
+
+    return tree_map_only(torch.Tensor, view, values)
+
+
+def _storages(views: Any) -> list[torch.UntypedStorage]:
+    return [leaf.storage for leaf in tree_leaves(views) if isinstance(leaf, _MetaView)]
+
+
+def _is_small(views: Any) -> bool:
+    return all(storage.nbytes() <= MAX_COMPUTED_BYTES for storage in _storages(views))

@@ -1,13 +1,15 @@
-"""Trial launches of one call: their outputs are checked, and the caller sees none of them.
+"""Really launches the configs of one call, in such a way that the caller sees none of it.
 
-One run of a call's host code, whose launches and torch operations write the trials' memory.
+A config's first trial runs under `_FirstRun`, which sees each launch and torch operation just
+before it happens. It has `TrialMemory` make a private copy of whatever is about to be written, and
+passes that copy instead. The `Checker` then judges what the trial left there. Later trials, which
+are timed, get the copies as their arguments, so that most need no observer at all.
 
-Trying launches in the sandbox, where an illegal access or an endless kernel does no harm.
-
-Trial launches between the decorator's `pre_hook` and `post_hook`, as Triton makes them.
+With isolation, each launch of a first trial is made in a sandbox process before it is made here,
+since an illegal access or an endless kernel would end this one.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,10 +19,15 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.errors import OutOfResources
 
-from autotune.checking.access import access
-from autotune.checking.checker import RETURNED, Checker, Inputs, Observation, load_checking_kernels
+from autotune.checking.checker import (
+    RETURNED,
+    Checker,
+    Observation,
+    ReadInputs,
+    load_checking_kernels,
+)
 from autotune.checking.closeness import nudges
-from autotune.checking.observer import HostState, Observer, record_launches
+from autotune.checking.observer import Observer, access, record_launches
 from autotune.checking.tensors import (
     LiveTensors,
     allocation_of,
@@ -30,11 +37,8 @@ from autotune.checking.tensors import (
     tensors_in,
     whole_allocation,
 )
-from autotune.checking.trial_memory import Output, TrialMemory
-from autotune.device import compile as pickling
-from autotune.device.backend import Backend
-from autotune.device.fork_server import SANDBOX_SERVER
-from autotune.device.sandbox import Sandbox, Unavailable, as_view
+from autotune.checking.trial_memory import HostState, Output, TrialMemory
+from autotune.device.sandbox import Sandbox, Unavailable
 from autotune.device.timing import Arm
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
 from autotune.errors import AutotuneError, DeviceLost, TuningError, advise, one_line, warn
@@ -44,111 +48,311 @@ from autotune.store.records import EMPTY
 from autotune.tuning.builder import Build, Builder
 from autotune.tuning.call import BoundCall
 from autotune.tuning.dry_run import dry_run, start_configs_used
-from autotune.tuning.options import call_by_name
-from autotune.tuning.tunable import Candidate
+from autotune.tuning.tunable import Candidate, call_by_name
+
+_Tensors = dict[str, torch.Tensor]
+_Vet = Callable[[Launch], Outcome | None]
+"""Says why a launch must not be made."""
 
 
-class Hooks:
-    def __init__(self, bound: BoundCall, state: HostState | None = None) -> None:
-        self._bound, self._state = bound, state or bound.snapshot()
-        self._pre_hook, self._post_hook = bound.options.pre_hook, bound.options.post_hook
-        self._last: Candidate | None = None
+class Trials:
+    """The trials of one call. They must all be made inside `open`."""
 
-    def launch(self, bound: BoundCall, candidate: Candidate) -> Any:
-        """`bound` is the call, perhaps with other tensors."""
-        self._last = candidate
-        self._call(self._pre_hook, bound)
+    def __init__(
+        self, bound: BoundCall, recompile: bool = False, state: HostState | None = None
+    ) -> None:
+        self._bound, self._options = bound, bound.options
+        self.state = state or bound.snapshot()
+        self._memory = TrialMemory(bound.call.tensors, bound.backend.has_room)
+        if bound.options.in_place:
+            self._memory.stop_copying()
+        self._live = LiveTensors()
+        self._inputs = ReadInputs(self._memory)
+        self._sandbox: Sandbox | None = None
+        self._needs_observer: dict[Candidate, bool] = {}
+        """For each config that has run, whether it writes more than its replaceable arguments."""
+        self._call_on_copies, self._copies_in_call = bound, 0
+        # None of these may refer back to this object. A cycle would keep the tensors alive.
+        self.hooks = _Hooks(bound, self.state)
+        self.builder = Builder(bound, partial(self.hooks.launch, bound), recompile, self.state)
+        options = bound.options
+        self.checker = Checker(bound.call.tensors, options.check, options.tolerance, self._inputs)
+
+    @contextmanager
+    def open(self, isolate: bool = False) -> Iterator[None]:
+        """However the block ends, all that the caller can see is left as it was found."""
+        backend = self._bound.backend
+        with torch.no_grad(), LAUNCH_RECEIVER.installed():
+            self._sandbox = backend.open_sandbox() if isolate else None
+            try:
+                for path, tensor in self._bound.call.tensors.items():
+                    load_checking_kernels(tensor.dtype, tensor.device)
+                    # A function may write these in ways that no observer sees, even in a dry run.
+                    is_protected = argument_of(path) in self._options.protected
+                    if is_protected and self._bound.tunable.kernel is None:
+                        self._memory.save(tensor, in_place=True)
+                yield
+            finally:
+                if self._sandbox is not None:
+                    self._sandbox.release()
+                if backend.fatal_error() is None:
+                    self._finish()
+                self.state.restore()
+
+    def _finish(self) -> None:
         try:
-            result = bound.launch(candidate)
+            if self._options.pre_hook is not None:
+                self._run_protected(self.hooks.reset, vet=lambda launch: None)
+        finally:
+            self._memory.reset(is_final=True)
+
+    def run_reference(self) -> None:
+        """Give the checker the reference's outputs. This must come before any trial."""
+        options, call = self._options, self._bound.call
+        for name in options.reset_to_zero:
+            if name in call.tensors and call.tensors[name].any():
+                advise(
+                    f"{self._bound.tunable.name}: {name} is in reset_to_zero but arrives non-zero; "
+                    "it is restored between trials and never zeroed, so zero it before each call"
+                )
+        if options.reference is not None:
+            with self.state.restored():
+                self.checker.expect(partial(self._reference_outputs, self._bound))
+
+    def _reference_outputs(self, bound: BoundCall) -> _Tensors:
+        assert self._options.reference is not None
+        returned = call_by_name(self._options.reference, bound.call.named)
+        named = returned if isinstance(returned, Mapping) else {RETURNED: returned}
+        return {
+            self._bound.call.stored_path(path): tensor
+            for name, value in named.items()
+            for path, tensor in returned_tensors(value, name).items()
+        }
+
+    def first_launch(self, point: Point, build: Build) -> Outcome | None:
+        """Launch a build, and hand its outputs to the checker. Returns why it could not run."""
+        failure = None
+        try:
+            if self._options.check is False:
+                self._run(build)
+            else:
+                self.checker.submit(point, build.matrix_instructions, self.observe, self._nudged)
+        except _Refused as refused:
+            failure = refused.failure
+        except OutOfResources as error:
+            failure = Outcome("too_large", one_line(error))
         except Exception as error:
-            self._call(self._post_hook, bound, exception=error)
-            raise
-        self._call(self._post_hook, bound, exception=None)
-        return result
+            if self._must_raise(error):
+                raise
+            failure = Outcome("launch_error", one_line(error))
+        if (fatal := self._bound.backend.fatal_error()) is not None:
+            raise DeviceLost(
+                f"{point} broke this process's GPU context ({fatal}); the next run will skip "
+                "it, and isolate=True survives such configs"
+            )
+        return failure
 
-    def tell_failure(self, candidate: Candidate, error: Exception) -> None:
-        """For a config that is known to fail, and so is never launched."""
+    def _must_raise(self, error: Exception) -> bool:
+        return isinstance(error, AutotuneError) or self._bound.tunable.must_raise(error)
 
-        def call_both() -> None:
-            self._call(self._pre_hook, self._bound)
-            self._call(self._post_hook, self._bound, exception=error)
+    def arm(self, build: Build) -> Arm:
+        """Return what a timer needs to launch a build, which must have had its first launch."""
+        return Arm(partial(self._launch_again, build), partial(self._reset, keep_new=True))
 
-        if self._post_hook is not None:
-            self._last = candidate
-            dry_run(self._bound, self._state, call_both)  # Nothing protects what they may write.
+    def observe(self, point: Point) -> Observation:
+        """Return what one launch of a built point leaves in the tensors it writes or returns."""
+        return self._observe(self.builder.builds[point])
 
-    def reset(self, bound: BoundCall) -> None:
-        """After the last trial."""
-        self._call(self._pre_hook, bound, reset_only=True)
+    def launches(self, point: Point) -> list[Launch]:
+        return self._run(self.builder.trace(point))[0].launches
 
-    def _call(self, hook: Callable[..., object] | None, bound: BoundCall, **more: object) -> None:
-        if hook is not None and self._last is not None:
-            call = bound.call
-            hook(bound.tunable.hook_arguments(call.args, call.kwargs, self._last), **more)
+    def doubts(self, point: Point) -> list[str]:
+        """Return a note on each of a point's outputs that could not be checked."""
+        doubts = self.checker.doubts(point)
+        doubts |= dict.fromkeys(self._memory.oversized, "the GPU has no room to compare it")
+        return [f"{name} is unchecked: {doubt}" for name, doubt in doubts.items()]
 
+    def flaws(self, build: Build) -> dict[str, str]:
+        """Return what about this call's data keeps a check of a build from being conclusive."""
+        tensors = self._bound.call.tensors
+        empty = {name: EMPTY for name, tensor in tensors.items() if not tensor.numel()}
+        if self._options.check is False or not tensors:
+            return empty
+        try:
+            outputs = self._observe(build).outputs
+        except _Refused:  # That the build fails on this data is conclusive.
+            return empty
+        except Exception as error:
+            if self._must_raise(error):
+                raise
+            return empty
+        return empty | ({} if self._memory.oversized else self._inputs.flaws(outputs))
 
-_idle: list[Sandbox] = []
-"""Searches often come in a row, and a new GPU context takes seconds."""
+    def _observe(self, build: Build) -> Observation:
+        memory = self._memory
+        run, returned = self._run(build)
+        again = partial(self._launch_again, build)
+        outputs, overruns = memory.take_outputs(again, run.written, run.read)
+        for name, tensor in returned.items():
+            outputs[name] = Output(tensor, torch.ones_like(tensor, dtype=torch.bool))
+        self._inputs.tensors |= {name: memory.named[name] for name in memory.names_of(run.read)}
+        return Observation(outputs, overruns)
 
+    def _run(self, build: Build) -> tuple["_FirstRun", _Tensors]:
+        """Run a build under `_FirstRun`. Returns that observer, and the tensors that it returns."""
+        vetted: set[object] = set()
+        is_new = build.candidate not in self._needs_observer
 
-class Isolation:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        while _idle and not _idle[-1].wake(backend):
-            _idle.pop()
-        self._sandbox: Sandbox | None = _idle.pop() if _idle else Sandbox(SANDBOX_SERVER, backend)
+        def vet(launch: Launch) -> Outcome | None:
+            identity = _identity(launch)
+            if identity in vetted:  # Triton's own tuner, inside a function, repeats its launches.
+                return None
+            vetted.add(identity)
+            if build.trace.is_partial and (failure := self.builder.compile_unforeseen(launch)):
+                return failure
+            return self._try_in_sandbox(launch) if is_new else None
 
-    def close(self) -> None:
-        if self._sandbox is not None:
-            self._sandbox.rest()
-            _idle.append(self._sandbox)
+        host_code = partial(self.hooks.launch, candidate=build.candidate)
+        run, returned = self._run_protected(host_code, vet)
+        self._needs_observer[build.candidate] = run.has_redirected
+        return run, returned
 
-    def vet(self, launch: Launch, unchanging: Collection[int]) -> Outcome | None:
-        """Why a launch must not be made. The `unchanging` allocations are sent only once."""
+    def _run_protected(
+        self, host_code: Callable[[BoundCall], Any], vet: _Vet
+    ) -> tuple["_FirstRun", _Tensors]:
+        """Repeat a run until all that it writes was private from its start.
+
+        Code that no observer sees, such as an extension's, reads only the copies that it is given.
+        """
+        memory = self._memory
+        while True:
+            self._reset()
+            for tensor in self.checker.expected_arguments:
+                memory.save(tensor)
+            run, copies = _FirstRun(memory, self._live, vet), len(memory.copies)
+            with suppress(_CopiesDropped), self.state.restored():
+                returned = self._copy_result(run.run(partial(host_code, self._private_call())))
+                if len(memory.copies) == copies:
+                    return run, returned
+
+    def _try_in_sandbox(self, launch: Launch) -> Outcome | None:
         if self._sandbox is None:
             return None
         arguments = launch.arguments
-        reads = (access(launch.kernel, arguments) or [arguments])[0]
-        read = tensors_in([arguments[name] for name in reads]).values()
-        memories = {allocation_of(t): whole_allocation(t) for t in tensors_in(arguments).values()}
+        found = access(launch.kernel, arguments)
+        read = tensors_in([arguments[name] for name in found.reads] if found else arguments)
+        tensors = tensors_in(arguments).values()
+        memories = {allocation_of(tensor): whole_allocation(tensor) for tensor in tensors}
+        unchanging = self._memory.unwritten_allocations()
         try:
-            if any(memory.device.type != self._backend.device for memory in memories.values()):
-                raise Unavailable("it has tensors on another device")
-            pickled = self._pickled(launch)
-            return self._sandbox.try_launch(
-                pickled, memories, {*map(allocation_of, read)}, unchanging
-            )
+            addresses = set(map(allocation_of, read.values()))
+            return self._sandbox.vet(launch, memories, addresses, unchanging)
         except Unavailable as error:
-            self._sandbox.stop()
             self._sandbox = None
             warn(f"{launch.kernel.__name__} is tuned without isolation: {error}")
             return None
 
-    def _pickled(self, launch: Launch) -> bytes:
-        if (load := self._backend.loader_for(launch)) is None:
-            raise Unavailable("this launch cannot be rebuilt in another process")
+    def _launch_again(self, build: Build) -> Any:
+        launch = partial(self.hooks.launch, self._private_call(), build.candidate)
+        if self._needs_observer[build.candidate]:
+            return _Redirecting(self._memory).run(launch)
+        return launch()
+
+    def _private_call(self) -> BoundCall:
+        """Return the call with private copies in place of the arguments that can be replaced."""
+        if self._copies_in_call != (count := len(self._memory.copies)):
+            moved = {
+                name: self._memory.redirect(value)
+                for name, value in self._bound.call.named.items()
+                if _is_replaceable(value)
+            }
+            self._call_on_copies, self._copies_in_call = self._bound.with_arguments(moved), count
+        return self._call_on_copies
+
+    def _reset(self, keep_new: bool = False) -> None:
+        self._memory.reset()
+        self.state.restore(keep_new)
+
+    def _copy_result(self, returned: Any) -> _Tensors:
+        tensors = returned_tensors(returned, RETURNED)
+        return {name: copy_of(self._memory.redirect(tensor)) for name, tensor in tensors.items()}
+
+    def _nudged(self, point: Point | None) -> Iterator[_Tensors]:
+        """Yield a point's outputs, or for None the reference's, on several sets of nudged inputs.
+
+        Nudging needs private copies of the inputs too, so it has a memory of its own.
+        """
+        twin, builds = Trials(self._bound, state=self.state), self.builder.builds
+        copies = [
+            twin._memory.private_elements(name)
+            for name, tensor in self._bound.call.tensors.items()
+            if name in self._inputs.tensors and tensor.is_floating_point()
+        ]
+        if point is not None:
+            twin._run(builds[point])  # This finds and protects what it writes.
+        instructions = [name for build in builds.values() for name in build.matrix_instructions]
         try:
-            return pickling.dumps((load, list(launch.arguments.values())), as_view)
-        except Exception as error:
-            raise Unavailable(one_line(error)) from error
+            for nudge in nudges([copy for copy in copies if copy is not None], instructions):
+                twin._reset()
+                nudge()
+                yield twin._outputs_without_reset(None if point is None else builds[point])
+        finally:
+            twin._memory.reset(is_final=True)
+
+    def _outputs_without_reset(self, build: Build | None) -> _Tensors:
+        memory = self._memory
+        with self.state.restored():
+            if build is None:
+                reference = partial(self._reference_outputs, self._private_call())
+                return dict(_Redirecting(memory).run(reference))
+            returned = self._copy_result(self._launch_again(build))
+        return {name: memory.redirect(tensor) for name, tensor in memory.named.items()} | returned
 
 
-Vet = Callable[[Launch], Outcome | None]
-"""Says why a launch must not be made."""
+def launches_made(bound: BoundCall, point: Point) -> list[Launch]:
+    """Return the launches that a config makes for a call, without changing the caller's state."""
+    trials = Trials(bound)
+    if bound.backend.runs:
+        with trials.open():
+            run, _ = trials._run(trials.builder.trace(point))
+        return run.launches
+    if failure := Builder(bound).build([point])[point].failure:
+        raise TuningError(f"{bound.tunable.name} fails with {point}: {failure.reason}")
+    with trials.state.restored(), start_configs_used(bound.backend), record_launches() as launches:
+        trials.hooks.launch(bound, bound.candidate(point))
+    return launches
 
 
-class Refused(BaseException):
+def _identity(launch: Launch) -> object:
+    values = (*launch.args, *launch.kwargs.values())
+    places = (value.data_ptr() if torch.is_tensor(value) else id(value) for value in values)
+    return id(launch.kernel), *places
+
+
+def _is_replaceable(argument: Any) -> bool:
+    """Return whether host code could not tell a redirected argument from the real one.
+
+    It could if it appends to a list, or reads a tensor's gradient or attributes.
+    """
+    if isinstance(argument, tuple):
+        return all(map(_is_replaceable, argument))
+    if isinstance(argument, torch.Tensor):
+        return type(argument) is torch.Tensor and not (argument.requires_grad or vars(argument))
+    return not isinstance(argument, list)
+
+
+class _Refused(BaseException):
     """Unwinds a tuned function past its own handlers, from a launch that must not happen."""
 
     def __init__(self, failure: Outcome) -> None:
         self.failure = failure
 
 
-class CopiesDropped(BaseException):
+class _CopiesDropped(BaseException):
     """Unwinds a run that began on private copies, and has to begin again without them."""
 
 
-class Redirecting(Observer):
+class _Redirecting(Observer):
     """Gives each launch and torch operation the private copies of the tensors that have one."""
 
     def __init__(self, memory: TrialMemory, fill: float | None = None) -> None:
@@ -169,6 +373,7 @@ class Redirecting(Observer):
         if self.touches_no_data(operator) or torch.Tag.inplace_view in operator.tags:
             return run()
         moved = {name: self._redirect(value) for name, value in given.items()}
+        # An operation in place returns its argument, and the host code must get the original back.
         pairs = zip(tree_leaves(moved), tree_leaves(given), strict=True)
         originals = {id(new): old for new, old in pairs}
         return tree_map_only(torch.Tensor, lambda made: originals.get(id(made), made), run(moved))
@@ -179,10 +384,10 @@ class Redirecting(Observer):
         return moved
 
 
-class FirstRun(Redirecting):
+class _FirstRun(_Redirecting):
     """Also notes what a config reads and writes, and protects each tensor before it is written."""
 
-    def __init__(self, memory: TrialMemory, live: LiveTensors, vet: Vet) -> None:
+    def __init__(self, memory: TrialMemory, live: LiveTensors, vet: _Vet) -> None:
         super().__init__(memory, fill=float("nan"))  # New memory may hold the last right answer.
         self._live, self._vet = live, vet
         self.read: list[torch.Tensor] = []
@@ -192,286 +397,85 @@ class FirstRun(Redirecting):
     def on_launch(self, launch: Launch) -> Any:
         arguments = launch.arguments
         if found := access(launch.kernel, arguments):
-            reads, writes = ([arguments[name] for name in names] for names in found)
+            reads = [arguments[name] for name in found.reads]
+            self._protect(reads, writes=[arguments[name] for name in found.writes])
         else:
-            reads = writes = self._reached_by_address(launch)
-        self._note(reads, writes)
-        self.launches.append(launch := self.redirected(launch))
+            self._protect_everything(arguments)
+        launch = self.redirected(launch)
+        self.launches.append(launch)
         if failure := self._vet(launch):
-            raise Refused(failure)
+            raise _Refused(failure)
         return launch.run()
-
-    def _reached_by_address(self, launch: Launch) -> list[Any]:
-        memory, had_copies = self.memory, bool(self.memory.copies)
-        memory.stop_copying()
-        if had_copies:
-            raise CopiesDropped
-        for name, tensor in self._live.addressed_by(launch.arguments).items():
-            if self.callers(tensor) and not memory.names_of([tensor]):
-                memory.named[name] = tensor
-            self._note(tensor, tensor)
-        return [launch.arguments, memory.named]
 
     def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
         if torch.Tag.inplace_view in operator.tags:
             for tensor in self.callers(self.outputs(operator, given)):
                 self.memory.save_shape(tensor)
         elif not self.touches_no_data(operator):
-            self._note(given, self.outputs(operator, given))
+            self._protect(reads=given, writes=self.outputs(operator, given))
         return super().on_operation(operator, given, run)
 
-    def _note(self, reads: Any, writes: Any) -> None:
+    def _protect(self, reads: Any, writes: Any) -> None:
         self.read += self.callers(reads)
         read = {tensor.untyped_storage().data_ptr() for tensor in self.read}
         for tensor in self.callers(writes):
             self.written.append(tensor)
             self.memory.save(tensor, is_read=tensor.untyped_storage().data_ptr() in read)
 
+    def _protect_everything(self, arguments: Mapping[str, Any]) -> None:
+        """Prepare for a kernel that writes through raw addresses, where no copy can stand in."""
+        memory, had_copies = self.memory, bool(self.memory.copies)
+        memory.stop_copying()
+        if had_copies:
+            raise _CopiesDropped
+        for name, tensor in self._live.addressed_by(arguments).items():
+            if self.callers(tensor) and not memory.names_of([tensor]):
+                memory.named[name] = tensor
+            self._protect(reads=tensor, writes=tensor)
+        everything = [arguments, memory.named]
+        self._protect(reads=everything, writes=everything)
 
-class Trials:
-    def __init__(
-        self, bound: BoundCall, recompile: bool = False, state: HostState | None = None
-    ) -> None:
-        self.state = state or bound.snapshot()
-        self._bound, self._options = bound, bound.options
-        self._memory = TrialMemory(bound.call.tensors, bound.backend.has_room)
-        if bound.options.in_place:
-            self._memory.stop_copying()
-        self._live = LiveTensors()
-        self._isolation: Isolation | None = None
-        self._inputs = Inputs(self._memory.reset)
-        self._redirects: dict[int, bool] = {}
-        """By id, the builds that have run, and whether each needs more than its arguments moved."""
-        self._on_copies: tuple[int, BoundCall] = (0, bound)
-        # None of these may refer back to this object. A cycle would keep the tensors alive.
-        self.hooks = Hooks(bound, self.state)
-        self.builder = Builder(bound, partial(self.hooks.launch, bound), recompile, self.state)
-        self.checker = Checker(
-            bound.call, bound.options.check, bound.options.tolerance, self._inputs.hold_nan
-        )
 
-    @contextmanager
-    def open(self, isolate: bool = False) -> Iterator[None]:
-        """However this ends, all that the caller can see is left as it was found."""
-        backend, state = self._bound.backend, self.state
-        with torch.no_grad(), LAUNCH_RECEIVER.installed():
-            self._isolation = Isolation(backend) if isolate else None
-            try:
-                for path, tensor in self._bound.call.tensors.items():
-                    load_checking_kernels(tensor.dtype, tensor.device)
-                    # A function may write these in ways that no observer sees, even in a dry run.
-                    is_protected = argument_of(path) in self._options.protected
-                    if is_protected and self._bound.tunable.kernel is None:
-                        self._memory.save(tensor, in_place=True)
-                yield
-            finally:
-                if self._isolation is not None:
-                    self._isolation.close()
-                if backend.fatal_error() is None:
-                    self._finish()
-                state.restore()
+def Hooks(bound: BoundCall) -> "_Hooks":
+    return _Hooks(bound, bound.snapshot())
 
-    def _finish(self) -> None:
+
+class _Hooks:
+    """Calls the decorator's `pre_hook` and `post_hook` around trials, as Triton's tuner does."""
+
+    def __init__(self, bound: BoundCall, state: HostState) -> None:
+        self._bound, self._state = bound, state
+        self._pre_hook, self._post_hook = bound.options.pre_hook, bound.options.post_hook
+        self._last: Candidate | None = None
+
+    def launch(self, bound: BoundCall, candidate: Candidate) -> Any:
+        """Launch between the hooks. `bound` is the call, perhaps on private copies."""
+        self._last = candidate
+        self._call(self._pre_hook, bound)
         try:
-            if self._options.pre_hook is not None:
-                self._first_run(self.hooks.reset, vet=lambda _: None)
-        finally:
-            self._memory.reset(is_final=True)
-
-    def run_reference(self) -> None:
-        """On the untouched arguments."""
-        options, call = self._options, self._bound.call
-        for name in options.reset_to_zero:
-            if name in call.tensors and call.tensors[name].any():
-                advise(
-                    f"{self._bound.tunable.name}: {name} is in reset_to_zero but arrives non-zero; "
-                    "it is restored between trials and never zeroed, so zero it before each call"
-                )
-        if options.reference is not None:
-            with self.state.restored():
-                self.checker.expect(partial(call_by_name, options.reference, call.named))
-
-    def _private_call(self) -> BoundCall:
-        """The call with private copies among its arguments, so that its launches need no help."""
-        if self._on_copies[0] != (count := len(self._memory.copies)):
-            given = self._bound.call.named
-            moved = {n: self._memory.redirect(v) for n, v in given.items() if _is_replaceable(v)}
-            self._on_copies = count, self._bound.with_arguments(moved)
-        return self._on_copies[1]
-
-    def _reset(self, keep_new: bool = False) -> None:
-        self._memory.reset()
-        self.state.restore(keep_new)
-
-    def arm(self, build: Build) -> Arm:
-        """For a build that has had its first launch."""
-        return Arm(partial(self._launch_again, build), partial(self._reset, keep_new=True))
-
-    def _launch_again(self, build: Build) -> Any:
-        launch = partial(self.hooks.launch, self._private_call(), build.candidate)
-        return Redirecting(self._memory).run(launch) if self._redirects[id(build)] else launch()
-
-    def first_launch(self, point: Point, build: Build) -> Outcome | None:
-        """Launch a build, and hand its outputs to the checker. Returns why it failed, if it did."""
-        failure = None
-        try:
-            if self._options.check is False:
-                self._run(build)
-            else:
-                self.checker.submit(point, _instructions(build), self)
-        except Refused as refused:
-            failure = refused.failure
-        except OutOfResources as error:
-            failure = Outcome("too_large", one_line(error))
+            result = bound.launch(candidate)
         except Exception as error:
-            if isinstance(error, AutotuneError) or self._bound.tunable.must_raise(error):
-                raise
-            failure = Outcome("launch_error", one_line(error))
-        if (fatal := self._bound.backend.fatal_error()) is not None:
-            raise DeviceLost(
-                f"{point} broke this process's GPU context ({fatal}); the next run will skip "
-                "it, and isolate=True survives such configs"
-            )
-        return failure
+            self._call(self._post_hook, bound, exception=error)
+            raise
+        self._call(self._post_hook, bound, exception=None)
+        return result
 
-    def _run(self, build: Build) -> tuple[FirstRun, dict[str, torch.Tensor]]:
-        vetted: set[object] = set()
+    def tell_failure(self, candidate: Candidate, error: Exception) -> None:
+        """Show the hooks the error of a config that is known to fail, and so is never launched."""
 
-        def vet(launch: Launch) -> Outcome | None:
-            if (
-                identity := _identity(launch)
-            ) in vetted:  # Triton's own tuner repeats its launches.
-                return None
-            vetted.add(identity)
-            failure = self.builder.compile_unforeseen(launch) if build.trace.is_partial else None
-            if failure is None and self._isolation and id(build) not in self._redirects:
-                return self._isolation.vet(launch, self._memory.unwritten_allocations())
-            return failure
+        def call_both() -> None:
+            self._call(self._pre_hook, self._bound)
+            self._call(self._post_hook, self._bound, exception=error)
 
-        run, returned = self._first_run(partial(self.hooks.launch, candidate=build.candidate), vet)
-        self._redirects[id(build)] = run.has_redirected
-        return run, returned
+        if self._post_hook is not None:
+            self._last = candidate
+            dry_run(self._bound, self._state, call_both)  # Nothing else protects what they write.
 
-    def _first_run(
-        self, host_code: Callable[[BoundCall], Any], vet: Vet
-    ) -> tuple[FirstRun, dict[str, torch.Tensor]]:
-        """Run until all that is written was private from the start. Also copies what is returned.
+    def reset(self, bound: BoundCall) -> None:
+        """Make the call of `pre_hook` that follows the last trial."""
+        self._call(self._pre_hook, bound, reset_only=True)
 
-        Code that no observer sees, such as an extension's, reads only the copies that it is given.
-        """
-        while True:
-            self._reset()
-            for tensor in self.checker.expected_arguments:
-                self._memory.save(tensor)
-            run, copies = FirstRun(self._memory, self._live, vet), len(self._memory.copies)
-            with suppress(CopiesDropped), self.state.restored():
-                returned = _results(run.run(partial(host_code, self._private_call())), self._memory)
-                if len(self._memory.copies) == copies:
-                    return run, returned
-
-    def observe(self, point: Point) -> Observation:
-        """What one launch of a built point leaves in the tensors that it writes or returns."""
-        return self._observe(self.builder.builds[point])
-
-    def _observe(self, build: Build) -> Observation:
-        memory, (run, returned) = self._memory, self._run(build)
-        again = partial(self._launch_again, build)
-        outputs, overruns = memory.take_outputs(again, run.written, run.read)
-        for name, tensor in returned.items():
-            outputs[name] = Output(tensor, torch.ones_like(tensor, dtype=torch.bool))
-        self._inputs.read |= {name: memory.named[name] for name in memory.names_of(run.read)}
-        return Observation(outputs, overruns)
-
-    def nudged(self, point: Point | None) -> Iterator[dict[str, torch.Tensor]]:
-        """A point's outputs, or the reference's for None, on several sets of nudged inputs."""
-        twin, builds = Trials(self._bound, state=self.state), self.builder.builds
-        given = self._bound.call.tensors
-        floats = (
-            name for name in given if name in self._inputs.read and given[name].is_floating_point()
-        )
-        inputs = [*map(twin._memory.private_elements, floats)]
-        if point is not None:
-            twin._run(builds[point])  # To find what else it writes.
-        instructions = [name for build in builds.values() for name in _instructions(build)]
-        editable = [tensor for tensor in inputs if tensor is not None]
-        try:
-            for nudge in nudges(editable, instructions):
-                twin._reset()
-                nudge()
-                yield twin._outputs_as_is(None if point is None else builds[point])
-        finally:
-            twin._memory.reset(is_final=True)
-
-    def _outputs_as_is(self, build: Build | None) -> dict[str, torch.Tensor]:
-        memory, reference = self._memory, self._options.reference
-        with self.state.restored():
-            if build is None:
-                assert reference is not None
-                run = partial(call_by_name, reference, self._private_call().call.named)
-                return self.checker.by_output(Redirecting(memory).run(run))
-            returned = _results(self._launch_again(build), memory)
-        return {name: memory.redirect(tensor) for name, tensor in memory.named.items()} | returned
-
-    def launches(self, point: Point) -> list[Launch]:
-        """Those that a point really makes."""
-        return self._run(self.builder.trace(point))[0].launches
-
-    def doubts(self, point: Point) -> list[str]:
-        doubts = self.checker.doubts(point)
-        doubts |= dict.fromkeys(self._memory.oversized, "the GPU has no room to compare it")
-        return [f"{name} is unchecked: {doubt}" for name, doubt in doubts.items()]
-
-    def flaws(self, build: Build) -> dict[str, str]:
-        """What about this call's data keeps a check of a build from being conclusive."""
-        tensors = self._bound.call.tensors
-        empty = {name: EMPTY for name, tensor in tensors.items() if not tensor.numel()}
-        if self._options.check is False or not tensors:
-            return empty
-        try:
-            outputs = self._observe(build).outputs
-        except Refused:  # That the build fails on this data is conclusive.
-            return empty
-        except Exception as error:
-            if isinstance(error, AutotuneError) or self._bound.tunable.must_raise(error):
-                raise
-            return empty
-        return empty | ({} if self._memory.oversized else self._inputs.flaws(outputs))
-
-
-def launches_made(bound: BoundCall, point: Point) -> list[Launch]:
-    """Return the launches that a config makes for a call, without changing the caller's state."""
-    trials = Trials(bound)
-    if bound.backend.device != "meta":
-        with trials.open():
-            return trials.launches(point)
-    if failure := Builder(bound).build([point])[point].failure:
-        raise TuningError(f"{bound.tunable.name} fails with {point}: {failure.reason}")
-    with trials.state.restored(), start_configs_used(bound.backend), record_launches() as launches:
-        trials.hooks.launch(bound, bound.candidate(point))
-    return launches
-
-
-def _instructions(build: Build) -> list[str | None]:
-    return [binary.matrix_instruction for binary in build.binaries]
-
-
-def _identity(launch: Launch) -> object:
-    values = (*launch.args, *launch.kwargs.values())
-    return id(launch.kernel), *(v.data_ptr() if torch.is_tensor(v) else id(v) for v in values)
-
-
-def _results(returned: Any, memory: TrialMemory) -> dict[str, torch.Tensor]:
-    tensors = returned_tensors(returned, RETURNED)
-    return {name: copy_of(memory.redirect(tensor)) for name, tensor in tensors.items()}
-
-
-def _is_replaceable(argument: Any) -> bool:
-    """Whether host code could not tell a redirected argument from the real one.
-
-    It could if it appends to a list, or reads a tensor's gradient or attributes.
-    """
-    if isinstance(argument, tuple):
-        return all(map(_is_replaceable, argument))
-    if isinstance(argument, torch.Tensor):
-        return type(argument) is torch.Tensor and not (argument.requires_grad or vars(argument))
-    return not isinstance(argument, list)
+    def _call(self, hook: Callable[..., object] | None, bound: BoundCall, **more: object) -> None:
+        if hook is not None and self._last is not None:
+            call = bound.call
+            hook(bound.tunable.hook_arguments(call.args, call.kwargs, self._last), **more)

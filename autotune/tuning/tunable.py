@@ -1,4 +1,8 @@
-"""What is tuned, a kernel or a Python function that launches kernels, and one call of it."""
+"""What is tuned: a jit `Kernel`, or a Python `Function` that launches kernels.
+
+Both are a `Tunable`, which holds the decorator's `Options` and knows how to launch a config. A
+`Call` is one set of arguments for it, and a `Candidate` is a config that is ready to launch.
+"""
 
 import copy
 import functools
@@ -6,20 +10,24 @@ import inspect
 import itertools
 import re
 import traceback
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from inspect import Parameter
+from typing import Any, TypeAlias
 
 import torch
 import triton
+import triton.testing
 
+from autotune.checking.checker import RETURNED, Tolerance
 from autotune.checking.tensors import tensor_of, tensors_in, walk
 from autotune.device import triton_api
-from autotune.errors import InputError
+from autotune.errors import InputError, advise, one_line, unknown
 from autotune.fingerprint import (
-    Code,
+    CodeSummary,
     Names,
     deep_fingerprint,
     definition,
@@ -27,20 +35,216 @@ from autotune.fingerprint import (
     fingerprint,
     is_library,
 )
+from autotune.search.descent import Budget
+from autotune.space import size_table
 from autotune.space.domain import CONFIG_FIELDS
+from autotune.space.keys import Bucket, bucket_function, is_number
+from autotune.space.space import Space
 from autotune.space.values import encode
-from autotune.targets import KNOBS, Target
-from autotune.tuning.options import Baseline as Baseline
-from autotune.tuning.options import Options as Options
-from autotune.tuning.options import Reference as Reference
-from autotune.tuning.options import deprecated_timer as deprecated_timer
-from autotune.tuning.options import names_read as names_read
+from autotune.targets import KNOBS, Target, Work
 
+AnyConfig: TypeAlias = triton.Config | Mapping[str, Any]
+Baseline: TypeAlias = AnyConfig | Mapping[Any, AnyConfig] | Callable[..., AnyConfig | None]
+"""What the user runs today: one config, a table of configs by size, or a function of the call."""
+Reference = Callable[..., Mapping[str, torch.Tensor] | torch.Tensor]
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
-"""Takes a call's positional arguments, its keyword arguments and its grid."""
+"""Launches one config, given a call's positional arguments, its keyword arguments and its grid."""
 
-_OUR_NEEDS = ("chardet", "cloudpickle", "filelock", "msgspec", "threadpoolctl")
+_DEPENDENCIES = ("chardet", "cloudpickle", "filelock", "msgspec", "threadpoolctl")
 """The libraries that tuning a kernel calls, besides torch, Triton and numpy."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `@autotune`, whose docstring explains them, and two for our own use."""
+
+    configs: Sequence[triton.Config] = ()
+    space: Space | None = None
+    key: Sequence[str] = ()
+    buckets: Mapping[str, Bucket] = field(default_factory=dict)
+    budget: Budget | None = None
+    reference: Reference | None = None
+    check: bool | Sequence[str] = True
+    tolerance: Tolerance = None
+    isolate: bool = False
+    work: Callable[..., Work] | None = None
+    baseline: Baseline | None = None
+    static: bool = False
+    prune_configs_by: Mapping[str, Any] = field(default_factory=dict)
+    reset_to_zero: Sequence[str] = ()
+    restore_value: Sequence[str] = ()
+    pre_hook: Callable[..., object] | None = None
+    post_hook: Callable[..., object] | None = None
+    do_bench: Callable[..., Any] | None = None
+    graph_calls: int = 0
+    """If set, what is timed is the replay of a graph of this many calls."""
+    in_place: bool = False
+    """Whether trials write the call's own tensors, so that two calls can be timed on one memory."""
+
+    @property
+    def tries_all(self) -> bool:
+        """Whether every config is timed, as a list's are unless there is a budget."""
+        return self.space is None if self.budget is None else self.budget == Budget()
+
+    @property
+    def protected(self) -> list[str]:
+        return [*self.reset_to_zero, *self.restore_value]
+
+    @cached_property
+    def tuned_names(self) -> set[str]:
+        if self.space is not None:
+            return set(self.space.axis_names)
+        return {name for config in self.configs for name in config.kwargs}
+
+    @cached_property
+    def bucket_functions(self) -> dict[str, Callable[[Any], Any]]:
+        return {name: bucket_function(name, bucket) for name, bucket in self.buckets.items()}
+
+    def bucket_of(self, name: str, value: Any) -> Any:
+        """Return the bucket of an argument's value, or the value itself if it has no buckets."""
+        if (bucket := self.bucket_functions.get(name)) is None:
+            return value
+        try:
+            return bucket(value)
+        except Exception as error:
+            raise InputError(f"cannot bucket {name}={value!r}: {one_line(error)}") from error
+
+    @cached_property
+    def check_digest(self) -> str:
+        """A digest of how outputs are checked, which is part of a problem's identity."""
+        chosen = self.check if isinstance(self.check, bool) else tuple(self.check)
+        if isinstance(self.tolerance, Mapping):
+            return fingerprint((self.reference, chosen, tuple(sorted(self.tolerance.items()))))
+        return fingerprint((self.reference, chosen, self.tolerance))
+
+    @cached_property
+    def baseline_function(self) -> Callable[..., AnyConfig | None]:
+        """The baseline, in whichever form it was given, as a function of arguments by name."""
+        baseline = self.baseline
+        if callable(baseline):
+            return baseline
+        if (table := _as_size_table(baseline)) is None:
+            return lambda: baseline
+        if not (names := [*self.buckets, *self.key]):
+            raise InputError("a baseline table needs a size to go by: name one in key=")
+        name = "M" if "M" in names else names[0]
+
+        def look_up(**arguments: Any) -> Any:
+            if not is_number(arguments[name]):
+                raise InputError(f"a baseline table goes by {name}, which is no number")
+            return size_table.look_up(table, arguments[name])
+
+        parameter = Parameter(name, Parameter.KEYWORD_ONLY)
+        look_up.__signature__ = inspect.Signature([parameter])  # type: ignore[attr-defined]
+        return look_up
+
+    def validate(self, name: str, parameters: list[str], knobs: Collection[str] | None) -> None:
+        """Raise unless the options suit the named function, whose configs may set `knobs`."""
+        if self.space is not None:
+            if not isinstance(self.space, Space):
+                raise InputError("space= takes a Space; Space.load(path) reads one from YAML")
+            if self.configs:
+                raise InputError("give configs= or space=, not both")
+            self.space.check_names(parameters, knobs)
+        elif not all(isinstance(config, triton.Config) for config in self.configs):
+            raise InputError("configs= takes a list of triton.Config")
+        elif knobs is not None:
+            _require_known("knob", sorted(self.tuned_names), knobs)
+        for keyed in self.key:
+            if keyed not in parameters:
+                # Triton 3.6 ignores such names, and widely used kernels depend on that.
+                advise(f"{name}: key has an {unknown('argument', keyed, parameters)}")
+        _require_known("key in buckets=", self.bucket_functions, self.key)
+        _require_known("argument", self.protected, parameters)
+        if not isinstance(self.check, bool):
+            _require_known("output", self.check, [*parameters, RETURNED])
+        pruners = ("early_config_prune", "perf_model", "top_k")
+        _require_known("field of prune_configs_by", self.prune_configs_by, pruners)
+        if self.budget is not None and not isinstance(self.budget, Budget):
+            raise InputError("budget= takes a number of configs, or a Budget")
+        given = self.tolerance
+        tolerances = given if isinstance(given, Mapping) else {RETURNED: given}
+        _require_known("output", tolerances, [*parameters, RETURNED])
+        for tolerance in tolerances.values():
+            if tolerance is not None and not (is_number(tolerance) and tolerance >= 0):
+                raise InputError(f"tolerance= takes a relative error, not {tolerance!r}")
+        if self.reference is not None and self.check is False:
+            raise InputError("reference= would be ignored with check=False")
+        if self.baseline is not None and not callable(self.baseline):
+            table = _as_size_table(self.baseline)
+            for config in table.values() if table else [self.baseline]:
+                self.validate_baseline(config, knobs)
+
+    def validate_baseline(self, config: object, knobs: Collection[str] | None) -> None:
+        """Raise unless a baseline's config looks like those that are tuned."""
+        examples: dict[str, Any]
+        if self.space is None:
+            examples = dict(pair for listed in self.configs for pair in listed.kwargs.items())
+        else:
+            examples = {name: self.space.values_of(name)[0] for name in self.space.axis_names}
+        values = config.all_kwargs() if isinstance(config, triton.Config) else config
+        if not isinstance(values, Mapping):
+            raise InputError(f"a baseline must be a config, a function or a table, not {config!r}")
+        for name, value in values.items():
+            is_known = knobs is None or name in knobs or name == "pre_hook"
+            if not (isinstance(name, str) and is_known):
+                raise InputError(f"the baseline has an {unknown('knob', name, knobs or examples)}")
+            takes_number = is_number(examples.get(name)) or name in KNOBS
+            if takes_number and isinstance(value, str | Mapping):
+                raise InputError(f"the baseline's {name} is {value!r}, which is no number")
+        if (own := examples.keys() - KNOBS) and own.isdisjoint(values):
+            raise InputError(f"the baseline sets none of {', '.join(sorted(own))}")
+
+
+def _require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(unknown(what, name, known))
+
+
+def _as_size_table(baseline: object) -> dict[str, AnyConfig] | None:
+    """Return a baseline's entries by name, or None if it is not a table by size."""
+    if not isinstance(baseline, Mapping):
+        return None
+    table = {str(name): entry for name, entry in baseline.items() if name != size_table.VERSION_KEY}
+    strays = [name for name in table if not size_table.ENTRY_NAME.fullmatch(name)]
+    if len(strays) == len(table):
+        return None
+    if strays:
+        raise InputError(f"the baseline table has an entry {strays[0]!r}, which is no size")
+    return table
+
+
+def deprecated_timer(
+    warmup: float | None, rep: float | None, use_cuda_graph: bool
+) -> Callable[..., Any] | None:
+    """Return the `do_bench` that Triton's deprecated timing arguments stand for."""
+    if warmup is None and rep is None and not use_cuda_graph:
+        return None
+    message = "warmup, rep and use_cuda_graph are deprecated; without them tuning is much sooner"
+    warnings.warn(message, DeprecationWarning, stacklevel=3)
+    rep = 100 if rep is None else rep
+    if use_cuda_graph:
+        return functools.partial(triton.testing.do_bench_cudagraph, rep=rep)
+    warmup = 25 if warmup is None else warmup
+    return functools.partial(triton.testing.do_bench, warmup=warmup, rep=rep)
+
+
+def names_read(function: Callable[..., Any], names: Collection[str]) -> list[str]:
+    """Return those of the names that a function has parameters for."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return [name for name in names if takes_any or name in parameters]
+
+
+def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Call a user's function, such as a reference, with the arguments that it asks for."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.default is parameter.empty and not is_variadic and name not in arguments:
+            label = getattr(function, "__name__", "a function")
+            raise InputError(f"{label} asks for an {unknown('argument', name, arguments)}")
+    return function(**{name: arguments[name] for name in names_read(function, arguments)})
 
 
 @dataclass(frozen=True)
@@ -51,32 +255,15 @@ class Call:
     named: dict[str, Any]
     """Every argument by name, defaults included."""
     names: Names
-    """Those that the tuned code uses, and so the attributes that it can read."""
+    """The names in the tuned code, which are the only attributes of an argument that it reads."""
     words: Names | None = None
-    """The text that is written in the tuned code. Other text is data, and is not stored."""
+    """The text that is written in the tuned code. Other text is data, and is never stored."""
 
     @cached_property
     def values(self) -> dict[str, Any]:
         """The arguments and all that they hold, by paths such as `xs[0]`."""
         walks = (walk(value, name, self.names, self.words) for name, value in self.named.items())
         return dict(itertools.chain(*walks))
-
-    def stored_path(self, path: str) -> str:
-        """What `values` calls a path that spells out its keys."""
-        return dict(zip(replace(self, words=None).values, self.values, strict=False)).get(
-            path, path
-        )
-
-    def is_data(self, value: Any) -> bool:
-        return isinstance(value, str) and self.words is not None and value not in self.words
-
-    def redacted(self, message: str) -> str:
-        """Without the caller's text, which an error of the tuned code may quote."""
-        for text in filter(self.is_data, self.values.values()):
-            message = (
-                re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "...", message) if text else message
-            )
-        return message
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -87,23 +274,40 @@ class Call:
         return list(tensors_in(self.named[name], name, self.names).values())
 
     def sizes(self, key: Iterable[str]) -> dict[str, Any]:
-        """The key's values before bucketing, and the tensors' shapes."""
+        """Return the key's values before bucketing, and the tensors' shapes."""
         keyed = [name for name in key if name in self.named and not self.tensors_of(name)]
         shapes = {name: list(tensor.shape) for name, tensor in self.tensors.items()}
         return {name: encode(self.named[name]) for name in keyed} | shapes
 
+    def is_data(self, value: Any) -> bool:
+        """Return whether a value is text from the caller's data, which must not be stored."""
+        return isinstance(value, str) and self.words is not None and value not in self.words
+
+    def stored_path(self, path: str) -> str:
+        """Translate a path that spells out the caller's keys to its name in `values`."""
+        spelt_out = replace(self, words=None).values
+        return dict(zip(spelt_out, self.values, strict=False)).get(path, path)
+
+    def redacted(self, message: str) -> str:
+        """Remove the caller's text from a message, since an error may quote it."""
+        for value in self.values.values():
+            if self.is_data(value) and value:
+                message = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "...", message)
+        return message
+
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A config as the user knows it, and as it is launched on this target."""
-
     config: triton.Config
+    """The config as the user knows it."""
     launched: triton.Config
+    """The same without the knobs that the target lacks. A function is handed this."""
     options: dict[str, Any]
+    """The arguments that a kernel's launch gains."""
 
 
 def changed(config: triton.Config, **fields: Any) -> triton.Config:
-    """A copy that shares nothing editable. `copy.copy` alone drops a subclass's fields."""
+    """Return a copy that shares nothing mutable. `copy.copy` alone drops a subclass's fields."""
     twin = copy.copy(config)
     vars(twin).update(vars(config), kwargs=dict(config.kwargs), **fields)
     return twin
@@ -112,33 +316,38 @@ def changed(config: triton.Config, **fields: Any) -> triton.Config:
 @functools.lru_cache(maxsize=1024)
 def constexprs_of(function: Callable[..., Any]) -> frozenset[str]:
     parameters = inspect.signature(function).parameters
-    return frozenset(n for n, p in parameters.items() if "constexpr" in str(p.annotation))
+    return frozenset(name for name in parameters if "constexpr" in str(parameters[name].annotation))
 
 
 class Tunable(ABC):
-    """A kernel or a function, with the decorator's options."""
+    """A kernel or a function, with the decorator's options. The defaults are a function's."""
 
     knobs: Collection[str] | None = None
     """The names that a config may set, if they can be known."""
     launch_options: Collection[str] = ()
+    """The fields of a config, such as `num_warps`, that a call may pass by keyword."""
     kernel: Any = None
+    """The jit function, inside any wrappers."""
     heuristics: Mapping[str, Callable[[Any], Any]] = {}
     has_wrapper = False
     """Whether an object other than heuristics stands between the decorator and the kernel."""
     is_adopted = False
-    """Whether it is under Triton's own tuner, and not our decorator."""
+    """Whether it is under Triton's own tuner, which we have patched, and not our decorator."""
 
     def __init__(self, fn: Any, function: Any, options: Options) -> None:
-        self.options = options
-        self.fn = fn
-        self.function = function
+        """`fn` is what was decorated, and `function` is the plain Python function inside it."""
+        self.fn, self.function, self.options = fn, function, options
         self.name: str = function.__name__
-        self.repeated_actions: set[tuple[int, ...]] = set()
-        """The sequences of launches and operations that its host code makes on every run."""
         parameters = inspect.signature(function).parameters
         self.parameters = list(parameters)
-        self.defaults = {n: p.default for n, p in parameters.items() if p.default is not p.empty}
+        self.defaults = {
+            name: parameter.default
+            for name, parameter in parameters.items()
+            if parameter.default is not parameter.empty
+        }
         self.constexprs = constexprs_of(function)
+        self.repeated_actions: set[tuple[int, ...]] = set()
+        """Sequences of launches and operations in which dry runs have found no one-time work."""
 
     def with_options(self, **changes: Any) -> "Tunable":
         twin = copy.copy(self)
@@ -147,51 +356,56 @@ class Tunable(ABC):
         return twin
 
     @cached_property
-    def _code(self) -> Code:
-        """Read at the first call, when the helpers below the kernel have been defined."""
+    def _summary(self) -> CodeSummary:
+        # This waits for the first call, when the helpers below the kernel have been defined.
         return deep_fingerprint(self.fn)
-
-    @cached_property
-    def shallow_code(self) -> str:
-        """As release 0.1 read it, without the code in containers and objects."""
-        return fingerprint(self.fn)
 
     @property
     def code(self) -> str:
-        return self._code.digest
+        """A digest of the function's code, and of all the user's code that it reaches."""
+        return self._summary.digest
+
+    @cached_property
+    def shallow_code(self) -> str:
+        """The digest that older records hold, which omits code in containers and objects."""
+        return fingerprint(self.fn)
 
     @property
     def caches(self) -> list[Any]:
-        """The functions under `lru_cache` that its code reaches."""
-        return self._code.caches
+        """The functions under `lru_cache` that the code reaches."""
+        return self._summary.caches
 
     @property
     def names(self) -> Names:
-        """A kernel reads no object's attributes. Only host code can."""
-        return self._code.names if self.has_host_code else frozenset()
+        """The attributes that the code may read from its arguments. A bare kernel reads none."""
+        return self._summary.names if self.has_host_code else frozenset()
 
     @property
     def compiled_in(self) -> Collection[str]:
-        """The parameters whose strings become part of the code, and so are no data."""
+        """The parameters whose strings become part of the code, and so are not data."""
         return self.constexprs
 
     @property
     def has_host_code(self) -> bool:
+        """Whether a call runs any of the user's Python code besides the grid."""
         return self.kernel is None or bool(self.heuristics) or self.has_wrapper
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any = None) -> Call:
         if len(args) > len(self.parameters):
             raise TypeError(f"{self.name} takes {len(self.parameters)} arguments, not {len(args)}")
         named = self.defaults | dict(zip(self.parameters, args, strict=False)) | kwargs
-        return Call(args, kwargs, grid, named, self.names, self._code.words)
+        return Call(args, kwargs, grid, named, self.names, self._summary.words)
 
     def must_raise(self, error: Exception) -> bool:
-        """Whether the program's own code raised it, where Triton's tuner would pass it on."""
+        """Return whether an error comes from the program's own code, under Triton's tuner.
+
+        That tuner would pass it on to the program, so it must not count as a config's failure.
+        """
         if not self.is_adopted or isinstance(error, triton.TritonError | torch.OutOfMemoryError):
             return False
-        for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             package = str(frame.f_globals.get("__name__", "autotune")).partition(".")[0]
-            if package == "autotune" or not (is_library(package) or package in _OUR_NEEDS):
+            if package == "autotune" or not (is_library(package) or package in _DEPENDENCIES):
                 return package != "autotune"
         return False
 
@@ -199,7 +413,7 @@ class Tunable(ABC):
         return [self.as_called(config, call) for config in self.options.configs]
 
     def as_called(self, config: triton.Config, call: Call) -> triton.Config:
-        """A launch option that the call passes, such as `num_warps`, replaces the config's."""
+        """Return a config in which the launch options that a call passes replace its own."""
         passed = {name: call.kwargs[name] for name in self.launch_options if name in call.kwargs}
         return changed(config, **passed) if passed else config
 
@@ -208,7 +422,7 @@ class Tunable(ABC):
         if self.kernel is not None:  # A config also sets its launch options, if only by default.
             configs = self.options.configs or [triton.Config({})]
             tuned = tuned.union(*(config.all_kwargs() for config in configs))
-        keywords = call.kwargs.keys() - {*(() if self.options.space else self.launch_options)}
+        keywords = call.kwargs.keys() - (() if self.options.space else self.launch_options)
         if clashes := tuned & {*keywords, *self.parameters[: len(call.args)]}:
             raise InputError(f"{', '.join(sorted(clashes))} is tuned, so a call cannot pass it")
 
@@ -230,16 +444,16 @@ class Tunable(ABC):
         return {**positional, **kwargs, **candidate.config.all_kwargs()}
 
     def launcher(self, candidate: Candidate, call: Call) -> Launcher:
-        """Launches a candidate, for calls that pass their arguments as `call` does."""
+        """Return a function that launches a candidate, for calls that are spelt as `call` is."""
         launch, hook = self._launcher(candidate, call), candidate.config.pre_hook
         if hook is None:
             return launch
 
-        def hooked(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+        def launch_after_hook(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
             hook(self.hook_arguments(args, kwargs, candidate))
             return launch(args, kwargs, grid)
 
-        return hooked
+        return launch_after_hook
 
     @abstractmethod
     def _launcher(self, candidate: Candidate, call: Call) -> Launcher: ...
@@ -267,7 +481,7 @@ class Kernel(Tunable):
         self.knobs = [*self.parameters, *sorted(compiler_options)]
         # A parameter that is also a compiler option reaches the compiler only as a keyword.
         positional = self.parameters[: self.function.__code__.co_argcount]
-        self._positional = {*positional} - compiler_options - {*self.heuristics}
+        self._positional = set(positional) - compiler_options - set(self.heuristics)
         options.validate(self.name, self.parameters, self.knobs)
 
     @cached_property
@@ -296,26 +510,21 @@ class Kernel(Tunable):
         return replace(candidate, options=options)
 
     def _launcher(self, candidate: Candidate, call: Call) -> Launcher:
-        """Spells the call out, by position where it can: Triton binds keywords more slowly."""
-        passed = [f"args[{index}]" for index in range(len(call.args))]
-        named = {name: f"kwargs[{name!r}]" for name in call.kwargs}
-        named |= {name: f"option_{index}" for index, name in enumerate(candidate.options)}
-        for name in self.parameters[len(call.args) :]:
-            if name not in named or name not in self._positional or self._has_hooks:
-                break
-            passed.append(named.pop(name))
-        passed += ["grid=grid", "warmup=False"]
-        for name, value in named.items():  # An unknown keyword may be any text.
-            passed.append(f"{name}={value}" if name in self.knobs else f"**{{{name!r}: {value}}}")
-        make = _launcher_maker(", ".join(passed), len(candidate.options))
-        return make(self.fn, *candidate.options.values())
+        """Triton binds keywords slowly, and every hit pays, so pass all we can by position."""
+        fn, options = self.fn, candidate.options
+        movable = set() if self._has_hooks else self._positional & {*call.kwargs, *options}
+        moved = list(itertools.takewhile(movable.__contains__, self.parameters[len(call.args) :]))
 
+        def launch(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+            named = kwargs | options
+            return fn.run(*args, *map(named.pop, moved), grid=grid, warmup=False, **named)
 
-@functools.lru_cache(maxsize=1024)
-def _launcher_maker(arguments: str, options: int) -> Callable[..., Launcher]:
-    closed = ", ".join(f"option_{index}" for index in range(options))
-    source = f"lambda fn, {closed}: lambda args, kwargs, grid: fn.run({arguments})"
-    return eval(compile(source, "<autotune launch>", "eval"), {})  # type: ignore[no-any-return]
+        if call.kwargs:
+            return launch
+        # With no keywords in the call, the options can be divided once and for all.
+        rest = dict(options)
+        tail = tuple(map(rest.pop, moved))
+        return lambda args, kwargs, grid: fn.run(*args, *tail, grid=grid, warmup=False, **rest)
 
 
 class Function(Tunable):
@@ -330,12 +539,9 @@ class Function(Tunable):
             )
         kinds = [parameter.kind for parameter in parameters.values()]
         after = kinds[list(parameters).index("config") + 1 :]
-        if (
-            inspect.Parameter.VAR_POSITIONAL in kinds
-            or inspect.Parameter.POSITIONAL_OR_KEYWORD in after
-        ):
+        if Parameter.VAR_POSITIONAL in kinds or Parameter.POSITIONAL_OR_KEYWORD in after:
             raise InputError(f"{fn.__name__} must name its positional parameters, before `config`")
-        if options.static and inspect.Parameter.VAR_KEYWORD in kinds:
+        if options.static and Parameter.VAR_KEYWORD in kinds:
             raise InputError(f"{fn.__name__} must name all its parameters to be static")
         super().__init__(fn, fn, options)
         self.parameters.remove("config")

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from autotune import AutotuneWarning, autotune
-from autotune.checking import closeness as fp4
-from autotune.checking.closeness import DTYPES, E8M0, FP4, mismatches, tolerance_for
+from autotune.checking import fp4
+from autotune.checking.closeness import mismatches, tolerance_for
+from autotune.checking.tensors import E8M0, FP4, MX_DTYPES
 from tests.support import DEVICE, Clock, stored
 from tests.toys import blocks, over
 
@@ -34,7 +35,7 @@ def codes(dtype):
 
 
 def as_floats(x):
-    return fp4.unpack_fp4(x) if x.dtype == FP4 else x.float()
+    return fp4.unpack(x) if x.dtype == FP4 else x.float()
 
 
 def as_bytes(x):
@@ -42,7 +43,7 @@ def as_bytes(x):
 
 
 @pytest.mark.launches
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MX_DTYPES)
 @pytest.mark.parametrize("fault", ["edge", "skip"])
 @pytest.mark.parametrize("reference", [None, as_floats, lambda x: x])
 def test_a_new_result_is_judged(dtype, fault, reference):
@@ -58,7 +59,7 @@ def test_a_new_result_is_judged(dtype, fault, reference):
 
 
 @pytest.mark.launches
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MX_DTYPES)
 @pytest.mark.parametrize("fault", ["edge", "skip"])
 @pytest.mark.parametrize("reference", [None, lambda x: {"y": as_floats(x.base)}])
 def test_an_argument_is_judged_though_it_holds_the_answer(dtype, fault, reference):
