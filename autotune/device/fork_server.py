@@ -248,9 +248,11 @@ def serve(client: Connection) -> None:
     queued: dict[Hashable, tuple[WorkOrder, list[Connection]]] = {}
     workers: dict[Hashable, _Fork] = {}
     turns = _TurnLocks()
+    gc.disable()  # Collections would slow the imports, and find next to nothing.
     with suppress(Exception):  # If this failure matters, each worker will report it.
         resolve_name(client.recv())()
     gc.freeze()  # A worker's garbage collector would otherwise copy every page that it visits.
+    gc.enable()
     with suppress(EOFError, ConnectionError):
         while True:
             # Nothing wakes this server when another one gives a turn back, so it has to poll.

@@ -385,11 +385,12 @@ def compiler_switches() -> dict[str, str]:
 
 @functools.cache
 def mend_interpreter() -> None:
-    """Let Triton 3.6 interpret loops with run-time bounds under numpy 2.4.
-
-    Triton calls `int` on one-element arrays, which that numpy refuses.
-    """
+    """Spare Triton's interpreter some wasted work, and let its loops run under numpy 2.4."""
     interpreter = import_module("triton.runtime.interpreter")
+    # Checks for integer overflow take a third of its time, and only `debug` reads their results.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    # For a loop's run-time bound, Triton 3.6 calls `int` on an array, which that numpy refuses.
     patch_tensor = getattr(interpreter, "_patch_lang_tensor", None)
     if patch_tensor is None or patch_tensor.__code__.co_varnames[:2] != ("tensor", "scope"):
         return
