@@ -1,8 +1,8 @@
-"""Putting winners into a deployment file, and checking that a workload then runs them.
+"""From races to a workload that runs their winners, in three steps.
 
-Finding the deployment files that a workload is meant to use.
-
-Running a workload with hipBLASLt's log on.
+`capture` runs a workload with hipBLASLt's log on, to learn its GEMMs and the solutions that serve
+them. `select_races` and `export_winners` put stored winners into deployment files. `engagements`
+compares a second capture with those files, because a library ignores a bad row silently.
 """
 
 import os
@@ -13,19 +13,26 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from autotune import settings
-from autotune import targets as rocm
-from autotune.amd import aiter
-from autotune.amd import deployment_files as override
-from autotune.amd import deployment_files as tunableop
-from autotune.amd import hipblaslt as kernel_files
-from autotune.amd.deployment_files import MAX_FILE_BYTES, DeploymentFile, Unsupported
-from autotune.amd.hipblaslt import BenchProgram, Library
-from autotune.amd.race import RACES, Race, Solution, warn_if_unchecked, without_stale
+from autotune.amd.aiter import AITER_VARIABLE, AiterFile
+from autotune.amd.deployment_files import (
+    MAX_FILE_BYTES,
+    OVERRIDE_HEADING,
+    OVERRIDE_VARIABLE,
+    TUNABLEOP_VARIABLE,
+    DeploymentFile,
+    OverrideFile,
+    TunableOpFile,
+    Unsupported,
+    tunableop_path,
+    validators_in,
+)
+from autotune.amd.hipblaslt import KERNELS_VARIABLE, BenchProgram, Library, named_kernel_folder
+from autotune.amd.race import RACES, Race, Solution, without_stale
 from autotune.errors import InputError, warn
 from autotune.files import locked, read_text, write_together
 from autotune.inputs.gemm import Demand, Gemm
@@ -33,19 +40,21 @@ from autotune.inputs.logs import read_logs
 from autotune.programs import run_workload
 from autotune.store.codec import read_if_usable, write_file
 from autotune.store.store import Store
+from autotune.targets import gpu_at
 
-# Commands, and the trace for its workspace size. Mask 64 is written only at a normal exit, which
-# a server's workers seldom reach.
-_MASK = 32 | 2
+# Bit 32 logs a bench command for each call, and bit 2 its workspace size. The shorter summary of
+# bit 64 is written only at a normal exit, which a server's workers seldom reach.
+_LOG_MASK = 32 | 2
+_LAST_EXPORT = f"{RACES}/last_export.json"
+_NETWORK_FILE_SYSTEMS = re.compile(r"nfs.*|cifs|smb.*|lustre|gpfs|ceph|beegfs|wekafs|9p|fuse\..*")
 
 
-@dataclass(frozen=True)
-class Capture:
+class Capture(NamedTuple):
     demands: list[Demand]
     status: int | None
-    """The workload's, or None if the user stopped it."""
+    """The workload's exit status, or None if the user stopped it."""
     logs: int
-    """How many of its processes opened a log."""
+    """How many of the workload's processes opened a log."""
 
     @property
     def why_empty(self) -> str:
@@ -63,207 +72,203 @@ class Capture:
         )
 
 
-def capture(command: Sequence[str], environment: Mapping[str, str] = os.environ) -> Capture:
+def capture(command: Sequence[str], environment: Mapping[str, str]) -> Capture:
     with TemporaryDirectory(prefix="autotune-") as folder:
         return capture_into(Path(folder), command, environment)
 
 
-def capture_into(
-    folder: Path, command: Sequence[str], environment: Mapping[str, str] = os.environ
-) -> Capture:
-    """Leaves each process's own log in the folder."""
-    # Any level, even 0, cancels the mask. Without %i, ranks would overwrite each other.
-    logging = {"HIPBLASLT_LOG_MASK": str(_MASK), "HIPBLASLT_LOG_FILE": f"{folder}/%i.log"}
-    inherited = {name: v for name, v in environment.items() if name != "HIPBLASLT_LOG_LEVEL"}
-    status = run_workload(command, inherited | logging)
+def capture_into(folder: Path, command: Sequence[str], environment: Mapping[str, str]) -> Capture:
+    """Run a workload, and leave each of its processes' logs in the folder."""
+    # %i becomes the process id. Without it, ranks would overwrite each other's log.
+    logging = {"HIPBLASLT_LOG_MASK": str(_LOG_MASK), "HIPBLASLT_LOG_FILE": f"{folder}/%i.log"}
+    environment = {**environment, **logging}
+    environment.pop("HIPBLASLT_LOG_LEVEL", None)  # Any level, even 0, cancels the mask.
+    status = run_workload(command, environment)
     logs = sorted(folder.iterdir())
     return Capture(read_logs(logs), status, len(logs))
 
 
-_NETWORK_FILE_SYSTEMS = re.compile(r"nfs.*|cifs|smb.*|lustre|gpfs|ceph|beegfs|wekafs|9p|fuse\..*")
-
-
-class _LastExport(Struct):
-    path: str
-
-
-def _note() -> Path:
-    return settings.cache_dir() / RACES / "last_export.json"
-
-
-def remember_export(path: Path) -> None:
-    """So that `verify` can catch the commonest fault: a workload that was never told of it."""
-    with suppress(OSError):
-        write_file(_note(), _LastExport(str(path.absolute())))
-
-
-def exported_files(named: Sequence[Path], command: Sequence[str]) -> list[DeploymentFile]:
-    """Those named, else those in the workload's environment, else the one exported last."""
-    environment = dict(os.environ) | dict(word.partition("=")[::2] for word in command)
-    paths = [Path(path) for path in environment.get(aiter.VARIABLE, "").split(":") if path]
-    if name := environment.get(override.OVERRIDE_VARIABLE):
-        paths.append(Path(name))
-    if name := environment.get(tunableop.TUNABLEOP_VARIABLE):
-        paths.append(tunableop.device_path(Path(name), 0))
-    for absent in (path for path in paths if not (named or path.exists())):
-        warn(f"the environment names {absent}, which does not exist")
-    return [_open(path) for path in named or [*filter(Path.exists, paths)] or _last_export()]
-
-
-def _last_export() -> list[Path]:
-    last = read_if_usable(_note(), _LastExport)
-    return [Path(last.path)] if last and Path(last.path).exists() else []
-
-
-def _open(path: Path) -> DeploymentFile:
-    text = read_text(path, MAX_FILE_BYTES)
-    if text.lstrip().startswith(override.FIRST_LINE):
-        return override.OverrideFile(path, text)
-    if tunableop.validators_in(text):
-        return tunableop.TunableOpFile(path, text)
-    if "solidx" in text:
-        gpu = rocm.gpu_at(0)
-        return aiter.AiterFile(path, text, *((gpu.arch, gpu.cu_count) if gpu else ("", None)))
-    raise InputError(f"{path} is no override file, TunableOp results file or table of aiter's")
-
-
-def network_file_system(path: Path, mounts: Path = Path("/proc/mounts")) -> str | None:
-    """The kind of file system that a path lies on, if that is reached over a network."""
-    with suppress(OSError):
-        table = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
-        kinds = {Path(fields[1].replace(r"\040", " ")): fields[2] for fields in table}
-        kind = next((kinds[each] for each in path.resolve().parents if each in kinds), "")
-        return kind if _NETWORK_FILE_SYSTEMS.fullmatch(kind) else None
-    return None
-
-
-Placed = Literal["written", "already there", "kept", "collision", "unfit", "no gain", "not raced"]
-
-ParseFile = Callable[[Path, str], DeploymentFile]
-"""Takes a path and the text that is there, which is empty for a new file."""
-
-_Sharing = defaultdict[Hashable, list[tuple[Gemm, Solution | None]]]
-"""The GEMMs behind each of a file's keys, with their winners."""
-
-
-@dataclass(frozen=True)
-class Placement:
-    gemm: Gemm
-    outcome: Placed
-    index: int | None = None
-    reason: str = ""
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The races to export, all from one library."""
+class SelectedRaces(NamedTuple):
+    """The races to export, all from one library, and the wanted GEMMs that have none."""
 
     library: Library
     races: list[Race]
     unraced: list[Gemm]
 
-    def export(
-        self, paths: Sequence[Path], parse: ParseFile, replace: bool = False
-    ) -> tuple[list[Placement], list[Path]]:
-        """Add the winners to all of the files or to none. Also returns those that changed."""
-        placements: dict[Placement, None] = {}  # Several devices' files mostly say the same.
-        changed = {}
-        with locked(*paths):
-            for path in paths:
-                file = parse(path, read_text(path, MAX_FILE_BYTES) if path.exists() else "")
-                placed = self.place(file, replace)
-                placements |= dict.fromkeys(placed)
-                outcomes = {each.outcome for each in placed}
-                if "written" in outcomes or ("already there" in outcomes and file.has_gained_rows):
-                    changed[path] = file.text()
-            write_together(changed)
-        return [*placements], [*changed]
-
-    def place(self, file: DeploymentFile, replace: bool = False) -> list[Placement]:
-        """Add the adopted winners to a file's entries, and say what became of every GEMM."""
-        if cause := file.mismatch(self.library):
-            raise InputError(
-                f"{cause}, but the races ran on {self.library}; an index means something else in "
-                "every other build"
-            )
-        sharing: _Sharing = defaultdict(list)
-        raced = [(race.gemm, race.winner) for race in self.races]
-        for gemm, winner in [*raced, *((gemm, None) for gemm in self.unraced)]:
-            with suppress(Unsupported):
-                sharing[file.key(gemm)].append((gemm, winner))
-        placements = [_place(file, race, sharing, replace) for race in self.races]
-        return placements + [Placement(gemm, "not raced") for gemm in self.unraced]
-
 
 def select_races(
-    gemms: Sequence[Gemm] | None, build: str | None, bench: BenchProgram | None
-) -> Selection:
-    wanted = {gemm.id: gemm for gemm in gemms or ()}
-    races = [r for r in _stored_races() if gemms is None or r.gemm.id in wanted]
-    races = [race for race in races if (build or "") in str(race.library)]
-    if not races:
-        raise InputError(f"no such race is stored in {Store().root}; run `autotune race` first")
-    wanted = wanted or {race.gemm.id: race.gemm for race in races}
-    stored, races = {race.gemm.id for race in races}, without_stale(races, bench)
-    raced = {race.gemm.id for race in races}
-    stale = (
-        f"hipBLASLt was rebuilt, so the races of {len(stored - raced)} GEMM(s) are stale and left "
-        f"out; race them again, or give the --bench and the {kernel_files.VARIABLE} that they had"
-    )
-    if not races:
-        raise InputError(stale)
-    if stored - raced:
-        warn(stale)
-    libraries = list(dict.fromkeys(race.library for race in races))
-    if len(libraries) > 1:
-        raise InputError(f"choose with --build among {'; '.join(map(str, libraries))}")
-    warn_if_unchecked(libraries[0], bench)
-    return Selection(libraries[0], races, [g for id, g in wanted.items() if id not in raced])
-
-
-def _stored_races() -> Iterator[Race]:
-    """If a race's GEMM or build has changed since it was filed, its index is for another."""
-    store = Store()
+    store: Store, gemms: Sequence[Gemm], build: str | None, bench: BenchProgram | None
+) -> SelectedRaces:
+    """Select the current races of some GEMMs, or of all if none is given."""
+    wanted, stored = {gemm.id: gemm for gemm in gemms}, []
     for path, race in store.each(Race):
-        if str(path).startswith(f"{store.root / race.stem}."):
-            yield race
-        else:
+        if not str(path).startswith(f"{store.root / race.stem}."):  # Its index is for another.
             warn(f"cannot use {path}: its GEMM or build is not the one that it is named for")
+        elif (not gemms or race.gemm.id in wanted) and (build or "") in str(race.library):
+            stored.append(race)
+    if not stored:
+        raise InputError(f"no such race is stored in {store.root}; run `autotune race` first")
+    wanted = wanted or {race.gemm.id: race.gemm for race in stored}
+    races = without_stale(stored, bench)
+    raced = {race.gemm.id for race in races}
+    if stale := {race.gemm.id for race in stored} - raced:
+        message = (
+            f"hipBLASLt was rebuilt, so the races of {len(stale)} GEMM(s) are stale and left out; "
+            f"race them again, or give the --bench and the {KERNELS_VARIABLE} that they had"
+        )
+        if not races:
+            raise InputError(message)
+        warn(message)
+    library, *others = libraries = dict.fromkeys(race.library for race in races)
+    if others:
+        raise InputError(f"choose with --build among {'; '.join(map(str, libraries))}")
+    # Races may be exported on another machine than their own, so these are only warnings.
+    if bench and not bench.library.is_rebuild_of(library):
+        warn(f"the races ran on {library}, and their indices do not fit {bench.library} here")
+    elif not (bench or library.is_committed or named_kernel_folder()):
+        warn(
+            f"{library} may have been rebuilt since the races, which would move its indices; "
+            "name its bench with --bench to check"
+        )
+    return SelectedRaces(library, races, [gemm for gemm in wanted.values() if gemm.id not in raced])
 
 
-def _place(file: DeploymentFile, race: Race, sharing: _Sharing, replace: bool) -> Placement:
-    gemm, winner = race.gemm, race.adopted
-    if winner is None:
-        return Placement(gemm, "no gain", reason=race.decision)
-    try:
-        key = file.key(gemm)
-    except Unsupported as cause:
-        return Placement(gemm, "unfit", winner.index, str(cause))
-    # The row would also serve a GEMM on which its solution was never timed or checked.
-    for other, theirs in sharing[key]:
-        if theirs is None or theirs.index != winner.index:
-            wish = f"wants solution {theirs.index}" if theirs else "has no winner"
-            reason = f"the file cannot tell it from {other}, which {wish}"
-            return Placement(gemm, "collision", winner.index, reason)
-    if file.holds(gemm, winner):
-        return Placement(gemm, "already there", winner.index)
-    if objection := file.objection(gemm, replace):
-        return Placement(gemm, "kept", winner.index, objection)
-    file.add(race, winner)
-    is_usual = (gemm.alpha, gemm.beta) == (1, 0)
-    caveat = "" if is_usual else "the row also serves every other alpha and beta, unchecked"
-    return Placement(gemm, "written", winner.index, caveat)
+@dataclass(frozen=True)
+class Placement:
+    """What an export did about one GEMM."""
+
+    gemm: Gemm
+    outcome: Literal[
+        "written", "already there", "kept", "collision", "unfit", "no gain", "not raced"
+    ]
+    index: int | None = None
+    reason: str = ""
+
+
+class _LastExport(Struct):
+    """Lets `verify` catch the commonest fault: a workload that was never told of the file."""
+
+    path: str
+
+
+def export_winners(
+    selected: SelectedRaces,
+    paths: Sequence[Path],
+    file_format: Callable[[Path, str], DeploymentFile],
+    replace: bool,
+) -> tuple[list[Placement], list[Path]]:
+    """Add the winners to all of the files or to none. Also returns the files that changed."""
+    placements, changed = [], {}
+    with locked(*paths):
+        for path in paths:
+            file = file_format(path, read_text(path, MAX_FILE_BYTES) if path.exists() else "")
+            placements += (placed := _place_all(file, selected, replace))
+            outcomes = {placement.outcome for placement in placed}
+            if "written" in outcomes or ("already there" in outcomes and file.has_gained_rows):
+                changed[path] = file.text()
+        write_together(changed)
+    return [*dict.fromkeys(placements)], [*changed]  # Several devices' files mostly say the same.
+
+
+def remember_export(path: Path) -> None:
+    with suppress(OSError):
+        write_file(settings.cache_dir() / _LAST_EXPORT, _LastExport(str(path.absolute())))
+
+
+def _place_all(file: DeploymentFile, selected: SelectedRaces, replace: bool) -> list[Placement]:
+    if cause := file.mismatch(selected.library):
+        raise InputError(
+            f"{cause}, but the races ran on {selected.library}; an index means something else in "
+            "every other build"
+        )
+    winners = [(race.gemm, race.winner) for race in selected.races]
+    winners += [(gemm, None) for gemm in selected.unraced]
+    by_key: defaultdict[Hashable, list[tuple[Gemm, Solution | None]]] = defaultdict(list)
+    for gemm, winner in winners:
+        with suppress(Unsupported):
+            by_key[file.key(gemm)].append((gemm, winner))
+
+    def place(race: Race) -> Placement:
+        gemm, winner = race.gemm, race.adopted
+        if winner is None:
+            return Placement(gemm, "no gain", reason=race.decision)
+        try:
+            key = file.key(gemm)
+        except Unsupported as cause:
+            return Placement(gemm, "unfit", winner.index, str(cause))
+        # A row must not also serve a GEMM on which its solution was never timed or checked.
+        for other, theirs in by_key[key]:
+            if theirs is None or theirs.index != winner.index:
+                wish = f"wants solution {theirs.index}" if theirs else "has no winner"
+                reason = f"the file cannot tell it from {other}, which {wish}"
+                return Placement(gemm, "collision", winner.index, reason)
+        if file.holds(gemm, winner):
+            return Placement(gemm, "already there", winner.index)
+        if objection := file.objection(gemm, replace):
+            return Placement(gemm, "kept", winner.index, objection)
+        file.add(race, winner)
+        is_usual = (gemm.alpha, gemm.beta) == (1, 0)
+        caveat = "" if is_usual else "the row also serves every other alpha and beta, unchecked"
+        return Placement(gemm, "written", winner.index, caveat)
+
+    placements = [place(race) for race in selected.races]
+    return placements + [Placement(gemm, "not raced") for gemm in selected.unraced]
+
+
+def network_file_system(path: Path, mounts: Path = Path("/proc/mounts")) -> str | None:
+    """Return the kind of file system that a path lies on, if that is reached over a network."""
+    with suppress(OSError):
+        table = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
+        kinds = {Path(fields[1].replace(r"\040", " ")): fields[2] for fields in table}
+        kind = next((kinds[parent] for parent in path.resolve().parents if parent in kinds), "")
+        return kind if _NETWORK_FILE_SYSTEMS.fullmatch(kind) else None
+    return None
+
+
+def exported_files(named: Sequence[Path], command: Sequence[str]) -> list[DeploymentFile]:
+    """Open the files named, else those in the workload's environment, else the last export."""
+    return [_open(path) for path in named or _named_by_variables(command) or _last_export()]
+
+
+def _named_by_variables(command: Sequence[str]) -> list[Path]:
+    # The command may set variables itself, as in `env NAME=VALUE python serve.py`.
+    environment = dict(os.environ) | dict(word.partition("=")[::2] for word in command)
+    paths = [Path(path) for path in environment.get(AITER_VARIABLE, "").split(":") if path]
+    if name := environment.get(OVERRIDE_VARIABLE):
+        paths.append(Path(name))
+    if name := environment.get(TUNABLEOP_VARIABLE):
+        paths.append(tunableop_path(Path(name), 0))
+    for absent in (path for path in paths if not path.exists()):
+        warn(f"the environment names {absent}, which does not exist")
+    return [path for path in paths if path.exists()]
+
+
+def _last_export() -> list[Path]:
+    last = read_if_usable(settings.cache_dir() / _LAST_EXPORT, _LastExport)
+    return [Path(last.path)] if last and Path(last.path).exists() else []
+
+
+def _open(path: Path) -> DeploymentFile:
+    text = read_text(path, MAX_FILE_BYTES)
+    if text.lstrip().startswith(OVERRIDE_HEADING):
+        return OverrideFile(path, text)
+    if validators_in(text):
+        return TunableOpFile(path, text)
+    if "solidx" in text:
+        gpu = gpu_at(0)
+        return AiterFile(path, text, gpu.arch, gpu.cu_count) if gpu else AiterFile(path, text)
+    raise InputError(f"{path} is no override file, TunableOp results file or table of aiter's")
 
 
 @dataclass(frozen=True)
 class Engagement:
-    """An exported row, beside what a workload did."""
+    """An exported row, beside what a workload ran for its GEMM."""
 
     file: str
     gemm: Gemm
     exported: int
     ran: dict[int, int]
-    """Calls by solution index."""
+    """The number of calls, by solution index."""
     status: Literal["engaged", "ignored", "not logged", "not called"]
 
 
@@ -273,18 +278,18 @@ def engagements(files: Iterable[DeploymentFile], demands: Sequence[Demand]) -> I
         for demand in demands:
             with suppress(Unsupported):
                 calls[file.key(demand.gemm)].append(demand)
-        indices = defaultdict(set)  # A key may have several rows, for several GPUs or as fallbacks.
-        rows = [(e.key, e.gemm, e.index) for e in file.lines if e.gemm and e.index is not None]
-        for key, _, index in rows:
-            indices[key].add(index)
-        for key, gemm, index in {row[0]: row for row in rows}.values():
+        rows = defaultdict(list)  # A key may have several rows, for several GPUs or as fallbacks.
+        for line in file.lines:
+            if line.gemm and line.index is not None:
+                rows[line.key].append((line.gemm, line.index))
+        for key, listed in rows.items():
+            (gemm, exported), path = listed[-1], str(file.path)
             if not calls[key]:
-                yield Engagement(str(file.path), gemm, index, {}, "not called")
+                yield Engagement(path, gemm, exported, {}, "not called")
             for demand in calls[key]:
-                call = (str(file.path), demand.gemm, index, dict(demand.ran))
                 if not demand.ran:
-                    yield Engagement(*call, "not logged")
+                    yield Engagement(path, demand.gemm, exported, {}, "not logged")
+                elif demand.ran.keys() <= {index for _, index in listed}:
+                    yield Engagement(path, demand.gemm, exported, dict(demand.ran), "engaged")
                 else:
-                    yield Engagement(
-                        *call, "engaged" if {*demand.ran} <= indices[key] else "ignored"
-                    )
+                    yield Engagement(path, demand.gemm, exported, dict(demand.ran), "ignored")

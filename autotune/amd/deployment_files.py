@@ -1,8 +1,8 @@
-"""PyTorch TunableOp's file of results.
+"""The files that tell a workload which hipBLASLt solution to run for each GEMM.
 
-hipBLASLt's own override file, which `HIPBLASLT_TUNING_OVERRIDE_FILE` names.
-
-What the formats share: lines that are kept as they are, and a key that hides part of a GEMM.
+In every format, a row maps a key to a solution's index, and an environment variable names the
+file. `DeploymentFile` holds what the formats share. hipBLASLt's own override file and the results
+file of PyTorch's TunableOp follow it here. aiter's table is in `aiter.py`.
 """
 
 import json
@@ -12,7 +12,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.amd.hipblaslt import Library
+from autotune.amd.hipblaslt import ROCM_6_4, ROCM_7, Library
 from autotune.amd.race import Race, Solution
 from autotune.errors import InputError, warn
 from autotune.files import read_text, write_atomically
@@ -22,7 +22,12 @@ from autotune.inputs.logs import plain_row, read_rows
 from autotune.programs import run_tool
 from autotune.targets import MIB
 
-MAX_FILE_BYTES = 32 * 2**20
+MAX_FILE_BYTES = 32 * MIB
+OVERRIDE_VARIABLE = "HIPBLASLT_TUNING_OVERRIDE_FILE"
+OVERRIDE_HEADING = "Git Version:"
+TUNABLEOP_VARIABLE = "PYTORCH_TUNABLEOP_FILENAME"
+
+_ASK_TORCH = "import json, torch; print(json.dumps(dict(torch.cuda.tunable.get_validators())))"
 
 
 class Unsupported(Exception):
@@ -31,85 +36,94 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Line:
-    """A row, or any other text of the file."""
+    """A piece of a file's text, which is kept as it is. Only a row has the other fields."""
 
     text: str
     key: Hashable = None
     gemm: Gemm | None = None
     index: int | None = None
-    """None unless it names a hipBLASLt solution."""
+    """None unless the row names a hipBLASLt solution."""
     kernel: str = ""
-    """The name that the library expects at that index, if the row has one."""
+    """The name that the library expects at that index, if the row gives one."""
 
 
 class DeploymentFile(ABC):
+    """A file in memory. Each format is built from a path and its text, which is empty if new."""
+
     path: Path
     lines: list[Line]
     has_gained_rows = False
-    """From other files, so that it is worth writing even with no new winner."""
+    """Whether it took rows from other files, and so is worth writing with no new winner."""
 
     @abstractmethod
     def key(self, gemm: Gemm) -> Hashable:
-        """What the file's reader looks a GEMM up by. Raises `Unsupported` if it never would."""
+        """Return what the file's reader looks the GEMM up by, or raise `Unsupported`.
+
+        No format's key holds all of a GEMM, so several GEMMs can share one.
+        """
 
     @abstractmethod
-    def row(self, race: Race, winner: Solution) -> str: ...
+    def rows_for(self, race: Race, winner: Solution) -> list[Line]:
+        """Return the rows that deploy a winner. The last is the winner's own."""
 
-    @abstractmethod
     def mismatch(self, library: Library) -> str | None:
-        """Why indices from this library do not belong in this file, if they do not."""
+        """Say why this library's indices do not belong here, if the file records a build."""
+        return None
 
     def holds(self, gemm: Gemm, winner: Solution) -> bool:
-        """Whether the GEMM has a row, and none that names another solution."""
-        key = self.key(gemm)
-        rows = [each for each in self.lines if each.key == key]
+        """Tell whether the GEMM has a row for the winner, and none for another solution."""
+        rows = self._rows_of(gemm)
         is_renamed = winner.kernel and any(row.kernel not in ("", winner.kernel) for row in rows)
         return {row.index for row in rows} == {winner.index} and not is_renamed
 
     def objection(self, gemm: Gemm, replace: bool) -> str | None:
-        """Why a new row for the GEMM must stay out, if it must."""
-        key = self.key(gemm)
-        if not replace and any(each.key == key for each in self.lines):
+        """Say why a new row for the GEMM must stay out, if it must."""
+        if not replace and self._rows_of(gemm):
             return "the file has another row for it; --replace would drop that"
         return None
 
+    def _rows_of(self, gemm: Gemm) -> list[Line]:
+        key = self.key(gemm)
+        return [line for line in self.lines if line.key == key]
+
     def add(self, race: Race, winner: Solution) -> Line:
-        """Add a row, in place of any with its key."""
-        added = Line(self.row(race, winner), self.key(race.gemm), race.gemm, winner.index)
-        self.lines = [*(each for each in self.lines if each.key != added.key), added]
-        return added
+        """Add a winner in place of any row with its key, and return its row."""
+        added = self.rows_for(race, winner)
+        keys = {row.key for row in added}
+        self.lines = [line for line in self.lines if line.key not in keys] + added
+        return added[-1]
 
     def text(self) -> str:
-        text = "".join(each.text.rstrip() + "\n" for each in self.lines)
+        text = "".join(line.text.rstrip() + "\n" for line in self.lines)
         if len(text.encode()) > MAX_FILE_BYTES:
-            raise InputError(f"{self.path} would pass the limit of {MAX_FILE_BYTES // 2**20} MiB")
+            raise InputError(f"{self.path} would pass the limit of {MAX_FILE_BYTES // MIB} MiB")
         return text
 
     def save(self) -> None:
         write_atomically(self.path, self.text())
 
 
-OVERRIDE_VARIABLE = "HIPBLASLT_TUNING_OVERRIDE_FILE"
-FIRST_LINE = "Git Version:"
-
-_PIECES = re.compile(r"(?m)^ *transA,.*\n.*|^.+")
-
-
 class OverrideFile(DeploymentFile):
+    """hipBLASLt's own file: its git version, and then rows like the bench's.
+
+    ROCm 6.4 reads bare rows by position. ROCm 7 reads only a row that follows a header.
+    """
+
     def __init__(self, path: Path, text: str, library: Library | None = None) -> None:
-        if library is not None and not library.reads_overrides:
+        if library is not None and library.version < ROCM_6_4:
             raise InputError(f"{library} reads no override file: that came with ROCm 6.4")
         if library is not None and not text.strip():
-            text = f"{FIRST_LINE} {library.git}"
-        if not (version := re.match(rf"\s*{FIRST_LINE} *(\S*)", text)):
-            raise InputError(f"{path} is no override file: it does not begin {FIRST_LINE!r}")
-        self.path, self.git = path, version[1]
-        self._is_rocm_7 = library.is_rocm_7 if library else "transA," in text
+            text = f"{OVERRIDE_HEADING} {library.git}"
+        if not (version := re.match(rf"\s*{OVERRIDE_HEADING} *(\S*)", text)):
+            raise InputError(f"{path} is no override file: it does not begin {OVERRIDE_HEADING!r}")
+        self.path, self._git = path, version[1]
+        self._is_rocm_7 = library.version >= ROCM_7 if library else "transA," in text
         self._archs = set(re.findall(r",(gfx[0-9a-f]+)", text))
-        lines = "\n".join(filter(str.strip, text.lstrip().splitlines()))
-        self.lines = [self._line(piece) for piece in _PIECES.findall(lines)]
+        text = "\n".join(filter(str.strip, text.lstrip().splitlines()))
+        # A header stays in one piece with its row.
+        self.lines = [*map(self._parse, re.findall(r"(?m)^ *transA,.*\n.*|^.+", text))]
 
-    def _line(self, text: str) -> Line:
+    def _parse(self, text: str) -> Line:
         try:
             (row,) = parse_rows(text)
             return Line(text, self.key(row.gemm), row.gemm, row.index, row.kernel)
@@ -117,50 +131,56 @@ class OverrideFile(DeploymentFile):
             return Line(text)
 
     def key(self, gemm: Gemm) -> Hashable:
-        if not self._is_rocm_7 and gemm.compute_type not in DATATYPES:
+        types = [gemm.a_type, gemm.c_type]
+        if self._is_rocm_7:
+            types.append(gemm.b_type)
+        elif gemm.compute_type not in DATATYPES:
             raise Unsupported(f"ROCm 6.4 cannot read the compute type {gemm.compute_type} from it")
-        types = [gemm.a_type, gemm.c_type, *[gemm.b_type] * self._is_rocm_7]
         sizes = (gemm.batch_count, gemm.m, gemm.n, gemm.k, gemm.transA != "N", gemm.transB != "N")
-        return (*sizes, gemm.compute_type, *(name.replace("_fnuz", "") for name in types))
+        return sizes, gemm.compute_type, tuple(name.replace("_fnuz", "") for name in types)
 
-    def row(self, race: Race, winner: Solution) -> str:
+    def rows_for(self, race: Race, winner: Solution) -> list[Line]:
         gemm, library, us = race.gemm, race.library, winner.us or 1
-        cells: dict[str, object] = {"bias_type": gemm.d_type, **library.options_for(gemm)}
-        cells |= {"bias_vector": int(gemm.bias_vector), "us": f"{us:.6g}"}
-        cells |= {"hipblaslt-Gflops": f"{gemm.work.flops / us / 1e3:.6g}"}
-        cells |= {"hipblaslt-GB/s": f"{gemm.work.bytes / 2**30 / us * 1e6:.6g}"}
-        cells |= {"solution_index": winner.index, "gcnArchName": library.arch}
-        cells |= {"CUs": library.cu_count or 0}
-        cells |= {"kernel_name": winner.kernel}
-        # Later builds use a row only while its index has this name. Earlier ones skip the column.
-        header = OVERRIDE_COLUMNS + ",kernel_name" * bool(self._is_rocm_7 and winner.kernel)
+        cells = {
+            "bias_type": gemm.d_type,
+            **library.options_for(gemm),
+            "bias_vector": int(gemm.bias_vector),
+            "hipblaslt-Gflops": f"{gemm.work.flops / us / 1e3:.6g}",
+            "hipblaslt-GB/s": f"{gemm.work.bytes / 2**30 / us * 1e6:.6g}",
+            "us": f"{us:.6g}",
+            "solution_index": winner.index,
+            "gcnArchName": library.arch,
+            "CUs": library.cu_count or 0,
+            "kernel_name": winner.kernel,
+        }
+        header = OVERRIDE_COLUMNS
+        if self._is_rocm_7 and winner.kernel:
+            header += ",kernel_name"  # Later builds use the row only while the index has this name.
         values = ",".join(str(cells.get(column, 0)) for column in header.split(","))
-        # ROCm 7 reads only the row that follows a header.
-        return f"    {header}\n    {values}" if self._is_rocm_7 else f"    {values}"
+        text = f"    {header}\n    {values}" if self._is_rocm_7 else f"    {values}"
+        return [Line(text, self.key(gemm), gemm, winner.index)]
 
     def mismatch(self, library: Library) -> str | None:
-        if self.git != library.git:  # The library compares them letter for letter.
-            return f"{self.path} is for build {self.git or 'with no git version'}"
+        if self._git != library.git:  # The library compares them letter for letter.
+            return f"{self.path} is for build {self._git or 'with no git version'}"
         if others := self._archs - {library.gfx}:
             return f"{self.path} is for {min(others)}"
         return None
 
     def text(self) -> str:
-        """Earlier builds look for the space after the colon, even if no version follows it."""
-        return super().text().replace(f"{FIRST_LINE}\n", f"{FIRST_LINE} \n", 1)
-
-
-TUNABLEOP_VARIABLE = "PYTORCH_TUNABLEOP_FILENAME"
-
-Validators = Mapping[str, str]
-"""The versions that a file must name, or torch ignores all of it."""
-
-_ASK_TORCH = "import json, torch; print(json.dumps(dict(torch.cuda.tunable.get_validators())))"
+        # Earlier builds look for the space after the colon, even if no version follows it.
+        return super().text().replace(f"{OVERRIDE_HEADING}\n", f"{OVERRIDE_HEADING} \n", 1)
 
 
 class TunableOpFile(DeploymentFile):
-    def __init__(self, path: Path, text: str, validators: Validators | None = None) -> None:
-        """`validators` are those of the torch that will read it."""
+    """torch's file of tuned GEMMs, whose rows are `operator,sizes,solution,milliseconds`.
+
+    It opens with validators: the versions of torch and ROCm's libraries, and the architecture.
+    Unless all of them match its own, torch ignores the file.
+    """
+
+    def __init__(self, path: Path, text: str, validators: Mapping[str, str] | None = None) -> None:
+        """`validators` are those of the torch that will read the file."""
         if validators and not text.strip():
             text = "\n".join(f"Validator,{name},{value}" for name, value in validators.items())
         self.path, self.validators = path, validators_in(text)
@@ -174,24 +194,20 @@ class TunableOpFile(DeploymentFile):
         self._torch = tuple(map(int, version[:2]))
         self.lines = [Line(*row) for row in read_rows(text)]
 
-    @property
-    def workspace(self) -> int:
-        """What this torch lends the library, unless `HIPBLASLT_WORKSPACE_SIZE` is set."""
-        return (76 if self._torch >= (2, 6) else 32) * MIB
-
-    def key(self, gemm: Gemm) -> Hashable:
+    def key(self, gemm: Gemm) -> str:
         return signature(gemm, self.validators.get("GCN_ARCH_NAME", ""), self._torch)
 
-    def row(self, race: Race, winner: Solution) -> str:
-        gemm = race.gemm
-        if race.workspace > self.workspace:
+    def rows_for(self, race: Race, winner: Solution) -> list[Line]:
+        gemm, lent_mib = race.gemm, 76 if self._torch >= (2, 6) else 32
+        if race.workspace > lent_mib * MIB:
             warn(
                 f"{gemm} was raced with {race.workspace // MIB} MiB of workspace and torch lends "
-                f"{self.workspace // MIB}; set HIPBLASLT_WORKSPACE_SIZE={race.workspace // 1024}"
+                f"{lent_mib}; set HIPBLASLT_WORKSPACE_SIZE={race.workspace // 1024}"
             )
         layout = f"{gemm.transA}{gemm.transB}_" if self._torch < (2, 7) else ""
-        milliseconds = (winner.us or 0) / 1000
-        return f"{self.key(gemm)},Gemm_Hipblaslt_{layout}{winner.index},{milliseconds:.6g}"
+        key, milliseconds = self.key(gemm), (winner.us or 0) / 1000
+        text = f"{key},Gemm_Hipblaslt_{layout}{winner.index},{milliseconds:.6g}"
+        return [Line(text, key, gemm, winner.index)]
 
     def mismatch(self, library: Library) -> str | None:
         version = self.validators.get("HIPBLASLT_VERSION")
@@ -199,14 +215,14 @@ class TunableOpFile(DeploymentFile):
         if version is None:
             return "the target torch has no hipBLASLt"
         number, _, git = version.partition("-")
-        is_same = library.is_build(git) and (git or number == str(library.version))
+        is_same = library.has_git_version(git) and (git or number == str(library.version))
         if is_same and arch == library.gfx:
             return None
         return f"the target torch has hipBLASLt {version} on {arch}"
 
 
 def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> str:
-    """A row's first two fields, as that release of torch writes them."""
+    """Return a TunableOp row's operator and sizes, as that release of torch writes them."""
     a, b, d = (on_device(name, arch).tunableop for name in (gemm.a_type, gemm.b_type, gemm.d_type))
     is_scaled = bool(gemm.scaleA or gemm.scaleB)
     is_batched = gemm.batch_count > 1 or gemm.stride_c > 0  # Only `bmm` passes batch strides.
@@ -217,7 +233,9 @@ def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> st
     if gemm.bias_vector and not is_scaled and torch < (2, 5):
         raise Unsupported("TunableOp takes a bias only from torch 2.5")
     layout = gemm.transA + gemm.transB
-    sizes = f"{layout.lower()}_{gemm.m}_{gemm.n}_{gemm.k}" + f"_B_{gemm.batch_count}" * is_batched
+    sizes = f"{layout.lower()}_{gemm.m}_{gemm.n}_{gemm.k}"
+    if is_batched:
+        sizes += f"_B_{gemm.batch_count}"
     if torch >= (2, 7):
         sizes += f"_ld_{gemm.lda}_{gemm.ldb}_{gemm.ldc}"
         if is_scaled:
@@ -234,13 +252,12 @@ def validators_in(text: str) -> dict[str, str]:
     return {row[1]: row[2] for row in rows if row[0] == "Validator" and len(row) > 2}
 
 
-def read_validators(path: Path) -> Validators:
-    if validators := validators_in(read_text(path, MAX_FILE_BYTES)):
-        return validators
-    raise InputError(f"{path} has no Validator lines; give a results file that torch wrote")
-
-
-def ask_validators(python: str) -> Validators:
+def find_validators(results: Path | None, python: str) -> dict[str, str]:
+    """Read a torch's validators from a results file that it wrote, or else ask its Python."""
+    if results is not None:
+        if validators := validators_in(read_text(results, MAX_FILE_BYTES)):
+            return validators
+        raise InputError(f"{results} has no Validator lines; give a results file that torch wrote")
     done = run_tool([python, "-c", _ASK_TORCH], 300)
     if done.failure or not (answer := re.search(r"(?m)^\{.+\}$", done.output)):
         raise InputError(
@@ -250,8 +267,8 @@ def ask_validators(python: str) -> Validators:
     return dict(json.loads(answer[0]))
 
 
-def device_path(name: Path, device: int) -> Path:
-    """The file that torch opens for a device, given `PYTORCH_TUNABLEOP_FILENAME`."""
+def tunableop_path(name: Path, device: int) -> Path:
+    """Return the file that torch opens for a device, given `PYTORCH_TUNABLEOP_FILENAME`."""
     if "%d" in str(name):
         return Path(str(name).replace("%d", str(device), 1))
     stem, dot, suffix = str(name).rpartition(".")

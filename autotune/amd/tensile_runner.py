@@ -1,12 +1,13 @@
-"""Running TensileLite: each time in a fresh folder, under a limit, and reusing finished runs.
+"""Having TensileLite build and time a list of kernels.
 
-What a run measured, from its CSV and its log.
+TensileLite is a Python program. It reads a YAML config, generates and assembles every kernel that
+the config describes, and has a C++ program, its client, check and time them on the GPU.
 
-The user's TensileLite tree: where its tools are, and which candidates it accepts.
+`RunSetup` writes such configs, `Runner` runs them and reuses finished runs, and `read_timings`
+reads the results. `Tree` is the user's copy of TensileLite, whose layout varies between releases.
 """
 
 import csv
-import itertools
 import json
 import math
 import os
@@ -15,55 +16,309 @@ import shlex
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
+import yaml
 from msgspec import Struct
 
-from autotune import targets as rocm
-from autotune.amd.tensile_config import RunSetup
-from autotune.amd.tensile_names import LATER_SWITCHES, TYPES, Types, typed
+from autotune.amd.tensile_names import LOOSE_TYPES, TYPES, Types, typed
+from autotune.amd.tensile_problem import Part, ProblemType, bias_type
 from autotune.errors import InputError, warn
 from autotune.files import read_text, write_atomically
 from autotune.fingerprint import digest
+from autotune.inputs.gemm import TORCH_WORKSPACE, Gemm
 from autotune.programs import MAX_RESULT_BYTES, run_tool
 from autotune.space.values import Point
 from autotune.store.codec import read_if_usable, write_file
 from autotune.store.records import require_positive
 from autotune.tables import number_in
+from autotune.targets import MIB, family_of, gpu_at
 
+RUN_SECONDS = 3600.0
 LOGIC = "library/src/amd_detail/rocblaslt/src/Tensile/Logic/asm_full"
+"""The shipped logic files, within a checkout of hipBLASLt."""
 
-Tool = Literal["run", "merge-library", "create-library"]
-"""As the newest releases name them. Earlier ones have a script for each."""
-
-_SCRIPTS: dict[Tool, tuple[str, ...]] = {
+_ROTATED_MIB = 512
+_CHECKED_PRODUCTS = 2**31
+"""What the client's CPU reference may cost. A larger GEMM is checked at a spread of elements."""
+_LOG_ROW = r"run,problem-progress,|\d+,\d+/\d+,\d+/\d+,"
+_CLIENT = "build_tmp/tensilelite/client/tensilelite-client"
+_SCRIPTS = {
     "run": ("bin/Tensile",),
     "merge-library": ("bin/TensileMergeLibrary", "Utilities/merge.py"),
     "create-library": ("bin/TensileCreateLibrary",),
 }
-_CLIENT = "build_tmp/tensilelite/client/tensilelite-client"
-_SCRIPT = Path(__file__).with_name("tensile_screen.py")
-_SECONDS = 900
+"""The newest releases' subcommands, and the scripts that earlier ones have in their place."""
 
 
 @dataclass(frozen=True)
-class Screened:
+class RunSetup:
+    """What stays the same in every run for one GEMM, so that their times can be compared."""
+
+    gemm: Gemm
+    problem_type: ProblemType
+    part: Part
+    workspace: int = TORCH_WORKSPACE
+    device: int = 0
+    types: Types = field(default_factory=lambda: TYPES)
+
+    def config(self, kernels: Sequence[Point], passes: int = 1, logic: bool = False) -> str:
+        """Each pass times every kernel once. `logic` also asks for the fastest's logic file."""
+        part, problem = self.part, dict(self.problem_type)
+        if problem.get("UseBias") == 0:
+            del problem["UseBias"]  # It would add bias types, and the logic could not be merged.
+        group = {
+            "ForkParameters": _fork_parameters([typed(kernel, self.types) for kernel in kernels]),
+            "BenchmarkFinalParameters": self.final_parameters,
+        }
+        config: dict[str, Any] = {
+            "GlobalParameters": self._global_parameters(passes),
+            "BenchmarkProblems": [[problem, group]],
+        }
+        if logic:
+            config["LibraryLogic"] = {
+                "ScheduleName": part.schedule,
+                "ArchitectureName": part.arch,
+                "DeviceNames": part.devices,
+                "LibraryType": "Equality",
+            }
+        heading = f"# {self.gemm}, on {part}.\n"
+        if logic and not part.is_flagship:
+            heading += "# TensileLite takes the CU count from rocminfo, or from the variable CU.\n"
+        return heading + yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=100)
+
+    @property
+    def final_parameters(self) -> list[dict[str, Any]]:
+        """The run-time arguments to time the kernels with."""
+        gemm, problem = self.gemm, self.problem_type
+        leading = [] if gemm.is_packed else [gemm.ldd, gemm.ldc, gemm.lda, gemm.ldb]
+        sizes = [gemm.m, gemm.n, gemm.batch_count, gemm.k, *leading]
+        final: list[dict[str, Any]] = [{"ProblemSizes": [{"Exact": sizes}]}]
+        if problem["UseBias"]:
+            listed = problem.get("BiasDataTypeList", [problem["ComputeDataType"]])
+            used = bias_type(gemm, self.part.arch) if gemm.bias_vector else listed[0]
+            final.append({"BiasTypeArgs": [used]})
+        if problem["Activation"]:
+            activation = {"swish": "silu"}.get(gemm.activation_type, gemm.activation_type)
+            final.append({"ActivationArgs": [[{"Enum": activation}]]})
+        return final
+
+    def _global_parameters(self, passes: int) -> dict[str, Any]:
+        gemm, work = self.gemm, self.gemm.work
+        # Enough launches to visit every rotated copy, and to last some milliseconds.
+        quickest_us = max(5, family_of(self.part.arch).fastest_possible_us(work))
+        wanted = max(2_000 / quickest_us, _ROTATED_MIB * MIB / work.bytes)
+        launches = min(max(10, math.ceil(wanted)), 1000)
+        is_small = work.flops / 2 <= _CHECKED_PRODUCTS
+        zero, one = 0, 1  # TensileLite's codes for how data is initialised.
+        return {
+            "ISA": [self.part.isa],
+            "Device": self.device,
+            "KernelTime": True,
+            "NumWarmups": launches,
+            "EnqueuesPerSync": launches,
+            "SyncsPerBenchmark": 1,
+            "SleepPercent": 0,
+            "SkipSlowSolutionRatio": 0.0,
+            "RotatingBufferSize": _ROTATED_MIB,
+            "MaxWorkspaceSize": self.workspace,
+            "NumElementsToValidate": -1 if is_small else max(128, _CHECKED_PRODUCTS // gemm.k),
+            "DataInitTypeAlpha": one,
+            "DataInitTypeBeta": one if gemm.beta else zero,
+            **{f"DataInitTypeScale{name}": one for name in ("A", "B", "C", "D", "AlphaVec")},
+            "PrintSolutionRejectionReason": True,
+            "UseEffLike": False,  # If on, it may run pip, and ask for the clock rate without end.
+            "NumBenchmarks": passes,
+        }
+
+
+def is_config(text: str) -> bool:
+    """Tell whether a text has the heading that `RunSetup.config` gives it."""
+    return bool(re.match(r"# m=\d+ n=\d+ k=\d+ .*, on .*\.\n", text))
+
+
+def _fork_parameters(kernels: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Describe exactly these kernels to TensileLite, which builds the product of all the entries.
+
+    Each shared parameter is an entry with one value. The rest form one group of alternatives.
+    """
+    first = kernels[0]
+    shared = [name for name in first if all(kernel.get(name) == first[name] for kernel in kernels)]
+    fork: list[dict[str, Any]] = [{name: [first[name]]} for name in shared]
+    if len(kernels) > 1:
+        own = [{name: kernel[name] for name in kernel if name not in shared} for kernel in kernels]
+        fork.append({"Groups": [own]})
+    return fork
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a list of values on one line, and no aliases, which TensileLite cannot read."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        node = super().represent_list(data)
+        node.flow_style = not any(
+            isinstance(item, yaml.MappingNode) or getattr(item, "flow_style", None) is False
+            for item in node.value
+        )
+        return node
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)
+
+
+@dataclass(frozen=True)
+class Timings:
+    us: dict[str, list[float]] = field(default_factory=dict)
+    """Each solution's time in each pass, by its name."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """The solutions that were wrong, or did not run, in any pass."""
+
+
+class Run(Struct, frozen=True):
+    """The outcome of one run, which is stored in its folder."""
+
+    timings: Timings
+    failure: str | None
+    stopped_at: float | None
+    """The time limit, if that ended the run."""
+    aborted: bool
+    """Whether TensileLite's own Python raised before anything was timed."""
+
+    def validate(self) -> None:
+        for times in self.timings.us.values():
+            require_positive("a time", min(times, default=0))
+
+
+@dataclass
+class Runner:
+    """Makes the runs of one search, each in a numbered folder below `folder/runs`."""
+
+    command: list[str]
+    setup: RunSetup
+    folder: Path
+    seconds: float = RUN_SECONDS
+    client: Path | None = None
+    retune: bool = False
+    report: Callable[[str], None] = lambda step: None
+    count: int = 0
+
+    def run(
+        self, label: str, kernels: Sequence[Point], passes: int = 1, logic: bool = False
+    ) -> tuple[Run, Path]:
+        """Return a run and its folder. A search is repeatable, so a resumed one finds its runs."""
+        self.count += 1
+        runs, prefix = self.folder.absolute() / "runs", f"{self.count:02}-{label}"
+        config, gpu = self.setup.config(kernels, passes, logic), gpu_at(self.setup.device)
+
+        def stem_of(config: str) -> str:
+            return f"{prefix}-{digest([config, self.command, gpu and gpu.name])[:8]}"
+
+        stem, stored = stem_of(config), {path.name for path in runs.glob(f"{prefix}-*")}
+        if stored and stem not in stored:
+            # A run whose config lacks exact types and a chip id matches on the rest of the config.
+            part = replace(self.setup.part, chip_id=None)
+            loose = replace(self.setup, types=LOOSE_TYPES, part=part).config(kernels, passes, logic)
+            stem = stem_of(loose) if stem_of(loose) in stored else stem
+        folder, latest, attempt = runs / stem, None, 0
+        while folder.exists():
+            attempt += 1
+            latest, folder = folder, runs / f"{stem}.{attempt}"
+        if latest and not self.retune and (finished := self._finished(latest)):
+            self.report(f"  {stem}: done before")
+            return finished, latest
+        self.report(f"  {stem}: running")
+        return self._launch(config, folder), folder
+
+    def _finished(self, folder: Path) -> Run | None:
+        """Return a stored run, unless it failed outright or had less time than is allowed now."""
+        run = read_if_usable(folder / "run.json", Run)
+        if run is not None and run.stopped_at is not None:
+            return run if run.stopped_at >= self.seconds else None
+        return run if run and run.timings.us else None
+
+    def _launch(self, config: str, folder: Path) -> Run:
+        folder.mkdir(parents=True)
+        write_atomically(folder / "config.yaml", config)
+        # Without a client, an older TensileLite would build one again in each output folder.
+        built = folder.parent.glob("*/out/0_Build/client/tensile*client")
+        client = self.client or next(built, None)
+        options = ["--prebuilt-client", str(client.absolute())] if client else []
+        done = run_tool(
+            [*self.command, folder / "config.yaml", folder / "out", *options],
+            self.seconds,
+            # Without CU it asks rocminfo, which may be absent, about a GPU that need not be ours.
+            os.environ | {"CU": str(self.setup.part.cu_count), "PYTHONUNBUFFERED": "1"},
+            log=folder / "tensile.log",
+            has_result=re.compile(rf"(?m)^(?:{_LOG_ROW}|Traceback )").search,
+        )
+        tables = sorted((folder / "out").glob("1_BenchmarkProblems/*/Data/*Final.csv"))
+        table = read_text(tables[0], MAX_RESULT_BYTES) if tables else ""
+        timings, failure = read_timings(table, done.output), done.failure
+        if not timings.us and (rejection := re.search(r"(?m)^reject: (.+)", done.output)):
+            failure = f"{failure or 'nothing was timed'}; the first rejection: {rejection[1]}"
+        aborted = not timings.us and "Traceback (most recent call last)" in done.output
+        run = Run(timings, failure, self.seconds if done.status is None else None, aborted)
+        write_file(folder / "run.json", run)
+        return run
+
+
+def read_timings(table: str, log: str) -> Timings:
+    """Read a run's CSV, or its log if that has more: the CSV grows only when a pass ends."""
+    logged, faults = [], {}
+    for row in _whole_rows(re.findall(rf"(?m)^(?:{_LOG_ROW}).*\n", log)):
+        if {"solution", "validation", "time-us"} <= row.keys():
+            logged.append((row["solution"], number_in(row["time-us"])))
+            if row["validation"] not in ("PASSED", "NO_CHECK"):
+                faults[row["solution"]] = row["validation"]
+    tabled = []
+    for row in _whole_rows(table.splitlines(keepends=True)):
+        flops = number_in(row.get("TotalFlops", "")) or math.nan
+        for name in (column for column in row if column.startswith("Cijk_")):
+            gflops = number_in(row[name])  # It is -1 for a solution that failed.
+            tabled.append((name, flops / gflops / 1e3 if gflops else gflops))
+    us = defaultdict(list)
+    for name, time in max(tabled, logged, key=len):
+        if time is None or not 0 <= time < math.inf:
+            faults.setdefault(name, "no time")
+        elif time:  # Zero means that it was skipped as slow.
+            us[name].append(time)
+    return Timings({name: times for name, times in us.items() if name not in faults}, faults)
+
+
+def _whole_rows(lines: Iterable[str]) -> Iterator[dict[str, str]]:
+    """Skip short rows, such as a skipped solution's or a killed run's last."""
+    rows = csv.reader((line for line in lines if line.endswith("\n")), skipinitialspace=True)
+    header = next(rows, [])
+    for row in rows:
+        if len(row) == len(header) and row != header:
+            yield dict(zip(header, row, strict=True))
+
+
+class Screened(NamedTuple):
+    """What a tree makes of a kernel: the name that it would get, or the reason for refusing it."""
+
     kernel: Point
-    """Less the parameters that the tree does not have."""
+    """Without the parameters that the tree does not have."""
     name: str | None = None
     reason: str | None = None
 
 
 class Tree:
+    """TensileLite's source, and a Python that can run it."""
+
     def __init__(self, path: Path, python: str = sys.executable) -> None:
         homes = (path / "projects/hipblaslt/tensilelite", path / "tensilelite", path, path.parent)
         packages = (home / name for home in homes for name in ("tensilelite", "Tensile"))
-        package = next((p for p in packages if (p / "Common/ValidParameters.py").is_file()), None)
+        found = (folder for folder in packages if (folder / "Common/ValidParameters.py").is_file())
+        package = next(found, None)
         if package is None or not path.exists():
             raise InputError(
                 f"{path} is not a TensileLite of ROCm 7 or later: it has no "
@@ -78,7 +333,7 @@ class Tree:
         folder = self.home.resolve().parent / LOGIC
         return folder if folder.is_dir() else None
 
-    def command(self, tool: Tool) -> list[str]:
+    def command(self, tool: str) -> list[str]:
         for script in _SCRIPTS[tool]:
             if (self.package / script).is_file():
                 return [self.python, str(self.package / script)]
@@ -88,7 +343,7 @@ class Tree:
         return ["env", f"PYTHONPATH={paths}", self.python, "-m", self.package.name, tool]
 
     def client(self, given: Path | None) -> Path | None:
-        """The client to name in a run. None if the tree builds its own, or is bound to one."""
+        """Return the client to name in a run, or None if the tree builds or finds its own."""
         if not self._mentions("--prebuilt-client", "Tensile.py", "tensilelite.py"):
             if given is not None:
                 bind = [self.python, "-m", "tensilelite_configure_client", "--client"]
@@ -107,36 +362,25 @@ class Tree:
         return None
 
     def _mentions(self, text: str, *modules: str) -> bool:
-        """Its version number stays the same through such changes, so its source is searched."""
+        """Search the source, since TensileLite's version number does not change with it."""
         paths = (self.package / module for module in modules)
         return any(path.is_file() and text.encode() in path.read_bytes() for path in paths)
 
     @cached_property
     def types(self) -> Types:
-        """Ours, but where the tree insists on another. Some have changed between releases."""
-        numbers = {kind.__name__: kind for kind in (bool, int, float)}
-        listed = self._ask({"kernels": []})["types"].items()
-        theirs = {
-            name: numbers[only] for name, (only, *more) in listed if only in numbers and not more
-        }
-        return {**TYPES, **theirs}
+        """`TYPES`, corrected where this tree insists on another type."""
+        numbers = {"bool": bool, "int": int, "float": float}
+        types = dict(TYPES)
+        for name, allowed in self._ask({"kernels": []})["types"].items():
+            if len(allowed) == 1 and allowed[0] in numbers:
+                types[name] = numbers[allowed[0]]
+        return types
 
     def require_loadable(self) -> None:
         self._ask({"kernels": []})
 
-    def _ask(self, request: dict[str, Any]) -> Any:
-        with TemporaryDirectory() as folder:
-            exchange = Path(folder, "exchange.json")
-            exchange.write_text(json.dumps(request))
-            done = run_tool([self.python, _SCRIPT, self.package, exchange], _SECONDS)
-            if done.failure:
-                raise InputError(
-                    f"{self.python} cannot load the TensileLite in {self.home} ({done.failure}); "
-                    "name a Python that has its requirements and rocisa with --python"
-                )
-            return json.loads(exchange.read_text())
-
     def screen(self, setup: RunSetup, kernels: Sequence[Point]) -> list[Screened]:
+        """Ask about kernels before a run, in which a single illegal value would abort them all."""
         request = {"problem_type": setup.problem_type, "final_parameters": setup.final_parameters}
         written = [typed(kernel.data, setup.types) for kernel in kernels]
         answer = self._ask(request | {"isa": setup.part.isa, "kernels": written})
@@ -146,101 +390,39 @@ class Tree:
         if lacking := sorted({name for kernel in kernels for name in kernel} - known):
             warn(f"this TensileLite is left without parameters that it lacks: {', '.join(lacking)}")
         return [
-            Screened(
-                Point({name: value for name, value in kernel.items() if name in known}),
-                verdict.get("name"),
-                verdict.get("reason"),
-            )
+            Screened(Point({name: kernel[name] for name in kernel if name in known}), **verdict)
             for kernel, verdict in zip(kernels, answer["verdicts"], strict=True)
         ]
 
     def distinct(self, setup: RunSetup, kernels: Sequence[Point]) -> list[Point]:
-        """Those that it accepts, and of those that derive to one solution the first."""
+        """Keep the kernels that the tree accepts, and only the first of those with one name."""
         kept: dict[object, Point] = {}
-        for each in self.screen(setup, kernels):
-            if each.reason is None:
-                kept.setdefault(each.name or each.kernel, each.kernel)
+        for kernel, name, reason in self.screen(setup, kernels):
+            if reason is None:
+                kept.setdefault(name or kernel, kernel)
         return list(kept.values())
 
-
-_SOUND = ("PASSED", "NO_CHECK")
-_LOG_ROW = r"run,problem-progress,|\d+,\d+/\d+,\d+/\d+,"
-_Sample = tuple[str, float | None]
-
-
-@dataclass(frozen=True)
-class Timings:
-    us: dict[str, list[float]] = field(default_factory=dict)
-    """By solution name, one for each pass."""
-    faults: dict[str, str] = field(default_factory=dict)
-    """Solutions that were wrong, or did not run, in any pass."""
-
-
-def has_result(lines: str) -> bool:
-    """Whether part of a log holds a timed solution, or the start of a Python error."""
-    return re.search(rf"(?m)^(?:{_LOG_ROW}|Traceback )", lines) is not None
-
-
-def read_timings(table: str, log: str) -> Timings:
-    """The CSV gains a row only when a pass ends, so after a crash the log knows more."""
-    logged = list(_log_rows(log))
-    faults = {
-        row["solution"]: row["validation"] for row in logged if row["validation"] not in _SOUND
-    }
-    from_log = [(row["solution"], number_in(row["time-us"])) for row in logged]
-    us = defaultdict(list)
-    for name, time in max(list(_table_samples(table)), from_log, key=len):
-        if time is None or not 0 <= time < math.inf:
-            faults.setdefault(name, "no time")
-        elif time:  # Zero means that it was skipped as slow.
-            us[name].append(time)
-    return Timings({name: times for name, times in us.items() if name not in faults}, faults)
-
-
-def _table_samples(table: str) -> Iterator[_Sample]:
-    for row in _whole_rows(table.splitlines(keepends=True)):
-        flops = number_in(row.get("TotalFlops", "")) or math.nan
-        for name in filter(lambda column: column.startswith("Cijk_"), row):
-            gflops = number_in(row[name])
-            yield name, flops / gflops / 1e3 if gflops else gflops
-
-
-def _log_rows(log: str) -> Iterator[dict[str, str]]:
-    lines = re.findall(rf"(?m)^(?:{_LOG_ROW}).*\n", log)
-    return (row for row in _whole_rows(lines) if {"solution", "validation", "time-us"} <= {*row})
-
-
-def _whole_rows(lines: Iterable[str]) -> Iterator[dict[str, str]]:
-    """A skipped solution's row is short, and a killed run's last one may be."""
-    rows = csv.reader((line for line in lines if line.endswith("\n")), skipinitialspace=True)
-    header = next(rows, [])
-    return (
-        dict(zip(header, row, strict=True))
-        for row in rows
-        if len(row) == len(header) and row != header
-    )
-
-
-SECONDS = 3600.0
-
-
-class Run(Struct, frozen=True):
-    timings: Timings
-    failure: str | None
-    stopped_at: float | None
-    """The limit, if that ended it."""
-    aborted: bool
-    """Whether TensileLite's own Python raised before anything was timed."""
-
-    def validate(self) -> None:
-        for times in self.timings.us.values():
-            require_positive("a time", min(times, default=0))
+    def _ask(self, request: dict[str, Any]) -> Any:
+        with TemporaryDirectory() as folder:
+            # Python puts a script's folder on its path. Here, our aiter.py would hide the user's.
+            script = shutil.copy(Path(__file__).with_name("tensile_screen.py"), folder)
+            exchange = Path(folder, "exchange.json")
+            exchange.write_text(json.dumps(request))
+            done = run_tool([self.python, script, self.package, exchange], 900)
+            if done.failure:
+                raise InputError(
+                    f"{self.python} cannot load the TensileLite in {self.home} ({done.failure}); "
+                    "name a Python that has its requirements and rocisa with --python"
+                )
+            return json.loads(exchange.read_text())
 
 
 def find_command(text: str | None, tree: Tree | None) -> list[str]:
+    """Return the command that starts a run: the user's, the tree's, or the one on the PATH."""
     if text is None and tree is not None:
         return tree.command("run")
-    text = text or ("tensilelite run" if _has_only_the_new_launcher() else "Tensile")
+    is_newest = shutil.which("tensilelite") and not shutil.which("Tensile")
+    text = text or ("tensilelite run" if is_newest else "Tensile")
     try:
         program, *arguments = [text] if os.path.lexists(text) else shlex.split(text)
     except ValueError:
@@ -251,89 +433,3 @@ def find_command(text: str | None, tree: Tree | None) -> list[str]:
         f"{program} was not found. TensileLite is projects/hipblaslt/tensilelite in "
         "ROCm/rocm-libraries; name that folder with --tree, or its launcher with --tensile"
     )
-
-
-def _has_only_the_new_launcher() -> bool:
-    return shutil.which("tensilelite") is not None and shutil.which("Tensile") is None
-
-
-def _in_format_1(config: str) -> str:
-    """The same kernels as they were written before types were exact and MI355X had its own id."""
-    switch = rf"\b((?:{'|'.join(LATER_SWITCHES)}): \[?)(true|false)"
-    config = re.sub(switch, lambda match: match[1] + str(int(match[2] == "true")), config)
-    config = re.sub(r"(GlobalReadPerMfma: \[?\d+)\.0\b", r"\1", config)
-    return config.replace("[Device 75a3]", "[Device 75a0]")
-
-
-class Runner:
-    def __init__(
-        self,
-        command: Sequence[str],
-        folder: Path,
-        seconds: float = SECONDS,
-        client: Path | None = None,
-        retune: bool = False,
-        report: Callable[[str], None] = lambda step: None,
-    ) -> None:
-        if client is not None and not (client.is_file() and os.access(client, os.X_OK)):
-            raise InputError(f"there is no client to run at {client}")
-        self._command = list(command)
-        self._runs = folder.absolute() / "runs"
-        self._seconds = seconds
-        self._client = client
-        self._retune = retune
-        self._report = report
-        self._numbers = itertools.count(1)
-
-    def run(self, label: str, setup: RunSetup, config: str) -> tuple[Run, Path]:
-        """A run and its folder. The search is repeatable, so a resumed one finds its runs."""
-        gpu = rocm.gpu_at(setup.device)
-        number = next(self._numbers)
-        stem, former_stem = (
-            f"{number:02}-{label}-{digest([text, self._command, gpu and gpu.name])[:8]}"
-            for text in (config, _in_format_1(config))
-        )
-        if (self._runs / former_stem).exists():
-            stem = former_stem
-        attempts = (self._runs / (stem + f".{n}" * (n > 0)) for n in itertools.count())
-        earlier = list(itertools.takewhile(Path.exists, attempts))
-        if earlier and not self._retune and (finished := self._finished(earlier[-1])):
-            self._report(f"  {stem}: done before")
-            return finished, earlier[-1]
-        folder = self._runs / (stem + f".{len(earlier)}" * bool(earlier))
-        self._report(f"  {stem}: running")
-        return self._launch(setup, config, folder), folder
-
-    def _finished(self, folder: Path) -> Run | None:
-        """What failed outright is tried again, since its cause may have been mended."""
-        run = read_if_usable(folder / "run.json", Run)
-        if run is not None and run.stopped_at is not None:
-            return run if run.stopped_at >= self._seconds else None
-        return run if run and run.timings.us else None
-
-    def _launch(self, setup: RunSetup, config: str, folder: Path) -> Run:
-        folder.mkdir(parents=True)
-        write_atomically(folder / "config.yaml", config)
-        # Without a client, an older TensileLite builds one into each output folder.
-        client = self._client or next(self._runs.glob("*/out/0_Build/client/tensile*client"), None)
-        arguments = [folder / "config.yaml", folder / "out"]
-        options = ["--prebuilt-client", str(client.absolute())] if client else []
-        done = run_tool(
-            [*self._command, *arguments, *options],
-            self._seconds,
-            # Without CU it asks rocminfo, on no PATH, about a GPU that need not be this one.
-            os.environ | {"CU": str(setup.part.cu_count), "PYTHONUNBUFFERED": "1"},
-            folder / "tensile.log",
-            has_result,
-        )
-        tables = sorted((folder / "out").glob("1_BenchmarkProblems/*/Data/*Final.csv"))
-        timings = read_timings(
-            read_text(tables[0], MAX_RESULT_BYTES) if tables else "", done.output
-        )
-        failure = done.failure
-        if not timings.us and (rejection := re.search(r"(?m)^reject: (.+)", done.output)):
-            failure = f"{failure or 'nothing was timed'}; the first rejection: {rejection[1]}"
-        aborted = not timings.us and "Traceback (most recent call last)" in done.output
-        run = Run(timings, failure, self._seconds if done.status is None else None, aborted)
-        write_file(folder / "run.json", run)
-        return run

@@ -1,53 +1,59 @@
+"""The commands about a workload's GEMMs: `problems`, `capture`, `race` and `export`."""
+
 import gc
+import os
 import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from autotune import targets as rocm
-from autotune.amd import aiter
-from autotune.amd import deployment_files as override
-from autotune.amd import deployment_files as tunableop
-from autotune.amd import hipblaslt as kernel_files
-from autotune.amd.aiter import find_aiter
+from autotune.amd.aiter import AITER_VARIABLE, AiterFile, find_aiter, tables_replaced_by
 from autotune.amd.deploy import (
-    ParseFile,
-    Selection,
+    SelectedRaces,
     capture_into,
+    export_winners,
     network_file_system,
     remember_export,
     select_races,
 )
-from autotune.amd.hipblaslt import SECONDS, working_bench
-from autotune.cli import arguments
-from autotune.cli.arguments import Destination, each
-from autotune.cli.gemm_views import (
-    placement_json,
-    print_demands,
-    print_demands_as_json,
-    print_placements,
-    print_races,
-    race_json,
+from autotune.amd.deployment_files import (
+    OVERRIDE_VARIABLE,
+    TUNABLEOP_VARIABLE,
+    DeploymentFile,
+    OverrideFile,
+    TunableOpFile,
+    find_validators,
+    tunableop_path,
 )
-from autotune.cli.tuning_views import source_of
+from autotune.amd.hipblaslt import KERNELS_VARIABLE, RUN_SECONDS, named_kernel_folder, working_bench
+from autotune.cli import arguments
+from autotune.cli.arguments import Destination
+from autotune.cli.gemm_views import (
+    display_demands,
+    placement_json,
+    placement_view,
+    race_json,
+    race_views,
+)
+from autotune.cli.view import View, display, source_of
 from autotune.errors import InputError, TuningError, warn
-from autotune.inputs.gemm import Demand
 from autotune.inputs.logs import is_log_text, log_text
 from autotune.inputs.reading import NoGemms, demands_from, shapes_from
-from autotune.jobs.race import Raced, RaceTask
-from autotune.jobs.run import run_campaign
+from autotune.jobs.race import Raced, RaceJob
+from autotune.jobs.run import run_job
 from autotune.programs import STOP_SIGNALS, signals_held
 from autotune.servers.tables import Written, for_aiter, for_vllm, write_config_files
 from autotune.store.records import Record
-from autotune.terminal import print_json, print_table, progress
+from autotune.store.store import Store
+from autotune.targets import visible_gpus
+from autotune.terminal import progress
 
 
 def problems(
@@ -60,25 +66,16 @@ def problems(
     json: arguments.Json = False,
 ) -> None:
     """Show the GEMMs in traces, logs, lists of shapes or models, by GPU time or else by calls."""
-    gc.set_threshold(100_000)  # Or a third of a long list's time goes in looking for cycles.
+    gc.set_threshold(100_000)  # Otherwise collection takes a third of the time on a long list.
     try:
-        show_demands(demands_from(sources, tp, batch, dtype, layout)[:top], json)
+        display_demands(demands_from(sources, tp, batch, dtype, layout)[:top], json)
     except NoGemms as no_gemms:
         try:  # A kernel that is no GEMM has sizes of its own.
             shapes = shapes_from(sources, tp, batch, dtype)[:top]
         except InputError as error:
             raise InputError(f"{no_gemms}. As a list of other sizes, {error}") from None
-        if json:
-            print_json(shapes)
-        else:
-            print_table(["name", "shape"], ((shape.name or None, shape.text) for shape in shapes))
-
-
-def show_demands(demands: Sequence[Demand], json: bool) -> None:
-    if json:
-        print_demands_as_json(demands)
-    else:
-        print_demands(demands)
+        rows = [{"name": shape.name or None, "shape": shape.text} for shape in shapes]
+        display(json, shapes, View(rows=rows))
 
 
 def capture(
@@ -95,12 +92,12 @@ def capture(
         destination = Destination(Path("gemms.log"), lambda text: False, is_default=True)
     # A hang-up often comes twice, and the second must not fall between the workload and the write.
     with signals_held(*STOP_SIGNALS), _folder_kept_on_failure() as folder:
-        captured = capture_into(folder, command)
+        captured = capture_into(folder, command, os.environ)
         if captured.demands:
             try:
                 progress(f"wrote {destination.write(log_text(captured.demands))}")
             finally:
-                show_demands(captured.demands, json)
+                display_demands(captured.demands, json)
     if not captured.demands:
         raise TuningError(f"nothing was captured: {captured.why_empty}")
     if captured.status:
@@ -130,7 +127,7 @@ def race(
     layout: arguments.ListLayout = "NT",
     top: arguments.Top = None,
     workspace: arguments.Workspace = None,
-    seconds: Annotated[float, typer.Option(min=0.1, help="The limit of one run.")] = SECONDS,
+    seconds: Annotated[float, typer.Option(min=0.1, help="The limit of one run.")] = RUN_SECONDS,
     device: arguments.Device = None,
     retune: arguments.Retune = False,
     ray: arguments.Ray = None,
@@ -141,15 +138,14 @@ def race(
     device, limit = arguments.device_from(device, ray), arguments.workspace_from(workspace)
 
     def show(results: list[Raced]) -> None:
-        if json:
-            print_json([race_json(r) | {"count": d.count, "raced": new} for d, r, new in results])
-        else:
-            print_races([each.race for each in results])
+        listed = (
+            race_json(race) | {"count": demand.count, "raced": is_fresh}
+            for demand, race, is_fresh in results
+        )
+        display(json, listed, race_views(result.race for result in results))
 
-    results = run_campaign(
-        RaceTask(Path(), bench, device, seconds, limit, retune), demands, ray, show
-    )
-    if all(each.race.decision == "failed" for each in results):
+    results = run_job(RaceJob(bench, device, seconds, limit, retune), demands, show, ray)
+    if all(result.race.decision == "failed" for result in results):
         raise TuningError(f"no race could be decided: {results[0].race.notes[-1]}")
 
 
@@ -171,7 +167,7 @@ By = Annotated[str, typer.Option(help="The key that counts tokens.")]
 
 
 @export.command("override")
-def override_(
+def export_override(
     out: Output,
     only: Only = None,
     tp: arguments.Tp = None,
@@ -182,15 +178,15 @@ def override_(
     json: arguments.Json = False,
 ) -> None:
     """hipBLASLt's own override file, for ROCm 6.4 and later."""
-    selection = _select(only, tp, batch, build, bench)
-    parse = partial(override.OverrideFile, library=selection.library)
+    selected = _select(only, tp, batch, build, bench)
     if kind := network_file_system(out):
         warn(f"{out} is on {kind}, and hipBLASLt may reopen it for each GEMM: use a local disk")
-    _export(selection, [out], parse, replace, json, {override.OVERRIDE_VARIABLE: out.absolute()})
+    file_format = partial(OverrideFile, library=selected.library)
+    _export(selected, [out], file_format, {OVERRIDE_VARIABLE: out.absolute()}, replace, json)
 
 
 @export.command("tunableop")
-def tunableop_(
+def export_tunableop(
     out: Output,
     only: Only = None,
     tp: arguments.Tp = None,
@@ -208,21 +204,15 @@ def tunableop_(
     json: arguments.Json = False,
 ) -> None:
     """PyTorch TunableOp's results, a file for each device: OUT.csv becomes OUT0.csv and so on."""
-    selection, name = _select(only, tp, batch, build, bench), out.absolute()
-    target = (
-        tunableop.read_validators(validators) if validators else tunableop.ask_validators(python)
-    )
-    count = devices or len(rocm.visible_gpus()) or 8
-    paths = [tunableop.device_path(name, device) for device in range(count)]
-    parse = partial(tunableop.TunableOpFile, validators=target)
+    selected, name = _select(only, tp, batch, build, bench), out.absolute()
+    file_format = partial(TunableOpFile, validators=find_validators(validators, python))
+    paths = [tunableop_path(name, device) for device in range(devices or len(visible_gpus()) or 8)]
     switches = {"PYTORCH_TUNABLEOP_ENABLED": 1, "PYTORCH_TUNABLEOP_TUNING": 0}
-    _export(
-        selection, paths, parse, replace, json, {**switches, tunableop.TUNABLEOP_VARIABLE: name}
-    )
+    _export(selected, paths, file_format, {**switches, TUNABLEOP_VARIABLE: name}, replace, json)
 
 
 @export.command("aiter")
-def aiter_(
+def export_aiter(
     out: Output,
     only: Only = None,
     tp: arguments.Tp = None,
@@ -238,12 +228,12 @@ def aiter_(
     json: arguments.Json = False,
 ) -> None:
     """aiter's table of tuned GEMMs: all of its own rows, and the winners."""
-    selection = _select(only, tp, batch, build, bench)
-    if not (cu_count := cu_count or selection.library.cu_count):
+    selected = _select(only, tp, batch, build, bench)
+    if not (cu_count := cu_count or selected.library.cu_count):
         raise InputError("aiter's rows need the GPU's CU count; give it with --cu-count")
-    gfx, replaced = selection.library.gfx, aiter.tables_replaced_by(out, find_aiter(package))
-    parse = partial(aiter.AiterFile, gfx=gfx, cu_count=cu_count, replaced=replaced, padded=padded)
-    _export(selection, [out], parse, replace, json, {aiter.VARIABLE: out.absolute()})
+    gfx, replaced = selected.library.gfx, tables_replaced_by(out, find_aiter(package))
+    file_format = partial(AiterFile, gfx=gfx, cu_count=cu_count, replaced=replaced, padded=padded)
+    _export(selected, [out], file_format, {AITER_VARIABLE: out.absolute()}, replace, json)
 
 
 def _select(
@@ -252,40 +242,36 @@ def _select(
     batch: list[str] | None,
     build: str | None,
     bench: Path | None,
-) -> Selection:
+) -> SelectedRaces:
     gemms = [demand.gemm for demand in demands_from(only or [], tp, batch)]
-    return select_races(gemms or None, build, working_bench(bench))
+    return select_races(Store(), gemms, build, working_bench(bench))
 
 
 def _export(
-    selection: Selection,
+    selected: SelectedRaces,
     paths: Sequence[Path],
-    parse: ParseFile,
+    file_format: Callable[[Path, str], DeploymentFile],
+    variables: dict[str, object],
     replace: bool,
     json: bool,
-    environment: dict[str, object],
 ) -> None:
-    placements, written = selection.export(paths, parse, replace)
+    """Write the files, and tell the user the `variables` that make a workload read them."""
+    placements, written = export_winners(selected, paths, file_format, replace)
     for path in written:
         progress(f"wrote {path}")
-    if json:
-        print_json([*map(placement_json, placements)])
-    else:
-        print_placements(placements)
-    if any(placed.outcome in ("written", "already there") for placed in placements):
-        remember_export(paths[0])
-        if folder := kernel_files.named_folder():
-            environment = {kernel_files.VARIABLE: folder.absolute(), **environment}
-        variables = (f"{name}={shlex.quote(str(value))}" for name, value in environment.items())
-        progress(
-            f"check it, and time the whole workload: {' '.join(variables)} autotune verify -- CMD"
-        )
-    else:
+    display(json, map(placement_json, placements), placement_view(placements))
+    if not any(placement.outcome in ("written", "already there") for placement in placements):
         progress("nothing was written")
+        return
+    remember_export(paths[0])
+    if folder := named_kernel_folder():
+        variables = {KERNELS_VARIABLE: folder.absolute(), **variables}
+    prefix = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in variables.items())
+    progress(f"check it, and time the whole workload: {prefix} autotune verify -- CMD")
 
 
 @export.command("aiter-triton")
-def aiter_triton(
+def export_aiter_triton(
     out: Template,
     kernel: Kernel,
     by: By = "M",
@@ -300,7 +286,7 @@ def aiter_triton(
 
 
 @export.command("vllm")
-def vllm(
+def export_vllm(
     out: Template,
     kernel: Kernel,
     by: By = "M",
@@ -312,16 +298,24 @@ def vllm(
     _print_written(write_config_files(out, _winners(kernel, shape), by, for_vllm, replace), json)
 
 
-def _winners(kernel: str, shape: arguments.Key) -> list[Record]:
-    stored = (Record(r.problem, r.results[:1]) for _, r in each(Record, kernel, shape))
-    if records := [r for r in stored if r.results and source_of(r.problem) == "device"]:
-        return records
-    raise InputError(f"no winner of {kernel} on a GPU is stored")
+def _winners(kernel: str, shape: str | None) -> list[Record]:
+    records = [
+        Record(record.problem, record.results[:1])
+        for _, record in arguments.each(Record, kernel, shape)
+        if record.results and source_of(record.problem) == "device"
+    ]
+    if not records:
+        raise InputError(f"no winner of {kernel} on a GPU is stored")
+    return records
 
 
 def _print_written(tables: Sequence[Written], json: bool) -> None:
-    if json:
-        print_json([asdict(table) for table in tables])
-    else:
-        rows = ((t.path, " ".join(t.written) or None, " ".join(t.kept) or None) for t in tables)
-        print_table(["file", "written", "kept as they were"], rows)
+    rows = [
+        {
+            "file": table.path,
+            "written": " ".join(table.written) or None,
+            "kept as they were": " ".join(table.kept) or None,
+        }
+        for table in tables
+    ]
+    display(json, tables, View(rows=rows))

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import torch
 
-from autotune.amd.aiter import VARIABLE
+from autotune.amd.aiter import AITER_VARIABLE
 
 
 def padded_m(M, N, K, level):
@@ -54,7 +54,7 @@ def merged_table(package, scratch):
     core = _definitions(scratch / "core.py", AITER_ROOT_DIR=scratch)
     core["mp_lock"] = lambda lock, write: write()
     main = str(configs / "bf16_tuned_gemm.csv")
-    return Path(core["AITER_CONFIG"]().get_config_file(VARIABLE, main, "bf16_tuned_gemm"))
+    return Path(core["AITER_CONFIG"]().get_config_file(AITER_VARIABLE, main, "bf16_tuned_gemm"))
 
 
 def table_lookup(package, table, gfx, cu_count, has_flydsl):

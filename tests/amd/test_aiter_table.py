@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.amd.aiter import VARIABLE
+from autotune.amd.aiter import AITER_VARIABLE
 from autotune.inputs.gemm import torch_gemm
 from tests.amd.made_up_aiter import a_row, a_table, an_aiter
 from tests.amd.real_aiter import padded_m
@@ -21,7 +21,7 @@ MAIN, MODEL = "configs/bf16_tuned_gemm.csv", "configs/model_configs/x_bf16_tuned
 @pytest.fixture
 def export(cli, tmp_path, monkeypatch):
     """Races some sizes, and exports them beside aiter's rows. Returns their outcomes."""
-    monkeypatch.delenv(VARIABLE, raising=False)
+    monkeypatch.delenv(AITER_VARIABLE, raising=False)
 
     def export(sizes, rows=(), *options, N=8192, winner=300200):
         for M in sizes:
@@ -68,7 +68,7 @@ def test_tables_with_other_columns_are_merged_as_aiter_does(cli, tmp_path):
 
 def test_tables_that_the_variable_names_are_what_is_replaced(export, monkeypatch):
     mine = write(Path("mine.csv"), a_table(a_row(7, "asm")))
-    monkeypatch.setenv(VARIABLE, f"{mine}:out.csv")
+    monkeypatch.setenv(AITER_VARIABLE, f"{mine}:out.csv")
     export([100], [a_row(9, "asm")])
     assert lines()[1:-1] == [a_row(7, "asm")]
 

@@ -56,6 +56,7 @@ def test_only_replays_decide(cli, bench, tmp_path):
 
 
 def test_commands_are_rebuilt_and_run_in_a_clean_environment(cli, bench, tmp_path, monkeypatch):
+    bench.in_process = False
     monkeypatch.setenv("HIPBLASLT_TUNING_FILE", "spoils-replays")
     text = line(1024, 512, 2048, more="--splitk 2 --flush") + "workSpaceSizeInBytes=1048576 "
     (race,) = cli.json("race", write(tmp_path / "log", text), "--device", 1)

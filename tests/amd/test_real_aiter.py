@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.amd.aiter import VARIABLE, find_aiter, triton_configs
+from autotune.amd.aiter import AITER_VARIABLE, find_aiter, triton_configs
 from autotune.inputs.gemm import torch_gemm
 from autotune.servers.tables import Bounds, for_aiter, json_table_text, read_json_table
 from tests.amd import real_aiter
@@ -52,7 +52,7 @@ def a_gemm(M, N, K, bias, dtype, output, scaled, shuffled):
 @pytest.mark.parametrize("options", [[], ["--replace"]], ids=["plain", "replace"])
 def test_the_table_changes_only_the_shapes_that_were_raced(cli, tmp_path, monkeypatch, options):
     pytest.importorskip("pandas")
-    monkeypatch.delenv(VARIABLE, raising=False)
+    monkeypatch.delenv(AITER_VARIABLE, raising=False)
     table = real_aiter.merged_table(AITER, tmp_path)
     gpus, counts, chance = sizes_by_gpu_and_weight(table), Counter(), random.Random(0)
     winners = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from autotune.amd.hipblaslt import VARIABLE
+from autotune.amd.hipblaslt import KERNELS_VARIABLE
 from autotune.inputs.gemm import torch_gemm
 from autotune.inputs.reading import read_demands
 from autotune.programs import describe_exit
@@ -26,7 +26,7 @@ LOGIC = "TensileLibrary_lazy_gfx950.dat"
 
 @pytest.fixture(autouse=True)
 def no_named_folder(monkeypatch):
-    monkeypatch.delenv(VARIABLE, raising=False)
+    monkeypatch.delenv(KERNELS_VARIABLE, raising=False)
 
 
 @pytest.fixture
@@ -78,13 +78,13 @@ def test_changed_files_are_a_rebuild_though_no_index_moved(cli, bench, installed
 def test_a_library_that_the_variable_names_has_races_of_its_own(cli, bench, installed, monkeypatch):
     bench.behave(**BEFORE)
     raced(cli)
-    monkeypatch.setenv(VARIABLE, str(shutil.copytree(installed, "copy")))
+    monkeypatch.setenv(KERNELS_VARIABLE, str(shutil.copytree(installed, "copy")))
     assert raced(cli) == (False, 300200)
     write(Path("copy", LOGIC), "tuned")
     bench.behave(**SHIFTED)
     assert [raced(cli), exported(cli)] == [(True, 300201), [300201]]
-    assert f"{VARIABLE}=" in cli("export", "override", "out").err
-    monkeypatch.delenv(VARIABLE)
+    assert f"{KERNELS_VARIABLE}=" in cli("export", "override", "out").err
+    monkeypatch.delenv(KERNELS_VARIABLE)
     assert [raced(cli), exported(cli)] == [(False, 300200), [300200]]
 
 
@@ -98,14 +98,14 @@ def test_a_released_race_serves_while_its_indices_keep_their_names(
     bench.behave(names=names)
     assert [raced(cli, "512x1024x8192"), exported(cli)] == [(False, 300200), [300200]]
     with monkeypatch.context() as inner:
-        inner.setenv(VARIABLE, "elsewhere")
+        inner.setenv(KERNELS_VARIABLE, "elsewhere")
         assert "stale" in cli("export", "override", "new", status=2).err
     bench.behave(**SHIFTED)
     assert [raced(cli, "512x1024x8192"), exported(cli)] == [(True, 300201), [300201]]
 
 
 def test_with_no_bench_only_the_latest_rebuild_is_exported(cli, monkeypatch):
-    monkeypatch.setattr("autotune.targets.find_program", lambda name: None)
+    monkeypatch.setattr("autotune.amd.hipblaslt.find_program", lambda name: None)
     for M, kernels, date in [(1, "01d", "2026-01"), (2, "new", "2026-02")]:
         race = a_race(torch_gemm(M, 64, 32), 10 + M, replace(MI355, git=DIRTY, kernels=kernels))
         Store().save(structs.replace(race, date=date))

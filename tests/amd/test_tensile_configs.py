@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from autotune.amd.tensile_config import RunSetup, pinned, with_header_for
-from autotune.amd.tensile_names import decode
+from autotune.amd.tensile_names import decode, pinned
 from autotune.amd.tensile_problem import Part, find_part
 from autotune.amd.tensile_rounds import ROUNDS, Rounds
-from autotune.amd.tensile_runner import Tree
+from autotune.amd.tensile_runner import RunSetup, Tree
 from autotune.amd.tensile_search import pin_starts
 from autotune.errors import AutotuneWarning
 from autotune.inputs.gemm import torch_gemm
@@ -101,7 +100,7 @@ def test_what_cannot_be_pinned_is_refused(cli, options, cause):
     ],
 )
 def test_the_part_and_its_partition(given, cu_count, folder, device, monkeypatch):
-    monkeypatch.setattr("autotune.targets.gpu_at", lambda device: None)
+    monkeypatch.setattr("autotune.amd.tensile_problem.gpu_at", lambda device: None)
     part = find_part(*given)
     assert (part.cu_count, part.logic_folder) == (cu_count, folder)
     assert part.devices[0] == f"Device {device}"
@@ -109,7 +108,7 @@ def test_the_part_and_its_partition(given, cu_count, folder, device, monkeypatch
 
 def test_a_logic_file_counts_cus_as_the_shipped_ones_do():
     written = "- aquavanjaram\n- {Architecture: gfx942, CUCount: '%d'}\n- [Device 0049]\n"
-    lines = [with_header_for(Part("gfx942", n), written % n).split("\n")[1] for n in (304, 38)]
+    lines = [Part("gfx942", n).with_header(written % n).split("\n")[1] for n in (304, 38)]
     assert lines == ["- gfx942", "- {Architecture: gfx942, CUCount: 38}"]
 
 
@@ -191,6 +190,17 @@ def test_a_tree_whose_inner_steps_differ_still_screens_values(tmp_path):
     with pytest.warns(AutotuneWarning) as warned:
         assert Tree(tmp_path).distinct(setup, kernels) == [{"DepthU": 32}, {"DepthU": 64}]
     assert "values only" in str(warned[0].message) and "lacks: Newer" in str(warned[1].message)
+
+
+def test_the_tree_imports_the_users_modules_and_not_ours(tmp_path, monkeypatch):
+    (tmp_path / "Tensile" / "Common").mkdir(parents=True)
+    (tmp_path / "theirs").mkdir()
+    write(tmp_path / "theirs" / "aiter.py", "validParameters = {}")
+    write(tmp_path / "Tensile/Common/ValidParameters.py", "from aiter import validParameters")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "theirs"))
+    for is_safe in ("", "1"):  # With a safe path, the script's folder is not the first entry.
+        monkeypatch.setenv("PYTHONSAFEPATH", is_safe)
+        Tree(tmp_path).require_loadable()
 
 
 @pytest.mark.vendor

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from autotune.amd.tensile_deploy import LIBRARY_PATH, Winner, write_winner
+from autotune.amd.hipblaslt import KERNELS_VARIABLE
+from autotune.amd.tensile_deploy import Winner
 from autotune.amd.tensile_problem import Part
 from autotune.inputs.gemm import torch_gemm
+from autotune.store.codec import write_file
 from tests.amd.tensile_records import a_name
 from tests.amd.tensile_trees import LAYOUTS, a_checkout
 from tests.amd.test_tensile_tune import DEFAULT, SHAPE, SHORT, START, race_of, true_time
@@ -36,7 +38,10 @@ def names_in(path):
 def a_search(folder, name=TUNED, part=MI355X, objection=None):
     folder.mkdir(parents=True)
     write(folder / "ours.yaml", logic_of(name, size=(1024, 512, 1, 8192)))
-    write_winner(folder, Winner(name, torch_gemm(512, 1024, 8192), 0, part, "ours.yaml", objection))
+    write_file(
+        folder / "winner.json",
+        Winner(name, torch_gemm(512, 1024, 8192), 0, part, "ours.yaml", objection),
+    )
     return folder
 
 
@@ -47,11 +52,11 @@ def contents(folder):
 @pytest.fixture
 def benches(tmp_path, monkeypatch):
     """The bench on the installed library, and on the one that the variable names."""
-    monkeypatch.delenv(LIBRARY_PATH, raising=False)
+    monkeypatch.delenv(KERNELS_VARIABLE, raising=False)
     installed, rebuilt = (
         StandIn("hipblaslt_bench", tmp_path / "bin" / name, monkeypatch) for name in ("old", "new")
     )
-    choose = f'[ -e "${LIBRARY_PATH}/TensileLibrary_lazy_gfx950.dat" ] && exec new "$@"'
+    choose = f'[ -e "${KERNELS_VARIABLE}/TensileLibrary_lazy_gfx950.dat" ] && exec new "$@"'
     write(tmp_path / "bin/hipblaslt-bench", f'#!/bin/sh\n{choose}\nexec old "$@"').chmod(0o755)
     race_of(installed, {DEFAULT: (START, true_time(START))})
     return installed, rebuilt
@@ -75,8 +80,8 @@ def test_from_a_search_to_a_confirmed_library(cli, tensile, benches, tmp_path):
 
     build(Path(built), benches[1], {7: (tuned["winner"], tuned["us"]), 8: (START, 200)})
     out = cli(*shlex.split(steps[-1])[1:]).out
-    assert f"export {LIBRARY_PATH}='{built}/library/gfx950'" in out and "x faster" in out
-    assert LIBRARY_PATH not in os.environ
+    assert f"export {KERNELS_VARIABLE}='{built}/library/gfx950'" in out and "x faster" in out
+    assert KERNELS_VARIABLE not in os.environ
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -156,11 +161,11 @@ def test_a_race_that_does_not_confirm_the_winner(
 ):
     library = build(tmp_path / "build", benches[1], solutions, "library", **scenario)
     out = cli("tensile", "confirm", a_search(tmp_path / "s"), "--library", library, status=1).out
-    assert "NOT CONFIRMED" in out and objection in out and LIBRARY_PATH not in out
+    assert "NOT CONFIRMED" in out and objection in out and KERNELS_VARIABLE not in out
 
 
 def test_what_cannot_be_confirmed_is_refused(cli, benches, tmp_path, monkeypatch):
     confirm = ["tensile", "confirm", a_search(tmp_path / "search"), "--library", tmp_path / "build"]
     assert "holds no library for gfx950" in cli(*confirm, status=2).err
-    monkeypatch.setenv(LIBRARY_PATH, str(build(tmp_path / "build", benches[1], {}, ".")))
-    assert f"unset {LIBRARY_PATH}" in cli(*confirm, status=2).err
+    monkeypatch.setenv(KERNELS_VARIABLE, str(build(tmp_path / "build", benches[1], {}, ".")))
+    assert f"unset {KERNELS_VARIABLE}" in cli(*confirm, status=2).err

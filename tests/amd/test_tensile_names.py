@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.amd import tensile_names as known
-from autotune.amd.tensile_config import complete
-from autotune.amd.tensile_names import decode
+from autotune.amd.tensile_names import complete, decode
 from autotune.amd.tensile_problem import read_prefix
 from autotune.errors import AutotuneWarning, InputError
 from tests.amd.tensile_records import a_name, records

@@ -1,16 +1,25 @@
 """What differs between TensileLite's releases: types, layout, Stream-K and logic folders."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import yaml
 
-from autotune.amd.tensile_config import RunSetup, complete, pinned, with_header_for
-from autotune.amd.tensile_names import KNOWN, LATER_SWITCHES, LENGTHS, WORDS, decode
+from autotune.amd.tensile_names import (
+    KNOWN,
+    LATER_SWITCHES,
+    LENGTHS,
+    LOOSE_TYPES,
+    WORDS,
+    complete,
+    decode,
+    pinned,
+)
 from autotune.amd.tensile_problem import Part, find_part
 from autotune.amd.tensile_rounds import ROUNDS, Rounds
-from autotune.amd.tensile_runner import Runner, Tree
+from autotune.amd.tensile_runner import Runner, RunSetup, Tree
 from autotune.cli.doctor import check_tensilelite
 from autotune.inputs.gemm import torch_gemm
 from autotune.space.values import Point
@@ -160,10 +169,11 @@ def test_what_is_wrong_with_the_client_is_told_before_any_run(cli, tensile, tmp_
 
 def test_runs_from_before_exact_types_are_reused(tensile, tmp_path):
     setup, start = setup_and_start(a_name(GlobalReadPerMfma=1, TailloopInNll=1))
-    config = setup.config([start])
+    loose, config = replace(setup, types=LOOSE_TYPES), setup.config([start])
     former = config.replace("Mfma: [1.0]", "Mfma: [1]").replace("Nll: [true]", "Nll: [1]")
-    assert former != config
-    folders = {Runner(["Tensile"], tmp_path).run("starts", setup, t)[1] for t in (former, config)}
+    assert former != config and former == loose.config([start])
+    runners = [Runner(["Tensile"], own, tmp_path) for own in (loose, setup)]
+    folders = {runner.run("starts", [start])[1] for runner in runners}
     assert len(folders) == len(tensile.calls) == 1
 
 
@@ -192,4 +202,4 @@ def test_the_gpu_here_gives_its_chip_id(tmp_path, monkeypatch):
 
 def test_a_logic_file_in_the_map_form_names_the_part_too():
     text = "CUCount: '256'\nDeviceNames: [Device 75a3]\n"
-    assert with_header_for(MI350X, text) == "CUCount: null\nDeviceNames: [Device 75a0]\n"
+    assert MI350X.with_header(text) == "CUCount: null\nDeviceNames: [Device 75a0]\n"

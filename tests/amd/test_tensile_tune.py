@@ -162,6 +162,7 @@ def test_a_baseline_that_the_bench_contradicts_is_flagged(cli, tensile, bench):
 
 def test_a_start_that_cannot_be_built_is_an_error_and_another_takes_its_place(cli, tensile):
     tensile.behave(rejected=["_WGM8_"])
+    tensile.in_process = False
     arguments = ["tensile", "tune", SHAPE, "--start", START, *SHORT]
     assert "the first rejection: the scenario says so" in cli(*arguments, status=1).err
     other = a_name(WorkGroupMapping=1)

@@ -11,32 +11,23 @@ import signal
 import sys
 import time
 
-launcher, *words = sys.argv[1:]
-with open(f"{launcher}.scenario") as file:  # noqa: PTH123 (pathlib would slow every start)
-    scenario = json.load(file)
-with open(f"{launcher}.calls", "a+") as file:  # noqa: PTH123
-    chance = random.Random(file.tell())
-    print(json.dumps(words), file=file)
-
-VERSION = scenario.get("version", 100201)
 SWITCHES = ["any_stride", "bias_vector", "print_kernel_info", "use_gpu_timer", "verify", "swizzleA"]
 VALUED = [
     *(name.format(x) for name in ("ld{}", "stride_{}", "{}_type") for x in "abcd"),
-    *(f"scale{x}" for x in ("ABCD" if VERSION >= 100000 else "AB")),
     *("alpha", "beta", "transA", "transB", "batch_count", "compute_type", "scale_type"),
     *("bias_type", "bias_source", "activation_type", "api_method", "algo_method", "device"),
     *("solution_index", "requested_solution", "iters", "cold_iters", "rotating", "workspace"),
-    "skip_slow_solution_ratio",
+    *("skip_slow_solution_ratio", "scaleA", "scaleB"),
 ]
 NAME = "Cijk_Alik_Bljk_BBS_BH_UserArgs_MT128x128x64_MI16x16x1_SN_GSU1_K1_MIWT4_4_WG32_8_1_WGM8"
 DEFAULT = 300100
 
 
-def parse():
+def parse(words, valued):
     options, rest = {"algo_method": "heuristic"}, iter(words)
     for word in rest:
         name = word.lstrip("-")
-        if name not in [*"mnk", *SWITCHES, *VALUED]:
+        if name not in [*"mnk", *SWITCHES, *valued]:
             print(f"Option {word} is not defined.", file=sys.stderr)
             sys.exit(255)
         options[name] = True if name in SWITCHES else next(rest)
@@ -45,7 +36,7 @@ def parse():
     return options
 
 
-def print_row(position, index, tflops, options, problem):
+def print_row(position, index, tflops, options, problem, chance):
     flops = 2 * int(options["m"]) * int(options["n"]) * int(options["k"])
     us = flops / (tflops * chance.gauss(1, problem.get("noise", 0.004))) / 1e6
     columns = ["transA", "transB", "batch_count", *"mnk", "a_type", "d_type"]
@@ -61,14 +52,21 @@ def print_row(position, index, tflops, options, problem):
         print(f"    --kernel name:    {name.removesuffix('_WGM8')}")
 
 
-def main():
-    if words == ["--help"]:
+def main(launcher, *words):
+    with open(f"{launcher}.scenario") as file:  # noqa: PTH123 (pathlib would slow every start)
+        scenario = json.load(file)
+    with open(f"{launcher}.calls", "a+") as file:  # noqa: PTH123
+        chance = random.Random(file.tell())
+        print(json.dumps(words), file=file)
+    version = scenario.get("version", 100201)
+    valued = [*VALUED, "scaleC", "scaleD"] if version >= 100000 else VALUED
+    if words == ("--help",):
         print(*(f"--size{size} |-{size} <value>" for size in "mnk"), sep="\n")
-        print(*(f"--{name} <value>  Text" for name in VALUED), sep="\n")
+        print(*(f"--{name} <value>  Text" for name in valued), sep="\n")
         print(*(f"--{name}  Text" for name in SWITCHES), sep="\n")
         return
-    options = parse()
-    print(f"hipBLASLt version: {VERSION}\nhipBLASLt git version: {scenario.get('git', 'ab12cd34')}")
+    options = parse(words, valued)
+    print(f"hipBLASLt version: {version}\nhipBLASLt git version: {scenario.get('git', 'ab12cd34')}")
     print(f"Device ID {options.get('device', 0)} : AMD Instinct MI355X gfx950:sramecc+:xnack-")
     print("with 309.2 GB memory, max. SCLK 2400 MHz, max. MCLK 2000 MHz")
     problem = scenario | scenario.get("x".join(options[size] for size in "mnk"), {})
@@ -99,11 +97,12 @@ def main():
             os.kill(os.getpid(), signal.SIGKILL)
         if index == problem.get("hangs"):
             time.sleep(60)
-        print_row(position, index, rates[index], options, problem)
+        print_row(position, index, rates[index], options, problem, chance)
     if len(chosen) > 1:
         print("Winner: ")
         best = max(chosen, key=rates.get)
-        print_row(chosen.index(best), best, rates[best], options, problem)
+        print_row(chosen.index(best), best, rates[best], options, problem, chance)
 
 
-main()
+if __name__ == "__main__":
+    main(*sys.argv[1:])
