@@ -49,7 +49,7 @@ from autotune.inputs.reading import NoGemms, demands_from, shapes_from
 from autotune.jobs.race import Raced, RaceJob
 from autotune.jobs.run import run_job
 from autotune.programs import STOP_SIGNALS, signals_held
-from autotune.servers.tables import Written, for_aiter, for_vllm, write_config_files
+from autotune.servers.export import Written, for_aiter, for_vllm, write_config_files
 from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.targets import visible_gpus

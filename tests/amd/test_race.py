@@ -93,7 +93,8 @@ def test_normal_outcomes(cli, bench, scenario, decision, winner):
 @pytest.mark.parametrize(("trap", "cause"), [("crashes", "Memory access"), ("hangs", "the limit")])
 def test_a_race_that_dies_keeps_its_rows(cli, bench, trap, cause):
     bench.behave(**{trap: RIVAL})
-    (race,) = cli.json("race", SHAPE, "--seconds", 2)
+    bench.in_process = False
+    (race,) = cli.json("race", SHAPE, "--seconds", 1)
     assert race["winner_index"] == BEST
     assert "ended after 3 of 4" in race["notes"][0] and cause in race["notes"][0]
 

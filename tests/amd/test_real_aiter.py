@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import random
 import re
 import shutil
@@ -13,7 +14,8 @@ import pytest
 
 from autotune.amd.aiter import AITER_VARIABLE, find_aiter, triton_configs
 from autotune.inputs.gemm import torch_gemm
-from autotune.servers.tables import Bounds, for_aiter, json_table_text, read_json_table
+from autotune.servers.export import for_aiter
+from autotune.space.size_table import Bounds, read_json_table
 from tests.amd import real_aiter
 from tests.support import MI355, a_problem, a_race, a_record
 
@@ -97,7 +99,7 @@ def test_a_config_file_changes_only_the_ranges_that_were_tuned(tmp_path, is_repl
         arch, tuned = re.search(r"gfx\w+", str(path))[0], chance.sample(TUNED, 3)
         winners = {M: a_record(a_problem(), TUNED_AT=M).results[0] for M in tuned}
         content, written = for_aiter(AITER, tmp_path / "out" / path, arch, winners, is_replacing)
-        (installed / path).write_text(json_table_text(content))
+        (installed / path).write_text(json.dumps(content))
         counts.update(files=1, written=len(written.written), kept=len(written.kept))
 
         family, sizes = re.fullmatch(r"(?:gfx\w+-)?(.*?)-(\w+=.*)", path.stem).groups()
@@ -125,6 +127,6 @@ def test_every_shipped_file_is_read_as_aiter_reads_it():
         family, sizes = re.fullmatch(r"(?:gfx\w+-)?(.*?)-(\w+=.*)", path.stem).groups()
         ask = {"specialized_filename": sizes, "backend": "gluon" if "gluon" in path.parts else None}
         look_up = real_aiter.triton_lookup(AITER, shipped, re.search(r"gfx\w+", str(path))[0])
-        table = Bounds().parse(Bounds().layout(Bounds().parse(content)))
+        table = Bounds().parse(Bounds().content_of(Bounds().parse(content)))
         for M in (size + step for size in Bounds.BOUNDS for step in (-1, 0, 1)):
             assert Bounds().entry_for(M, table) == look_up(family, M, **ask)[0], (path, M)

@@ -12,7 +12,7 @@ from autotune.errors import InputError
 from autotune.files import read_text
 from autotune.inputs.bench_text import parse_command
 from autotune.inputs.reading import read_demands
-from autotune.servers.tables import read_json_table
+from autotune.space.size_table import read_json_table
 from tests.support import outside_data
 
 # The number of GEMMs and of calls, then the most called GEMM and the solution that served it.

@@ -111,7 +111,7 @@ def test_a_round_that_goes_wrong_loses_nothing(cli, tensile, scenario, note, us)
     best_but_for_k = {"MatrixInstruction": [16, 16, 32, 1, 1, 4, 2, 2, 2], "LdsPadA": 16}
     start = a_name(**best_but_for_k, WorkGroupMappingXCC=16, GlobalReadVectorWidthA=8)
     tensile.behave(**scenario)
-    result = cli.json("tensile", "tune", SHAPE, "--start", start, "--seconds", 3, *SHORT)
+    result = cli.json("tensile", "tune", SHAPE, "--start", start, *SHORT)
     assert true_time(result["winner"]) == pytest.approx(us)
     assert note in " ".join(note for step in result["steps"] for note in step["notes"])
 

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import re
 import shutil
 import sys
 import traceback
@@ -12,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
-from autotune.programs import Finished
+from autotune.programs import ToolRun, describe_exit
 
 CALLERS = {"hipblaslt_bench": "autotune.amd.hipblaslt", "tensile": "autotune.amd.tensile_runner"}
 """The module that runs each program."""
@@ -22,7 +21,7 @@ class StandIn:
     """One of this folder's programs, on the PATH. It acts as `behave` last told it to.
 
     When the test's own process runs it, it is only a function call, as a race makes dozens of runs.
-    It gets a real process if `in_process` is off, or if its scenario has it hang or kill.
+    A hang then counts as the time limit at once. Turn `in_process` off to get real processes.
     """
 
     def __init__(self, module, path, monkeypatch):
@@ -42,18 +41,19 @@ class StandIn:
         self.behave()
 
     def behave(self, **scenario):
-        self._needs_process = re.search("hangs|crashes|kills", json.dumps(scenario))
         Path(f"{self.path}.scenario").write_text(json.dumps(scenario))
         Path(f"{self.path}.calls").write_text("")
 
     def _run_tool(self, command, seconds, environment=None, **options):
         program, *arguments = map(str, command)
-        if shutil.which(program) != str(self.path) or self._needs_process or not self.in_process:
+        if shutil.which(program) != str(self.path) or not self.in_process:
             return self._run_process(command, seconds, environment, **options)
         log, output, status = options.get("log"), io.StringIO(), 0
         errors = output if log else io.StringIO()
         with (
             patch.object(os, "environ", dict(environment)),
+            patch("time.sleep", side_effect=TimeoutError),
+            patch("os.kill", side_effect=SystemExit("a kill needs `in_process` off")),
             redirect_stdout(output),
             redirect_stderr(errors),
         ):
@@ -61,6 +61,8 @@ class StandIn:
                 self._main(str(self.path), *arguments)
             except SystemExit as ended:
                 status = ended.code
+            except TimeoutError:
+                status = None
             except Exception:
                 status = traceback.format_exc()
             if isinstance(status, str):
@@ -68,7 +70,10 @@ class StandIn:
                 status = 1
         if log:
             log.write_text(output.getvalue())
-        return Finished(output.getvalue(), "" if log else errors.getvalue(), status, seconds)
+        failure = describe_exit(status, errors.getvalue()) if status else None
+        if status is None:
+            failure = f"stopped at the limit of {seconds:g} s"
+        return ToolRun(output.getvalue(), "" if log else errors.getvalue(), status, failure)
 
     @property
     def calls(self):
