@@ -1,1 +1,13 @@
-"""Every file and argument that names work: lists of shapes, logs, and models' configs."""
+"""From what the user names on the command line to the shapes or GEMMs to work on.
+
+`reading` is the way in. It tells a file's format by its structure and calls a reader:
+
+- `lists` reads what people write: tables, typed shapes, YAML and JSON.
+- `models` works out the GEMMs of a language model from its `config.json`.
+- `logs`, `bench_text` and `profiler` read what hipBLASLt, rocBLAS, TunableOp, their benches and
+  torch's profiler write.
+
+What any reader finds becomes a `ShapeRow`. The module of that class converts rows to what a command
+needs: a `Shape`, which is sizes by name for any kernel, or a `Demand`, which is one of hipBLASLt's
+GEMMs with its number of calls. `gemm` defines `Gemm` and `Demand`. Nothing here loads torch.
+"""

@@ -1,6 +1,8 @@
-"""What `hipblaslt-bench` prints. Columns differ between releases, so they are read by name.
+"""The commands and the output of `hipblaslt-bench` and `rocblas-bench`.
 
-`hipblaslt-bench` command lines, as a person types them or as mask 32 logs them.
+Both are turned into hipblaslt-bench's options, from which `demand_from` makes a `Demand`. rocBLAS's
+calls thus become the GEMMs that hipBLASLt would be asked for. Both libraries are column-major.
+Columns of output differ between releases, so they are read by name.
 """
 
 import math
@@ -11,66 +13,118 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from autotune.errors import InputError, errors_at
-from autotune.files import read_text
-from autotune.inputs.gemm import COMPUTE_TYPES, DATATYPES, Demand, Gemm, gemm_from
+from autotune.files import numbered_lines, read_text
+from autotune.inputs.gemm import (
+    ACTIVATIONS,
+    COMPUTE_TYPES,
+    DATATYPES,
+    OPERAND_TYPES,
+    Demand,
+    Gemm,
+    gemm_from,
+)
 from autotune.tables import number_in
 
 PROGRAM = "hipblaslt-bench"
+ROCBLAS_PROGRAM = "rocblas-bench"
 
 _OPTION = re.compile(r"--?([A-Za-z]\w*)")
 _SYNONYMS = {
-    "sizem": "m",
-    "sizen": "n",
-    "sizek": "k",
-    "M": "m",
-    "N": "n",
-    "K": "k",
-    "r": "precision",
-    "i": "iters",
-    "j": "cold_iters",
-    "v": "verify",
-    "f": "function",
-    "swizzle_a": "swizzleA",
-    "swizzle_b": "swizzleB",
-}
+    "sizem": "m", "sizen": "n", "sizek": "k", "M": "m", "N": "n", "K": "k",
+    "r": "precision", "i": "iters", "j": "cold_iters", "v": "verify", "f": "function",
+    "swizzle_a": "swizzleA", "swizzle_b": "swizzleB",
+    "transposeA": "transA", "transposeB": "transB",
+}  # fmt: skip
 _SWITCHES = {
-    *("any_stride", "bias_vector", "scaleAlpha_vector", "swizzleA", "swizzleB", "gradient"),
-    *("use_e", "grouped_gemm", "amaxD", "amaxScaleA", "amaxScaleB", "c_equal_d", "use_user_args"),
-    *("flush", "verify", "print_kernel_info", "use_gpu_timer", "adaptive"),
-}
-# How it was timed, or which solution ran: no property of the GEMM. A split or a mapping that the
-# caller chose belongs to its solution, and no deployment format can hold one.
+    "any_stride", "bias_vector", "scaleAlpha_vector", "swizzleA", "swizzleB", "gradient", "use_e",
+    "grouped_gemm", "amaxD", "amaxScaleA", "amaxScaleB", "c_equal_d", "use_user_args", "flush",
+    "verify", "print_kernel_info", "use_gpu_timer", "adaptive",
+}  # fmt: skip
+# These say how a call was timed or which solution ran. A split or a mapping that the caller chose
+# belongs to its solution, and no deployment format can hold one.
 _NOT_THE_GEMM = {
-    *("algo_method", "solution_index", "requested_solution", "splitk", "wgm", "workspace"),
-    *("iters", "cold_iters", "rotating", "flush", "verify", "print_kernel_info", "use_gpu_timer"),
-    *("adaptive", "initialization", "skip_slow_solution_ratio", "device", "function"),
-    *("call_count", "solution_Name", "kernel_name"),
-}
-_KNOWN = {*_SWITCHES, *_NOT_THE_GEMM, *(field.name for field in fields(Gemm)), "precision"}
+    "algo_method", "solution_index", "requested_solution", "splitk", "wgm", "workspace", "iters",
+    "cold_iters", "rotating", "flush", "verify", "print_kernel_info", "use_gpu_timer", "adaptive",
+    "initialization", "skip_slow_solution_ratio", "device", "function", "call_count",
+    "solution_Name", "kernel_name",
+}  # fmt: skip
+_KNOWN_OPTIONS = _SWITCHES | _NOT_THE_GEMM | {field.name for field in fields(Gemm)} | {"precision"}
 _PER_GROUP = re.compile(r"[mnk]|ld.|stride_.")
-_ACTIVATIONS = ("none", "gelu", "relu", "swish", "clamp", "sigmoid")
+
+_ROCBLAS_FUNCTION = re.compile(
+    r"(?:rocblas_)?(?P<precision>[hsdcz])?gemm(?P<batched>(_strided)?_batched)?(?P<ex>_ex)?(_64)?"
+)
+_ROCBLAS_PRECISIONS = {"h": "f16_r", "s": "f32_r", "d": "f64_r", "c": "f32_c", "z": "f64_c"}
+_ROCBLAS_GEMM_OPTION = re.compile(
+    r"trans[AB]|[mnk]|alpha|beta|ld[a-d]|stride_[a-d]|([a-d]|compute)_type|(batch|call)_count"
+)
+
+
+def demand_from(options: Mapping[str, str]) -> Demand:
+    """Convert hipblaslt-bench's options, which hipBLASLt's profiles use as their keys too."""
+    named = {_SYNONYMS.get(name, name): value for name, value in options.items()}
+    gemm = gemm_from({name: value for name, value in named.items() if name not in _NOT_THE_GEMM})
+    numbers = {}
+    for name, sign in (("call_count", ""), ("solution_index", "-?"), ("workspace", "")):
+        if name in named:
+            if not re.fullmatch(sign + r"\d{1,18}", named[name]):
+                raise InputError(f"{name} cannot be {named[name][:40]!r}")
+            numbers[name] = int(named[name])
+    count, index = numbers.get("call_count", 1), numbers.get("solution_index", -1)
+    ran = Counter({} if index == -1 else {index: count})  # Other negative indices are RocRoller's.
+    return Demand(gemm, count, ran, numbers.get("workspace"))
+
+
+def rocblas_demand_from(given: Mapping[str, str]) -> Demand:
+    """Convert rocBLAS's options. Its solution means nothing to hipBLASLt, and is dropped."""
+    named = {_SYNONYMS.get(name, name): value for name, value in given.items()}
+    function = named.get("rocblas_function", named.get("function", "a call with no function"))
+    if not (kind := _ROCBLAS_FUNCTION.fullmatch(function)):
+        raise InputError(f"{function[:40]} is no GEMM")
+    options = {name: value for name, value in named.items() if _ROCBLAS_GEMM_OPTION.fullmatch(name)}
+    if precision := kind["precision"] or named.get("precision"):
+        options["precision"] = _ROCBLAS_PRECISIONS.get(precision, precision)
+    elif not options.keys() >= set(OPERAND_TYPES):
+        raise InputError("it does not name its types")
+    if options.get("precision") == "f16_r" and not kind["ex"]:
+        options["compute_type"] = "f16_r"
+    for of_c, of_d in (("ldc", "ldd"), ("stride_c", "stride_d")):
+        if of_c in options:  # Only the `_ex` functions have a D apart from C.
+            options.setdefault(of_d, options[of_c])
+    return demand_from(_without_unused_strides(options))
+
+
+def _without_unused_strides(options: dict[str, str]) -> dict[str, str]:
+    """A bench makes up batch strides for a single GEMM, where hipBLASLt's log shows none."""
+    is_batched = options.get("batch_count", "1") != "1"
+    return {name: value for name, value in options.items() if is_batched or "stride" not in name}
+
+
+# Commands
 
 
 def parse_command(text: str) -> Demand:
-    """The GEMM of one command, with or without the program's name."""
-    arguments = text.rpartition(PROGRAM)[2].replace("\\\n", " ")
+    """Parse a typed command of either bench. hipblaslt-bench's may lack the program's name."""
     with errors_at("cannot use the bench command"):
-        options, rest = split_options(arguments.split())
+        if ROCBLAS_PROGRAM in text:
+            return rocblas_demand_from(_rocblas_options(text.rpartition(ROCBLAS_PROGRAM)[2]))
+        options, rest = _split_options(text.rpartition(PROGRAM)[2])
         if rest and rest[0][0] not in "|>&;#" and not rest[0].startswith("2>"):
             raise InputError(f"{rest[0][:40]!r} is no option")
         return demand_from(options)
 
 
 def parse_logged(arguments: str) -> Demand:
-    """The GEMM of a log's line. A line that was cut short must not pass for a smaller GEMM."""
-    options, _ = split_options(arguments.split())
-    for name, known in (("compute_type", COMPUTE_TYPES), ("activation_type", _ACTIVATIONS)):
+    """Parse a command that hipBLASLt logged. One that is cut short is refused, not misread."""
+    options, _ = _split_options(arguments)
+    for name, known in (("compute_type", COMPUTE_TYPES), ("activation_type", ACTIVATIONS)):
         if name in options:
-            options[name] = _last_word(options[name], known)
+            options[name] = _word_that_may_end_a_line(options[name], known)
     names = list(options)
     if "activation_type" in options:  # A cut in the timing options that follow loses nothing.
-        tail = names[names.index("activation_type") + 1 :]
-        options = {n: v for n, v in options.items() if n not in tail or _is_known(n)}
+        for name in names[names.index("activation_type") + 1 :]:
+            if name not in _KNOWN_OPTIONS and not name.startswith("group_"):
+                del options[name]
     elif names and options[names[-1]] == "true" and names[-1] not in _SWITCHES:
         raise InputError("it is cut short")
     # The library always logs its strides before its types, and ends after the compute type.
@@ -82,21 +136,43 @@ def parse_logged(arguments: str) -> Demand:
     return demand_from(options)
 
 
-def _is_known(option: str) -> bool:
-    return option in _KNOWN or option.startswith("group_")
+def parse_logged_rocblas(arguments: str) -> Demand:
+    """Parse a command that rocBLAS logged. One that is cut short is refused, not misread."""
+    options = _rocblas_options(arguments)
+    demand = rocblas_demand_from(options)
+    # The library logs these last. A person need type none of the leading dimensions.
+    is_cut = "lda" in options and (
+        "ldc" not in options
+        or ("batched" in options.get("function", "") and "batch_count" not in options)
+        or ("a_type" in options and "compute_type" not in options)
+    )
+    if is_cut or demand.gemm.ldc < demand.gemm.m:
+        raise InputError("it is cut short")
+    return demand
 
 
-def _last_word(text: str, known: tuple[str, ...]) -> str:
-    """A value that may end a line, where other output can follow with no space between."""
+def arguments_of(options: Mapping[str, object]) -> list[str]:
+    """Return options as the words of a command. The value `true` makes a switch."""
+    words = []
+    for name, value in options.items():
+        flag = f"-{name}" if len(name) == 1 else f"--{name}"
+        words += [flag] if value == "true" else [flag, str(value)]
+    return words
+
+
+def _word_that_may_end_a_line(text: str, known: tuple[str, ...]) -> str:
+    """Return the known word without any other output that follows it with no space between."""
     whole = next((word for word in known if text.startswith(word)), None)
     if whole is None and (text == "true" or any(word.startswith(text) for word in known)):
         raise InputError("it is cut short")
     return whole or text
 
 
-def split_options(words: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The options up to the first word that is none, and the words from there on."""
-    words = [part for word in words for part in word.split("=", int(word.startswith("--")))]
+def _split_options(arguments: str) -> tuple[dict[str, str], list[str]]:
+    """Return the options up to the first word that is none, and the words from there on."""
+    words = []
+    for word in arguments.replace("\\\n", " ").split():
+        words += word.split("=", 1) if word.startswith("--") else [word]
     values: dict[str, list[str]] = {}
     position = 0
     while position < len(words) and (option := _OPTION.fullmatch(words[position])):
@@ -106,39 +182,20 @@ def split_options(words: list[str]) -> tuple[dict[str, str], list[str]]:
         values.setdefault(name, []).append(following[0].strip("'\"") if has_value else "true")
         position += 2 if has_value else 1
     # The bench takes the first of a repeated size, and the last of anything else.
-    options = {name: v[0 if _PER_GROUP.fullmatch(name) else -1] for name, v in values.items()}
+    options = {name: seen[0 if _PER_GROUP.fullmatch(name) else -1] for name, seen in values.items()}
     if "grouped_gemm" in options:
-        repeated = [name for name, each in values.items() if len(each) > 1]
-        options |= {f"group_{name}": "/".join(values[name]) for name in repeated}
+        options |= {f"group_{name}": "/".join(seen) for name, seen in values.items() if seen[1:]}
     return options, words[position:]
 
 
-def demand_from(options: Mapping[str, str]) -> Demand:
-    named = {_SYNONYMS.get(name, name): value for name, value in options.items()}
-    gemm = gemm_from({name: value for name, value in named.items() if name not in _NOT_THE_GEMM})
-    count, index, workspace = (
-        _integer(named, name) for name in ("call_count", "solution_index", "workspace")
-    )
-    count = 1 if count is None else count
-    # Other negative indices are real: they are RocRoller's.
-    return Demand(gemm, count, Counter({} if index in (None, -1) else {index: count}), workspace)
+def _rocblas_options(arguments: str) -> dict[str, str]:
+    options, _ = _split_options(arguments)
+    # The library logs every type, so a line with none was typed, and gets the bench's default.
+    is_typed = "a_type" not in options and "_ex" not in options.get("function", "_ex")
+    return {"precision": "f32_r"} | options if is_typed else options
 
 
-def _integer(options: Mapping[str, str], name: str) -> int | None:
-    if name not in options:
-        return None
-    if not re.fullmatch(r"-?\d{1,18}" if name == "solution_index" else r"\d{1,18}", options[name]):
-        raise InputError(f"{name} cannot be {options[name][:40]!r}")
-    return int(options[name])
-
-
-def arguments_of(options: Mapping[str, object]) -> list[str]:
-    """Options as words. The value `true` makes a switch."""
-    words = []
-    for name, value in options.items():
-        words += [("-" if len(name) == 1 else "--") + name] + [str(value)] * (value != "true")
-    return words
-
+# Output
 
 OVERRIDE_COLUMNS = (
     "transA,transB,grouped_gemm,batch_count,m,n,k,alpha,lda,stride_a,beta,ldb,stride_b,ldc,"
@@ -156,15 +213,15 @@ _FAILURES = re.compile(
     r"|Initialization of microscaling.*|Option \S+ is not defined.*"
     r"|(?:Invalid|Missing required) value for.*|Invalid Device ID.*|hipBLASLt status error.*"
 )
-GEMM_COLUMNS = re.compile(
+_GEMM_COLUMN = re.compile(
     r"trans[AB]|[mnkMNK]|batch_count|grouped_gemm|alpha|beta|ld.|stride_.|\w+_type|scale[A-D]"
-    r"|amaxD|swizzle_.|bias_vector"
+    r"|amaxD|swizzle(_.|[AB])|bias_vector"
 )
 
 
 @dataclass
 class Row:
-    """One solution's line. The number in brackets before it is only a position, and is dropped."""
+    """What hipblaslt-bench prints of one solution."""
 
     cells: dict[str, str]
 
@@ -175,6 +232,7 @@ class Row:
 
     @property
     def index(self) -> int | None:
+        """The solution's index. The number in brackets before a row is only its position."""
         names = ("Solution index", "solution_index", "soulution_index")  # So spelt in ROCm 6.4.
         text = next((self.cells[name] for name in names if name in self.cells), "")
         return int(text) if re.fullmatch(r"-?\d{1,18}", text) else None
@@ -189,24 +247,22 @@ class Row:
 
     @property
     def gemm(self) -> Gemm:
-        options = {name: cell for name, cell in self.cells.items() if GEMM_COLUMNS.fullmatch(name)}
-        if options.get("batch_count") == "1":  # The bench makes up strides that no log shows.
-            options = {name: cell for name, cell in options.items() if "stride" not in name}
-        if "d_type" not in options:
+        if "d_type" not in self.cells:
             raise InputError("its rows name no type; keep the command above the output")
         # Up to ROCm 6.2 only the output's type is shown.
-        return demand_from({"precision": options["d_type"]} | options).gemm
+        return demand_from(_gemm_options(self.cells, self.cells["d_type"])).gemm
 
     @property
     def error(self) -> float | None:
-        """Against the CPU, in the Frobenius norm. None if it was not verified."""
+        """The error against the CPU in the Frobenius norm, or None if it was not verified."""
         return number_in(self.cells.get("norm_error", self.cells.get("norm_error_1", "")))
 
     def fault(self, gemm: Gemm) -> str | None:
-        """Why a verified row is wrong. The bench itself names a winner, and exits 0, regardless."""
+        """Say why a verified row is wrong. The bench names a winner and exits 0 regardless."""
         output = DATATYPES[gemm.d_type]
-        is_coarse = gemm.compute_type not in ("f32_r", "f64_r", "i32_r")
-        tolerance = max(output.tolerance, DATATYPES["bf16_r"].tolerance * is_coarse)
+        tolerance = output.tolerance
+        if gemm.compute_type not in ("f32_r", "f64_r", "i32_r"):
+            tolerance = max(tolerance, DATATYPES["bf16_r"].tolerance)
         if self.error is not None and not abs(self.error) <= tolerance:
             return f"its error against the CPU is {self.error:.3g}"
         # The bench's loosest step, 10%, is less than the spacing of 8-bit floats.
@@ -216,7 +272,10 @@ class Row:
 
 
 def parse_rows(text: str, is_strict: bool = False) -> list[Row]:
-    """Every whole row, less the copy of one that follows `Winner:`. If strict, all must be."""
+    """Return hipblaslt-bench's rows, without the copy of one that follows `Winner:`.
+
+    A row that is cut short is skipped, or refused if `is_strict`.
+    """
     rows: list[Row] = []
     header = _cells(OVERRIDE_COLUMNS)
     current, is_copy = None, False
@@ -227,14 +286,12 @@ def parse_rows(text: str, is_strict: bool = False) -> list[Row]:
             current, header = None, _cells(match[1])
         elif match := _VALUES.match(line):
             cells = _cells(match[1])
-            is_whole = len(cells) == len(header)
-            if is_strict and not is_whole:
-                raise InputError(
-                    f"line {number} has {len(cells)} cells, and its header {len(header)}"
-                )
-            current = Row(dict(zip(header, cells, strict=True))) if is_whole else None
-            if current and not is_copy:
+            current = Row(dict(zip(header, cells, strict=False)))
+            if len(cells) == len(header) and not is_copy:
                 rows.append(current)
+            elif len(cells) != len(header) and is_strict:
+                counts = f"{len(cells)} cells, and its header {len(header)}"
+                raise InputError(f"line {number} has {counts}")
             is_copy = False
         elif current and (match := _DETAIL.match(line)):
             current.cells[match[1]] = match[2]
@@ -242,28 +299,75 @@ def parse_rows(text: str, is_strict: bool = False) -> list[Row]:
 
 
 def failure_in(text: str) -> str | None:
-    """Several failures end with exit status 0, and one even prints a row."""
+    """Find the bench's complaint. Several failures end with status 0, and one even prints a row."""
     return match[0].strip()[:300] if (match := _FAILURES.search(text)) else None
 
 
 def read_output(path: Path) -> list[Demand]:
-    """Each GEMM of a saved output once, with its fastest solution. A race's rows are no calls."""
+    """Return each GEMM of hipblaslt-bench's saved output once, with its fastest solution."""
     text = read_text(path)
     with errors_at(path):
-        return _demands(text)
-
-
-def _demands(text: str) -> list[Demand]:
-    rows = parse_rows(text, is_strict=True)
-    if cause := failure_in(text) or next(filter(None, (row.fault(row.gemm) for row in rows)), None):
-        raise InputError(f"it records a failed run: {cause}")
-    if not rows:
-        raise InputError("it is the bench's output, but ends before any result")
+        rows = parse_rows(text, is_strict=True)
+        faults = filter(None, (row.fault(row.gemm) for row in rows))
+        if cause := failure_in(text) or next(faults, None):
+            raise InputError(f"it records a failed run: {cause}")
+        if not rows:
+            raise InputError("it is the bench's output, but ends before any result")
     by_gemm: dict[str, list[Row]] = {}
     for row in rows:
         by_gemm.setdefault(row.gemm.id, []).append(row)
     fastest = (min(own, key=lambda row: row.us or math.inf) for own in by_gemm.values())
     return [Demand.once(row.gemm, row.index) for row in fastest]
+
+
+def read_rocblas_output(path: Path, dtype: str | None) -> list[Demand]:
+    """Return a GEMM for each row. A row's types are those of its command, or else `dtype`."""
+    demands: list[Demand] = []
+    command: dict[str, str] = {}
+    header: list[str] = []
+    for number, line in numbered_lines(read_text(path).replace("\\\n", " ")):
+        cells = _cells(line.strip(", "))
+        if found := re.search(rf"{ROCBLAS_PROGRAM}[ \t]+(-.*)", line):
+            command = _rocblas_options(found[1])
+        elif "rocblas-Gflops" in cells:
+            header = cells if {"transA", "transB", "K"} <= set(cells) else []
+        elif header and len(cells) > 3 and not line.lstrip().startswith("#"):
+            with errors_at(f"{path}, line {number}"):
+                if len(cells) != len(header):
+                    raise InputError(f"it has {len(cells)} cells, and its header {len(header)}")
+                demands.append(_rocblas_row(dict(zip(header, cells, strict=True)), command, dtype))
+        elif line.startswith("Query device"):  # The next run begins, and its banner has commas.
+            header = []
+    if not demands:
+        raise InputError(f"{path} is the bench's output, but ends before any result")
+    return demands
+
+
+def saved_row_demand(fields: Mapping[str, str], dtype: str | None) -> Demand:
+    """Convert a row of a profile or of a bench's results that was saved again as a list."""
+    row = {"call_count" if name == "count" else name: text for name, text in fields.items() if text}
+    precision = row.get("precision") or row.get("dtype") or row.get("d_type") or dtype
+    if "rocblas_function" in row:
+        return rocblas_demand_from(row | {"precision": precision or ""})
+    if not precision:
+        raise InputError("the row names no type; add a column dtype, or give --dtype")
+    calls = {name: row[name] for name in ("call_count", "solution_index") if name in row}
+    return demand_from(_gemm_options(row, precision) | calls)
+
+
+def _rocblas_row(row: dict[str, str], command: dict[str, str], dtype: str | None) -> Demand:
+    if all(command.get(size.lower()) == row.get(size) for size in "MNK"):
+        row = command | row
+    if "precision" not in row and "a_type" not in row:
+        if dtype is None:
+            raise InputError("the row names no type; keep the command above it, or give --dtype")
+        row["precision"] = dtype
+    return rocblas_demand_from({"function": "gemm_ex"} | row)
+
+
+def _gemm_options(cells: Mapping[str, str], precision: str) -> dict[str, str]:
+    options = {name: cell for name, cell in cells.items() if _GEMM_COLUMN.fullmatch(name)}
+    return _without_unused_strides(options) | {"precision": precision}
 
 
 def _cells(line: str) -> list[str]:

@@ -1,20 +1,15 @@
-"""How often a workload asks for each GEMM, and which solutions served it.
+"""A GEMM as hipBLASLt sees it, and how often a workload asks for it.
 
-The values of a list's `quant` field, as the library's types and scale modes.
-
-A GEMM as hipBLASLt sees it. Fields are named as `hipblaslt-bench`'s options are.
-
-The library is column-major, so torch swaps the operands: its A is torch's second, m is torch's N
-and n is torch's M.
-
-hipBLASLt's element types, and what torch, TunableOp and TensileLite call them.
+`Gemm`'s fields are named as hipblaslt-bench's options are, and `gemm_from` builds one from such
+options. The library is column-major, so torch swaps the operands: the library's A is torch's second
+operand, its m is torch's N, and its n is torch's M. Capital letters always mean torch's sizes.
 """
 
-import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -23,9 +18,31 @@ from autotune.errors import InputError, unknown
 from autotune.fingerprint import digest
 from autotune.targets import MIB, Work
 
+LAYOUTS = ("NT", "NN", "TN", "TT")
+"""How torch's `a @ b` is stored: N by rows, T by columns. NT is `x @ w.T`, a linear layer."""
+OPERAND_TYPES = ("a_type", "b_type", "c_type", "d_type")
+COMPUTE_TYPES = ("f32_r", "xf32_r", "f64_r", "i32_r", "f16_r", "f32_f16_r", "f32_bf16_r")
+ACTIVATIONS = ("none", "relu", "gelu", "swish", "clamp", "sigmoid")
+TENSOR_SCALE, ROW_SCALE, MX_SCALE, NVFP4_SCALE = 1, 2, 3, 6
+"""The library's scale modes. 0 is none, and all from 3 up are MX with some block or layout."""
+SCALE_BLOCK = "scale_block"
+"""Our own option, such as `128x128`, since hipBLASLt has no mode for blocks with float32 scales."""
+QUANTS = {
+    "fp8": ("f8_r", TENSOR_SCALE),
+    "fp8_row": ("f8_r", ROW_SCALE),
+    "mxfp8": ("f8_r", MX_SCALE),
+    "mxfp4": ("f4_r", MX_SCALE),
+    "nvfp4": ("f4_r", NVFP4_SCALE),
+    "int8": ("i8_r", 0),
+}
+"""The operands' type and scale mode for each value of a list's `quant`, besides `fp8_NxK`."""
+TORCH_WORKSPACE = 76 * MIB
+
 
 @dataclass(frozen=True)
 class Datatype:
+    """One of hipBLASLt's element types, and what torch, TunableOp and TensileLite call it."""
+
     name: str
     bits: int
     torch: str | None
@@ -53,15 +70,12 @@ DATATYPES = {
         Datatype("f4_r", 4, "float4_e2m1fn_x2", None, "F4", 0.5),
     )
 }
-
-COMPUTE_TYPES = ("f32_r", "xf32_r", "f64_r", "i32_r", "f16_r", "f32_f16_r", "f32_bf16_r")
-
-_SHORT_NAMES = {
+_SHORT_NAMES = {"bf16": "bf16_r"} | {
     spelling: f"f{bits}_r"
     for bits in (8, 16, 32, 64)
     for spelling in (f"fp{bits}", f"fp{bits}_r", f"f{bits}")
-} | {"bf16": "bf16_r"}
-BY_ANY_NAME = _SHORT_NAMES | {
+}
+_LIBRARY_NAMES = _SHORT_NAMES | {
     spelling.lower(): datatype.name
     for datatype in DATATYPES.values()
     for spelling in (datatype.name, datatype.torch, datatype.tunableop)
@@ -70,51 +84,20 @@ BY_ANY_NAME = _SHORT_NAMES | {
 
 
 def library_name(name: str) -> str | None:
-    """The library's name for `bf16`, `torch.bfloat16`, `BFloat16` or `bf16_r`."""
-    return BY_ANY_NAME.get(name.lower().removeprefix("torch."))
+    """Return the library's name for a type such as `bf16`, `torch.bfloat16` or `BFloat16`."""
+    return _LIBRARY_NAMES.get(name.lower().removeprefix("torch."))
 
 
 def on_device(name: str, arch: str) -> Datatype:
-    """What a logged type is. Up to ROCm 6.4, `f8_r` also stood for gfx942's own FNUZ format."""
+    """Return what a logged type is on a GPU. Up to ROCm 6.4, `f8_r` also meant gfx942's FNUZ."""
     is_fnuz = arch.startswith("gfx94") and name in ("f8_r", "bf8_r")
     return DATATYPES[name.replace("_r", "_fnuz_r") if is_fnuz else name]
 
 
-LAYOUTS = ("NT", "NN", "TN", "TT")
-"""How torch's `a @ b` is stored: N by rows, T by columns. NT is `x @ w.T`, a linear layer."""
-
-TENSOR_SCALE, ROW_SCALE, MX_SCALE = 1, 2, 3
-"""Scale modes. 0 is none, and those above 3 are MX with other blocks, types or layouts."""
-SCALE_BLOCK = "scale_block"
-"""Our own option, such as `128x128`, since hipBLASLt has no mode for blocks with float32 scales."""
-
-_SCALE_MODES = {"s": 1, "v": 2, "true": 1, "false": 0}
-OPERAND_TYPES = ("a_type", "b_type", "c_type", "d_type")
-
-_ID_FIELDS = (
-    *(
-        "m",
-        "n",
-        "k",
-        "lda",
-        "ldb",
-        "ldc",
-        "ldd",
-        "transA",
-        "transB",
-        "batch_count",
-        "alpha",
-        "beta",
-    ),
-    *("stride_a", "stride_b", "stride_c", "stride_d", *OPERAND_TYPES, "compute_type"),
-    *("scaleA", "scaleB", "scaleC", "scaleD", "bias_vector", "activation_type", "more"),
-)
-"""Format 1's. Stored files are named by the id, so a new option belongs in `more`."""
-_ID_VALUES = attrgetter(*(name for name in _ID_FIELDS if name != "more"))
-
-
 @dataclass(frozen=True)
 class Gemm:
+    """Stored files are named by a digest of these fields, so a new option belongs in `more`."""
+
     m: int
     n: int
     k: int
@@ -153,25 +136,18 @@ class Gemm:
 
     @cached_property
     def id(self) -> str:
-        """The same for one GEMM, whichever kind of log or list it came from."""
-        return digest({name: getattr(self, name) for name in (*_ID_FIELDS, *self._fields_in_use)})
+        """A digest that is the same for one GEMM, whichever kind of log or list it came from."""
+        return digest({name: getattr(self, name) for name in (*self._id_fields, "more")})
 
     @property
     def identity(self) -> Hashable:
-        """Equal where `id` is, and much quicker to make."""
-        in_use = [getattr(self, name) for name in self._fields_in_use]
-        return _ID_VALUES(self), *in_use, *sorted(self.more.items())
+        """A key that is equal where `id` is, and much quicker to make."""
+        return attrgetter(*self._id_fields)(self), *sorted(self.more.items())
 
     @property
-    def _fields_in_use(self) -> list[str]:
-        return ["bias_type", "bias_source"] * self.bias_vector + ["aux_type"] * (
-            "use_e" in self.more
-        )
-
-    def resized(self, M: int, N: int, K: int) -> "Gemm":
-        """The same kind of GEMM with other sizes, in torch's terms, and packed operands."""
-        sizes = {"m": N, "n": M, "k": K, "transA": self.transA, "transB": self.transB}
-        return replace(self, **_packed(sizes | {"batch_count": self.batch_count}))
+    def _id_fields(self) -> list[str]:
+        of_bias = ["bias_type", "bias_source"] if self.bias_vector else []
+        return _ALWAYS_IN_ID + of_bias + (["aux_type"] if "use_e" in self.more else [])
 
     @property
     def torch_sizes(self) -> dict[str, int]:
@@ -196,12 +172,18 @@ class Gemm:
 
     @property
     def work(self) -> Work:
-        a, b, d = (DATATYPES[name].bits for name in (self.a_type, self.b_type, self.d_type))
+        a_bits, b_bits = DATATYPES[self.a_type].bits, DATATYPES[self.b_type].bits
         # An operand with no batch stride is shared by the whole batch.
-        copies_a, copies_b = (self.batch_count if s else 1 for s in (self.stride_a, self.stride_b))
+        a_size = self.m * self.k * (self.batch_count if self.stride_a else 1)
+        b_size = self.n * self.k * (self.batch_count if self.stride_b else 1)
         outputs = self.m * self.n * self.batch_count
-        bits = self.k * (self.m * a * copies_a + self.n * b * copies_b) + outputs * d
-        return Work(2 * outputs * self.k, bits / 8, min(a, b))
+        bits = a_size * a_bits + b_size * b_bits + outputs * DATATYPES[self.d_type].bits
+        return Work(2 * outputs * self.k, bits / 8, min(a_bits, b_bits))
+
+    @property
+    def least_leading(self) -> dict[str, int]:
+        """The leading dimensions that the operands would have if they were packed."""
+        return _least_leading(vars(self))
 
     @property
     def is_packed(self) -> bool:
@@ -209,29 +191,26 @@ class Gemm:
         return (self.lda, self.ldb, self.ldc, self.ldd) == tuple(self.least_leading.values())
 
     @property
-    def least_leading(self) -> dict[str, int]:
-        return _least_leading(self.m, self.n, self.k, self.transA, self.transB)
-
-    @property
     def features(self) -> list[str]:
-        """What it does beyond one plain product."""
+        """Words for all that it does beyond one plain product."""
+        has_scales = any((self.scaleA, self.scaleB, self.scaleC, self.scaleD))
         present = {
             f"batch {self.batch_count}": self.batch_count > 1,
             f"alpha {self.alpha:g}": self.alpha != 1,
             f"beta {self.beta:g}": self.beta != 0,
             "bias": self.bias_vector,
             self.activation_type: self.activation_type != "none",
-            "MX" if self.is_mx else "scales": any(
-                (self.scaleA, self.scaleB, self.scaleC, self.scaleD)
-            ),
+            "MX" if self.is_mx else "scales": has_scales,
             f"{self.more.get(SCALE_BLOCK)} scales": SCALE_BLOCK in self.more,
             f"compute {self.compute_type}": self.compute_type != _usual_compute(self.a_type),
         }
-        rare = ["grouped"] if self.is_grouped else [n for n in self.more if n != SCALE_BLOCK]
-        return [feature for feature, is_set in present.items() if is_set] + rare
+        usual = [feature for feature, is_set in present.items() if is_set]
+        rare = [name for name in self.more if name != SCALE_BLOCK]
+        return usual + (["grouped"] if self.is_grouped else rare)
 
     @property
     def types(self) -> str:
+        """The types in short, such as `bf16` or `f8->bf16`."""
         inputs = dict.fromkeys([self.a_type, self.b_type])
         output = "" if list(inputs) == [self.d_type] else f"->{self.d_type}"
         return f"{'*'.join(inputs)}{output}".replace("_r", "")
@@ -244,153 +223,38 @@ class Gemm:
     def __str__(self) -> str:
         return f"m={self.m} n={self.n} k={self.k} {self.transA}{self.transB} {self.details}"
 
+    def resized(self, M: int, N: int, K: int) -> "Gemm":
+        """Return the same kind of GEMM with other sizes and packed operands."""
+        sizes = {"m": N, "n": M, "k": K, "transA": self.transA, "transB": self.transB}
+        return replace(self, **_packed(sizes | {"batch_count": self.batch_count}))
+
     def options(self) -> dict[str, str]:
-        """The inverse of `gemm_from`. Options at their default are left out where that is safe."""
-        optional = {f"scale{x}" for x in "ABCD"} | {"bias_vector", "any_stride"}
-        optional |= {"scale_type", "bias_type", "aux_type"}
-        values = {
-            name: _text(value)
-            for name, value in asdict(self).items()
-            if name != "more" and (value or name not in optional)
-        }
-        return values | self.more
+        """Return the options from which `gemm_from` would build this GEMM."""
+        values = {name: getattr(self, name) for name in _FIELD_TYPES}
+        given = (name for name in values if values[name] or not _OMITTED_IF_UNSET.fullmatch(name))
+        return {name: _option_text(values[name]) for name in given} | self.more
 
 
-_KINDS = {each.name: each.type for each in fields(Gemm) if each.name != "more"}
-
-
-def gemm_from(options: Mapping[str, Any]) -> Gemm:
-    """A GEMM from the bench's options. What they leave out is filled in as the bench would."""
-    texts = {name: _text(value) for name, value in options.items()}
-    precision = texts.pop("precision", "f16_r")
-    texts = dict.fromkeys(OPERAND_TYPES, precision) | texts
-    if missing := [size for size in "mnk" if size not in texts]:
-        raise InputError(f"it has no size {missing[0]}")
-    given: dict[str, Any] = {"transA": "N", "transB": "N", "batch_count": 1}
-    given |= {name: _value(name, text) for name, text in texts.items() if name in _KINDS}
-    given.setdefault("compute_type", _usual_compute(given["a_type"]))
-    given = _packed(given)
-    if given.get("bias_vector"):
-        given.setdefault("bias_type", given["d_type"])
-    more = {name: text for name, text in texts.items() if name not in _KINDS and _is_set(text)}
-    return Gemm(**given, more=more)
-
-
-def torch_gemm(
-    M: int, N: int, K: int, dtype: str = "bf16", layout: str = "NT", **options: Any
-) -> Gemm:
-    """What the library is asked for when torch multiplies `a[M, K] @ b[K, N]`."""
-    if layout.upper() not in LAYOUTS:
-        raise InputError(unknown("layout", layout, LAYOUTS))
-    trans_b, trans_a = list(layout.upper())
-    sizes = {"m": N, "n": M, "k": K, "transA": trans_a, "transB": trans_b}
-    return gemm_from(sizes | {"precision": dtype} | options)
-
-
-def _packed(given: dict[str, Any]) -> dict[str, Any]:
-    """With the leading dimensions and strides that are not given at their least."""
-    m, n, k, trans_a, trans_b = given["m"], given["n"], given["k"], given["transA"], given["transB"]
-    given = _least_leading(m, n, k, trans_a, trans_b) | given
-    if given["batch_count"] > 1:
-        columns = {"a": m if trans_a != "N" else k, "b": k if trans_b != "N" else n, "c": n, "d": n}
-        for operand, count in columns.items():
-            given.setdefault(f"stride_{operand}", given[f"ld{operand}"] * count)
-    return given
-
-
-def _least_leading(m: int, n: int, k: int, trans_a: str, trans_b: str) -> dict[str, int]:
-    lda, ldb = m if trans_a == "N" else k, k if trans_b == "N" else n
-    return {"lda": lda, "ldb": ldb, "ldc": m, "ldd": m}
-
-
-def _usual_compute(input_type: str) -> str:
-    return {"f64_r": "f64_r", "i8_r": "i32_r"}.get(input_type, "f32_r")
-
-
-def _text(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
-
-
-def _is_set(text: str) -> bool:
-    return text.lower() != "false" and bool(text.strip("0."))
-
-
-def _value(name: str, text: str) -> Any:
-    kind = _KINDS[name]
-    if kind is bool:
-        return _is_set(text)
-    if kind is not str:
-        return _number(name, text)
-    if name in OPERAND_TYPES:
-        if (datatype := library_name(text)) is None:
-            raise InputError(unknown("datatype", text, DATATYPES))
-        return datatype
-    if name == "compute_type":
-        compute = text.removeprefix("c_").replace("_fast", "")  # As masks 64 and 128 spell it.
-        if compute not in COMPUTE_TYPES:
-            raise InputError(unknown("compute type", text, COMPUTE_TYPES))
-        return compute
-    if name in ("transA", "transB"):
-        if text.upper() not in ("N", "T", "C"):
-            raise InputError(f"{name} must be N or T, not {text!r}")
-        return text.upper()
-    # The library prints words such as "non-supported type" for a type that is not set.
-    is_optional_type = name in ("bias_type", "aux_type", "scale_type")
-    return (library_name(text) or "") if is_optional_type else text
-
-
-def _number(name: str, text: str) -> float:
-    if name.startswith("scale") and text in _SCALE_MODES:
-        return _SCALE_MODES[text]
-    is_real = _KINDS[name] is float
-    least = -math.inf if is_real else int(name in ("m", "n", "batch_count"))
-    try:
-        number = float(text) if is_real else int(text)
-        if least <= number and abs(number) < 2**63:
-            return number
-    except ValueError:
-        pass
-    raise InputError(f"{name} cannot be {text[:40]!r}")
-
-
-NVFP4_SCALE = 6
-
-QUANTS = {
-    "fp8": ("f8_r", TENSOR_SCALE),
-    "fp8_row": ("f8_r", ROW_SCALE),
-    "mxfp8": ("f8_r", MX_SCALE),
-    "mxfp4": ("f4_r", MX_SCALE),
-    "nvfp4": ("f4_r", NVFP4_SCALE),
-    "int8": ("i8_r", 0),
-}
-"""Beside these, `fp8_NxK` has a scale for each N x K block of the weights."""
-
-
-def quant_options(quant: str) -> dict[str, object]:
-    """Options for `gemm_from`. They leave the result's type alone, unless it must be int32."""
-    if block := re.fullmatch(r"fp8_([1-9]\d{0,8}x[1-9]\d{0,8})", name := quant.lower()):
-        return {"a_type": "f8_r", "b_type": "f8_r", SCALE_BLOCK: block[1]}
-    if name not in QUANTS:
-        raise InputError(unknown("quant", quant, [*QUANTS, "fp8_128x128"]))
-    operands, mode = QUANTS[name]
-    sums = {"c_type": "i32_r", "d_type": "i32_r"} if name == "int8" else {}
-    return {"a_type": operands, "b_type": operands, "scaleA": mode, "scaleB": mode, **sums}
-
-
-TORCH_WORKSPACE = 76 * MIB
+_FIELD_TYPES = {member.name: member.type for member in fields(Gemm) if member.name != "more"}
+_NOT_ALWAYS = ("scale_type", "api_method", "any_stride", "bias_type", "bias_source", "aux_type")
+_ALWAYS_IN_ID = [name for name in _FIELD_TYPES if name not in _NOT_ALWAYS]
+_OMITTED_IF_UNSET = re.compile(r"scale[A-D]|bias_vector|any_stride|(scale|bias|aux)_type")
+_SCALE_MODES = {"s": TENSOR_SCALE, "v": ROW_SCALE, "true": TENSOR_SCALE, "false": 0}
 
 
 @dataclass(frozen=True)
 class Demand:
+    """A GEMM, with how often a workload called it and which solutions served it."""
+
     gemm: Gemm
     count: int = 1
     ran: Counter[int] = field(default_factory=Counter)
-    """Calls by solution index, where the source says."""
+    """The calls by solution index, where the source gives them."""
     workspace: int | None = None
     """The bytes that the caller lent the library."""
     name: str = ""
     gpu_us: float | None = None
-    """The time of all its calls, where the source is a trace."""
+    """The time of all its calls, where the source is a profiler's trace."""
 
     @classmethod
     def once(cls, gemm: Gemm, index: int | None) -> "Demand":
@@ -398,11 +262,11 @@ class Demand:
 
     @property
     def index(self) -> int | None:
-        """The solution that served it most."""
+        """The index of the solution that served it most often."""
         return max(self.ran, key=self.ran.__getitem__, default=None)
 
     def workspace_bytes(self, chosen: int | None = None) -> int:
-        """The workspace to time it with: the one chosen, else the caller's, else torch's."""
+        """Return the workspace to time it with: the one chosen, else the caller's, else torch's."""
         return next(size for size in (chosen, self.workspace, TORCH_WORKSPACE) if size is not None)
 
     def __str__(self) -> str:
@@ -420,9 +284,114 @@ class Demand:
 
 
 def ranked(demands: Iterable[Demand]) -> list[Demand]:
-    """One for each GEMM: by GPU time where that is known, and then by calls."""
+    """Add up the demands for each GEMM, and sort them by GPU time and then by calls."""
     merged: dict[Hashable, Demand] = {}
     for demand in demands:
         key = demand.gemm.identity
         merged[key] = merged[key] + demand if key in merged else demand
     return sorted(merged.values(), key=lambda demand: (-(demand.gpu_us or 0), -demand.count))
+
+
+def gemm_from(options: Mapping[str, Any]) -> Gemm:
+    """Build a GEMM from the bench's options, and fill in what they omit as the bench would."""
+    texts = {name: _option_text(value) for name, value in options.items()}
+    precision = texts.pop("precision", "f16_r")
+    texts = dict.fromkeys(OPERAND_TYPES, precision) | texts
+    if missing := [size for size in "mnk" if size not in texts]:
+        raise InputError(f"it has no size {missing[0]}")
+    given: dict[str, Any] = {"transA": "N", "transB": "N", "batch_count": 1}
+    more = {}
+    for name, text in texts.items():
+        if name in _FIELD_TYPES:
+            given[name] = _parse_field(name, text)
+        elif _is_set(text):
+            more[name] = text
+    given.setdefault("compute_type", _usual_compute(given["a_type"]))
+    if given.get("bias_vector"):
+        given.setdefault("bias_type", given["d_type"])
+    return Gemm(**_packed(given), more=more)
+
+
+def torch_gemm(
+    M: int, N: int, K: int, dtype: str = "bf16", layout: str = "NT", **options: Any
+) -> Gemm:
+    """Return what the library is asked for when torch multiplies `a[M, K] @ b[K, N]`."""
+    if layout.upper() not in LAYOUTS:
+        raise InputError(unknown("layout", layout, LAYOUTS))
+    trans_b, trans_a = list(layout.upper())
+    sizes = {"m": N, "n": M, "k": K, "transA": trans_a, "transB": trans_b}
+    return gemm_from(sizes | {"precision": dtype} | options)
+
+
+def quant_options(quant: str) -> dict[str, object]:
+    """Return the options for a value of `quant`. Only `int8` sets the type of the result."""
+    if block := re.fullmatch(r"fp8_([1-9]\d{0,8}x[1-9]\d{0,8})", name := quant.lower()):
+        return {"a_type": "f8_r", "b_type": "f8_r", SCALE_BLOCK: block[1]}
+    if name not in QUANTS:
+        raise InputError(unknown("quant", quant, [*QUANTS, "fp8_128x128"]))
+    operands, mode = QUANTS[name]
+    sums = {"c_type": "i32_r", "d_type": "i32_r"} if name == "int8" else {}
+    return {"a_type": operands, "b_type": operands, "scaleA": mode, "scaleB": mode, **sums}
+
+
+def _packed(given: dict[str, Any]) -> dict[str, Any]:
+    """Add the leading dimensions and batch strides that are not given, as for packed operands."""
+    given = _least_leading(given) | given
+    if given["batch_count"] > 1:
+        a_columns = "k" if given["transA"] == "N" else "m"
+        b_columns = "n" if given["transB"] == "N" else "k"
+        for operand, columns in zip("abcd", (a_columns, b_columns, "n", "n"), strict=True):
+            given.setdefault(f"stride_{operand}", given[f"ld{operand}"] * given[columns])
+    return given
+
+
+def _least_leading(given: Mapping[str, Any]) -> dict[str, int]:
+    lda = given["m" if given["transA"] == "N" else "k"]
+    ldb = given["k" if given["transB"] == "N" else "n"]
+    return {"lda": lda, "ldb": ldb, "ldc": given["m"], "ldd": given["m"]}
+
+
+def _usual_compute(input_type: str) -> str:
+    return {"f64_r": "f64_r", "i8_r": "i32_r"}.get(input_type, "f32_r")
+
+
+def _option_text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
+
+
+def _is_set(text: str) -> bool:
+    return text.lower() != "false" and bool(text.strip("0."))
+
+
+def _parse_field(name: str, text: str) -> Any:
+    if _FIELD_TYPES[name] is bool:
+        return _is_set(text)
+    if _FIELD_TYPES[name] is not str:
+        return _parse_number(name, text)
+    if name in OPERAND_TYPES:
+        if (datatype := library_name(text)) is None:
+            raise InputError(unknown("datatype", text, DATATYPES))
+        return datatype
+    if name == "compute_type":
+        compute = text.removeprefix("c_").replace("_fast", "")  # As masks 64 and 128 spell it.
+        if compute not in COMPUTE_TYPES:
+            raise InputError(unknown("compute type", text, COMPUTE_TYPES))
+        return compute
+    if name in ("transA", "transB"):
+        if text.upper() not in ("N", "T", "C"):
+            raise InputError(f"{name} must be N or T, not {text!r}")
+        return text.upper()
+    # The library prints words such as "non-supported type" for a type that is not set.
+    return (library_name(text) or "") if name in ("bias_type", "aux_type", "scale_type") else text
+
+
+def _parse_number(name: str, text: str) -> float:
+    if name.startswith("scale") and text in _SCALE_MODES:
+        return _SCALE_MODES[text]
+    is_real = _FIELD_TYPES[name] is float
+    least = 1 if name in ("m", "n", "batch_count") else 0
+    with suppress(ValueError):
+        number = float(text) if is_real else int(text)
+        if (is_real or number >= least) and abs(number) < 2**63:
+            return number
+    raise InputError(f"{name} cannot be {text[:40]!r}")

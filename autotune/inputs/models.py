@@ -1,14 +1,8 @@
-"""A model as a list of shapes: each projection at each batch size.
+"""The GEMMs that one GPU runs for a language model, worked out from its `config.json`.
 
-The GEMMs and the routed experts that one GPU runs for a model.
-
-How each of a model's weights is stored, from its `quantization_config`.
-
-What each of a model's layers is made of.
-
-What a config does not say, since it follows from the model's family.
-
-The fields of a model's `config.json`, however its family spells or nests them.
+`ModelConfig` gives the config's fields, however the model's family spells or nests them. `Model`
+divides each layer's projections between the GPUs. `Quantisation` says how each projection's weights
+are stored. `model_rows` lists the projections at each batch size.
 """
 
 import fnmatch
@@ -25,8 +19,11 @@ from msgspec import Struct
 
 from autotune.errors import InputError, warn
 from autotune.inputs.gemm import QUANTS
-from autotune.inputs.shape import Entry
+from autotune.inputs.shape import ReadOptions, ShapeRow
 from autotune.tables import parse_keyword, parse_size
+
+MODEL_KEYS = {"model_type", "architectures", "num_attention_heads"}
+"""A JSON file with any of these keys is a model's config."""
 
 _TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _SPELLINGS = {
@@ -56,15 +53,11 @@ _DEFAULTS = {
     "gemma3_text": _GEMMA | {"vocab_size": 262208},
     "gpt_oss": {"head_dim": 64},
 }
-"""Those of `transformers`. A saved config may leave out what equals them, as Gemma 3's do."""
-
-
-def is_model(keys: Iterable[str]) -> bool:
-    return not {"model_type", "architectures", "num_attention_heads"}.isdisjoint(keys)
+"""The defaults of `transformers`. A saved config may omit what equals them, as Gemma 3's do."""
 
 
 class ModelConfig:
-    """Of a multimodal model, the text part."""
+    """The fields of a config, or of its text part if the model is multimodal."""
 
     def __init__(self, path: Path, fields: Mapping[str, Any]) -> None:
         self.path, self._fields = path, dict(fields)
@@ -75,11 +68,11 @@ class ModelConfig:
         self._fields = _DEFAULTS.get(self.family, {}) | self._fields
 
     def get(self, name: str) -> Any:
-        values = (self._fields.get(each) for each in (name, *_SPELLINGS.get(name, ())))
+        values = (self._fields.get(key) for key in (name, *_SPELLINGS.get(name, ())))
         return next((value for value in values if value is not None), None)
 
     def size(self, name: str, default: int | None = None) -> int:
-        """Only a size whose default is 0 may be 0."""
+        """Return a positive whole number. Only a size whose default is 0 may be 0."""
         value = default if self.get(name) is None else self.get(name)
         if value is None:
             raise InputError(f"{self.path} does not give {name}; add it from the model's card")
@@ -101,18 +94,17 @@ _BIASED = {
     "gpt_oss": {"router"},
     "phi": _ALL_BIASED | {"lm_head"},
 }
-CHECKED = (
-    *_BIASED,
-    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
-    *("llama", "llama4_text", "mistral", "ministral3", "mistral4", "mixtral", "phi3", "granite"),
-    *("qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text", "olmo2", "olmo3", "olmoe"),
-    *("gemma", "gemma2", "gemma3_text", "gemma4_text", "cohere", "minimax_m2", "kimi_k2"),
-    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
-)
-"""Against the weights that `transformers` builds. Kimi K2 is built as a DeepSeek V3."""
+_CHECKED_FAMILIES = (
+    *_BIASED, "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text",
+    "llama", "llama4_text", "mistral", "ministral3", "mistral4", "mixtral", "phi3", "granite",
+    "qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text", "olmo2", "olmo3", "olmoe",
+    "gemma", "gemma2", "gemma3_text", "gemma4_text", "cohere", "minimax_m2", "kimi_k2",
+    "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa",
+)  # fmt: skip
+"""These were checked against the weights that `transformers` builds, Kimi K2 as a DeepSeek V3."""
 
 
-def has_bias(config: ModelConfig, projection: str) -> bool:
+def _has_bias(config: ModelConfig, projection: str) -> bool:
     if projection in _BIASED.get(config.family, ()):
         return True
     if projection.endswith(("up_proj", "down_proj")):
@@ -122,18 +114,9 @@ def has_bias(config: ModelConfig, projection: str) -> bool:
     return (is_input or is_output) and config.get("attention_bias") is True
 
 
-def has_gated_attention(config: ModelConfig) -> bool:
-    return config.family.startswith(("qwen3_next", "qwen3_5", "qwen4"))
-
-
-def has_gated_mlp(config: ModelConfig) -> bool:
-    activation = parse_keyword(str(config.get("hidden_act") or "silu"))
-    return config.family.startswith("gemma") or activation == "silu"
-
-
 MAX_LAYERS = 1000
 
-_PATTERN = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+_LAYER_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 _FEED_FORWARD = ("mlp", "moe")
 
 
@@ -141,16 +124,16 @@ _FEED_FORWARD = ("mlp", "moe")
 class Layer:
     index: int
     config: ModelConfig
-    """With the sizes that are this layer's own."""
+    """The model's config, with any sizes that this layer has of its own."""
     mixer: str | None
-    """What mixes its tokens, as `layer_types` calls it."""
+    """Its kind of attention or other mixing of tokens, as `layer_types` calls it."""
     has_mlp: bool
     has_experts: bool
     reuses_keys: bool
 
 
-def layers_of(config: ModelConfig) -> list[Layer]:
-    kinds = _kinds(config)
+def _layers_of(config: ModelConfig) -> list[Layer]:
+    kinds = _layer_kinds(config)
     # In a Nemotron-H, a layer either mixes tokens or feeds forward.
     has_one_part = any(kind in _FEED_FORWARD for kind in kinds)
     first_reuser = len(kinds) - config.size("num_kv_shared_layers", 0)
@@ -169,10 +152,9 @@ def layers_of(config: ModelConfig) -> list[Layer]:
     return layers
 
 
-def _kinds(config: ModelConfig) -> list[str]:
-    pattern = [
-        _PATTERN.get(each, each) for each in str(config.get("hybrid_override_pattern") or "")
-    ]
+def _layer_kinds(config: ModelConfig) -> list[str]:
+    letters = str(config.get("hybrid_override_pattern") or "")
+    pattern = [_LAYER_LETTERS.get(letter, letter) for letter in letters]
     listed = [*map(str, config.listed("layer_types"))] or pattern
     if (count := config.size("num_hidden_layers", len(listed) or None)) > MAX_LAYERS:
         raise InputError(f"{config.path} has more than the limit of {MAX_LAYERS:,} layers")
@@ -240,13 +222,15 @@ _MODULES = {
         for prefix, owners in (("", _MLP), ("shared_", _SHARED))
         for name in ("gate_up_proj", "up_proj", "down_proj")
     },
-    "experts": [*(f"{each}.experts.0.up_proj" for each in _MLP), "block_sparse_moe.experts.0.w1"],
+    "experts": [*(f"{mlp}.experts.0.up_proj" for mlp in _MLP), "block_sparse_moe.experts.0.w1"],
 }
 """What checkpoints call each projection, or one of the parts that are fused in it."""
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """How a projection's weights are stored."""
+
     weights: str
     """`fp8`, `int8`, `int4`, `mxfp4`, or the name of any other method."""
     quantises_inputs: bool = True
@@ -261,8 +245,8 @@ _Size = Annotated[int, msgspec.Meta(gt=0)]
 _Block = tuple[_Size, _Size]
 
 
-class _Tensors(Struct):
-    """As compressed-tensors describes them."""
+class _CompressedTensors(Struct):
+    """How compressed-tensors describes weights or activations."""
 
     type: str = "int"
     num_bits: int = 8
@@ -271,10 +255,10 @@ class _Tensors(Struct):
     block_structure: _Block | None = None
 
 
-class _Group(Struct):
+class _CompressedGroup(Struct):
     targets: list[str] = []
-    weights: _Tensors | None = None
-    input_activations: _Tensors | None = None
+    weights: _CompressedTensors | None = None
+    input_activations: _CompressedTensors | None = None
 
 
 class _QuarkTensors(Struct):
@@ -287,13 +271,13 @@ class _Quark(Struct):
     input_tensors: _QuarkTensors | None = None
 
 
-class _Fields(Struct):
+class _QuantizationConfig(Struct):
     quant_method: str = ""
     quant_algo: str | None = None
     bits: int | None = None
     group_size: int | None = None
     weight_block_size: _Block | None = None
-    config_groups: dict[str, _Group] | None = None
+    config_groups: dict[str, _CompressedGroup] | None = None
     global_quant_config: _Quark | None = None
     modules_to_not_convert: list[str] | None = None
     ignored_layers: list[str] | None = None
@@ -304,32 +288,32 @@ class _Fields(Struct):
 
 class Quantisation:
     def __init__(self, config: ModelConfig) -> None:
+        fields = config.get("quantization_config") or {}
         try:
-            given = msgspec.convert(config.get("quantization_config") or {}, _Fields, strict=False)
+            given = msgspec.convert(fields, _QuantizationConfig, strict=False)
             lists = [given.modules_to_not_convert, given.ignored_layers, given.ignore]
             lists += [given.exclude, given.exclude_modules]
-            self._ignored = _Modules(name for each in lists for name in each or ())
+            self._ignored = _Modules(name for names in lists for name in names or ())
             self._rules = list(_rules(given))
         except (msgspec.ValidationError, re.error) as error:
             raise InputError(f"{config.path}, quantization_config: {error}") from None
 
     def schemes(self, projection: str, layers: Iterable[int]) -> list[Scheme | None]:
-        """All that it has in those layers. None is the model's own dtype."""
+        """Return the projection's distinct schemes in these layers. None is no quantisation."""
         found = (self._scheme(projection, layer) for layer in layers)
         return list(dict.fromkeys(found)) or [None]
 
     def _scheme(self, projection: str, layer: int) -> Scheme | None:
         modules = _MODULES.get(projection, [projection])
-        names = [f"{p}.layers.{layer}.{module}" for p in _LAYER_PREFIXES for module in modules]
-        if projection in _NEVER_QUANTISED or self._ignored.has_any(names):
+        names = [f"{root}.layers.{layer}.{name}" for root in _LAYER_PREFIXES for name in modules]
+        if projection in _NEVER_QUANTISED or self._ignored.has(names):
             return None
-        return next(
-            (s for targets, s in self._rules if not targets or targets.has_any(names)), None
-        )
+        fitting = (scheme for targets, scheme in self._rules if not targets or targets.has(names))
+        return next(fitting, None)
 
 
 class _Modules:
-    """Named in whole or in part, by a glob, or by a regular expression after `re:`."""
+    """Modules that are named in whole or in part, by a glob, or by a regex after `re:`."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self._plain, self._expressions = set[str](), list[re.Pattern[str]]()
@@ -337,26 +321,28 @@ class _Modules:
             if pattern.startswith("re:"):
                 self._expressions.append(re.compile(pattern.removeprefix("re:")))
             elif "*" in pattern:
-                self._expressions += (
-                    re.compile(fnmatch.translate(pattern + e)) for e in ("", ".*")
-                )
+                globs = map(fnmatch.translate, (pattern, pattern + ".*"))
+                self._expressions += map(re.compile, globs)
             else:
                 self._plain.add(pattern)
 
-    def has_any(self, names: Iterable[str]) -> bool:
-        return any(map(self._has, names))
+    def has(self, names: Iterable[str]) -> bool:
+        """Return whether a module with any of these names is among them."""
+        for name in names:
+            parts = name.split(".")
+            runs = (parts[start:end] for start, end in combinations(range(len(parts) + 1), 2))
+            is_named = not self._plain.isdisjoint(map(".".join, runs))
+            if is_named or any(regex.match(name) for regex in self._expressions):
+                return True
+        return False
 
-    def _has(self, name: str) -> bool:
-        parts = name.split(".")
-        runs = (".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2))
-        return not self._plain.isdisjoint(runs) or any(e.match(name) for e in self._expressions)
 
-
-def _rules(given: _Fields) -> Iterator[tuple[_Modules | None, Scheme]]:
-    """Each scheme with the modules that it is for, or None for all. The first that fits applies."""
+def _rules(given: _QuantizationConfig) -> Iterator[tuple[_Modules | None, Scheme]]:
+    """Yield each scheme after its modules, or None for all. The first that fits applies."""
     method = (given.quant_algo or given.quant_method).lower()
     if given.config_groups:
-        for group in sorted(given.config_groups.values(), key=lambda g: "Linear" in g.targets):
+        groups = given.config_groups.values()
+        for group in sorted(groups, key=lambda group: "Linear" in group.targets):
             if group.weights:
                 targets = None if "Linear" in group.targets else _Modules(group.targets)
                 yield targets, _compressed(group.weights, group.input_activations is not None)
@@ -376,7 +362,7 @@ def _rules(given: _Fields) -> Iterator[tuple[_Modules | None, Scheme]]:
         yield None, Scheme(method)
 
 
-def _compressed(weights: _Tensors, quantises_inputs: bool) -> Scheme:
+def _compressed(weights: _CompressedTensors, quantises_inputs: bool) -> Scheme:
     name = f"{'fp' if weights.type == 'float' else 'int'}{weights.num_bits}"
     if weights.type == "float" and weights.group_size:
         name = ("mx" if weights.group_size == 32 else "nv") + name
@@ -401,11 +387,11 @@ class Projection(NamedTuple):
     N: int
     K: int
     layers: tuple[int, ...]
-    """Empty for one that stands outside the layers."""
+    """The layers that have it. There are none if it stands outside the layers."""
 
 
 class Experts(NamedTuple):
-    """Before they are divided between GPUs, which each server does in its own way."""
+    """A layer's experts before they are divided between GPUs, which servers do differently."""
 
     number: int
     width: int
@@ -414,25 +400,27 @@ class Experts(NamedTuple):
 
 
 class Model:
+    """The weights that one of `tp` GPUs holds, fused as vLLM fuses them."""
+
     def __init__(self, config: ModelConfig, tp: int) -> None:
         self.config, self.tp = config, tp
         if config.get("is_encoder_decoder"):
             raise InputError(
                 f"{config.path}: {config.family} has an encoder, and only decoders are read"
             )
-        self.hidden, self._layers = config.size("hidden_size"), layers_of(config)
-        if config.family not in CHECKED:
+        self.hidden, self._layers = config.size("hidden_size"), _layers_of(config)
+        if config.family not in _CHECKED_FAMILIES:
             warn(
                 f"{config.path}: model type {config.family} is read as if it were built like "
                 "Llama; any projection besides attention's, the MLP's and the experts' is left out"
             )
-        unread = Counter(each.mixer for each in self._layers if not self._reader_of(each))
+        unread = Counter(layer.mixer for layer in self._layers if not self._reader_of(layer))
         for mixer, count in unread.items():
             if mixer is not None:
                 warn(f"{config.path}: the {mixer} part of {count} layers is left out")
 
     def projections(self) -> list[Projection]:
-        """All but the head. Those that are alike in several layers come once."""
+        """Return all but `lm_head`. One that is alike in several layers is listed once."""
         owners: dict[_Weight, list[int]] = defaultdict(list)
         for part in (self._mixer, self._dense_mlp, self._around_experts, self._layer_inputs):
             for layer in self._layers:
@@ -486,7 +474,7 @@ class Model:
         shared = size("num_key_value_heads", all_heads)
         # With fewer key heads than GPUs, each GPU holds a copy of one.
         key_heads = 1 if self.tp % shared == 0 else self.shard(shared, "key-value heads")
-        gates = heads * has_gated_attention(self.config)
+        gates = heads if self.config.family.startswith(("qwen3_next", "qwen3_5", "qwen4")) else 0
         if layer.reuses_keys:
             yield "q_proj", heads * width, self.hidden
         else:
@@ -512,10 +500,8 @@ class Model:
         size = layer.config.size
         key_heads = self.shard(size("linear_num_key_heads"), "linear key heads")
         heads = self.shard(size("linear_num_value_heads"), "linear value heads")
-        keys, values = (
-            key_heads * size("linear_key_head_dim"),
-            heads * size("linear_value_head_dim"),
-        )
+        keys = key_heads * size("linear_key_head_dim")
+        values = heads * size("linear_value_head_dim")
         yield "in_proj_qkvz", 2 * (keys + values), self.hidden
         yield "in_proj_ba", 2 * heads, self.hidden
         yield "out_proj", self.hidden, values
@@ -525,7 +511,7 @@ class Model:
             size = layer.config.size
             width = size("intermediate_size_mlp", size("intermediate_size", 4 * self.hidden))
             is_doubled = layer.reuses_keys and self.config.get("use_double_wide_mlp") is True
-            yield from self._mlp("", width * (1 + is_doubled))
+            yield from self._mlp("", 2 * width if is_doubled else width)
 
     def _around_experts(self, layer: Layer) -> Iterator[_Weight]:
         if layer.has_experts:
@@ -543,13 +529,12 @@ class Model:
         return given or size("n_shared_experts", 0) * size("moe_intermediate_size", 0)
 
     def _mlp(self, prefix: str, width: int) -> Iterator[_Weight]:
-        is_gated = has_gated_mlp(self.config)
+        activation = parse_keyword(str(self.config.get("hidden_act") or "silu"))
         own = self.shard(width, "intermediate columns")
-        yield (
-            prefix + ("gate_up_proj" if is_gated else "up_proj"),
-            own * (1 + is_gated),
-            self.hidden,
-        )
+        if activation == "silu" or self.config.family.startswith("gemma"):
+            yield prefix + "gate_up_proj", 2 * own, self.hidden
+        else:
+            yield prefix + "up_proj", own, self.hidden
         yield prefix + "down_proj", self.hidden, own
 
     def _layer_inputs(self, layer: Layer) -> Iterator[_Weight]:
@@ -560,31 +545,18 @@ class Model:
 
 DEFAULT_BATCHES = (1, 16, 256, 2048)
 MOST_SEQUENCES = 1024
-"""In one of vLLM's steps, by default. It computes logits for about one token of each."""
+"""vLLM's default limit for one step. It computes logits for about one token of each sequence."""
 MOST_SKINNY_TOKENS = 5
 
 
-@dataclass
-class Serving:
-    """How a model will be served."""
-
-    tp: int = 1
-    batches: tuple[int, ...] = ()
-    """Tokens in one of the server's steps, if the user has said."""
-    dtype: str | None = None
-    """In place of the model's own, and of its quantisation."""
-    models: int = 0
-    """How many have been read."""
-
-
-def model_entries(config: ModelConfig, serving: Serving) -> Iterator[Entry]:
-    path, model = config.path, Model(config, serving.tp)
-    gemms = list(_gemms(config, model, None if serving.dtype else Quantisation(config)))
+def model_rows(config: ModelConfig, options: ReadOptions) -> Iterator[ShapeRow]:
+    path, model = config.path, Model(config, options.tp)
+    gemms = list(_gemm_fields(model, None if options.dtype else Quantisation(config)))
     if model.sparse_layers:
         warn(f"{path}: its routed experts are left out, as they run as one grouped GEMM")
-    serving.models += 1
-    dtype = serving.dtype or ("fp16" if config.get("dtype") == "float16" else "")
-    batches = serving.batches or DEFAULT_BATCHES
+    options.has_read_a_model = True
+    dtype = options.dtype or ("fp16" if config.get("dtype") == "float16" else "")
+    batches = options.batches or DEFAULT_BATCHES
     if min(batches) <= MOST_SKINNY_TOKENS and not all(gemm["quant"] for gemm in gemms):
         warn(
             f"{path}: on ROCm, vLLM runs 16-bit GEMMs of up to {MOST_SKINNY_TOKENS} tokens, and on "
@@ -592,25 +564,22 @@ def model_entries(config: ModelConfig, serving: Serving) -> Iterator[Entry]:
             "VLLM_ROCM_USE_SKINNY_GEMM=0"
         )
     for tokens in batches:
-        is_prefill = bool(serving.batches) and tokens > MOST_SEQUENCES
+        is_prefill = bool(options.batches) and tokens > MOST_SEQUENCES
         for gemm in gemms:
-            if is_prefill and gemm["name"] == "lm_head":
-                continue
-            fields = {"M": tokens, **gemm, "dtype": dtype}
-            yield Entry(f"{path}, {gemm['name']}", {key: str(fields[key]) for key in fields})
+            if not (is_prefill and gemm["name"] == "lm_head"):
+                fields = {"M": tokens, **gemm, "dtype": dtype}
+                yield ShapeRow(f"{path}, {gemm['name']}", {key: str(fields[key]) for key in fields})
 
 
-def _gemms(
-    config: ModelConfig, model: Model, quantisation: Quantisation | None
-) -> Iterator[dict[str, object]]:
-    """A projection that some layers store in another way is listed once for each way."""
-    unlisted = set()
+def _gemm_fields(model: Model, quantisation: Quantisation | None) -> Iterator[dict[str, object]]:
+    """Yield each projection once for each way in which the layers store it."""
+    config, unlisted = model.config, set()
     for name, N, K, layers in [*model.projections(), *model.head()]:
         schemes = [quantisation.schemes(name, [i])[0] if quantisation else None for i in layers]
         unlisted |= {scheme.weights for scheme in schemes if scheme and not _quant(scheme)}
         for quant, count in Counter(map(_quant, schemes or [None])).items():
             # After the other kinds, servers add a bias in a step of its own.
-            bias = has_bias(config, name) and quant in ("", "fp8", "fp8_row")
+            bias = _has_bias(config, name) and quant in ("", "fp8", "fp8_row")
             yield {"name": name, "N": N, "K": K, "count": count, "quant": quant, "bias": bias}
     if unlisted:
         kinds = " and ".join(sorted(unlisted))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune import files as text
+from autotune import files
 
 MIB = 2**20
 MISS = b"Using default MoE config. Not found at /a/E=8,N=1792,device_name=X.json\n"
@@ -14,7 +14,7 @@ CALL = b"hipblaslt-bench -m 64 -n 64 -k 64 -r bf16_r\n"
 
 @pytest.fixture(autouse=True)
 def low_limit(monkeypatch):
-    monkeypatch.setattr(text, "MAX_BYTES", MIB)
+    monkeypatch.setattr(files, "MAX_BYTES", MIB)
 
 
 @pytest.mark.parametrize("beginning", [b'{"model_type": "llama", "note": "', b"M,N,K\n1,2,3\n"])

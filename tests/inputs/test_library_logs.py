@@ -3,7 +3,7 @@
 import pytest
 
 from autotune.errors import AutotuneWarning, InputError
-from autotune.inputs import logs as rocblas
+from autotune.inputs.bench_text import parse_logged_rocblas
 from autotune.inputs.gemm import torch_gemm
 from autotune.inputs.reading import demands_from, shapes_from
 from tests.stand_ins.hipblaslt_workload import line
@@ -68,10 +68,10 @@ def test_commands_are_counted_and_may_be_typed(read):
 
 
 def test_a_command_that_is_cut_short_never_passes_for_another_gemm():
-    wanted, refused = rocblas.parse_logged_rocblas(BATCHED), 0
+    wanted, refused = parse_logged_rocblas(BATCHED), 0
     for end in range(len(BATCHED)):
         try:
-            assert rocblas.parse_logged_rocblas(BATCHED[:end]) == wanted, BATCHED[:end]
+            assert parse_logged_rocblas(BATCHED[:end]) == wanted, BATCHED[:end]
         except InputError:
             refused += 1
     assert refused > BATCHED.index("--compute_type")

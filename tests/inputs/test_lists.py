@@ -4,7 +4,7 @@ import pytest
 
 from autotune import AutotuneWarning
 from autotune.errors import InputError
-from autotune.inputs import reading as gemm_files
+from autotune.inputs import reading
 from autotune.inputs.reading import demands_from, shapes_from
 from autotune.inputs.shape import Shape, parse_shape
 
@@ -131,7 +131,7 @@ def test_problems_shows_the_sizes_of_a_kernel_that_is_no_gemm(cli, tmp_path, tex
     ids=lambda value: value[:30],
 )
 def test_a_bad_list_is_refused_with_its_line(tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(gemm_files, "MAX_SHAPES", 100)
+    monkeypatch.setattr(reading, "MAX_SHAPES", 100)
     (tmp_path / "shapes.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_shapes(tmp_path / "shapes.csv")
@@ -141,6 +141,13 @@ def test_a_bad_list_is_refused_with_its_line(tmp_path, monkeypatch, text, messag
 def test_a_blank_batch_is_no_batch_whatever_the_other_rows_have(tmp_path, batch, sizes):
     (tmp_path / "shapes.csv").write_text(f"M,N,K,batch\n16,4096,512,\n16,4096,512,{batch}\n")
     assert read_shapes(tmp_path / "shapes.csv") == [Shape(SIZES), Shape(sizes)]
+
+
+def test_a_kernels_own_sizes_keep_names_that_a_gemm_would_respell(tmp_path):
+    (tmp_path / "shapes.csv").write_text("B,batch_size,precision\n1,2,3\n")
+    assert read_shapes(tmp_path / "shapes.csv") == [
+        Shape({"B": 1, "batch_size": 2, "precision": 3})
+    ]
 
 
 def test_a_column_of_remarks_is_named_and_ignored(tmp_path):

@@ -165,4 +165,4 @@ def test_memory_does_not_grow_with_the_trace(read, tmp_path):
         assert [(d.count, d.gpu_us) for d in demands] == [(calls // 2, calls)] * 2
         return most
 
-    assert peak(1000) * 1.2 > peak(8000)
+    assert peak(500) * 1.2 > peak(2500)

@@ -211,7 +211,7 @@ def test_a_name_keeps_its_letters(read, encoding):
     [
         (lambda: b"M,N,K" + b",c" * 6000 + b"\n1,2,3\n", "5,000 columns"),
         (lambda: b"M,N,K" + b"," * 4000 + b"\n" + b"1,2,3\n" * 1000, "2,000,000 cells"),
-        (lambda: gzip.compress(b"M,N,K\n" + b"1,2,3\n" * 10**7, 1), "8 MiB"),
+        (lambda: gzip.compress(b"M,N,K\n") + gzip.compress(b"1,2,3\n" * 10**5) * 100, "8 MiB"),
     ],
 )
 def test_a_limit_is_met_before_the_memory_is_spent(tmp_path, content, limit):
