@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import pad
 
-from autotune.checking.closeness import pack_fp4, unpack_fp4
+from autotune.checking import fp4
 from autotune.errors import InputError
 
 MX_BLOCK = 32
@@ -36,11 +36,11 @@ def quantise_mxfp4(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     # e8m0 has float32's exponent. OCP's rule gives a block's largest value e2m1's top exponent, 2.
     exponents = _largest(values, (1, MX_BLOCK)).view(torch.int32) >> 23
     scales = (exponents - 2).clamp(min=0).to(torch.uint8)
-    return pack_fp4(values / _spread(_powers(scales), (1, MX_BLOCK), values.shape)), scales
+    return fp4.pack(values / _spread(_powers(scales), (1, MX_BLOCK), values.shape)), scales
 
 
 def dequantise_mxfp4(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return dequantise(unpack_fp4(packed), _powers(scales), (1, MX_BLOCK))
+    return dequantise(fp4.unpack(packed), _powers(scales), (1, MX_BLOCK))
 
 
 def uneven_normal(rows: int, columns: int, block: Block, device: str) -> torch.Tensor:

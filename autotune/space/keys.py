@@ -6,7 +6,7 @@ between two keys picks the stored winners that a new search starts from.
 
 import bisect
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeGuard
 
 from autotune.errors import InputError
@@ -73,10 +73,3 @@ def holds_sizes(key: Mapping[str, Any], sizes: Mapping[str, int]) -> bool:
     """Whether a key has these sizes. Letter case is ignored, unless the key has the exact name."""
     by_lowercase = {name.lower(): value for name, value in key.items()}
     return all(key.get(n, by_lowercase.get(n.lower())) == size for n, size in sizes.items())
-
-
-def aiters_entry(names: Container[str], M: float, bounds: Sequence[int]) -> str | None:
-    """The name in one of aiter's tables that serves M. It sees only these ascending bounds."""
-    at_most = [f"M_LEQ_{bound}" for bound in bounds if bound >= M]
-    at_least = [f"M_GEQ_{bound}" for bound in reversed(bounds) if bound <= M]
-    return next((name for name in (*at_most, *at_least, "any") if name in names), None)

@@ -9,6 +9,7 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -251,6 +252,24 @@ def test_the_winners_of_bundled_kernels_that_were_since_edited_are_the_nearest_c
     for kernel, arguments in calls.items():
         with h100.selected():
             assert kernel.predict(*arguments).lookup == "nearest"
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("name", "code", "check"),
+    [
+        pytest.param("gemm", "e82c38d2c1956586", "10903a9c362483ee", marks=on_its_triton),
+        pytest.param("scaled_gemm", "541ec1f674a130a8", "bee8c1b1d8eae34c", marks=on_its_triton),
+        ("block_gemm", "19597879f200f8e9", "511ad197a6063386"),
+        ("mxfp4_gemm", "2d6ea77088fd8e10", "c89292185f56bda0"),
+        ("moe", "442c70fd26dbf449", "0bea540defa2592d"),
+        ("gluon_gemm", "2de6a0d554d04af4", "212b78d4a0b0b76c"),
+    ],
+)
+def test_a_bundled_kernel_keeps_the_digests_of_8116260(name, code, check):
+    """Even a renamed helper changes them, and then users must tune the kernel again."""
+    tunable = resolve_name(f"autotune.kernels.{name}:{name}").tunable
+    assert (tunable.code, tunable.options.check_digest) == (code, check)
 
 
 @pytest.mark.parametrize("machine", MACHINES)
