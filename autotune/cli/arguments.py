@@ -1,9 +1,4 @@
-"""From a command's arguments to the stored results that they select.
-
-Where a command writes a result that replaces a whole file.
-
-Arguments that several commands take.
-"""
+"""What several commands share: their arguments, output files, and selections from the store."""
 
 import itertools
 import os
@@ -28,6 +23,7 @@ from autotune.files import (
 )
 from autotune.inputs.reading import read_baseline
 from autotune.inputs.shape import typed_pairs
+from autotune.jobs.job import TuneOptions
 from autotune.jobs.results import Explanation, Rechecked, ShapeDiff
 from autotune.ops.comparison import StoredComparison
 from autotune.search.descent import Budget
@@ -36,7 +32,7 @@ from autotune.space.space import Space
 from autotune.store.records import Record
 from autotune.store.store import Item, Store, Stored
 from autotune.tables import parse_size
-from autotune.targets import MIB
+from autotune.targets import MIB, target_named
 from autotune.terminal import progress
 
 Kernel = Annotated[
@@ -109,7 +105,38 @@ TreePython = Annotated[str, typer.Option(help="The Python that can run that tree
 CompileFor = Annotated[
     str | None, typer.Option("--target", help="Only compile, with no GPU: gfx942, gfx950, sm_90...")
 ]
+KernelName = Annotated[
+    str | None, typer.Argument(metavar="[KERNEL]", help=f"Only this kernel, or {RACES}.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def tune_options(
+    space: Path | None,
+    dtype: str | None,
+    layout: str | None,
+    budget: int | None = None,
+    seconds: float | None = None,
+    isolate: bool | None = None,
+    target: str | None = None,
+    baseline: str | None = None,
+) -> TuneOptions:
+    """Read the flags that say how to tune, and the files that they name."""
+    return TuneOptions(
+        space=space_from(space),
+        dtype=dtype,
+        layout=layout,
+        budget=budget_from(budget, seconds),
+        isolate=isolate,
+        target=target_named(target) if target else None,
+        baseline=None if baseline is None else _baseline_from(baseline),
+    )
+
+
+def _baseline_from(name: str) -> dict[Any, Any] | str:
+    if re.search(r"\.py(:\w+)?$", name):  # Each worker imports a function for itself.
+        return str(Path(name).absolute())
+    return read_baseline(Path(name))
 
 
 def budget_from(configs: int | None, seconds: float | None) -> Budget | None:
@@ -126,34 +153,28 @@ def device_from(device: int | None, ray: str | None) -> int | None:
     return device
 
 
-def baseline_from(name: str | None) -> dict[Any, Any] | str | None:
-    """A function is left for each worker to import."""
-    if name is None:
-        return None
-    return (
-        str(Path(name).absolute())
-        if re.search(r"\.py(:\w+)?$", name)
-        else read_baseline(Path(name))
-    )
-
-
 def space_from(path: Path | None) -> Space | None:
     return None if path is None else Space.load(path)
 
 
 class Destination:
-    """Made before the work begins. Whatever is written there after that is never replaced."""
+    """A file that a command will replace whole. It is claimed before the work begins.
+
+    A file that is not ours is refused, unless its name was only a default. In that case, and if
+    something else writes the file during the work, the result gets a numbered name.
+    """
 
     def __init__(self, path: Path, is_ours: IsOurs, is_default: bool = False) -> None:
-        """Another's file is refused, unless its name is only a default: that gets a number."""
         self._names, self._is_default = _numbered(path), is_default
-        self._path = next(n for n in self._names if not is_default or may_replace(n, is_ours))
+        self._path = next(
+            name for name in self._names if not is_default or may_replace(name, is_ours)
+        )
         require_writable(self._path)
         require_ours(self._path, is_ours)
         self._version = version_of(self._path)
 
     def write(self, content: Content) -> Path:
-        """Returns the file that was written: ours, or the first free one with a number."""
+        """Return the path that was written."""
         with locked(self._path):
             version = version_of(self._path)
             free_names = (name for name in self._names if not os.path.lexists(name))
@@ -180,19 +201,11 @@ OTHER_RESULTS: list[type[Stored]] = [
     Explanation,
     Rechecked,
 ]
-"""What commands store about a kernel, other than its searches."""
-
-KernelName = Annotated[
-    str | None, typer.Argument(metavar="[KERNEL]", help=f"Only this kernel, or {RACES}.")
-]
-
-
-def select(kind: type[Item], kernel: str | None, shape: str | None) -> dict[Path, Item]:
-    return dict(each(kind, kernel, shape))
+"""The kinds of result that commands store about a kernel, other than its searches."""
 
 
 def each(kind: type[Item], kernel: str | None, shape: str | None) -> Iterator[tuple[Path, Item]]:
-    """One at a time, as a large store's records do not all fit in memory."""
+    """Yield the stored items that match. A large store's records do not all fit in memory."""
     store, is_empty = Store(), True
     for found in store.each(kind, kernel, _sizes_in(shape) if shape else None):
         is_empty = False
@@ -205,7 +218,7 @@ def each(kind: type[Item], kernel: str | None, shape: str | None) -> Iterator[tu
 
 
 def _sizes_in(shape: str) -> dict[str, int]:
-    """Every name is a key's, even one such as `count` that means something else in a list."""
+    """Parse `--shape`. Every name is a size, even `count`, which is not one in a list of shapes."""
     pairs = typed_pairs(shape, "--shape")
     if len(dict(pairs)) < len(pairs):
         raise InputError(f"--shape: {shape!r} gives a size twice")

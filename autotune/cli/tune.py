@@ -1,27 +1,32 @@
+"""The commands that work on one Triton kernel.
+
+`tune` and `compare` search its space. `probe`, `record` and `replay` study the space. `diff`,
+`explain` and `recheck` serve someone who is editing the kernel.
+
+Each checks its arguments before it imports its job, because that import loads torch and Triton.
+"""
+
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from autotune.cli import arguments
-from autotune.cli.arguments import Destination
-from autotune.cli.gemm_views import comparison_json, csv_text, is_csv_text, print_comparisons
-from autotune.cli.tuning_views import (
-    print_probe,
-    print_replays,
-    print_tuned,
-    probe_json,
-    replay_json,
-    tuned_json,
-)
+from autotune.cli import arguments, gemm_views, tuning_views
+from autotune.cli.arguments import Destination, tune_options
+from autotune.cli.view import View, display
+from autotune.device.fork_server import start_helpers
 from autotune.errors import InputError, TuningError
 from autotune.inputs.gemm import Demand
 from autotune.inputs.models import DEFAULT_BATCHES
 from autotune.inputs.reading import batches_from, demands_from, shapes_from
 from autotune.inputs.shape import Shape
 from autotune.jobs.job import load_torch, start_helpers_if_needed
-from autotune.jobs.run import run_campaign
+from autotune.jobs.results import TOLERANCE, Diff, Explanation, Rechecked
+from autotune.jobs.run import run_and_join, run_job
 from autotune.ops.comparison import StoredComparison
 from autotune.search.descent import DEFAULT_CONFIGS, Budget
 from autotune.search.replay import Replayer, read_landscape
@@ -29,8 +34,11 @@ from autotune.servers.listing import SERVERS, config_in, wanted_for_model
 from autotune.space.domain import ProductDomain
 from autotune.space.space import is_space_text, space_text
 from autotune.spaces import FOLDER
+from autotune.store.store import read_table
 from autotune.targets import target_named
-from autotune.terminal import print_json, print_table, progress
+from autotune.terminal import progress
+
+_SIDE = "A bundled kernel, FILE.py:FUNCTION, or REVISION:FILE.py:FUNCTION from git."
 
 
 def tune(
@@ -63,32 +71,19 @@ def tune(
     json: arguments.Json = False,
 ) -> None:
     """Tune a kernel over shapes, and store the winners."""
-    todo = shapes_from(shapes, tp, batch, dtype)
-    options = {
-        "dtype": dtype,
-        "layout": layout,
-        "isolate": isolate,
-        "space": arguments.space_from(space),
-        "budget": arguments.budget_from(budget, seconds),
-        "baseline": arguments.baseline_from(baseline),
-    }
+    items = shapes_from(shapes, tp, batch, dtype)
+    options = tune_options(space, dtype, layout, budget, seconds, isolate, baseline=baseline)
+    options = replace(options, retune=retune, recompile=recompile)
     if ray is None:
-        start_helpers_if_needed(
-            kernel, (shape.sizes for shape in todo), retune or recompile, isolate
-        )
+        start_helpers_if_needed(kernel, [shape.sizes for shape in items], options)
     load_torch()
 
-    from autotune.jobs.tune import TunedShape, TuneTask, locate_kernel
+    from autotune.jobs.tune import TunedShape, TuneJob
 
-    def show(outcomes: list[list[TunedShape]]) -> None:
-        tuned = [each for outcome in outcomes for each in outcome]
-        if json:
-            print_json([tuned_json(each) for each in tuned])
-        else:
-            print_tuned(tuned)
+    def show(tuned: list[TunedShape]) -> None:
+        display(json, map(tuning_views.tuned_json, tuned), tuning_views.tuned_views(tuned))
 
-    task = TuneTask(*locate_kernel(kernel), options, retune, recompile, whole_buckets)
-    run_campaign(task, todo, ray, show)
+    run_and_join(TuneJob(kernel, options, whole_buckets), items, show, ray)
 
 
 def compare(
@@ -111,38 +106,31 @@ def compare(
     json: arguments.Json = False,
 ) -> None:
     """Time tuned Triton beside the vendor library, and beside a raced winner if one is stored."""
-    limits = arguments.budget_from(budget, seconds)
-    options: dict[str, Any] = {
-        "space": arguments.space_from(space),
-        "budget": limits,
-        "isolate": isolate,
-    }
+    options = replace(tune_options(space, None, None, budget, seconds, isolate), retune=retune)
     items: Sequence[Demand | Shape]
-    if kernel == "gemm" or ":" in kernel:
+    if kernel == "gemm" or ":" in kernel:  # Each GEMM carries its own dtype and layout.
         items = demands_from(sources, tp, batch, dtype, layout)[:top]
     else:
         items = shapes_from(sources, tp, batch, dtype)[:top]
-        options |= {"dtype": dtype, "layout": None if layout == "NT" else layout}
-    destination = Destination(csv, is_csv_text) if csv else None
+        options = replace(options, dtype=dtype, layout=None if layout == "NT" else layout)
+    destination = Destination(csv, gemm_views.is_csv_text) if csv else None
     if ray is None:
-        sizes = (each.sizes if isinstance(each, Shape) else each.gemm.torch_sizes for each in items)
-        start_helpers_if_needed(kernel, sizes, retune, isolate)
+        sizes = [item.sizes if isinstance(item, Shape) else item.gemm.torch_sizes for item in items]
+        start_helpers_if_needed(kernel, sizes, options)
     load_torch()
 
-    from autotune.jobs.tune import CompareTask, locate_kernel
+    from autotune.jobs.tune import CompareJob
 
-    def show(comparisons: list[StoredComparison]) -> None:
+    def show(found: list[StoredComparison]) -> None:
         try:
             if destination:
-                destination.write(csv_text(comparisons))
+                destination.write(gemm_views.csv_text(found))
         finally:
-            if json:
-                print_json([comparison_json(each) for each in comparisons])
-            else:
-                print_comparisons(comparisons)
+            display(
+                json, map(gemm_views.comparison_json, found), gemm_views.comparison_views(found)
+            )
 
-    task = CompareTask(*locate_kernel(kernel), options, retune)
-    comparisons = run_campaign(task, items, ray, show)
+    comparisons = run_job(CompareJob(kernel, options), items, show, ray)
     if failed := sum(comparison.status == "failed" for comparison in comparisons):
         raise TuningError(f"{failed} of {len(comparisons)} comparisons failed")
 
@@ -170,42 +158,42 @@ def probe(
 
     KERNEL may also be vllm, sglang or aiter, with a model's config.json as its shape.
     """
-    gpu, chosen_space = target_named(target), arguments.space_from(space)
-    how = gpu, limit, knobs or narrow is not None
+    gpu = target_named(target)
+    options = replace(tune_options(space, dtype, layout), target=gpu)
     destination = Destination(narrow, is_space_text) if narrow else None
+    items: Sequence[Any]
     if kernel in SERVERS:
-        if len(shapes or ()) != 1 or dtype or layout:
+        if not shapes or len(shapes) > 1 or dtype or layout:
             raise InputError(
                 f"probe {kernel} takes one model's config.json, --tp, --ep and --batch"
             )
-        wanted = wanted_for_model(config_in(Path(*shapes or ())), kernel, tp or 1, ep)
+        wanted = wanted_for_model(config_in(Path(shapes[0])), kernel, tp or 1, ep)
         batches = batches_from(batch) or DEFAULT_BATCHES
 
-        from autotune.jobs.survey import probe_server
+        from autotune.jobs.survey import ServerCall
 
-        probes = probe_server(wanted, batches, chosen_space, *how)
+        items = [ServerCall(file, tokens) for file in wanted.files(gpu.arch) for tokens in batches]
+    elif ep:
+        raise InputError("--ep is for a server's kernels")
     else:
-        if ep:
-            raise InputError("--ep is for a server's kernels")
-        todo = shapes_from(shapes, tp, batch, dtype)
+        items = shapes_from(shapes, tp, batch, dtype)
 
-        from autotune.jobs.survey import probe_shapes
-        from autotune.ops.workload import load_workload
+    from autotune.jobs.survey import ProbeJob
+    from autotune.tuning.probe import Probe
 
-        probes = probe_shapes(load_workload(kernel, dtype, layout, space=chosen_space), todo, *how)
-    found = []
-    for shape, each in probes:
-        found.append((shape, each))
-        if not json:
-            print_probe(shape, each)
-    if json:
-        print_json([probe_json(shape, each) for shape, each in found])
+    def show(found: list[tuple[Shape, Probe]]) -> None:
+        views = chain.from_iterable(starmap(tuning_views.probe_views, found))
+        display(json, starmap(tuning_views.probe_json, found), views)
+
+    if not items:  # The model has no layer that the server tunes.
+        show([])
+    probes = run_and_join(ProbeJob(kernel, options, limit, knobs or bool(narrow)), items, show)
     if destination:
-        last = found[0][1] if len(found) == 1 else None
-        if last is None or not isinstance(last.domain, ProductDomain):
+        only = probes[0][1] if len(probes) == 1 else None
+        if only is None or not isinstance(only.domain, ProductDomain):
             raise InputError("--narrow writes the space of one kernel for one shape")
-        narrowed = {axis: knob.values for axis, knob in last.knobs.items()}
-        progress(f"wrote {destination.write(space_text(last.domain, narrowed))}")
+        narrowed = {axis: knob.values for axis, knob in only.knobs.items()}
+        progress(f"wrote {destination.write(space_text(only.domain, narrowed))}")
 
 
 def record(
@@ -222,23 +210,18 @@ def record(
     json: arguments.Json = False,
 ) -> None:
     """Time every config of a space, as a landscape for `replay`. A stopped run resumes."""
-    todo, chosen_space = shapes_from(shapes, tp, batch, dtype), arguments.space_from(space)
+    items = shapes_from(shapes, tp, batch, dtype)
+    options = tune_options(space, dtype, layout, isolate=isolate)
 
-    from autotune.jobs.survey import LandscapeWriter
-    from autotune.ops.workload import load_workload
+    from autotune.jobs.survey import RecordJob
 
-    workload = load_workload(kernel, dtype, layout, space=chosen_space, isolate=isolate)
-    writer = LandscapeWriter(output, samples, lambda name, n, of: progress(f"{name}: {n} of {of}"))
-    for shape in todo:
-        writer.add(workload, shape)
-    summary = [
-        {"problem": name, "points": len(r.timings), "failed": [*r.timings.values()].count(())}
-        for name, r in writer.landscape.items()
-    ]
-    if json:
-        print_json(summary)
-    else:
-        print_table(["problem", ">points", ">failed"], (list(row.values()) for row in summary))
+    run_job(job := RecordJob(kernel, options, output, samples), items)
+    summary, rows = [], []
+    for problem, recording in job.writer.landscape.items():
+        points, failed = len(recording.timings), [*recording.timings.values()].count(())
+        summary.append({"problem": problem, "points": points, "failed": failed})
+        rows.append({"problem": problem, ">points": points, ">failed": failed})
+    display(json, summary, View(rows=rows))
 
 
 def replay(
@@ -261,15 +244,124 @@ def replay(
     if budget == 0 and earlier.keys() <= landscape.keys():
         raise InputError("--budget 0 predicts, which takes a --history of other problems")
     replayer = Replayer(seed)
-    for problem in earlier:
+    for problem, recording in earlier.items():
         if problem not in landscape:
-            replayer.search(problem, earlier[problem], Budget(DEFAULT_CONFIGS))
-    limit = Budget(budget) if budget else None
-    replays = [
-        replayer.predict(*each) if budget == 0 else replayer.search(*each, limit)
-        for each in landscape.items()
-    ]
-    if json:
-        print_json([replay_json(each) for each in replays])
+            replayer.search(problem, recording, Budget(DEFAULT_CONFIGS))
+    if budget == 0:
+        replays = [replayer.predict(problem, landscape[problem]) for problem in landscape]
     else:
-        print_replays(replays)
+        limit = Budget(budget) if budget else None
+        replays = [replayer.search(problem, landscape[problem], limit) for problem in landscape]
+    display(json, map(tuning_views.replay_json, replays), tuning_views.replay_view(replays))
+
+
+def diff(
+    old: Annotated[str, typer.Argument(metavar="OLD", help=_SIDE)],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="Likewise.")],
+    shapes: arguments.Shapes = None,
+    tp: arguments.Tp = None,
+    batch: arguments.Batch = None,
+    target: arguments.CompileFor = None,
+    space: arguments.SpaceFile = None,
+    dtype: arguments.Dtype = None,
+    layout: arguments.Layout = None,
+    budget: arguments.Configs = None,
+    seconds: arguments.Seconds = None,
+    isolate: arguments.Isolate = True,
+    json: arguments.Json = False,
+) -> None:
+    """Tune two versions of a kernel, compare their outputs, and time them in turns."""
+    items = shapes_from(shapes, tp, batch, dtype)
+    options = tune_options(space, dtype, layout, budget, seconds, isolate, target)
+    start_helpers(isolate and target is None)
+    load_torch()
+
+    from autotune.jobs.diff import run_diff
+
+    def show(found: Diff) -> None:
+        display(json, tuning_views.diff_json(found), tuning_views.diff_view(found))
+
+    found = run_diff(old, new, items, options, show)
+    if failed := sum(shape.failure is not None for shape in found):
+        raise TuningError(f"{new} is wrong or cannot run for {failed} of {len(found)} shapes")
+
+
+def explain(
+    kernel: arguments.Kernel,
+    shapes: arguments.Shapes = None,
+    target: arguments.CompileFor = None,
+    space: arguments.SpaceFile = None,
+    dtype: arguments.Dtype = None,
+    layout: arguments.Layout = None,
+    budget: arguments.Configs = None,
+    seconds: arguments.Seconds = None,
+    isolate: arguments.Isolate = True,
+    json: arguments.Json = False,
+) -> None:
+    """Say what limits a kernel's winner, and what to try."""
+    items = shapes_from(shapes, None, None, dtype)
+    options = tune_options(space, dtype, layout, budget, seconds, isolate, target)
+    load_torch()
+
+    from autotune.jobs.explain import ExplainJob
+
+    def show(found: list[Explanation]) -> None:
+        display(json, found, tuning_views.explanation_views(found))
+
+    run_and_join(ExplainJob(kernel, options), items, show)
+
+
+def recheck(
+    kernel: arguments.Kernel,
+    table: Annotated[Path, typer.Option(metavar="FILE", help="What `cache export` wrote.")],
+    shapes: arguments.Shapes = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Rewrite the table, racing only what needs it.")
+    ] = False,
+    tolerance: Annotated[
+        float, typer.Option(help="The share of a margin that may be lost, beyond the noise.")
+    ] = TOLERANCE,
+    markdown: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a summary here.")
+    ] = None,
+    target: arguments.CompileFor = None,
+    space: arguments.SpaceFile = None,
+    dtype: arguments.Dtype = None,
+    layout: arguments.Layout = None,
+    budget: arguments.Configs = None,
+    seconds: arguments.Seconds = None,
+    isolate: arguments.Isolate = True,
+    json: arguments.Json = False,
+) -> None:
+    """Check that a table's winners are still found, and still compile, fit, agree and win.
+
+    Without SHAPE, the shapes are those that the table was tuned for.
+    """
+    named = shapes_from(shapes, None, None, dtype) if shapes else None
+    options = tune_options(space, dtype, layout, budget, seconds, isolate, target)
+    read_table(table)  # This refuses a bad table at once.
+    if markdown and markdown.exists() and markdown.samefile(table):
+        raise InputError(f"--markdown would replace the table, {table}")
+    destination = None
+    # Each command of a GitHub step appends to the step's one summary. Any other file is replaced.
+    if markdown and markdown != Path(os.environ.get("GITHUB_STEP_SUMMARY", "")):
+        destination = Destination(markdown, tuning_views.is_recheck_markdown)
+    start_helpers(isolate and target is None)
+    load_torch()
+
+    from autotune.jobs.recheck import RecheckJob, run_recheck
+
+    def show(rows: list[Rechecked]) -> None:
+        try:
+            if destination:
+                destination.write(tuning_views.recheck_markdown(rows))
+            elif markdown:
+                with markdown.open("a", encoding="utf-8") as summary:
+                    gap = "\n" if summary.tell() else ""
+                    summary.write(gap + tuning_views.recheck_markdown(rows))
+        finally:
+            display(json, rows, tuning_views.recheck_view(rows))
+
+    rows = run_recheck(RecheckJob(kernel, options, table, named, tolerance, update), show)
+    if failed := sum(not row.passes for row in rows):
+        raise TuningError(f"{failed} of {len(rows)} winners in {table} do not pass")

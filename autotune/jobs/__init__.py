@@ -1,1 +1,12 @@
-"""A command's work over many shapes."""
+"""What the commands do over many shapes, and on many GPUs.
+
+A `Job` (job.py) turns each item into a value. `run_job` (run.py) runs one over its items: in this
+process, in a process for each GPU, or on a Ray cluster (cluster.py).
+
+A job that runs Triton kernels is a `WorkloadJob` (workload.py), with the command's `TuneOptions`:
+- tune.py has `tune` and `compare`, survey.py has `probe` and `record`, and model.py has `model`.
+- diff.py, explain.py and recheck.py serve a kernel's author. They share calls.py, and what they
+  return and store is in results.py.
+
+The jobs in race.py run AMD's own programs, and need neither torch nor Triton.
+"""

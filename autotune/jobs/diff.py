@@ -1,188 +1,40 @@
-"""Two versions of a kernel: each tuned, their outputs compared, and both timed in turns.
+"""`diff` says whether an edit made a kernel faster, and whether it still computes the same.
 
-Whether two versions of a call compute the same.
+For each shape, both versions are tuned, their outputs are compared on the same inputs, and their
+winners are timed in turns. `versions.py` keeps the two versions' modules apart.
 """
 
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 from msgspec import structs
 
-from autotune.checking.checker import given_tolerance, is_blank
+from autotune.checking.checker import differences, given_tolerance, is_blank
 from autotune.checking.closeness import describe, tolerance_for
-from autotune.checking.judges import differences
 from autotune.checking.tensors import bits, comparable
 from autotune.checking.trial_memory import Output
+from autotune.device.comparison import Comparison, compare
 from autotune.device.timing import Arm
 from autotune.errors import DeviceLost, TuningError
 from autotune.inputs.shape import Shape
-from autotune.jobs.calls import (
-    AuthoringTask,
-    Run,
-    Shapes,
-    TunedCall,
-    Wanted,
-    among,
-    checked,
-    first_call,
-    launches_of,
-    provenance_of,
-    read_shapes,
-    run_calls,
-    stored_or_start,
-    without_check,
-    workload_options,
-)
+from autotune.jobs import calls
+from autotune.jobs.calls import Shapes, TunedCall, WorkloadRun
+from autotune.jobs.job import TuneOptions
 from autotune.jobs.results import Diff, LaunchFigures, ShapeDiff, Side
-from autotune.jobs.run import run_campaign
-from autotune.jobs.versions import (
-    LoadedVersion,
-    Version,
-    contested_modules,
-    modules_hidden,
-    version_named,
-)
-from autotune.ops.comparison import Comparison, compare
+from autotune.jobs.run import run_job
+from autotune.jobs.versions import LoadedVersion, Version, modules_hidden, version_named
+from autotune.jobs.workload import WorkloadJob, running_on
 from autotune.search.descent import Budget
 from autotune.space.space import Space
-from autotune.store.store import Store
-from autotune.targets import target_named
+from autotune.space.values import Point
+from autotune.tuning.bench import checked_arms
 from autotune.tuning.call import BoundCall
 from autotune.tuning.problem import problem_of
-
-
-class WrongResult(TuningError):
-    pass
-
-
-@dataclass(frozen=True)
-class Observed:
-    call: TunedCall
-    launches: list[LaunchFigures]
-    outputs: dict[str, Output]
-    """Those that its own check looks at, so no scratch space."""
-    written: Collection[str]
-    doubts: Sequence[str] = ()
-    """About outputs that are too large to compare, or differ from one run to the next."""
-
-    def is_doubted(self, name: str) -> bool:
-        return any(doubt.startswith(f"{name} ") for doubt in self.doubts)
-
-    @property
-    def inputs(self) -> dict[str, torch.Tensor]:
-        tensors = self.call.bound.call.tensors
-        return {name: tensor for name, tensor in tensors.items() if name not in self.written}
-
-
-def observe(call: TunedCall) -> Observed:
-    with checked(call.bound, [call.point]) as bench:
-        if failure := bench.failure(call.point):
-            kind = WrongResult if failure.status == "wrong" else TuningError
-            raise kind(f"{call.point} fails: {failure.reason}")
-        written = bench.trials.observe(call.point).outputs
-        outputs = {name: written[name] for name in written if name in bench.trials.checker.judged}
-        bench.arms[call.point].prepare()
-        launches = [each.figures for each in launches_of(call)]
-        return Observed(call, launches, outputs, [*written], bench.trials.doubts(call.point))
-
-
-def compare_outputs(old: Observed, new: Observed) -> dict[str, str | None]:
-    """Each of the old call's outputs that could be compared, with what is wrong in the new one.
-
-    One seed gives both the same inputs, unless they draw them in another order. The new call is
-    then given the old one's values.
-    """
-    faults = dict(_faults(old, new))
-    if not any(faults.values()):
-        return faults
-    ours, theirs = new.inputs, old.inputs
-    names = ours if ours.keys() <= theirs.keys() else theirs
-    pairs = zip(ours.items(), map(theirs.__getitem__, names), strict=False)
-    unlike = {name: (own, other) for (name, own), other in pairs if not _holds_same(own, other)}
-    if not unlike:
-        return faults
-    if all(_may_copy(*pair) for pair in unlike.values()):
-        for own, other in unlike.values():
-            own.detach().copy_(other)
-        return dict(_faults(old, observe(new.call)))
-    remark = f", but the two sides make {', '.join(unlike)} differently"
-    return {name: fault and fault + remark for name, fault in faults.items()}
-
-
-def _may_copy(own: torch.Tensor, other: torch.Tensor) -> bool:
-    """Integers may be indices that mean something else, and a broadcast cannot be written."""
-    is_alike = (own.shape, own.dtype) == (other.shape, other.dtype)
-    return is_alike and own.is_floating_point() and 0 not in own.stride()
-
-
-def _holds_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.dtype == other.dtype and torch.equal(bits(one), bits(other))
-
-
-def _faults(old: Observed, new: Observed) -> Iterator[tuple[str, str | None]]:
-    added = [name for name in new.outputs if name not in old.outputs]
-    gone = [name for name in old.outputs if name not in new.call.bound.call.tensors | new.outputs]
-    renamed = dict(zip(gone, added, strict=True)) if len(gone) == len(added) else {}
-    for name, expected in old.outputs.items():
-        if old.is_doubted(name):
-            continue
-        if (found := new.outputs.get(renamed.get(name, name))) is not None:
-            tolerances = _tolerance(old, name, expected), _tolerance(new, name, found)
-            fault = _fault(expected, found, max(tolerances))
-            if fault or not is_blank(expected):  # Zeros and NaN agree with too much.
-                yield name, fault
-        elif name not in gone and name not in new.written and not new.is_doubted(name):
-            yield name, "is never written"
-
-
-def _tolerance(side: Observed, name: str, output: Output) -> float:
-    bound = side.call.bound
-    if (given := given_tolerance(bound.options.tolerance, name)) is not None:
-        return given
-    operands = {tensor.dtype for tensor in bound.call.tensors.values()}
-    return tolerance_for(
-        output.values.dtype, operands, [e.matrix_instruction for e in side.launches]
-    )
-
-
-def _fault(old: Output, new: Output, tolerance: float) -> str | None:
-    if old.values.shape != new.values.shape:
-        return f"has shape {list(new.values.shape)}, and the old one's is {list(old.values.shape)}"
-    if (wrong := differences(new, old, tolerance)).any():
-        return f"differs from the old one in {describe(new.values, old.values, wrong)}"
-    if None not in (old.skipped, new.skipped):
-        # New memory often holds the last right answer. Zeros and NaN may be written unnoticed.
-        values = comparable(new.values)
-        stale = old.written & ~new.written & (values != 0) & values.isfinite()
-        if count := int(stale.count_nonzero()):
-            return f"is left unwritten in {count:,} elements that the old one writes"
-    return None
-
-
-def on_same_memory(old: Observed, new: Observed) -> TunedCall:
-    """The new call on the old one's tensors, if they hold the same. Placement moves times too."""
-    bound, theirs = new.call.bound, old.call.bound.call.tensors
-    call = bound.call
-
-    def is_alike(name: str, tensor: torch.Tensor) -> bool:
-        if name not in call.named or name not in theirs or _place(theirs[name]) != _place(tensor):
-            return False
-        is_output = name in new.written and name in old.written
-        return is_output or _holds_same(tensor, theirs[name])
-
-    if not all(is_alike(name, tensor) for name, tensor in call.tensors.items()):
-        return new.call
-    shared = {name: theirs[name] for name in call.tensors}
-    return replace(new.call, bound=bound.with_arguments(shared))
-
-
-def _place(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def diff(
@@ -207,123 +59,126 @@ def diff(
             same space as the old one, tries only the old one's fastest configs.
         show: Is given the shapes that were done, even if an error or Ctrl-C follows.
     """
-    options = workload_options(space, dtype, layout, budget, isolate)
-    todo, gpu = read_shapes(shapes), target_named(target) if target else None
+    options = calls.read_options(target, space, dtype, layout, budget, isolate)
+    return run_diff(old, new, calls.read_shapes(shapes), options, show)
+
+
+def run_diff(
+    old: str, new: str, shapes: list[Shape], options: TuneOptions, show: Callable[[Diff], None]
+) -> Diff:
     with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
-        versions = [
-            version_named(old, Path(scratch, "old")),
-            version_named(new, Path(scratch, "new")),
-        ]
-        task = DiffTask(Path(), new, options, target=gpu, versions=versions, shapes=todo)
-        return Diff(run_campaign(task, todo, None, lambda found: show(Diff(found))))
+        old_version = version_named(old, Path(scratch, "old"))
+        job = DiffJob(new, options, old_version, version_named(new, Path(scratch, "new")))
+        return Diff(run_job(job, shapes, lambda found: show(Diff(found))))
+
+
+class WrongResult(TuningError):
+    """A config ran, and failed its own check."""
 
 
 @dataclass
-class DiffTask(AuthoringTask[ShapeDiff]):
-    versions: Sequence[Version] = ()
-    shapes: Sequence[Shape] = ()
-
-    @cached_property
-    def _contested(self) -> set[str]:
-        return contested_modules(*self.versions)
-
-    @cached_property
-    def _sides(self) -> list[LoadedVersion]:
-        return [LoadedVersion(each, self._contested, self.options) for each in self.versions]
+class DiffJob(WorkloadJob[Shape, ShapeDiff]):
+    old: Version
+    new: Version
 
     @property
     def workload_name(self) -> str:
-        return self.kernel
+        return self.new.name
 
-    def check(self, items: Sequence[Shape]) -> None:
+    @cached_property
+    def _contested(self) -> set[str]:
+        return self.old.modules_contested_by(self.new)
+
+    @cached_property
+    def _sides(self) -> list[LoadedVersion]:
+        return [LoadedVersion(side, self._contested, self.options) for side in (self.old, self.new)]
+
+    def plan(self, items: Sequence[Shape]) -> None:
         for side in self._sides:
-            workload = side.workload
             with side.in_use():
                 for shape in items:
-                    workload.arguments(shape, "cuda")
+                    side.workload.arguments(shape)
+        calls.compile_ahead(self, items, self._likely_configs)
 
-    def prepare(self) -> None:
-        for side in self._sides:
-            _ = side.workload
-        self.compile_ahead(self.shapes, self._likely_configs)
-
-    def receive(self, value: ShapeDiff) -> None:
-        Store().save(value)
-
-    def _likely_configs(self, shape: Shape) -> Wanted:
+    def _likely_configs(self, shape: Shape) -> Iterator[tuple[BoundCall, list[Point]]]:
+        """Yield the old side's stored winner, and the shortlist that the new side will try."""
         bounds = []
         for side in self._sides:
             with side.in_use():
-                bounds.append(first_call(side.workload, shape, self.backend))
+                bounds.append(calls.first_call(side.workload, shape, self.backend))
         old, new = bounds
         if old is None or new is None:
             return
-        record = Store().load(problem_of(old))
+        record = self.store.load(problem_of(old))
         for winner in old.domain.find_all(result.config for result in record.results[:1]):
             yield old, [winner]
-            if (narrowed := self._narrowed(new, TunedCall(old, winner, record))) is not new:
-                yield narrowed, [*narrowed.domain.points()]
+            if shortlist := self._shortlist(new, TunedCall(old, winner, record)):
+                yield shortlist, [*shortlist.domain.points()]
+
+    def prepare(self) -> None:
+        _ = self._sides
+
+    def receive(self, value: ShapeDiff) -> None:
+        self.store.save(value)
+
+    def run(self, item: Shape) -> ShapeDiff:
+        """A failure of the old side is an error, and a failure of the new side is the result."""
+        with running_on(self.backend):
+            old_run, before = self._run(self._sides[0], item, partial(calls.best_config, self))
+            blank = ShapeDiff(
+                **calls.result_fields(self, item, old_run.calls[-1].bound.tunable.name),
+                old=_side(self.old, before),
+                new=Side(self.new.name),
+            )
+            try:
+                return self._judge_new_side(item, old_run, before, blank)
+            except DeviceLost:
+                raise
+            except TuningError as error:
+                outputs = "differ" if isinstance(error, WrongResult) else "unchecked"
+                return structs.replace(blank, failure=str(error), outputs=outputs)
 
     def _run(
         self, side: LoadedVersion, shape: Shape, choose: Callable[[BoundCall], TunedCall]
-    ) -> tuple[Run, list[Observed]]:
-        observed: list[Observed] = []
+    ) -> tuple[WorkloadRun, list["ObservedCall"]]:
+        observed: list[ObservedCall] = []
 
         def choose_and_observe(bound: BoundCall) -> TunedCall:
-            """Before the workload's own launch, after which a clamp in place would do nothing."""
-            observed.append(self._observe(call := choose(bound)))
+            # After the workload's own launch, an in-place clamp would change nothing.
+            observed.append(_observe(call := choose(bound)))
             return call
 
         with side.in_use():
-            return run_calls(side.workload, shape, self.backend, choose_and_observe), observed
+            return calls.run_calls(side.workload, shape, self.backend, choose_and_observe), observed
 
-    def examine(self, shape: Shape) -> ShapeDiff:
-        old, new = self._sides
-        run, before = self._run(old, shape, self.tuned if self.target is None else stored_or_start)
-        blank = ShapeDiff(
-            **self.labels(shape, run.calls[-1].bound.tunable.name),
-            old=_side(old, before),
-            new=Side(new.name),
-        )
-        try:
-            return self._compare(shape, run, before, blank)
-        except DeviceLost:
-            raise
-        except TuningError as error:
-            outputs = "differ" if isinstance(error, WrongResult) else "unchecked"
-            return structs.replace(blank, failure=str(error), outputs=outputs)
-
-    def _observe(self, call: TunedCall) -> Observed:
-        if self.target is None:
-            return observe(call)
-        return Observed(call, [each.figures for each in launches_of(call)], {}, ())
-
-    def _compare(
-        self, shape: Shape, run: Run, before: list[Observed], blank: ShapeDiff
+    def _judge_new_side(
+        self, shape: Shape, old_run: WorkloadRun, before: list["ObservedCall"], blank: ShapeDiff
     ) -> ShapeDiff:
-        new, notes, old_calls = self._sides[1], list[str](), iter(run.calls)
+        new, notes, old_calls = self._sides[1], list[str](), iter(old_run.calls)
         new_run, after = self._run(
-            new, shape, lambda b: self._choose(b, next(old_calls, None), notes)
+            new, shape, lambda bound: self._new_config(bound, next(old_calls, None), notes)
         )
-        found = structs.replace(blank, new=_side(new, after), notes=notes)
+        found = structs.replace(blank, new=_side(self.new, after), notes=notes)
         tuned = {launch.kernel for launch in (*found.old.launches, *found.new.launches)}
-        if untuned := sorted((run.launched | new_run.launched) - tuned):
+        if untuned := sorted((old_run.launched | new_run.launched) - tuned):
             notes.append(f"outside any tuned call, and so left out: {', '.join(untuned)}")
-        if self.target is not None:
-            notes += map(provenance_of, run.calls)
+        if not self.backend.runs:
+            notes += map(calls.origin_of, old_run.calls)
             return found
+
         # Where calls were fused or split, only the last ones' results correspond.
         is_paired = len(before) == len(after)
         pairs = [*zip(before, after, strict=True)] if is_paired else [(before[-1], after[-1])]
         with new.in_use():
-            compared = [each for pair in pairs for each in compare_outputs(*pair).items()]
-        notes += dict.fromkeys(doubt for each in (*before, *after) for doubt in each.doubts)
+            compared = [output for pair in pairs for output in _compare_outputs(*pair).items()]
+        notes += dict.fromkeys(doubt for call in (*before, *after) for doubt in call.doubts)
         if faults := [f"{name} {fault}" for name, fault in compared if fault]:
             return structs.replace(found, outputs="differ", failure="; ".join(faults))
         if not compared:
             notes.append("no output could be compared: none is checked, or all are zeros or NaN")
-        calls = [on_same_memory(*pair) for pair in pairs] if is_paired else new_run.calls
-        times = self._time(run.calls, calls)
+
+        new_calls = [_on_same_memory(*pair) for pair in pairs] if is_paired else new_run.calls
+        times = self._time(old_run.calls, new_calls)
         return structs.replace(
             found,
             old=structs.replace(found.old, samples=times.arms[0].samples),
@@ -332,57 +187,63 @@ class DiffTask(AuthoringTask[ShapeDiff]):
             gain=times.gain("new", "old"),
         )
 
-    def _choose(self, bound: BoundCall, old: TunedCall | None, notes: list[str]) -> TunedCall:
-        """The new side's config for a call."""
-        if self.target is not None:
+    def _new_config(self, bound: BoundCall, old: TunedCall | None, notes: list[str]) -> TunedCall:
+        """Choose the new side's config for a call, from the old side's if that is possible."""
+        if not self.backend.runs:
             point = bound.domain.find(old.point.data) if old else None
-            return stored_or_start(bound) if point is None else TunedCall(bound, point)
-        if (narrowed := self._narrowed(bound, old)) is not bound:
+            return calls.best_config(self, bound) if point is None else TunedCall(bound, point)
+        if old and (shortlist := self._shortlist(bound, old)):
             try:
-                call = self._tuned_or_wrong(narrowed)
+                call = self._tune(shortlist)
             except (DeviceLost, WrongResult):
                 raise
-            except TuningError:  # Others may still run, as smaller tiles do if it needs more LDS.
-                if "too_large" not in _statuses(bound):
+            except TuningError:  # If the edit needs more LDS, smaller tiles may still run.
+                if not self._has_stored("too_large", bound):
                     raise
             else:
-                count = narrowed.domain.size
+                size = shortlist.domain.size
                 notes.append(
-                    f"the new side tried the old one's {count} fastest configs, and no more"
+                    f"the new side tried the old one's {size} fastest configs, and no more"
                 )
                 return call
-        return self._tuned_or_wrong(bound)
+        return self._tune(bound)
 
-    def _narrowed(self, bound: BoundCall, old: TunedCall | None) -> BoundCall:
+    def _shortlist(self, bound: BoundCall, old: TunedCall) -> BoundCall | None:
+        """Restrict a call to the old side's fastest configs, where that saves a whole search."""
         space = bound.domain.outline()
-        if old is None or old.record is None or old.bound.domain.outline() != space:
-            return bound
-        if self.options["budget"] or Store().load(problem_of(bound)).result_for(space):
-            return bound
-        configs = [old.point.data, *old.record.fastest_configs()]
-        narrowed = among(bound, configs)
-        return bound if narrowed.domain.size >= bound.domain.size else narrowed
+        if old.record is None or old.bound.domain.outline() != space:
+            return None
+        if self.options.budget or self.store.load(problem_of(bound)).result_for(space):
+            return None
+        shortlist = calls.shortlisted(bound, [old.point.data, *old.record.fastest_configs()])
+        return shortlist if shortlist.domain.size < bound.domain.size else None
 
-    def _tuned_or_wrong(self, bound: BoundCall) -> TunedCall:
+    def _tune(self, bound: BoundCall) -> TunedCall:
         try:
-            return self.tuned(bound)
+            return calls.best_config(self, bound)
         except TuningError as error:
-            if not isinstance(error, DeviceLost) and "wrong" in _statuses(bound):
+            if not isinstance(error, DeviceLost) and self._has_stored("wrong", bound):
                 raise WrongResult(error) from None
             raise
 
+    def _has_stored(self, status: str, bound: BoundCall) -> bool:
+        measurements = self.store.load(problem_of(bound)).measurements
+        return any(measurement.status == status for measurement in measurements)
+
     def _time(self, old: Sequence[TunedCall], new: Sequence[TunedCall]) -> Comparison:
-        """A side's sample is of all its calls. Both get the old side's timer."""
+        """Time the sides in turns, with the old side's timer. A sample is all a side's calls."""
         with modules_hidden(self._contested), ExitStack() as stack:
             arms, benches = {}, []
-            for name, side, calls in zip(("old", "new"), self._sides, (old, new), strict=True):
+            for name, side, its_calls in zip(("old", "new"), self._sides, (old, new), strict=True):
                 side.reinstate()
                 parts = []
-                for call in calls:
-                    bench = stack.enter_context(checked(without_check(call.bound), [call.point]))
+                for call in its_calls:
+                    unchecked = calls.without_check(call.bound)
+                    benches.append(
+                        bench := stack.enter_context(checked_arms(unchecked, [call.point]))
+                    )
                     if failure := bench.failure(call.point):
                         raise TuningError(f"{call.point} fails: {failure.reason}")
-                    benches.append(bench)
                     parts.append(bench.arms[call.point])
                 arms[name] = Arm(
                     partial(_call_all, [part.run for part in parts]),
@@ -391,15 +252,141 @@ class DiffTask(AuthoringTask[ShapeDiff]):
             return compare(arms, benches[0].timer)
 
 
-def _side(version: LoadedVersion, observed: Sequence[Observed]) -> Side:
-    configs = [each.call.point.data for each in observed]
-    return Side(version.name, configs, [launch for each in observed for launch in each.launches])
-
-
-def _statuses(bound: BoundCall) -> set[str]:
-    return {each.status for each in Store().load(problem_of(bound)).measurements}
-
-
 def _call_all(functions: Sequence[Callable[[], object]]) -> None:
     for function in functions:
         function()
+
+
+@dataclass(frozen=True)
+class ObservedCall:
+    """What a tuned call launches and writes."""
+
+    call: TunedCall
+    launches: list[LaunchFigures]
+    outputs: dict[str, Output]
+    """The written tensors that the kernel's own check looks at, which leaves out scratch space."""
+    written: Collection[str] = ()
+    doubts: Sequence[str] = ()
+    """Notes on the outputs that are too large to compare, or that differ from run to run."""
+
+    def is_doubted(self, name: str) -> bool:
+        return any(doubt.startswith(f"{name} ") for doubt in self.doubts)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return self.call.bound.call.tensors
+
+    @property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if name not in self.written}
+
+    def tolerance(self, name: str, output: Output) -> float:
+        if (given := given_tolerance(self.call.bound.options.tolerance, name)) is not None:
+            return given
+        operands = {tensor.dtype for tensor in self.tensors.values()}
+        instructions = [launch.matrix_instruction for launch in self.launches]
+        return tolerance_for(output.values.dtype, operands, instructions)
+
+
+def _observe(call: TunedCall) -> ObservedCall:
+    bound, point = call.bound, call.point
+    if not bound.backend.runs:
+        return ObservedCall(call, calls.figures_of(bound, point), {})
+    with checked_arms(bound, [point]) as bench:
+        if failure := bench.failure(point):
+            kind = WrongResult if failure.status == "wrong" else TuningError
+            raise kind(f"{point} fails: {failure.reason}")
+        written = bench.trials.observe(point).outputs
+        outputs = {name: written[name] for name in written if name in bench.trials.checker.judged}
+        bench.arms[point].prepare()
+        launches = calls.figures_of(bound, point)
+        return ObservedCall(call, launches, outputs, [*written], bench.trials.doubts(point))
+
+
+def _side(version: Version, observed: Sequence[ObservedCall]) -> Side:
+    configs = [seen.call.point.data for seen in observed]
+    return Side(version.name, configs, [launch for seen in observed for launch in seen.launches])
+
+
+def _compare_outputs(old: ObservedCall, new: ObservedCall) -> dict[str, str | None]:
+    """Map each old output that could be compared to what is wrong with the new one, or to None.
+
+    One seed gives both sides the same inputs, unless they draw them in another order. In that case
+    the new call is given the old one's values, and is run again.
+    """
+    faults = dict(_faults(old, new))
+    if not any(faults.values()):
+        return faults
+    ours, theirs = new.inputs, old.inputs
+    their_names = ours if ours.keys() <= theirs.keys() else theirs  # Renamed ones pair by position.
+    unlike = {
+        name: (ours[name], theirs[their_name])
+        for name, their_name in zip(ours, their_names, strict=False)
+        if not _holds_same(ours[name], theirs[their_name])
+    }
+    if not unlike:
+        return faults
+    if all(_may_copy(own, other) for own, other in unlike.values()):
+        for own, other in unlike.values():
+            own.detach().copy_(other)
+        return dict(_faults(old, _observe(new.call)))
+    remark = f", but the two sides make {', '.join(unlike)} differently"
+    return {name: fault and fault + remark for name, fault in faults.items()}
+
+
+def _faults(old: ObservedCall, new: ObservedCall) -> Iterator[tuple[str, str | None]]:
+    added = [name for name in new.outputs if name not in old.outputs]
+    gone = [name for name in old.outputs if name not in new.tensors | new.outputs]
+    renamed = dict(zip(gone, added, strict=True)) if len(gone) == len(added) else {}
+    for name, expected in old.outputs.items():
+        if old.is_doubted(name):
+            continue
+        if (found := new.outputs.get(renamed.get(name, name))) is not None:
+            tolerance = max(old.tolerance(name, expected), new.tolerance(name, found))
+            fault = _fault(expected, found, tolerance)
+            if fault or not is_blank(expected):  # Agreeing on zeros or NaN proves nothing.
+                yield name, fault
+        elif name not in gone and name not in new.written and not new.is_doubted(name):
+            yield name, "is never written"
+
+
+def _fault(old: Output, new: Output, tolerance: float) -> str | None:
+    if old.values.shape != new.values.shape:
+        return f"has shape {list(new.values.shape)}, and the old one's is {list(old.values.shape)}"
+    if (wrong := differences(new, old, tolerance)).any():
+        return f"differs from the old one in {describe(new.values, old.values, wrong)}"
+    if None not in (old.skipped, new.skipped):
+        # New memory often holds the last right answer. Zeros and NaN may be written unnoticed.
+        values = comparable(new.values)
+        stale = old.written & ~new.written & (values != 0) & values.isfinite()
+        if count := int(stale.count_nonzero()):
+            return f"is left unwritten in {count:,} elements that the old one writes"
+    return None
+
+
+def _on_same_memory(old: ObservedCall, new: ObservedCall) -> TunedCall:
+    """Move the new call onto the old one's tensors if they match, since addresses move times."""
+    bound, theirs = new.call.bound, old.tensors
+    for name, tensor in new.tensors.items():
+        if name not in bound.call.named or name not in theirs:
+            return new.call
+        is_output = name in new.written and name in old.written
+        is_laid_out_alike = _layout(theirs[name]) == _layout(tensor)
+        if not (is_laid_out_alike and (is_output or _holds_same(tensor, theirs[name]))):
+            return new.call
+    shared = {name: theirs[name] for name in new.tensors}
+    return TunedCall(bound.with_arguments(shared), new.call.point)
+
+
+def _may_copy(own: torch.Tensor, other: torch.Tensor) -> bool:
+    """Integers may be indices that mean something else, and a broadcast cannot be written."""
+    is_alike = (own.shape, own.dtype) == (other.shape, other.dtype)
+    return is_alike and own.is_floating_point() and 0 not in own.stride()
+
+
+def _holds_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and torch.equal(bits(one), bits(other))
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()

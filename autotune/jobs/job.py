@@ -23,6 +23,7 @@ from autotune.space.space import Space
 from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.targets import Target
+from autotune.terminal import progress
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -67,6 +68,10 @@ class Job(ABC, Generic[Item, Value]):
 
     def plan(self, items: Sequence[Item]) -> None:
         """Look over all items before any runs on this machine, so that a bad one fails early."""
+
+    def announce(self, item: Item, counter: str) -> None:
+        """Say that an item is about to run in the caller's process."""
+        progress(f"{counter} {item}")
 
     def receive(self, value: Value) -> None:
         """Keep a value as soon as it arrives. This runs in the caller's process."""
@@ -150,23 +155,22 @@ def reply_to(job: Job[Any, Any], item: object | None) -> Reply:
 
 
 def start_helpers_if_needed(
-    kernel: str, shapes: Iterable[Mapping[str, int]], retune: bool, isolate: bool
+    kernel: str, shapes: Iterable[Mapping[str, int]], options: TuneOptions
 ) -> None:
-    """Start them while torch loads, if the store's file names show that there will be a search."""
+    """Start the compile and sandbox servers early, if the store's file names foretell a search."""
     if settings.frozen():
         return
     names = " ".join(path.name for path in Store().paths(Record.PATTERN))
     # The bundled kernels' keys hold N and K as they are. A user's key could be anything.
-    exact = [] if ":" in kernel else [s for s in shapes if s.keys() >= {"N", "K"}]
+    exact = [] if ":" in kernel else [sizes for sizes in shapes if sizes.keys() >= {"N", "K"}]
     is_new = not names or any("N={N},K={K}".format(**sizes) not in names for sizes in exact)
-    if retune or settings.retune() or (is_new and not settings.table()):
-        start_helpers(isolate)
-
-
-def load_torch_beside_helpers(isolate: bool) -> None:
-    """For a command that is all but sure to compile."""
-    start_helpers(isolate)
-    load_torch()
+    if (
+        options.retune
+        or options.recompile
+        or settings.retune()
+        or (is_new and not settings.table())
+    ):
+        start_helpers(bool(options.isolate))
 
 
 def load_torch() -> None:

@@ -1,7 +1,10 @@
-"""What `diff`, `explain` and `recheck` find, as it is returned, printed and stored."""
+"""The results of `diff`, `explain` and `recheck`, as they are returned, printed and stored.
 
-import statistics
+The fields' names are the stored format and the JSON's keys. This file does not load torch.
+"""
+
 from collections.abc import Mapping
+from statistics import geometric_mean, median
 from typing import ClassVar, Literal
 
 from msgspec import Struct
@@ -23,7 +26,7 @@ TOLERANCE = 0.03
 
 
 class ShapeResult(Struct, frozen=True, kw_only=True):
-    """Of one shape. The store keeps the latest of each kind for a workload, shape and GPU."""
+    """A result for one shape. The store keeps the latest of each kind, workload, shape and GPU."""
 
     PATTERN: ClassVar[str]
 
@@ -31,19 +34,19 @@ class ShapeResult(Struct, frozen=True, kw_only=True):
     kernel: str
     shape: Data
     name: str = ""
-    """What a list of shapes calls it."""
+    """The shape's name, if it came from a list that gives one."""
     source: Literal["device", "interpreted", "compile-only"]
     device: str
     arch: str
     cu_count: int
     triton: str
     date: str
-    """When the command began, so it is the same for all of its shapes."""
+    """When the command began, which is the same for all of its shapes."""
     notes: list[str] = []
 
     @property
     def subject(self) -> object:
-        """What tells it from others of its workload, shape and GPU."""
+        """Distinguishes results of one kind that share a workload, a shape and a GPU."""
         raise NotImplementedError
 
     @property
@@ -61,12 +64,12 @@ class ShapeResult(Struct, frozen=True, kw_only=True):
 
 
 class LaunchFigures(Struct, frozen=True, kw_only=True):
-    """One launch. The interpreter compiles nothing, so it gives only the grid."""
+    """A launch's grid and machine code. The interpreter gives only the grid."""
 
     kernel: str
     programs: int
     last_wave: int
-    """How many CUs its last wave has a program for."""
+    """How many CUs get a program in the last wave."""
     warps: int | None = None
     registers: int | None = None
     spills: int | None = None
@@ -74,10 +77,10 @@ class LaunchFigures(Struct, frozen=True, kw_only=True):
     load_bytes: int | None = None
     matrix_instruction: str | None = None
     occupancy: int | None = None
-    """How many of its programs a CU can hold at once."""
+    """How many programs a CU can hold at once."""
     capped_by: str | None = None
     code: str | None = None
-    """Equal for equal machine code."""
+    """A digest of the machine code."""
     us: float | None = None
 
 
@@ -91,7 +94,7 @@ class Side(Struct, frozen=True):
 
     @property
     def us(self) -> float | None:
-        return statistics.median(self.samples) if self.samples else None
+        return median(self.samples) if self.samples else None
 
 
 DiffVerdict = Verdict | Literal["wrong", "failed"] | None
@@ -129,25 +132,22 @@ class ShapeDiff(ShapeResult, frozen=True, kw_only=True):
 
 
 class Diff(list[ShapeDiff]):
-    """Each shape's, with the verdict over all of them."""
+    """The result for each shape, with a verdict over all of them."""
 
     @property
     def gain(self) -> Gain | None:
-        """Every shape counts alike: the nth sample is the geomean of the shapes' nth."""
-        if not self or not all(each.gain for each in self):
+        """Every shape counts alike: the nth sample is the geomean of the shapes' nth samples."""
+        if not self or not all(shape.gain for shape in self):
             return None
-        new, old = (
-            [*map(statistics.geometric_mean, zip(*(side.samples for side in sides), strict=False))]
-            for sides in ([each.new for each in self], [each.old for each in self])
-        )
-        return judge(new, old, "old")
+        new = zip(*(shape.new.samples for shape in self), strict=False)
+        old = zip(*(shape.old.samples for shape in self), strict=False)
+        return judge([*map(geometric_mean, new)], [*map(geometric_mean, old)], "old")
 
     @property
     def verdict(self) -> DiffVerdict:
-        failures = sorted(
-            (each for each in self if each.failure), key=lambda e: e.verdict != "wrong"
-        )
-        return failures[0].verdict if failures else gain.verdict if (gain := self.gain) else None
+        if failures := {shape.verdict for shape in self if shape.failure}:
+            return "wrong" if "wrong" in failures else "failed"
+        return gain.verdict if (gain := self.gain) else None
 
     @property
     def speedup(self) -> float | None:
@@ -165,7 +165,7 @@ class Finding(Struct, frozen=True):
 class Roofline(Struct, frozen=True):
     bound: Literal["compute", "memory"]
     least_us: float
-    """At the GPU's peak rate."""
+    """The time that the work would take at the GPU's peak rate."""
     share: float | None
     """The least time over the measured one."""
 
@@ -200,7 +200,7 @@ class Margin(Struct, frozen=True):
 
 
 Status = Literal["broken", "wrong", "slower", "missed", "unreached", "ok"]
-"""A winner gets the first that applies."""
+"""A winner gets the first of these that applies."""
 
 
 class Rechecked(ShapeResult, frozen=True, kw_only=True):
@@ -216,7 +216,7 @@ class Rechecked(ShapeResult, frozen=True, kw_only=True):
     update: Literal["carried", "raced"] | None = None
     updated_config: Data | None = None
     passes: bool
-    """Whether it is `ok`, or an update has made up for what was not."""
+    """Whether the status is `ok`, or an update has mended what was wrong."""
 
     def validate(self) -> None:
         require_possible(*(margin.now for margin in self.margins))

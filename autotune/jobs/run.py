@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import closing, suppress
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import chain
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,6 +76,16 @@ def run_job(
     return ordered
 
 
+def run_and_join(
+    job: Job[Item, list[Value]],
+    items: Sequence[Item],
+    show: Callable[[list[Value]], None],
+    ray: str | None = None,
+) -> list[Value]:
+    """Run a job that gives a list for each item, and join the lists."""
+    return [*chain(*run_job(job, items, lambda lists: show([*chain(*lists)]), ray))]
+
+
 def run_campaign(
     task: Job[Item, Value],
     items: Sequence[Item],
@@ -110,7 +121,7 @@ def _run_anywhere(
 def _run_here(job: Job[Any, Any], items: Sequence[Any]) -> Iterator[Done]:
     job.prepare()
     for position, item in enumerate(items):
-        progress(f"[{position + 1}/{len(items)}] {item}")
+        job.announce(item, f"[{position + 1}/{len(items)}]")
         try:
             reply = Reply(job.run(item))
         except DeviceLost:

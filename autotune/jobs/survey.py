@@ -1,18 +1,21 @@
-"""Timing every config of a space, to make a landscape that searches can be replayed on.
+"""The jobs of `autotune probe` and `autotune record`, which cover a space without searching it.
 
-Probing the kernels that a workload calls, or a server's.
+A probe compiles configs and runs nothing. A recording times every config, and the file that it
+writes, a landscape, lets `autotune replay` run searches with no GPU.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from autotune.device.backend import CompileOnly
-from autotune.device.gpu import current_backend
-from autotune.device.triton_api import LAUNCH_RECEIVER
+from autotune.checking.observer import record_launches
 from autotune.errors import InputError
 from autotune.files import locked, version_of
 from autotune.inputs.shape import Shape
-from autotune.ops.workload import Workload
+from autotune.jobs.job import Gpus, TuneOptions
+from autotune.jobs.workload import WorkloadJob, running_on
 from autotune.search.bench import Outcome
 from autotune.search.replay import (
     MAX_CELLS,
@@ -22,120 +25,147 @@ from autotune.search.replay import (
     read_landscape,
     write_landscape,
 )
-from autotune.servers.adapters import ADAPTERS, ServerKernel
-from autotune.servers.listing import Wanted
+from autotune.servers.kernel import ServerKernel
+from autotune.servers.listing import SERVERS
+from autotune.servers.server import TunedFile
 from autotune.space.domain import list_points
-from autotune.space.space import Space
 from autotune.space.values import Point
-from autotune.targets import INTERPRETER, Target
+from autotune.targets import Target
 from autotune.terminal import progress, text_cell
-from autotune.tuning.bench import KernelBench
+from autotune.tuning.bench import checked_arms
 from autotune.tuning.builder import ProgramCounter
 from autotune.tuning.call import BoundCall
-from autotune.tuning.probe import Probe, probe, without_memory
+from autotune.tuning.probe import Probe, probe
+
+CONFIGS_PER_SAVE = 128
 
 
-def probe_shapes(
-    workload: Workload, shapes: Sequence[Shape], target: Target, limit: int, knobs: bool
-) -> Iterator[tuple[Shape, Probe]]:
-    for shape in shapes:
-        progress(f"compiling {workload.name} {shape.text} for {target.arch}")
-        yield from ((shape, each) for each in probe_shape(workload, shape, target, limit, knobs))
+class ServerCall(NamedTuple):
+    """The kernel behind one of a server's tuned files, at one batch size."""
+
+    file: TunedFile
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"M={self.tokens} of {self.file.file}"
 
 
-def probe_server(
-    wanted: Wanted,
-    batches: Sequence[int],
-    space: Space | None,
-    target: Target,
-    limit: int,
-    knobs: bool,
-) -> Iterator[tuple[Shape, Probe]]:
-    """Each of a model's files, at each batch size."""
-    backend = CompileOnly(target)
-    for file in wanted.files(target.arch):
-        for tokens in batches:
-            with backend.selected(), without_memory(), ADAPTERS[wanted.server].failures_named():
-                kernel = ServerKernel(wanted.server, file, backend, space=space)
-                shape, bound = Shape({"M": tokens} | kernel.layer.sizes), kernel.bound(tokens)
-                progress(f"compiling {kernel.name} {shape.text} for {target.arch}")
-                found = probe(bound.tunable, bound.call, target, limit, knobs)
-            yield shape, found
+@dataclass
+class ProbeJob(WorkloadJob[Shape | ServerCall, list[tuple[Shape, Probe]]]):
+    """Probes the first call of each tuned kernel, for the target in its options."""
+
+    limit: int
+    knobs: bool = False
+
+    def prepare(self) -> None:
+        """`plan` has loaded the workload in this process, and a server has none."""
+
+    def announce(self, item: Shape | ServerCall, counter: str) -> None:
+        text = item.text if isinstance(item, Shape) else item
+        progress(f"compiling {self.workload_name} {text} for {self.backend.target.arch}")
+
+    def run(self, item: Shape | ServerCall) -> list[tuple[Shape, Probe]]:
+        with running_on(
+            self.backend
+        ):  # A tuned function may read values that the workload gave it.
+            if isinstance(item, Shape):
+                return [(item, self._probe(bound)) for bound in self._first_calls(item)]
+            with SERVERS[self.kernel].failures_named():
+                kernel = ServerKernel(
+                    self.kernel, item.file, self.backend, space=self.options.space
+                )
+                shape = Shape({"M": item.tokens} | kernel.sizes)
+                return [(shape, self._probe(kernel.bound(item.tokens)))]
+
+    def _first_calls(self, shape: Shape) -> list[BoundCall]:
+        calls: dict[object, BoundCall] = {}
+
+        def note(bound: BoundCall) -> None:
+            calls.setdefault(bound.tunable.fn, bound)
+
+        with record_launches():  # Kernels that have no tuner must not run either.
+            self.workload.run(shape, self.backend, note)
+        return [*calls.values()]
+
+    def _probe(self, bound: BoundCall) -> Probe:
+        return probe(bound.tunable, bound.call, self.backend.target, self.limit, self.knobs)
 
 
-def probe_shape(
-    workload: Workload, shape: Shape, target: Target, limit: int, knobs: bool
-) -> list[Probe]:
-    """One probe for each tuned kernel, on its first call."""
-    calls: dict[object, BoundCall] = {}
+@dataclass
+class RecordJob(WorkloadJob[Shape, None]):
+    """Adds each shape's times to a landscape file. Rows that it holds are not timed again."""
 
-    def note(bound: BoundCall) -> None:
-        calls.setdefault(bound.tunable.fn, bound)
+    output: Path
+    samples: int
 
-    with without_memory():  # A tuned function may read the values that the workload gave it.
-        with LAUNCH_RECEIVER.set(lambda launch: None):
-            workload.run(shape, CompileOnly(target), note)
-        return [probe(each.tunable, each.call, target, limit, knobs) for each in calls.values()]
+    @cached_property
+    def writer(self) -> "LandscapeWriter":
+        return LandscapeWriter(self.output)
 
+    def gpus(self) -> Gpus:
+        """Use one GPU, since a landscape's times must be comparable."""
+        return Gpus(1, is_amd=False)
 
-BATCH = 128
+    def prepare(self) -> None:
+        _ = self.writer, self.backend
+
+    def run(self, item: Shape) -> None:
+        settings = [str(value).removeprefix("torch.") for value in self.workload.settings.values()]
+        # A landscape has no other place to say that its times are not a GPU's.
+        label = [] if self.backend.has_real_times else ["interpreted"]
+
+        def time_all(bound: BoundCall) -> Point:
+            problem = " ".join([*label, bound.tunable.name, *settings, item.text])
+            # The name is as it will read back from the file, so that a second run resumes.
+            return self._time_all(bound, text_cell(problem))
+
+        self.workload.run(item, self.backend, time_all)
+
+    def _time_all(self, bound: BoundCall, problem: str) -> Point:
+        """Record every config of a call. Return the fastest, with which the workload goes on."""
+        points = list_points(bound.domain)
+        recording = self.writer.landscape.setdefault(problem, Recording())
+        recording.cus, timings = self.backend.target.cu_count, recording.timings
+        for point, programs in zip(points, ProgramCounter(bound)(points), strict=True):
+            if programs is not None:
+                recording.programs[as_recorded(point)] = programs
+        untimed = [point for point in points if as_recorded(point) not in timings]
+        outcomes: dict[Point, Outcome] = {}
+        with checked_arms(bound, isolate=bound.options.isolate and bool(untimed)) as bench:
+            for first in range(0, len(untimed), CONFIGS_PER_SAVE):
+                outcomes |= bench.measure(untimed[first : first + CONFIGS_PER_SAVE], self.samples)
+                for (
+                    point,
+                    outcome,
+                ) in outcomes.items():  # A later vote may reject an earlier config.
+                    timed = outcome.same_as or point
+                    timings[as_recorded(point)] = (bench.failure(timed) or outcomes[timed]).samples
+                self.writer.save()
+                progress(f"{problem}: {len(outcomes)} of {len(untimed)}")
+        return min(points, key=lambda point: min(timings[as_recorded(point)], default=math.inf))
 
 
 class LandscapeWriter:
-    """Adds to a landscape file batch by batch. Rows that it already holds are not timed again."""
+    """Holds a landscape, and saves it to a file that other runs may be adding to as well."""
 
-    def __init__(self, path: Path, samples: int, on_batch: Callable[[str, int, int], None]) -> None:
+    def __init__(self, path: Path, *unused: object) -> None:
         if not path.parent.is_dir():
             raise InputError(f"there is no folder {path.parent}")
-        self._path = path
-        self._samples = samples
-        self._on_batch = on_batch
         self.landscape: Landscape = {}
+        self._path = path
         self._version: object = None
-        self._take_others_rows()
-
-    def add(self, workload: Workload, shape: Shape) -> None:
-        backend = current_backend()
-        settings = [str(value).removeprefix("torch.") for value in workload.settings.values()]
-        # A landscape has no other place to say that its times are not a GPU's.
-        label = ["interpreted"] if backend.target is INTERPRETER else []
-
-        def time_all(bound: BoundCall) -> Point:
-            problem = " ".join([*label, bound.tunable.name, *settings, shape.text])
-            return self._add(bound, text_cell(problem))  # As it reads back, so that a run resumes.
-
-        workload.run(shape, backend, time_all)
-
-    def _add(self, bound: BoundCall, problem: str) -> Point:
-        """Returns the call's fastest config, so that the workload can go on."""
-        domain = bound.domain
-        points = list_points(domain)
-        recording = self.landscape.setdefault(problem, Recording())
-        counts = zip(points, ProgramCounter(bound)(points), strict=True)
-        recording.programs |= {as_recorded(p): count for p, count in counts if count is not None}
-        recording.cus, timings = bound.backend.target.cu_count, recording.timings
-        todo = [point for point in points if as_recorded(point) not in timings]
-        outcomes: dict[Point, Outcome] = {}
-        with KernelBench(bound).open(bound.options.isolate and bool(todo)) as bench:
-            for done in range(0, len(todo), BATCH):
-                outcomes |= bench.measure(todo[done : done + BATCH], self._samples)
-                for point, outcome in outcomes.items():
-                    timed = outcome.same_as or point
-                    timings[as_recorded(point)] = (bench.failure(timed) or outcomes[timed]).samples
-                self.save()
-                self._on_batch(problem, len(outcomes), len(todo))
-        return min(points, key=lambda p: min(timings[as_recorded(p)], default=float("inf")))
+        self._merge_file()
 
     def save(self) -> None:
         with locked(self._path):
-            self._take_others_rows()
-            if _cells_in(self.landscape) > MAX_CELLS:
+            self._merge_file()
+            if self._most_cells() > MAX_CELLS:
                 raise InputError(f"{self._path} would pass {MAX_CELLS:,} cells; use another file")
             write_landscape(self._path, self.landscape)
             self._version = version_of(self._path)
 
-    def _take_others_rows(self) -> None:
-        """Another run may be adding to the same file. Where both have a row, ours is kept."""
+    def _merge_file(self) -> None:
+        """Take in the file's rows, if it has changed. Where both have a row, ours is kept."""
         if version_of(self._path) in (None, self._version):
             return
         for problem, theirs in read_landscape(self._path).items():
@@ -144,9 +174,14 @@ class LandscapeWriter:
             ours.programs |= theirs.programs | ours.programs
             ours.cus = ours.cus or theirs.cus
 
+    def _most_cells(self) -> int:
+        """Beside its axes and samples, a row has its problem, its programs and the GPU's CUs."""
+        rows = [row for recording in self.landscape.values() for row in recording.timings.items()]
+        axes = {axis for point, _ in rows for axis in point}
+        most_samples = max([1, *(len(samples) for _, samples in rows)])
+        return (len(rows) + 1) * (3 + len(axes) + most_samples)
 
-def _cells_in(landscape: Landscape) -> int:
-    """At most. Beside its axes and samples, a row has its problem and two columns on its grid."""
-    rows = [row for recording in landscape.values() for row in recording.timings.items()]
-    axes = {axis for point, _ in rows for axis in point}
-    return (len(rows) + 1) * (3 + len(axes) + max([1, *(len(samples) for _, samples in rows)]))
+
+def probe_shape(kernel: str, shape: Shape, target: Target, limit: int, knobs: bool) -> list[Probe]:
+    job = ProbeJob(kernel, TuneOptions(target=target), limit, knobs)
+    return [found for _, found in job.run(shape)]

@@ -1,6 +1,7 @@
-"""Two versions of some code in one process, each with its own modules.
+"""Loads two versions of a user's code into one process, for `diff`.
 
-A git revision's code, copied to a folder of our own. The repository is only read.
+A git revision is first copied to a temporary folder, and the repository is only read. Modules whose
+names both versions claim are then swapped in and out of `sys.modules`. All others are shared.
 """
 
 import io
@@ -9,34 +10,83 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from types import ModuleType
-from typing import Any
 
 from autotune.errors import InputError, errors_at
 from autotune.fingerprint import is_library
-from autotune.ops.workload import Workload, load_workload
+from autotune.jobs.job import TuneOptions
+from autotune.jobs.workload import Workload
 
-_CODE = (".py", ".yaml", ".yml", ".json", ".csv")
-_LINK = b"120000"
-
-
-def repository_of(file: Path) -> Path:
-    """The file need not be in the working tree any longer."""
-    folder = next(each for each in file.resolve().parents if each.is_dir())
-    return Path(_git(folder, "rev-parse", "--show-toplevel").decode().removesuffix("\n"))
+_CODE_SUFFIXES = (".py", ".yaml", ".yml", ".json", ".csv")
+_SYMLINK_MODE = b"120000"
 
 
-def copy_code(repository: Path, revision: str, folder: Path) -> None:
-    """With what it may import or load. `git archive` would leave out what is `export-ignore`."""
+@dataclass(frozen=True)
+class Version:
+    name: str
+    """The version as the user wrote it."""
+    kernel: str
+    """Its workload, which for a revision is in the temporary copy."""
+    folders: tuple[Path, ...] = ()
+    """Its imports look in these first."""
+    is_revision: bool = False
+
+    def modules_contested_by(self, other: "Version") -> set[str]:
+        """Return the top-level module names that may mean a different file in each version."""
+        ours, theirs = self._modules(), other._modules()
+        our_names = {name for name, _ in ours - theirs}
+        their_names = {name for name, _ in theirs - ours}
+        contested = our_names & their_names
+        # The working tree's copy of a revision's module may be installed from anywhere.
+        if self.is_revision:
+            contested |= our_names
+        return contested | their_names if other.is_revision else contested
+
+    def _modules(self) -> set[tuple[str, Path]]:
+        found: set[tuple[str, Path]] = set()
+        for folder in self.folders:
+            names = {file.stem for file in folder.glob("*.py")}
+            names |= {file.parent.name for file in folder.glob("*/*.py")}
+            found |= {(name, folder) for name in names if not is_library(name) and name[:2] != "__"}
+        return found
+
+
+def version_named(name: str, scratch: Path) -> Version:
+    """Parse a bundled kernel's name, `FILE.py:FUNCTION` or `REVISION:FILE.py:FUNCTION`."""
+    location, _, function = name.rpartition(":")
+    if name.endswith(".py") or not location:
+        return Version(name, name)
+    revision, _, file = location.rpartition(":")
+    if not revision or Path(location).is_file():
+        return Version(name, name, (Path(location).absolute().parent,))
+    with errors_at(name):
+        path = Path(file).resolve()
+        nearest = next(folder for folder in path.parents if folder.is_dir())  # It may be deleted.
+        repository = Path(_git(nearest, "rev-parse", "--show-toplevel").decode().removesuffix("\n"))
+        _copy_code(repository, revision, scratch)
+        if not (copy := scratch / path.relative_to(repository)).is_file():
+            raise InputError(f"{revision} has no file {path.relative_to(repository)}")
+    searched = [path.parent, *(Path(entry).resolve() for entry in sys.path), repository]
+    inside = [folder for folder in dict.fromkeys(searched) if folder.is_relative_to(repository)]
+    copies = (scratch / folder.relative_to(repository) for folder in inside)
+    return Version(name, f"{copy}:{function}", tuple(filter(Path.is_dir, copies)), is_revision=True)
+
+
+def _copy_code(repository: Path, revision: str, folder: Path) -> None:
+    """Copy what a revision may import or load. `git archive` would omit `export-ignore` files."""
     listing = _git(repository, "ls-tree", "-rz", "--end-of-options", revision)
     entries = []
     for line in filter(None, listing.split(b"\0")):
         about, _, name = line.partition(b"\t")
         (mode, kind, blob), path = about.split(), PurePosixPath(name.decode(errors="replace"))
-        if kind == b"blob" and (mode == _LINK or path.suffix in _CODE) and ".." not in path.parts:
-            entries.append((mode == _LINK, folder / path, blob))
+        is_link = mode == _SYMLINK_MODE
+        if (
+            kind == b"blob"
+            and (is_link or path.suffix in _CODE_SUFFIXES)
+            and ".." not in path.parts
+        ):
+            entries.append((is_link, folder / path, blob))
     entries.sort()  # Links come last, so that nothing is written through one.
     blobs = b"".join(blob + b"\n" for _, _, blob in entries)
     contents = io.BytesIO(_git(repository, "cat-file", "--batch", given=blobs))
@@ -62,91 +112,42 @@ def _git(folder: Path, *arguments: str, given: bytes = b"") -> bytes:
     return ran.stdout
 
 
-@dataclass(frozen=True)
-class Version:
-    name: str
-    """As the user gave it."""
-    kernel: str
-    """As `load_workload` takes it."""
-    folders: tuple[Path, ...] = ()
-    """Where its imports look first."""
-    is_revision: bool = False
-
-    def modules(self) -> set[tuple[str, Path]]:
-        """The top-level modules and packages in its folders."""
-        found = {(file.stem, folder) for folder in self.folders for file in folder.glob("*.py")}
-        found |= {(f.parent.name, folder) for folder in self.folders for f in folder.glob("*/*.py")}
-        return {
-            (name, folder) for name, folder in found if not is_library(name) and name[:2] != "__"
-        }
-
-
-def version_named(name: str, scratch: Path) -> Version:
-    """A bundled kernel, `FILE.py:FUNCTION`, or `REVISION:FILE.py:FUNCTION`, copied to `scratch`."""
-    location, _, function = name.rpartition(":")
-    if name.endswith(".py") or not location:
-        return Version(name, name)
-    revision, _, file = location.rpartition(":")
-    if not revision or Path(location).is_file():
-        return Version(name, name, (Path(location).absolute().parent,))
-    with errors_at(name):
-        copy_code(repository := repository_of(path := Path(file).resolve()), revision, scratch)
-        if not (copy := scratch / path.relative_to(repository)).is_file():
-            raise InputError(f"{revision} has no file {path.relative_to(repository)}")
-    searched = [path.parent, *(Path(each).resolve() for each in sys.path), repository]
-    inside = (scratch / p.relative_to(repository) for p in searched if p.is_relative_to(repository))
-    folders = tuple(folder for folder in dict.fromkeys(inside) if folder.is_dir())
-    return Version(name, f"{copy}:{function}", folders, is_revision=True)
-
-
-def contested_modules(one: Version, other: Version) -> set[str]:
-    """The names that may mean different files. All other modules are imported once, and shared."""
-    ours, theirs = one.modules(), other.modules()
-    names, other_names = {name for name, _ in ours - theirs}, {name for name, _ in theirs - ours}
-    # The working tree's copy of a revision's module may be installed from anywhere.
-    return (names if one.is_revision else names & other_names) | (
-        other_names if other.is_revision else set()
-    )
-
-
 class LoadedVersion:
-    def __init__(self, version: Version, contested: Collection[str], options: dict[str, Any]):
-        self.name = version.name
-        self._version, self._contested, self._options = version, contested, options
-        self._modules: dict[str, ModuleType] = {}
+    """A version's workload, with its own copies of the contested modules."""
 
-    @cached_property
-    def workload(self) -> Workload:
+    def __init__(self, version: Version, contested: Collection[str], options: TuneOptions) -> None:
+        self._version, self._contested = version, contested
+        self._modules: dict[str, ModuleType] = {}
         with self.in_use():
-            return load_workload(self._version.kernel, **self._options)
+            self.workload = Workload(version.kernel, options)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Its imports find its own files, and leave no bytecode beside them."""
-        path, writes_none = list(sys.path), sys.dont_write_bytecode
+        """Make imports find this version's files, and leave no bytecode beside them."""
+        version, path, writes_none = self._version, list(sys.path), sys.dont_write_bytecode
         with modules_hidden(self._contested):
-            sys.path[:0], sys.dont_write_bytecode = map(str, self._version.folders), True
+            sys.path[:0], sys.dont_write_bytecode = map(str, version.folders), True
             self.reinstate()
             try:
                 yield
             except InputError as error:
-                if not self._version.is_revision:
+                if not version.is_revision:
                     raise
-                copy, named = (
-                    each.rpartition(":")[0] for each in (self._version.kernel, self.name)
-                )
+                # The message should name the revision, and not its temporary copy.
+                copy, named = version.kernel.rpartition(":")[0], version.name.rpartition(":")[0]
                 raise InputError(str(error).replace(copy, named)) from None
             finally:
                 self._modules = _take_modules(self._contested)
                 sys.path[:], sys.dont_write_bytecode = path, writes_none
 
     def reinstate(self) -> None:
-        """Within `modules_hidden`. It is quick enough to come before each timed launch."""
+        """Put this version's modules back, within `modules_hidden`. It precedes each sample."""
         sys.modules.update(self._modules)
 
 
 @contextmanager
 def modules_hidden(names: Collection[str]) -> Iterator[None]:
+    """Take some packages out of `sys.modules`, and afterwards restore the caller's own."""
     hidden = _take_modules(names)
     try:
         yield

@@ -1,27 +1,55 @@
-"""Workloads, and the job that tunes their kernels."""
+"""Workloads, and the base of the jobs that run them.
 
+A workload is a function that makes inputs for a shape and calls tuned kernels on them. A job runs
+it with those calls intercepted, and decides what happens at each: `tune` searches, `probe` only
+takes note of the call, and `record` times every config.
+"""
+
+import importlib.util
+import inspect
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from autotune.checking.trial_memory import seeded
 from autotune.device.backend import Backend, CompileOnly
 from autotune.device.gpu import current_backend
-from autotune.errors import InputError
+from autotune.errors import AutotuneError, InputError, one_line, unknown, warn
 from autotune.inputs.shape import Shape
 from autotune.jobs.job import Gpus, Item, Job, TuneOptions, Value
-from autotune.ops.workload import Workload, load_workload
-from autotune.runtime.lookup import Choice
-from autotune.runtime.resolve import Tuner
+from autotune.ops.operation import Operation, operations
+from autotune.runtime.lookup import Choice, Memory, Policy, start_that_fits
+from autotune.runtime.patch import is_patched, patch_this_process
+from autotune.runtime.resolve import resolve
 from autotune.search.descent import Round
-from autotune.space.values import Data, show
+from autotune.space.values import Data, Point, show
+from autotune.store.records import now
 from autotune.terminal import duration, progress
-from autotune.tuning.call import BoundCall
-from autotune.tuning.search import SearchOptions
+from autotune.tuning.call import BoundCall, bind
+from autotune.tuning.dry_run import calls_intercepted
+from autotune.tuning.probe import without_memory
+from autotune.tuning.tunable import Call, Candidate, Tunable
 
+Chooser = Callable[[BoundCall], Point | None]
+"""Returns the config to launch for a tuned call, or None to skip the call."""
+
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+    "fp16": torch.float16,
+    "float16": torch.float16,
+    "fp32": torch.float32,
+    "float32": torch.float32,
+}
 _CODE_PATTERNS = ("*.py", "*.yaml", "*.yml", "*starts.csv")
 
 
@@ -32,6 +60,7 @@ class WorkloadJob(Job[Item, Value]):
     kernel: str
     """A bundled kernel, a server, or `FILE.py:FUNCTION`."""
     options: TuneOptions
+    began: str = field(default_factory=now, kw_only=True)
 
     def __post_init__(self) -> None:
         # The file's folder becomes the job's, which is what a worker elsewhere gets a copy of.
@@ -45,17 +74,8 @@ class WorkloadJob(Job[Item, Value]):
         return str(self.folder / self.kernel) if ":" in self.kernel else self.kernel
 
     @cached_property
-    def workload(self) -> Workload:
-        o = self.options
-        return load_workload(
-            self.workload_name,
-            o.dtype,
-            o.layout,
-            space=o.space,
-            budget=o.budget,
-            baseline=o.baseline,
-            isolate=o.isolate,
-        )
+    def workload(self) -> "Workload":
+        return Workload(self.workload_name, self.options)
 
     @cached_property
     def backend(self) -> Backend:
@@ -63,8 +83,8 @@ class WorkloadJob(Job[Item, Value]):
         return current_backend() if target is None else CompileOnly(target)
 
     @cached_property
-    def tuner(self) -> Tuner:
-        return Tuner()
+    def _memory(self) -> Memory:
+        return Memory()
 
     def prepare(self) -> None:
         _ = self.workload, self.backend
@@ -94,8 +114,8 @@ class WorkloadJob(Job[Item, Value]):
 
     def winner_for(self, bound: BoundCall) -> Choice:
         """Return a call's stored winner, or tune the call now. A fallback is an error."""
-        how = SearchOptions(self.options.retune, self.options.recompile, show_round)
-        choice = self.tuner.choose(bound, how)
+        policy = Policy("tune", self.options.retune, self.options.recompile, show_round)
+        choice = resolve(bound, self.store, policy, self._memory)
         if choice.result is None:
             key = show(choice.problem.key)
             raise InputError(f"{key} is not stored, and AUTOTUNE_FROZEN forbids tuning it")
@@ -111,3 +131,158 @@ class WorkloadJob(Job[Item, Value]):
 def show_round(step: Round) -> None:
     outcome = f"adopted {show(step.best)}" if step.adopted else "kept" if step.best else "none runs"
     progress(f"  {step.name:<10} {step.tried:>3} tried  {duration(step.us) or '':>10}  {outcome}")
+
+
+class Workload:
+    """A bundled operation's `from_sizes`, or a user's `FILE.py:FUNCTION`."""
+
+    def __init__(self, name: str, options: TuneOptions) -> None:
+        dtype = None if options.dtype is None else _dtype_named(options.dtype)
+        baseline = options.baseline
+        self.name = name
+        self.settings = _without_none(dtype=dtype, layout=options.layout)
+        """The function's arguments for the shapes that do not give their own."""
+        self._overrides = _without_none(
+            space=options.space,
+            configs=None if options.space is None else (),
+            budget=options.budget,
+            isolate=options.isolate,
+            baseline=_find_function(baseline) if isinstance(baseline, str) else baseline,
+        )
+        """These replace the decorator's arguments in each kernel that the function calls."""
+        self.function = _find_function(name)
+
+    def arguments(self, shape: Shape, device: str = "cuda") -> dict[str, Any]:
+        """Return the function's arguments for a shape, whose sizes may be in any letter case."""
+        signature = inspect.signature(self.function)
+        parameters = signature.parameters
+        takes_any = any(spec.kind is spec.VAR_KEYWORD for spec in parameters.values())
+        by_lowercase = {name.lower(): name for name in parameters}
+        values: dict[str, Any] = shape.sizes | self.settings
+        for name, value in shape.settings.items():
+            if takes_any or name in by_lowercase:
+                values[name] = _dtype_named(str(value)) if name == "dtype" else value
+            else:
+                warn(f"{self.name} takes no {name}, so the shapes' {name} is ignored")
+        arguments: dict[str, Any] = {"device": device} if "device" in parameters else {}
+        for given in values:
+            name = given if given in parameters else by_lowercase.get(given.lower(), given)
+            if name not in parameters and not takes_any:
+                raise InputError(f"{self.name}: {unknown('argument', given, parameters)}")
+            arguments[name] = values[given]
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            raise InputError(f"{self.name} cannot take shape {shape}: {error}") from None
+        return arguments
+
+    def run(self, shape: Shape, backend: Backend, choose: Chooser) -> Callable[[], object] | None:
+        """Make a shape's inputs and call the kernels. Return the library's call, if any."""
+        arguments = self.arguments(shape, backend.device)
+
+        def make_and_call() -> object:
+            with seeded(backend.generators()):  # Two versions of a workload get the same inputs.
+                returned = self.function(**arguments)
+                if isinstance(returned, Operation):
+                    arms = returned.arms()
+                    arms["triton"]()
+                    return arms.get("library")
+            return returned
+
+        library = self.call(make_and_call, backend, choose)
+        return library if callable(library) else None
+
+    def call(self, host_code: Callable[[], object], backend: Backend, choose: Chooser) -> object:
+        """Run some host code, and let `choose` pick the config for each of its tuned calls.
+
+        Beside our own kernels, one under `triton.autotune` probably only makes inputs, so it gets
+        its start config unless the user has patched Triton. If the code calls only such kernels,
+        it is run a second time, and they are tuned.
+        """
+        tunes_tritons, calls = is_patched(), Counter[str]()
+
+        def intercept(tunable: Tunable, call: Call) -> Candidate | None:
+            if tunable.is_adopted and not tunes_tritons:
+                calls["untuned"] += 1
+                bound = bind(tunable, call, backend)
+                return bound.candidate(start_that_fits(bound))
+            calls["tuned"] += 1
+            patch.close()  # Triton's tuner is left alone within our kernels' references and trials.
+            if self._overrides:
+                tunable = tunable.with_options(**self._overrides)
+            point = choose(bound := bind(tunable, call, backend))
+            return None if point is None else bound.candidate(point)
+
+        with patch_this_process() as patch:
+            with (
+                running_on(backend),
+                _users_code(self.name),
+                # On a GPU, a backward pass would run in another thread, which has no interceptor.
+                torch.autograd.set_multithreading_enabled(False),
+                calls_intercepted(intercept),
+            ):
+                returned = host_code()
+            if calls["untuned"] and not calls["tuned"]:
+                return self.call(host_code, backend, choose)  # `is_patched` is true in here.
+        if not calls:
+            raise InputError(f"{self.name} called nothing that is decorated with @autotune")
+        return returned
+
+
+@contextmanager
+def running_on(backend: Backend) -> Iterator[None]:
+    """Select a backend. If it only compiles, tensors meant for a GPU are made with no memory."""
+    with backend.selected(), nullcontext() if backend.runs else without_memory():
+        yield
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    if (plain := name.lower().removeprefix("torch.")) not in DTYPES:
+        raise InputError(unknown("dtype", name, DTYPES))
+    return DTYPES[plain]
+
+
+def _without_none(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _find_function(name: str) -> Callable[..., Any]:
+    file, _, function = name.rpartition(":")
+    if name.endswith(".py"):
+        raise InputError(f"name the function to call, as in {name}:FUNCTION")
+    if not file:
+        if name not in operations():
+            raise InputError(unknown("kernel", name, [*operations(), "FILE.py:FUNCTION"]))
+        return operations()[name].from_sizes
+    functions = dict(inspect.getmembers(_import_file(Path(file)), inspect.isfunction))
+    if function not in functions:
+        raise InputError(f"{file}: {unknown('function', function, functions)}")
+    return functions[function]
+
+
+def _import_file(path: Path) -> object:
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_workload"
+    spec = importlib.util.spec_from_file_location(name, path.absolute())
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"{path} is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.absolute().parent))  # As if it were run as a script.
+    with _users_code(str(path)):
+        spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def _users_code(name: str) -> Iterator[None]:
+    """Keep the user's prints out of the results, and turn the user's exceptions into one line."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except AutotuneError:
+        raise
+    except Exception as error:
+        file = Path(name.rpartition(":")[0] or name).absolute()
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if Path(frame.filename) == file]
+        where = f"{name}, line {lines[-1]}" if lines else name
+        raise InputError(f"{where}: {one_line(error)}") from error

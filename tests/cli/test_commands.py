@@ -184,7 +184,7 @@ def test_a_users_kernel_is_tuned_then_stored_then_retuned(cli, monkeypatch):
 def test_helpers_start_early_only_for_what_is_surely_new(cli, monkeypatch, arguments, starts):
     started = []
     monkeypatch.setattr("autotune.jobs.job.start_helpers", started.append)
-    monkeypatch.setattr("autotune.cli.tune.run_campaign", lambda *arguments: [])
+    monkeypatch.setattr("autotune.jobs.run._run_anywhere", lambda *arguments: (done for done in ()))
     Store().save(a_record(a_problem(B=1, M=16, N=64, K=32)))
     cli(*arguments.split())
     assert bool(started) == starts

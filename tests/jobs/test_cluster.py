@@ -1,10 +1,12 @@
-"""Campaigns on a real Ray cluster, on loopback. Its GPUs exist only in its books."""
+"""Jobs on a real Ray cluster, on loopback. Its GPUs exist only in its books."""
 
 import json
 import os
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 from autotune.amd.race import Race
 from autotune.store.store import Store
@@ -18,7 +20,7 @@ ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.launches, pytest.mark.skipif(not INTERPRETED, reason="its GPUs are none")]
 
 WORKLOAD = """
-    import os, signal
+    import os, signal, time
     from pathlib import Path
     import torch
     from beside import tuned_on_recorded_times
@@ -28,6 +30,12 @@ WORKLOAD = """
         assert not os.environ["AUTOTUNE_CACHE_DIR"].startswith({folder!r})
         marker = Path({folder!r}, "killed")
         Path({folder!r}, f"{{os.getpid()}}.store").write_text(os.environ["AUTOTUNE_CACHE_DIR"])
+        switches = [name for name in os.environ if name.startswith("AMDGCN")]
+        devices = [os.environ[f"{{api}}_VISIBLE_DEVICES"] for api in ("HIP", "CUDA")]
+        Path({folder!r}, " ".join(devices + switches) + ".seen").touch()
+        end = time.monotonic() + 60  # Wait for the other worker, or this one may take every shape.
+        while len([*Path({folder!r}).glob("*.seen")]) < 2 and time.monotonic() < end:
+            time.sleep(0.05)
 
         def on_sample(count):
             if N == 8192 and count == 20 and not marker.exists():
@@ -40,7 +48,7 @@ BESIDE = """
     import itertools, statistics
     import triton
     from autotune import Budget, autotune
-    from autotune.search.landscape import read_landscape
+    from autotune.search.replay import read_landscape
     from autotune.spaces import FOLDER
 
     LANDSCAPE = read_landscape(FOLDER / "gemm_H100.csv.gz")
@@ -87,44 +95,29 @@ def on_cluster(address, *arguments):
     return json.loads(done.stdout), done.stderr
 
 
-def test_results_come_home_though_a_worker_is_killed_and_are_not_tuned_again(address, tmp_path):
-    write(tmp_path / "beside.py", BESIDE)
-    workload = write(tmp_path / "mine.py", WORKLOAD.format(folder=str(tmp_path)))
-    shapes = ["16x8192x4096", "16x16384x4096", "2048x2048x2048"]
-    tuned, log = on_cluster(address, "tune", f"{workload}:run", *shapes[:2])
-    assert "was lost, so M=16 N=8192 K=4096 is redone" in log
-    for each, record in zip(tuned, sorted(stored(), key=lambda r: r.problem.key["N"]), strict=True):
-        assert record.results[0].config == each["config"]
-        assert each["us"] <= 1.02 * min(m.config["us"] for m in record.measurements)
-    resumed, _ = on_cluster(address, "tune", f"{workload}:run", *shapes)
-    assert [each["raced"] for each in resumed] == [False, False, True] and len(stored()) == 3
-    homes = [Path(note.read_text()).parent for note in tmp_path.glob("*.store")]
-    wait_until(lambda: homes and not any(map(Path.exists, homes)))
-
-
-def test_each_worker_has_its_own_gpu_and_the_callers_switches(address, tmp_path, monkeypatch):
+def test_a_tuning_run_on_two_workers(address, tmp_path, monkeypatch):
+    """One run checks several things, since each worker takes seconds to load torch."""
     monkeypatch.delenv("AMDGCN_USE_BUFFER_ATOMICS")
     monkeypatch.setenv("AMDGCN_USE_BUFFER_OPS", "0")
-    workload = f"""
-        import os, pathlib, time, torch
-        from beside import tuned_on_recorded_times
+    beside = runpy.run_path(str(write(tmp_path / "beside.py", BESIDE)), run_name="beside")
+    beside["tuned_on_recorded_times"]("M=2048 N=2048 K=2048", int)(torch.ones(1), 2048, 2048, 2048)
+    workload = write(tmp_path / "mine.py", WORKLOAD.format(folder=str(tmp_path)))
+    shapes = ["2048x2048x2048", "16x8192x4096", "16x16384x4096"]
+    tuned, log = on_cluster(address, "tune", f"{workload}:run", *shapes)
 
-        def run(M, N, K):
-            switches = [name for name in os.environ if name.startswith("AMDGCN")]
-            devices = [os.environ[f"{{each}}_VISIBLE_DEVICES"] for each in ("HIP", "CUDA")]
-            (folder := pathlib.Path({str(tmp_path)!r})).joinpath(f"{{N}}.seen").write_text(
-                " ".join(devices + switches)
-            )
-            end = time.monotonic() + 60  # So that one worker does not take both shapes.
-            while len([*folder.glob("*.seen")]) < 2 and time.monotonic() < end:
-                time.sleep(0.05)
-            tuned_on_recorded_times(f"M={{M}} N={{N}} K={{K}}", int)(torch.ones(1), M, N, K)
-    """
-    write(tmp_path / "beside.py", BESIDE)
-    mine = write(tmp_path / "mine.py", workload)
-    on_cluster(address, "tune", f"{mine}:run", "16x8192x4096", "16x16384x4096")
-    seen = sorted(path.read_text() for path in tmp_path.glob("*.seen"))
+    # The caller's result went out, and the others came home though a worker was killed.
+    assert [row["raced"] for row in tuned] == [False, True, True]
+    assert "was lost, so M=16 N=8192 K=4096 is redone" in log
+    records = sorted(stored(), key=lambda record: record.problem.key["N"])
+    for row, record in zip(tuned, records, strict=True):
+        assert record.results[0].config == row["config"]
+        assert row["us"] <= 1.02 * min(timed.config["us"] for timed in record.measurements)
+
+    # Each worker had its own GPU and the caller's switches, and its folder is gone.
+    seen = sorted(path.stem for path in tmp_path.glob("*.seen"))
     assert seen == ["0 0 AMDGCN_USE_BUFFER_OPS", "1 1 AMDGCN_USE_BUFFER_OPS"]
+    homes = [Path(note.read_text()).parent for note in tmp_path.glob("*.store")]
+    wait_until(lambda: homes and not any(map(Path.exists, homes)))
 
 
 def test_races_and_tensilelites_files_come_home(address, tmp_path, monkeypatch, bench):

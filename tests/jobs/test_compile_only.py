@@ -1,18 +1,25 @@
 """`--target`, on real machine code."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
 import autotune
+from autotune.device.backend import CompileOnly
+from autotune.inputs.shape import Shape
+from autotune.jobs.calls import first_call
+from autotune.jobs.job import TuneOptions
+from autotune.jobs.workload import Workload, running_on
 from autotune.store.store import read_table
 from autotune.targets import target_named
+from autotune.tuning.problem import problem_of
 from tests.support import CHECKOUT, write_table
 
 pytestmark = pytest.mark.compiles
 
-GEMM = f"{CHECKOUT}/scripts/plain_gemm.py:run"
+GEMM = f"{CHECKOUT}/scripts/bench/plain_gemm.py:run"
 SMALL = {"ROWS": 32, "COLUMNS": 32, "DEPTH": 64, "num_warps": 4, "num_stages": 2}
 
 
@@ -65,6 +72,15 @@ def test_a_released_table_is_compiled_for_its_own_gpu(command, monkeypatch):
     )
     monkeypatch.setattr("triton.__version__", record.problem.triton)
     recheck = "recheck", "gemm", "--table=table.json", "--target=sm_90"
+    write_table(Path("table.json"), [record])
+    (row,) = command.json(*recheck, status=1)
+    assert row["status"] == "missed" and "the kernel has been edited" in row["reasons"][0]
+    h100 = dataclasses.replace(target_named("sm_90"), name=record.problem.device)
+    shape = Shape({name: record.results[0].sizes[name] for name in "MNK"})
+    with running_on(backend := CompileOnly(h100)):
+        bound = first_call(Workload("gemm", TuneOptions()), shape, backend)
+        record.problem = problem_of(bound)
+    record.results = [replace(record.results[0], space=bound.domain.outline())]
     write_table(Path("table.json"), [record])
     (row,) = command.json(*recheck)
     assert (row["status"], row["source"]) == ("ok", "compile-only") and "H100" in row["device"]

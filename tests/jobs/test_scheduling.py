@@ -1,48 +1,24 @@
-"""Scheduling, and campaigns over the stand-in GPUs of one machine."""
+"""Scheduling, and jobs over the stand-in GPUs of one machine."""
 
 import os
 import signal
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from autotune import AutotuneWarning
-from autotune.errors import DeviceLost, InputError, TuningError, warn
-from autotune.jobs.job import Gpus, Reply, Task
-from autotune.jobs.run import ATTEMPTS, device_variables, run_campaign, schedule
-from autotune.jobs.tune import TritonTask
+from autotune.errors import DeviceLost, InputError, TuningError
+from autotune.jobs.job import Gpus, Reply
+from autotune.jobs.run import ATTEMPTS, device_variables, run_job, schedule
+from autotune.jobs.workload import WorkloadJob
 from tests.amd.tensile_records import a_name
+from tests.jobs.squares import HANGS, KILLS, UNLUCKY, Squares
 from tests.stand_ins import StandIn, show_amd_gpus
 from tests.support import start_python, stored
 
 lenient = pytest.mark.filterwarnings("default::autotune.errors.AutotuneWarning")
-
-
-@dataclass
-class Squares(Task):
-    def gpus(self):
-        return Gpus(2, is_amd=False)
-
-    def prepare(self):
-        pass
-
-    def run(self, item):
-        if item == 13:
-            raise InputError("that is unlucky")
-        if item == 7 and not (self.folder / "died").exists():
-            (self.folder / "died").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        if item == 8 and not (self.folder / "hung").exists():
-            (self.folder / "hung").touch()
-            os.kill(os.getpid(), signal.SIGSTOP)
-        warn("every item says this")
-        return item**2, os.environ["CUDA_VISIBLE_DEVICES"], os.environ["LOCAL_WORLD_SIZE"]
-
-    def cost(self, item):
-        return item
 
 
 class Scripted:
@@ -53,7 +29,7 @@ class Scripted:
 
 
 def test_the_most_costly_items_go_first():
-    reports = schedule(Squares(Path()), [2, 9, 4], [Scripted()])
+    reports = schedule(Squares(), [2, 9, 4], [Scripted()])
     assert [report.reply.value for report in reports] == [9, 4, 2]
 
 
@@ -67,7 +43,7 @@ def test_an_item_that_kills_every_worker_is_given_up_alone():
         return Reply(item)
 
     with pytest.warns(AutotuneWarning, match="9 is redone: it crashed"):
-        reports = list(schedule(Squares(Path()), [2, 9], [Scripted(run)]))
+        reports = list(schedule(Squares(), [2, 9], [Scripted(run)]))
     assert sorted(seen) == [2] + [9] * ATTEMPTS
     assert {report.position: str(report.reply.error) for report in reports} == {
         1: "it crashed",
@@ -80,9 +56,9 @@ def test_a_gpu_that_does_not_start_is_left_out_unless_it_is_the_last():
     broken = Scripted(start=lambda: failed.set() or Reply(error=InputError("it is full")))
     sound = Scripted(lambda item: (failed.wait() and time.sleep(0.1)) or Reply(item))
     with pytest.warns(AutotuneWarning, match="left out: it is full"):
-        assert len(list(schedule(Squares(Path()), [1, 2, 3], [broken, sound]))) == 3
+        assert len(list(schedule(Squares(), [1, 2, 3], [broken, sound]))) == 3
     with pytest.raises(InputError, match="it is full"):
-        list(schedule(Squares(Path()), [1, 2], [broken]))
+        list(schedule(Squares(), [1, 2], [broken]))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +85,7 @@ def test_a_killed_worker_and_a_failed_item_cost_nothing_else(tmp_path, monkeypat
     shown = []
     failure = pytest.raises(TuningError, match="1 of 5 shapes failed; the first, 13: that is")
     with pytest.warns(AutotuneWarning) as warned, failure:
-        run_campaign(Squares(tmp_path), [1, 7, 13, 3, 2], None, shown.extend)
+        run_job(Squares(folder=tmp_path), [1, KILLS, UNLUCKY, 3, 2], shown.extend)
     assert [square for square, _, _ in shown] == [1, 49, 9, 4]
     assert {device for _, device, _ in shown} <= {"4", "6"} and shown[0][2] == "2"
     texts = sorted(str(each.message) for each in warned)
@@ -118,30 +94,30 @@ def test_a_killed_worker_and_a_failed_item_cost_nothing_else(tmp_path, monkeypat
 
 
 def test_a_hung_worker_is_replaced_and_its_item_redone(tmp_path, monkeypatch):
-    monkeypatch.setenv("AUTOTUNE_SHAPE_SECONDS", "10")
+    monkeypatch.setenv("AUTOTUNE_SHAPE_SECONDS", "3")
     shown = []
     with pytest.warns(AutotuneWarning) as warned:
-        run_campaign(Squares(tmp_path), [8, 2], None, shown.extend)
+        run_job(Squares(folder=tmp_path), [HANGS, 2], shown.extend)
     assert [square for square, _, _ in shown] == [64, 4]
-    assert any("8 is redone: it took more than 10 s" in str(each.message) for each in warned)
+    assert any("8 is redone: it took more than 3 s" in str(each.message) for each in warned)
 
 
 @pytest.mark.launches
-def test_tune_and_compare_spread_over_gpus(cli, monkeypatch):
-    monkeypatch.setattr(TritonTask, "gpus", lambda task: Gpus(2, is_amd=False))
+def test_kernels_are_tuned_on_several_gpus_into_one_store(cli, monkeypatch):
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{first},{first}")
-    monkeypatch.setattr("autotune.jobs.run._run_here", None)
     shapes, quick = ["4x16x16", "4x32x16", "4x16x48"], ["--budget", 2, "--no-isolate"]
+    with monkeypatch.context() as two_gpus:
+        two_gpus.setattr(WorkloadJob, "gpus", lambda job: Gpus(2, is_amd=False))
+        two_gpus.setattr("autotune.jobs.run._run_here", None)
+        compared = cli.json("compare", *shapes, *quick)
+    assert [row["N"] for row in compared] == [16, 32, 16] and len(stored()) == 3
     tuned = cli.json("tune", "gemm", *shapes, *quick)
-    assert [each["shape"]["N"] for each in tuned] == [16, 32, 16] and len(stored()) == 3
-    compared = cli.json("compare", *shapes, *quick)
+    assert not any(row["raced"] for row in tuned)
     assert [each["configs"] for each in compared] == [[each["config"]] for each in tuned]
 
 
-def test_each_race_stays_on_one_gpu_and_a_stopped_campaign_resumes(
-    cli, bench, tmp_path, monkeypatch
-):
+def test_each_race_stays_on_one_gpu_and_a_stopped_job_resumes(cli, bench, tmp_path, monkeypatch):
     show_amd_gpus(tmp_path, monkeypatch, 4)
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "3,1")
     shapes = [f"{M}x64x64" for M in (16, 32, 48)]
