@@ -10,7 +10,7 @@ import typer
 from msgspec import structs
 
 from autotune.cli import arguments
-from autotune.cli.view import Marked, Row, View, display, print_view, provenance
+from autotune.cli.view import Marked, Row, View, display, provenance
 from autotune.device.fork_server import start_helpers
 from autotune.errors import InputError, warn
 from autotune.files import require_folder
@@ -113,17 +113,14 @@ def _tuned_views(results: Sequence[FileResult]) -> Iterator[View]:
         yield View(notes=["For the server to read them:", *steps, check])
 
 
-def incumbent(result: FileResult) -> str:
-    return "the file that it reads today" if result.against == "file" else "its default"
-
-
 def file_view(result: FileResult) -> View:
+    incumbent = "the file that it reads today" if result.against == "file" else "its default"
     return View(
-        title=f"{result.kernel} against {incumbent(result)}",
+        title=f"{result.kernel} against {incumbent}",
         where=provenance(result),
         intro=[Marked(result.path, "code")],
         rows=[_entry_row(found) for found in result.entries],
-        summary=summary(result),
+        summary=_summary(result),
     )
 
 
@@ -143,11 +140,7 @@ def _entry_row(found: EntryResult) -> Row:
     }
 
 
-def _row(found: EntryResult) -> list[object]:
-    return [*_entry_row(found).values()]
-
-
-def summary(result: FileResult) -> str:
+def _summary(result: FileResult) -> str:
     verdicts = Counter(found.verdict for found in result.entries)
     counts = ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
     cold, warm = result.geomean("cold"), result.geomean("warm")
@@ -162,7 +155,3 @@ def reads_view(reads: Sequence[Read]) -> View:
         return {"file": read.file, "status": read.status, "opened as": copy}
 
     return View(rows=[row(read) for read in reads])
-
-
-def print_reads(reads: Sequence[Read]) -> None:
-    print_view(reads_view(reads))

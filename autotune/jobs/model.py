@@ -5,6 +5,7 @@ batch size of one file at a time, and the caller's process writes each entry as 
 """
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -39,11 +40,9 @@ def tune_model(
     ray: str | None,
 ) -> None:
     """Tune every wanted file. Whatever ends the run, the entries so far are written and shown."""
-    survey_job = SurveyJob(wanted.server, TuneOptions(), batches)
+    survey_job = SurveyJob(wanted.server, TuneOptions(), folder.absolute(), batches)
     [surveys] = run_job(survey_job, [wanted], ray=ray)
-    outputs = [
-        OutputFile(survey, folder.absolute(), batches, survey_job.store) for survey in surveys
-    ]
+    outputs = [OutputFile(survey, batches, survey_job.store) for survey in surveys]
     if not outputs:
         show([])
         return
@@ -56,6 +55,7 @@ def tune_model(
 class SurveyJob(WorkloadJob[Wanted, list[FileSurvey]]):
     """This is a job so that it runs beside the GPUs: a cluster's head may have no server."""
 
+    output: Path
     batches: Sequence[int]
 
     def prepare(self) -> None:
@@ -75,27 +75,25 @@ class SurveyJob(WorkloadJob[Wanted, list[FileSurvey]]):
         if reason := server.other_backend(file.op, self.backend.target):
             warn(f"{reason}; a tuned file then does nothing")
         keys, fixed = server.rule.keys_for(self.batches, table), adapter.fixed_knobs()
-        return FileSurvey(
-            file=file,
-            rule=server.rule,
-            path=adapter.path(),
-            destination=adapter.destination(),
-            companions=adapter.companions(),
-            names_triton=adapter.names_triton,
-            keys=keys,
-            today=server.rule.tabulate(lambda tokens: kernel.entry_today(tokens) | fixed, keys),
-            blank=FileResult(
-                path="",
-                folder="",
-                kernel=kernel.name,
-                sizes=kernel.sizes,
-                software=f"{self.kernel} {server.version}",
-                triton=triton.__version__,
-                device=device,
-                against="file" if table else "default",
-                install="",
-            ),
+        today = server.rule.tabulate(lambda tokens: kernel.entry_today(tokens) | fixed, keys)
+        path, destination = str(self.output / adapter.path()), adapter.destination()
+        if isinstance(destination, Path):
+            install = shlex.join(["cp", path, str(destination)])
+        else:
+            install = f"export {destination}={shlex.quote(str(self.output))}"
+        blank = FileResult(
+            path=path,
+            folder=str(self.output),
+            kernel=kernel.name,
+            sizes=kernel.sizes,
+            software=f"{self.kernel} {server.version}",
+            triton=triton.__version__,
+            device=device,
+            against="file" if table else "default",
+            install=install,
         )
+        companions = adapter.companions()
+        return FileSurvey(file, server.rule, keys, today, companions, adapter.names_triton, blank)
 
 
 @dataclass(frozen=True)

@@ -10,5 +10,5 @@ To add a server:
    which names the files that a model needs, and an `Adapter`, which runs a file's kernel.
    Import torch and Triton only inside functions, because `model --list` loads neither.
 2. Add that `Server` to `SERVERS` in `listing.py`.
-A server that copied vLLM's kernels and file names can start from `vllm_family.py`, as SGLang does.
+A server that copied vLLM's kernels and file names can subclass `vllm.py`'s, as SGLang does.
 """

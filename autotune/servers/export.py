@@ -14,7 +14,7 @@ from pathlib import Path
 from autotune.amd.aiter import HOW_TO_NAME, triton_configs
 from autotune.errors import InputError, unknown, warn
 from autotune.servers.aiter import snake_case
-from autotune.servers.vllm_family import files_named_in
+from autotune.servers.vllm import files_named_in
 from autotune.space.size_table import (
     ENTRY_NAME,
     VERSION_KEY,

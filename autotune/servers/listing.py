@@ -16,8 +16,7 @@ from autotune.inputs.models import Model, Quantisation
 from autotune.servers.aiter import Aiter
 from autotune.servers.server import ANY_DEVICE, Deployment, Server, TunedFile
 from autotune.servers.sglang import Sglang
-from autotune.servers.vllm import Vllm
-from autotune.servers.vllm_family import FILE_NAME, files_named_in, server_that_logged
+from autotune.servers.vllm import FILE_NAME, Vllm, files_named_in, server_that_logged
 
 SERVERS: dict[str, Server] = {server.package: server for server in (Vllm(), Sglang(), Aiter())}
 

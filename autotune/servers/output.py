@@ -7,7 +7,6 @@ resumes. Later, `reads_watched` tells `autotune verify` whether a server opened 
 
 import filecmp
 import os
-import shlex
 import statistics
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -114,31 +113,20 @@ class FileSurvey:
 
     file: TunedFile
     rule: SizeRule
-    path: str
-    destination: str | Path
-    companions: dict[str, SizeTable]
-    names_triton: bool
     keys: list[int]
     """The keys of the server's file or else the usual ones, and the sizes that were asked for."""
     today: SizeTable
     """What the server runs now at every batch size, be that from its file or its default."""
+    companions: dict[str, SizeTable]
+    names_triton: bool
     blank: FileResult
-    """The file's result, without its paths and entries."""
+    """The file's result before it has any entries."""
 
 
 class OutputFile:
-    def __init__(
-        self, survey: FileSurvey, folder: Path, batches: Sequence[int], store: Store
-    ) -> None:
-        self.survey, self._folder, self._store = survey, folder, store
-        self.path, rule = folder / survey.path, survey.rule
-        if isinstance(survey.destination, Path):
-            install = shlex.join(["cp", str(self.path), str(survey.destination)])
-        else:
-            install = f"export {survey.destination}={shlex.quote(str(folder))}"
-        self.result = structs.replace(
-            survey.blank, path=str(self.path), folder=str(folder), install=install
-        )
+    def __init__(self, survey: FileSurvey, batches: Sequence[int], store: Store) -> None:
+        self.survey, self.result, self._store = survey, survey.blank, store
+        self.path, rule = Path(survey.blank.path), survey.rule
         self.held = self._parse(read_json_table(self.path))
         """The file's entries before this run. They stay unless they are beaten."""
         self.keys = rule.keys_for(batches, self._keys_of(self.held) or survey.keys)
@@ -166,8 +154,8 @@ class OutputFile:
             self._store.save(structs.replace(ours, entries=merged))
 
     def _write(self, found: EntryResult, reach: Reach) -> None:
-        survey, rule = self.survey, self.survey.rule
-        companions = {self._folder / path: table for path, table in survey.companions.items()}
+        survey, rule, folder = self.survey, self.survey.rule, Path(self.result.folder)
+        companions = {folder / path: table for path, table in survey.companions.items()}
         missing = [path for path in companions if not path.exists()]
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with editing_tables(*missing, self.path) as contents:
@@ -248,15 +236,13 @@ class Read(Struct, frozen=True):
 
 
 @contextmanager
-def reads_watched(
-    environment: dict[str, str], store: Store | None = None
-) -> Iterator[Callable[[], list[Read]]]:
+def reads_watched(environment: dict[str, str], store: Store) -> Iterator[Callable[[], list[Read]]]:
     """Edit an environment so that Python processes log the files that they open.
 
     This yields a function to call after the workload. It reports on the files of the output folders
     that the workload used, or of all output folders if it used none.
     """
-    stored = (store or Store()).select(FileResult).values()
+    stored = store.select(FileResult).values()
     written = [result for result in stored if result.is_written and Path(result.path).is_file()]
 
     def reads() -> list[Read]:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from autotune.servers.server import Deployment, Mixture, Server, TunedFile
-from autotune.servers.vllm_family import MOE_PARAMETERS, BlockGemmAdapter, MoeAdapter, VllmFamily
+from autotune.servers.vllm import MOE_PARAMETERS, BlockGemmAdapter, MoeAdapter, VllmFamily
 from autotune.space.size_table import SizeTable
 from autotune.space.values import Data
 from autotune.targets import Target

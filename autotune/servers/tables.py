@@ -1,7 +1,6 @@
 """Old names, until their users have moved."""
 
 import json
-from pathlib import Path
 
 from autotune.servers.export import Written, for_aiter, for_vllm, write_config_files
 from autotune.space.size_table import Bounds, Nearest, read_json_table
@@ -23,13 +22,3 @@ __all__ = [
 ]
 
 json_table_text = json.dumps
-
-
-class TableFile:
-    table: Table
-
-    @classmethod
-    def read(cls, path: Path, rule: Rule) -> "TableFile":
-        file = cls()
-        file.table = rule.parse(read_json_table(path))
-        return file

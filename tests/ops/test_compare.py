@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune.device.comparison import Timing
+from autotune.device.comparison import Timing, compare
+from autotune.device.timing import Arm, WallClockTimer
 from autotune.inputs.gemm import torch_gemm
 from autotune.jobs import tune as compare_task
 from autotune.ops import operation as vendor
@@ -66,6 +67,14 @@ def test_a_gemm_is_never_compared_as_another(options, cause):
     assert cause in why_inexpressible(torch_gemm(4, 8, 16, **options))
 
 
+def test_an_arm_with_two_names_is_timed_once_and_ties_with_itself():
+    runs = []
+    arm = Arm(lambda: runs.append(1))
+    compared = compare({"winner": arm, "start": arm}, WallClockTimer(), samples=12)
+    assert len(runs) == 12 and compared.gain("winner", "start").speedup == 1
+    assert compared.winner == "tie" and compared.gain("winner", "library") is None
+
+
 def test_operands_have_the_logged_strides():
     gemm = torch_gemm(4, 8, 16, batch_count=3, ldb=48, stride_b=16, stride_a=0, ldd=24, stride_d=8)
     assert why_inexpressible(gemm) is None
@@ -76,7 +85,7 @@ def test_operands_have_the_logged_strides():
 
 
 @pytest.mark.launches
-def test_a_list_is_compared_as_a_table_csv_and_json(cli):
+def test_a_list_is_compared_as_a_table_csv_and_json(cli, timed_once):
     shapes = write(
         Path("shapes.csv"),
         """\
@@ -103,7 +112,7 @@ def test_a_list_is_compared_as_a_table_csv_and_json(cli):
 
 
 @pytest.mark.launches
-def test_the_users_own_kernel_is_compared_and_checked(cli):
+def test_the_users_own_kernel_is_compared_and_checked(cli, timed_once):
     write(Path("own.py"), OWN_KERNEL)
     shapes = ["4x16x16", "M=4,N=16,K=16,bias=1"]
     plain, biased = cli.json("compare", *shapes, "--kernel", "own.py:product", *QUICK)
@@ -130,7 +139,7 @@ class StandInTunableOp:
 
 
 @pytest.mark.launches
-def test_a_raced_winner_runs_through_tunableop(cli, monkeypatch):
+def test_a_raced_winner_runs_through_tunableop(cli, monkeypatch, request):
     tunable, by_library = StandInTunableOp(), Matmul.by_library
     monkeypatch.setattr(vendor, "tunable", tunable)
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda name: None)
@@ -148,6 +157,7 @@ def test_a_raced_winner_runs_through_tunableop(cli, monkeypatch):
     assert raced["raced_index"] == 300200 and raced["raced_us"] > 0
     assert tunable.results[0][1:3] == ["tn_16_4_16_ld_16_16_16", "Gemm_Hipblaslt_300200"]
     assert min(map(tunable.calls.count, (True, False))) > 5 and not tunable.is_on
+    request.getfixturevalue("timed_once")
     (stale,) = cli.json("compare", "3x16x16", *QUICK)
     assert stale["raced_us"] is None and "which this torch does not run" in stale["notes"][0]
     monkeypatch.setenv("HIPBLASLT_TENSILE_LIBPATH", "rebuilt")

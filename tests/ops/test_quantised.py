@@ -53,7 +53,7 @@ def test_a_quantised_gemm_is_never_compared_as_another(arch, options, cause):
 
 
 @pytest.mark.launches
-def test_each_kind_is_tuned_checked_and_timed(cli):
+def test_each_kind_is_tuned_checked_and_timed(cli, timed_once):
     N = 128 if DEVICE == "cuda" else 16  # cuBLAS takes only whole blocks.
     shapes = "name,M,N,K,quant,bias\na,16,32,64,fp8,1\nb,16,32,64,fp8_row,\n"
     write(Path("shapes.csv"), shapes + f"c,16,{N},{4 * N},fp8_128x128,\nd,16,32,128,mxfp4,\n")

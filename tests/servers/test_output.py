@@ -15,12 +15,18 @@ from autotune.store.store import Store
 
 
 @pytest.fixture
-def start(tmp_path):
+def companions():
+    return {}
+
+
+@pytest.fixture
+def start(tmp_path, companions):
     today = {M: {"BLOCK_SIZE_M": 16} for M in (1, 64)}
-    blank = FileResult("", "", "gemm", {}, "vllm", "3.6.0", "MI300X", "default", "")
+    paths = str(tmp_path / "out" / "f"), str(tmp_path / "out")
+    blank = FileResult(*paths, "gemm", {}, "vllm", "3.6.0", "MI300X", "default", "")
     file = TunedFile("gemm", "f", 8, 8)
-    survey = FileSurvey(file, Nearest(), "f", "DIR", {}, False, [*today], today, blank)
-    return lambda: OutputFile(survey, tmp_path / "out", [], Store())
+    survey = FileSurvey(file, Nearest(), [*today], today, companions, False, blank)
+    return lambda: OutputFile(survey, [], Store())
 
 
 def win(M, block, reach=None):
@@ -45,6 +51,16 @@ def test_both_runs_entries_are_kept_or_the_loss_is_told(start):
     with pytest.warns(AutotuneWarning, match="for 64 that another run wrote"):
         first.take(win(64, 256))
     assert blocks(first) == [32, 256]
+
+
+def test_a_companion_is_written_beside_the_first_win_and_then_left_alone(start, companions):
+    companions["f_down"] = {1: {"BLOCK_SIZE_M": 8}}
+    (output := start()).take(win(1, 32))
+    down = output.path.with_name("f_down")
+    assert read_json_table(down) == {"1": {"BLOCK_SIZE_M": 8}}
+    down.write_text("{}")
+    output.take(win(64, 32))
+    assert down.read_text() == "{}"
 
 
 def test_a_narrow_entry_does_not_narrow_a_later_run(start):

@@ -9,9 +9,12 @@ from pathlib import Path
 import pytest
 import triton
 
+from autotune.servers.kernel import ServerKernel
+from autotune.servers.listing import wanted_for_model
 from autotune.servers.selection import finalists
 from autotune.space.size_table import Nearest
 from autotune.space.values import Point
+from autotune.tuning.problem import problem_of
 from tests.stand_ins.backends import priced_mi355
 from tests.stand_ins.server import DEFAULT, DEVICE_NAME, Vllm
 from tests.support import INTERPRETED, write
@@ -75,7 +78,7 @@ def table(**groups):
 
 @priced
 def test_a_win_is_written_and_every_other_size_keeps_the_default(tune, vllm, cli):
-    shown = tune({2: 8, 4: 5}).out
+    shown, progress = tune({2: 8, 4: 5})
     assert list(groups().items()) == [(M, 4 if M == 16 else 1) for M in Nearest.usual_keys]
     assert "2.00x faster" in shown and "against its default" in shown
     assert "new, for 13 to 20" in shown
@@ -83,11 +86,13 @@ def test_a_win_is_written_and_every_other_size_keeps_the_default(tune, vllm, cli
     cli("report")
     assert "vllm_block_fp8 against its default" in (page := Path("report.html").read_text())
     assert "13 to 20<" in page
+    again = tune({2: 8, 4: 5})
+    assert "tried" in progress and "tried" not in again.err and "2.00x faster" in again.out
 
 
 @priced
 def test_with_nothing_to_gain_no_file_is_written(tune):
-    assert "Nothing was gained" in tune({2: 9.97, 4: 12}).out
+    assert "Nothing was gained" in tune({2: 9.97, 4: 12}, batch=1).out
     assert not Path("out").exists()
 
 
@@ -120,10 +125,29 @@ def test_a_config_that_loses_at_an_end_gets_a_narrower_reach(tune, is_fast, othe
     for entry in found["entries"]:
         reach = range(entry["reach"]["low"], entry["reach"]["high"] + 1)
         assert {*served(reach)} == {entry["entry"]["GROUP_SIZE_M"]} and entry["verdict"] == "faster"
+    if len(found["entries"]) < 3:
+        return  # The most divided reach is enough to show that a second run changes nothing.
     before = OURS.read_text()
     [again] = json.loads(tune(prices, "--json").out)
     assert OURS.read_text() == before and len(again["entries"]) == len(found["entries"])
     assert not any(entry["is_new"] for entry in again["entries"])
+
+
+@priced
+def test_stored_searches_of_experts_keep_their_identity(vllm):
+    """The id holds function names, the nesting of the inputs and the text of a `Scheme`."""
+    write(Path("config.json"), json.dumps(MODEL | BLOCK_FP8))
+    file = wanted_for_model(Path("config.json"), "vllm", 1, False).files(DEVICE_NAME)[0]
+    with (backend := priced_mi355(None)).selected():
+        problem = problem_of(ServerKernel("vllm", file, backend).bound(4))
+    assert (problem.code, problem.check) == ("212bd82f5df647bb", "43a828804364f3f4")
+    assert problem.constants["quantisation"] == (
+        "Scheme(weights='fp8', quantises_inputs=True, block=(128, 128), is_per_channel=False, "
+        "group_size=None), 0 shared"
+    )
+    weights = [f"inputs[{matrix}][{part}]" for matrix in (1, 2) for part in (0, 1)]
+    routings = [f"inputs[3][{skew}][{part}]" for skew in (0, 1, 2) for part in (0, 1)]
+    assert [*problem.operands] == ["inputs[0]", *weights, *routings]
 
 
 def test_the_finalists_have_several_tiles():
@@ -135,9 +159,9 @@ def test_the_finalists_have_several_tiles():
 
 @priced
 def test_a_shipped_file_is_the_one_to_beat_and_its_other_entries_are_carried(tune, vllm):
-    write(vllm.shipped / GEMM, table(M1=5, M16=2, M64=6, M8192=7))
+    write(vllm.shipped / GEMM, table(M1=5, M16=2, M64=6, M72=7))
     [found] = json.loads(tune({2: 8, 4: 7, 6: 6}, "--json", batch="16,64").out)
-    assert groups() == {1: 5, 16: 6, 64: 6, 8192: 7} and found["against"] == "file"
+    assert groups() == {1: 5, 16: 6, 64: 6, 72: 7} and found["against"] == "file"
     new, kept = found["entries"]
     assert (new["verdict"], kept["verdict"], kept["is_new"]) == ("faster", "tie", False)
     assert {trial["M"] for trial in new["trials"]} == {10, 16, 32}
@@ -147,25 +171,11 @@ def test_a_shipped_file_is_the_one_to_beat_and_its_other_entries_are_carried(tun
 @priced
 def test_an_entry_in_the_folder_stays_until_it_is_beaten(tune):
     OURS.parent.mkdir()
-    write(OURS, table(M512=9, M16=3))
+    write(OURS, table(M25=9, M16=3))
     before = OURS.read_text()
     assert "2.00x faster" in tune({3: 5, 4: 4.98}).out and OURS.read_text() == before
     tune({3: 5, 8: 4})
-    assert list(groups().items()) == [(16, 8), (512, 9)]
-
-
-@priced
-def test_a_second_run_searches_nothing(tune):
-    assert "tried" in tune({2: 8, 4: 5}).err
-    again = tune({2: 8, 4: 5})
-    assert "tried" not in again.err and "2.00x faster" in again.out
-
-
-@priced
-def test_two_tritons_never_share_a_file(tune, monkeypatch):
-    tune({4: 5})
-    monkeypatch.setattr(triton, "__version__", "9.9.9")
-    assert "this is 9.9.9; write to another folder" in tune({4: 5}, batch=32, status=2).err
+    assert list(groups().items()) == [(16, 8), (25, 9)]
 
 
 @priced
@@ -193,9 +203,11 @@ def test_a_changed_server_gets_one_line(tune, vllm):
 
 @priced
 @pytest.mark.filterwarnings("always::autotune.errors.AutotuneWarning")
-def test_another_backend_is_named(tune, vllm):
+def test_another_backend_is_named_and_two_tritons_never_share_a_file(tune, vllm, monkeypatch):
     vllm.envs.VLLM_ROCM_USE_AITER = True
-    assert "runs aiter's kernel without --linear-backend triton" in tune({4: 5}).err
+    assert "runs aiter's kernel without --linear-backend triton" in tune({4: 5}, batch=1).err
+    monkeypatch.setattr(triton, "__version__", "9.9.9")
+    assert "this is 9.9.9; write to another folder" in tune({4: 5}, batch=32, status=2).err
 
 
 @priced
@@ -206,7 +218,7 @@ def test_verify_tells_which_copy_a_server_read(tune, vllm, cli, monkeypatch):
         assert "the user's" in shown.err
         return [each["status"] for each in json.loads(shown.out)]
 
-    tune({4: 5})
+    tune({4: 5}, batch=1)
     write(Path("sitecustomize.py"), 'import sys; sys.mark = "the user\'s"')
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
     assert statuses(1) == ["not read"]
