@@ -1,8 +1,8 @@
 """Compiling kernels in parallel, in workers that are free to crash.
 
-`CompilePool` pickles each `Source` with `dumps` and sends it to a worker of the compile server. The
-worker compiles it into Triton's disk cache, where the caller's launch will find it, and answers
-with a `Binary`, which summarises the code. The server imports this file, so it must not load torch.
+`CompilePool` pickles each `Source` and sends it to a worker of the compile server. The worker
+compiles it into Triton's disk cache, where the caller's launch will find it, and answers with a
+`Binary`, which summarises the code. The server imports this file, so it must not load torch.
 """
 
 import ast
@@ -145,10 +145,11 @@ class CompilePool:
             if any(source.id in keys for keys in handled):
                 continue
             try:
-                call = partial(_compile_in_worker, dumps(source), source.target, lds_bytes)
+                pickled = KernelPickler.dumps(source)
             except Exception:
                 self._unpicklable.add(source.id)
                 continue
+            call = partial(_compile_in_worker, pickled, source.target, lds_bytes)
             prepare = partial(triton_api.prepare_to_compile, source.target)
             # A rank that waits for another's compile of this source then finds it in the cache.
             turn = Turn(shared_cores, str(source.id)) if shared_cores else None
@@ -299,24 +300,18 @@ def _loaded_sections(elf: bytes) -> bytes:
 # Sending kernels to a worker.
 
 
-def dumps(value: object, persistent_id: Callable[[object], object] | None = None) -> bytes:
-    """Pickle a value that may hold jit functions. Plain `pickle.loads` reads it back.
+class KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles values that hold jit functions. Plain `pickle.loads` reads them back.
 
     A user's jit functions travel by value, so the worker needs neither their file nor their module.
     That serves notebooks and closures, and keeps the worker from running the user's script again.
     """
-    buffer = io.BytesIO()
-    _KernelPickler(buffer, persistent_id).dump(value)
-    return buffer.getvalue()
 
-
-class _KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, identify: Callable[[object], object] | None) -> None:
-        self._identify = identify
-        super().__init__(file)
-
-    def persistent_id(self, value: object) -> object:
-        return self._identify(value) if self._identify else None
+    @classmethod
+    def dumps(cls, value: object) -> bytes:
+        buffer = io.BytesIO()
+        cls(buffer).dump(value)
+        return buffer.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
         if not triton_api.is_jit(value):

@@ -38,7 +38,7 @@ def current_backend() -> Backend:
         backend = Interpreter(INTERPRETER)
         backend.attach()
         return backend
-    if not has_gpu():
+    if not _has_gpu():
         raise InputError(
             "no GPU was found; without one, probe a space, replay a landscape "
             "or set TRITON_INTERPRET=1"
@@ -140,16 +140,8 @@ def gpu_at(index: int) -> Gpu:
 
 
 @functools.cache
-def has_gpu() -> bool:
+def _has_gpu() -> bool:
     return torch.cuda.is_available()
-
-
-@functools.cache
-def has_mixed_gpus() -> bool:
-    """Whether this process sees GPUs that cannot share winners."""
-    indices = range(torch.cuda.device_count() if has_gpu() else 0)
-    gpus = map(torch.cuda.get_device_properties, indices)
-    return len({(gpu.name, gpu.multi_processor_count) for gpu in gpus}) > 1
 
 
 def preload() -> None:
