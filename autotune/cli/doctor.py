@@ -1,6 +1,6 @@
 """`autotune doctor`: checks the GPUs, torch, Triton, AMD's tools, the store and the environment.
 
-Each check gives `Finding`s. torch and Triton are inspected in another process, by
+Each check gives a `Diagnosis` or several. torch and Triton are inspected in another process, by
 `inspect_machine`, because importing a broken build may crash.
 """
 
@@ -41,7 +41,7 @@ _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVI
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     topic: str
     status: Status
     """A note limits what can be done here. A problem breaks tuning, or spoils its times."""
@@ -80,42 +80,44 @@ def inspect_builds() -> dict[str, Any]:
     return answers
 
 
-def check_builds(answers: dict[str, Any]) -> Iterator[Finding]:
+def check_builds(answers: dict[str, Any]) -> Iterator[Diagnosis]:
     torch, triton = answers["torch"], answers["triton"]
     if "error" in torch:
         remedy = "install the build of torch for your GPU, from pytorch.org"
-        yield Finding("torch", "problem", f"it does not load: {torch['error']}", remedy)
+        yield Diagnosis("torch", "problem", f"it does not load: {torch['error']}", remedy)
     else:
         runtime = f"{'ROCm' if torch['is_rocm'] else 'CUDA'} {torch['runtime']}"
         built_for = runtime if torch["runtime"] else "the CPU"
-        yield Finding("torch", "ok", f"{torch['version']}, built for {built_for}")
+        yield Diagnosis("torch", "ok", f"{torch['version']}, built for {built_for}")
         yield _check_gpus(torch)
     yield _check_triton(triton, torch)
     yield from _check_overlaid_tritons()
     if error := answers.get("driver", {}).get("error"):
         text = f"it cannot load the GPU's driver: {error}"
         needs = "a C compiler and Python's headers, and the Triton that torch was built for"
-        yield Finding("Triton", "problem", text, f"install {needs}")
+        yield Diagnosis("Triton", "problem", text, f"install {needs}")
     times = answers.get("flush", {})
     if error := times.get("error"):
-        yield Finding("flush", "note", f"it was not measured: {error}", "try again on an idle GPU")
+        yield Diagnosis(
+            "flush", "note", f"it was not measured: {error}", "try again on an idle GPU"
+        )
     elif times:
         yield check_flush(**times)
 
 
-def _check_gpus(torch: dict[str, Any]) -> Finding:
-    def problem(text: str, remedy: str) -> Finding:
-        return Finding("GPU", "problem", text, remedy)
+def _check_gpus(torch: dict[str, Any]) -> Diagnosis:
+    def problem(text: str, remedy: str) -> Diagnosis:
+        return Diagnosis("GPU", "problem", text, remedy)
 
     if gpus := Counter(torch["gpus"]):
         listed = "; ".join(f"{count} x {name}" for name, count in gpus.items())
         if len(gpus) == 1:
-            return Finding("GPU", "ok", listed)
+            return Diagnosis("GPU", "ok", listed)
         remedy = "a shape is tuned on one of them only; choose one model with CUDA_VISIBLE_DEVICES"
-        return Finding("GPU", "note", listed, remedy)
+        return Diagnosis("GPU", "note", listed, remedy)
     if not (AMD_DRIVER.exists() or NVIDIA_DRIVER.exists()):
         remedy = "in a container, pass the GPU in; else use probe, replay or TRITON_INTERPRET=1"
-        return Finding("GPU", "note", "there is none", remedy)
+        return Diagnosis("GPU", "note", "there is none", remedy)
     if not torch["runtime"] or not (AMD_DRIVER if torch["is_rocm"] else NVIDIA_DRIVER).exists():
         needed = "ROCm" if AMD_DRIVER.exists() else "CUDA"
         return problem("this torch is not built for it", f"install torch for {needed}")
@@ -126,19 +128,19 @@ def _check_gpus(torch: dict[str, Any]) -> Finding:
     return problem("torch sees none", f"update the driver to one that runs {torch['runtime']}")
 
 
-def _check_triton(triton: dict[str, Any], torch: dict[str, Any]) -> Finding:
+def _check_triton(triton: dict[str, Any], torch: dict[str, Any]) -> Diagnosis:
     remedy = "install the Triton that comes with your torch, 3.6 or later"
     if "error" in triton:
-        return Finding("Triton", "problem", f"it does not load: {triton['error']}", remedy)
+        return Diagnosis("Triton", "problem", f"it does not load: {triton['error']}", remedy)
     text = f"{triton['version']}, with backends for {' and '.join(triton['backends'])}"
     is_old = tuple(map(int, re.findall(r"\d+", triton["version"])[:2])) < OLDEST_TRITON
     backend = "amd" if torch.get("is_rocm") else "nvidia"
     if is_old or (torch.get("gpus") and backend not in triton["backends"]):
-        return Finding("Triton", "problem", text, remedy)
-    return Finding("Triton", "ok", text)
+        return Diagnosis("Triton", "problem", text, remedy)
+    return Diagnosis("Triton", "ok", text)
 
 
-def _check_overlaid_tritons() -> Iterator[Finding]:
+def _check_overlaid_tritons() -> Iterator[Diagnosis]:
     """Find Tritons that share a folder. torch's builds have other names, so pip allows that."""
     owners: dict[str, set[str]] = {}
     for distribution in metadata.distributions():
@@ -149,54 +151,54 @@ def _check_overlaid_tritons() -> Iterator[Finding]:
                     owners.setdefault(str(file.locate()), set()).add(name)
     for names in (sorted(names) for names in owners.values() if len(names) > 1):
         remedy = f"pip uninstall {' '.join(names)}, then install only the one that torch requires"
-        yield Finding("Triton", "problem", f"{' and '.join(names)} overwrite each other", remedy)
+        yield Diagnosis("Triton", "problem", f"{' and '.join(names)} overwrite each other", remedy)
 
 
-def check_flush(warm: float, flushed: float, cold: float) -> Finding:
+def check_flush(warm: float, flushed: float, cold: float) -> Diagnosis:
     """Judge whether the timer's flush empties the cache, from the times of `Gpu.read_times`."""
     times = f"a read takes {warm:.1f} us warm, {flushed:.1f} flushed and {cold:.1f} uncached"
     if cold < LEAST_CACHE_GAIN * warm:
-        return Finding("flush", "note", f"cannot tell, as {times}", "try again on an idle GPU")
+        return Diagnosis("flush", "note", f"cannot tell, as {times}", "try again on an idle GPU")
     if flushed < (warm + cold) / 2:
         remedy = "give kernels a do_bench that empties the cache, and report this GPU's model to us"
-        return Finding("flush", "problem", f"it leaves the cache warm: {times}", remedy)
-    return Finding("flush", "ok", times)
+        return Diagnosis("flush", "problem", f"it leaves the cache warm: {times}", remedy)
+    return Diagnosis("flush", "ok", times)
 
 
-def check_bench(path: Path | None) -> Finding:
+def check_bench(path: Path | None) -> Diagnosis:
     if path is None and find_program(PROGRAM) is None:
-        return Finding(PROGRAM, "note", "not found; `race` needs it", HOW_TO_GET)
+        return Diagnosis(PROGRAM, "note", "not found; `race` needs it", HOW_TO_GET)
     try:
-        return Finding(PROGRAM, "ok", str(BenchProgram(path, seconds=120).library))
+        return Diagnosis(PROGRAM, "ok", str(BenchProgram(path, seconds=120).library))
     except AutotuneError as error:
-        return Finding(PROGRAM, "problem", str(error).partition(". ")[0], HOW_TO_GET)
+        return Diagnosis(PROGRAM, "problem", str(error).partition(". ")[0], HOW_TO_GET)
 
 
-def check_tensilelite(tree: Path | None, python: str = sys.executable) -> Finding:
+def check_tensilelite(tree: Path | None, python: str = sys.executable) -> Diagnosis:
     remedy = "name projects/hipblaslt/tensilelite of ROCm/rocm-libraries with --tree"
     try:
         if tree is None:
-            return Finding("TensileLite", "ok", find_command(None, None)[0])
+            return Diagnosis("TensileLite", "ok", find_command(None, None)[0])
         found = Tree(tree, python)
         found.require_loadable()
     except AutotuneError as error:
         if tree is None:
-            return Finding("TensileLite", "note", "not found; `tensile tune` needs it", remedy)
+            return Diagnosis("TensileLite", "note", "not found; `tensile tune` needs it", remedy)
         remedy += ", and its Python with --python"
-        return Finding("TensileLite", "problem", str(error), remedy)
+        return Diagnosis("TensileLite", "problem", str(error), remedy)
     try:
         found.client(None)
     except AutotuneError as error:
-        return Finding("TensileLite", "note", str(error), "`tensile tune` needs the client")
-    return Finding("TensileLite", "ok", str(found.home))
+        return Diagnosis("TensileLite", "note", str(error), "`tensile tune` needs the client")
+    return Diagnosis("TensileLite", "ok", str(found.home))
 
 
-def check_store() -> Iterator[Finding]:
+def check_store() -> Iterator[Diagnosis]:
     root = settings.cache_dir().absolute()
     existing = next(folder for folder in (root, *root.parents) if os.path.lexists(folder))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         remedy = "set AUTOTUNE_CACHE_DIR to a folder that you may write to"
-        yield Finding("store", "problem", f"results cannot be saved in {root}", remedy)
+        yield Diagnosis("store", "problem", f"results cannot be saved in {root}", remedy)
         return
     try:
         with warnings.catch_warnings(record=True) as unreadable:
@@ -204,12 +206,12 @@ def check_store() -> Iterator[Finding]:
             store = Store()
             counts = f"{len(store.select(Record))} searches and {len(store.select(Race))} races"
     except AutotuneError as error:
-        yield Finding("store", "problem", str(error), "correct or unset AUTOTUNE_TABLE")
+        yield Diagnosis("store", "problem", str(error), "correct or unset AUTOTUNE_TABLE")
         return
-    yield Finding("store", "ok", f"{counts} in {root}")
+    yield Diagnosis("store", "ok", f"{counts} in {root}")
     for warning in unreadable:
         remedy = "upgrade autotune, or move the file away"
-        yield Finding("store", "note", str(warning.message), remedy)
+        yield Diagnosis("store", "note", str(warning.message), remedy)
 
 
 _SERIAL = "launches wait for each other, so times include the host's"
@@ -243,17 +245,17 @@ _OUR_MODES = {
 }
 
 
-def check_environment() -> list[Finding]:
+def check_environment() -> list[Diagnosis]:
     findings = []
     for name, effect in (_DISTORTING | _OUR_MODES).items():
         value = os.environ.get(name, "")
         if value.strip().lower() not in ("", "0", "false", "off", "no"):
             status: Status = "note" if name in _OUR_MODES else "problem"
             remedy = f"unset {name} while you tune"
-            findings.append(Finding("environment", status, f"{name}={value}: {effect}", remedy))
+            findings.append(Diagnosis("environment", status, f"{name}={value}: {effect}", remedy))
     for read in settings.CHECKED:
         try:
             read()
         except AutotuneError as error:
-            findings.append(Finding("environment", "problem", str(error), "correct or unset it"))
-    return findings or [Finding("environment", "ok", f"{settings.workers()} compile workers")]
+            findings.append(Diagnosis("environment", "problem", str(error), "correct or unset it"))
+    return findings or [Diagnosis("environment", "ok", f"{settings.workers()} compile workers")]
