@@ -136,15 +136,14 @@ def test_tuning_leaves_what_one_launch_leaves(holder, views, steps, dtype, check
         counter = SimpleNamespace(calls=0, sum=torch.zeros_like(x))
         arguments = {"x": x, "holder": HOLDERS[holder](total), "steps": steps, "counter": counter}
         result = function(**arguments) if by_keyword else function(*arguments.values())
-        tensors = [each.tolist() for each in (*memories, total, result, counter.sum)]
+        tensors = [tensor.tolist() for tensor in (*memories, total, result, counter.sum)]
         return tensors, counter.calls, random_numbers()
 
     Store().delete(Store().select(Record))
-    tuned = autotune(blocks(8, 16, 32), check=check, **Clock().options)(host_code)
-    first, again = (
-        observe(tuned),
-        observe(autotune(blocks(8, 16, 32), check=check, **Clock(None).options)(host_code)),
-    )
+    configs = blocks(32, 16, 8)  # The fastest comes first, which spares most of the timed launches.
+    tuned = autotune(configs, check=check, **Clock().options)(host_code)
+    from_the_store = autotune(configs, check=check, **Clock(None).options)(host_code)
+    first, again = observe(tuned), observe(from_the_store)
     assert tuned.best_config.kwargs == {"BLOCK": 32}
     assert first == again == observe(lambda *a, **k: host_code(*a, **k, config=tuned.best_config))
 
@@ -184,7 +183,7 @@ def test_outputs_of_any_dtype_are_saved_and_checked(dtype):
         tl.store(y + offsets, tl.load(x + offsets))
 
     x, buffer = (torch.full((n,), fill, device=DEVICE).to(dtype) for n, fill in ((64, 1), (80, 0)))
-    autotune(blocks(16, 32, 64), **Clock().options)(copy)[over(64)](x, buffer[:64])
+    autotune(blocks(64, 32, 16), **Clock().options)(copy)[over(64)](x, buffer[:64])
     assert buffer.float().tolist() == [1] * 64 + [0] * 16 and stored()[0].results[0].flaws == {}
 
 
@@ -203,7 +202,7 @@ def test_tensors_are_freed_with_no_help_from_the_garbage_collector(code, referen
         (tuned[over(n)] if code is double else tuned)(x, y, n)
         return weakref.ref(x), weakref.ref(y)
 
-    configs = blocks(16, 32, 64, 128) + blocks(256, FAULT="edge")
+    configs = blocks(32, 64, 128, 256) + blocks(512, FAULT="edge")
     tuned = autotune(configs, ["n"], reference=reference)(code)
     gc.disable()
     request.addfinalizer(gc.enable)
@@ -242,7 +241,7 @@ def test_a_checkpointed_dropout_gets_the_right_gradients():
         values = tl.where(tl.rand(seed, offsets) > 0.5, tl.load(x + offsets, offsets < n), 0.0)
         tl.store(y + offsets, values, offsets < n)
 
-    @autotune(blocks(64, 128), **Clock().options)
+    @autotune(blocks(128, 64), **Clock().options)
     def dropout(x, config):
         seed = int(torch.randint(2**31 - 1, ()))
         drop[over(len(x))](x, y := torch.empty_like(x), len(x), seed, **config.kwargs)
@@ -295,7 +294,7 @@ def test_a_config_that_overruns_into_the_neighbours_loses_and_is_undone(beside):
 
 def test_a_view_that_only_gives_the_first_address_is_written_once():
     x, y = torch.ones(3, 20, device=DEVICE), torch.ones(3, 20, device=DEVICE)
-    kernel = autotune(blocks(8, 16, 32), **Clock().options)(add_rows)
+    kernel = autotune(blocks(32, 16, 8), **Clock().options)(add_rows)
     kernel[lambda meta: (triton.cdiv(20, meta["BLOCK"]), 3)](x, y[0, :1], 20, 20, 1, 20, 1)
     assert y.unique().tolist() == [2]
 

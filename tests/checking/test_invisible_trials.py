@@ -16,6 +16,7 @@ from tests.toys import blocks, double, over
 pytestmark = [pytest.mark.launches, pytest.mark.filterwarnings("ignore:.*never changed the code")]
 
 N = 100
+# A `Clock` makes the largest block the fastest. Listing it first spares most timed launches.
 
 
 def ones(*shape):
@@ -57,7 +58,7 @@ TABLES = {
 
 @pytest.mark.parametrize("build", TABLES.values(), ids=TABLES)
 @pytest.mark.parametrize(
-    "given", [{"configs": blocks(32, 64)}, {"space": Space({"BLOCK": [32, 64]})}]
+    "given", [{"configs": blocks(64, 32)}, {"space": Space({"BLOCK": [32, 64]})}]
 )
 def test_a_table_that_is_built_once_gets_its_real_values(build, given):
     memory = torch.zeros(N, device=DEVICE)
@@ -77,7 +78,7 @@ def test_a_table_that_is_built_once_gets_its_real_values(build, given):
 def test_state_that_is_built_once_and_then_updated_ends_as_after_one_call():
     state = functools.cache(lambda: doubled(ones()))
 
-    @autotune(blocks(32, 64), **Clock().options)
+    @autotune(blocks(64, 32), **Clock().options)
     def step(x, config):
         add_into[over(N)](x, state(), N, **config.kwargs)
 
@@ -96,7 +97,7 @@ def test_a_table_behind_a_heuristic_gets_its_real_values():
 def test_a_table_that_a_compiled_call_builds_gets_its_real_values():
     table_of_twos = functools.cache(lambda: doubled(ones()))
 
-    @autotune(blocks(32, 64), **Clock().options)
+    @autotune(blocks(64, 32), **Clock().options)
     def add_table(y, config):
         add_into[over(N)](table_of_twos(), y, N, **config.kwargs)
 
@@ -117,7 +118,7 @@ def test_tritons_own_tuner_inside_a_function_times_only_real_launches():
     hook = {"pre_hook": lambda arguments, reset_only=False: last.update(arguments)}
     stock = triton.autotune(blocks(32, 64), [], do_bench=timer, **hook)(double)
 
-    @autotune(blocks(32, 64), **Clock().options)
+    @autotune(blocks(64, 32), **Clock().options)
     def add_doubled(x, total, config):
         stock[over(N)](x, y := torch.empty_like(x), N)
         add_into[over(N)](y, total, N, **config.kwargs)
@@ -178,7 +179,7 @@ def test_a_compiled_helpers_writes_happen_once_and_it_is_still_compiled(backend,
     torch.compiler.reset()
     add_to = torch.compile(lambda total, y: total.add_(y), backend=counted)
 
-    @autotune(blocks(32, 64), **Clock().options)
+    @autotune(blocks(64, 32), **Clock().options)
     def accumulate(x, given, config):
         add_to(total if given is None else given, doubled(x, config.kwargs["BLOCK"]))
 
@@ -196,7 +197,7 @@ def add_ones_at(table, steps, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
 def test_tensors_that_are_given_only_by_address_are_restored_and_checked():
     tensors = [ones(8) for _ in range(3)]
     table = torch.tensor([tensor.data_ptr() for tensor in tensors], device=DEVICE)
-    kernel = autotune(blocks(8, 16, 32) + blocks(64, FAULT="two"), **Clock().options)(add_ones_at)
+    kernel = autotune(blocks(32, 16, 8) + blocks(64, FAULT="two"), **Clock().options)(add_ones_at)
     with pytest.warns(AutotuneWarning, match=r"FAULT=two.*table\[\d\] differs"):
         kernel[3,](table, (1,))
     assert torch.cat(tensors).unique().tolist() == [2]

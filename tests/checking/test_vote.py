@@ -94,9 +94,8 @@ def quantise(x, q, copy, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + offsets).to(tl.float32)
     tl.store(copy + offsets, values * (1.01 if FAULT == "copy" else 1.0))
-    levels = (
-        tl.floor(values + 0.5) if BLOCK > 256 else tl.ceil(values - 0.5)
-    )  # They differ at ties.
+    # These two ways to round differ only at ties.
+    levels = tl.floor(values + 0.5) if BLOCK > 256 else tl.ceil(values - 0.5)
     if FAULT == "scale":
         levels = tl.floor(0.85 * values + 0.5)
     if FAULT == "truncate":
@@ -123,7 +122,7 @@ def rounded(x):
 @pytest.mark.parametrize("reference", [None, rounded])
 @pytest.mark.parametrize("fault", ["scale", "truncate", "edge"])
 def test_a_quantiser_may_round_a_tie_either_way_and_nothing_else(fault, reference, dtype):
-    configs = blocks(64, 128, 256, 512) + blocks(1024, FAULT=fault)
+    configs = blocks(512, 256, 128, 64) + blocks(1024, FAULT=fault)
     verdicts = {(block, "ok") for block in (64, 128, 256, 512)} | {(1024, "wrong")}
     assert quantised(configs, dtype, reference=reference) == verdicts
 
@@ -162,7 +161,7 @@ def test_a_few_sums_that_cancel_may_differ_by_the_rounding_of_their_terms(dtype,
     x = torch.randn(512, 16, generator=torch.Generator().manual_seed(0))
     x[:4] *= 1e3 if dtype == torch.float16 else 1e6
     x[:4, 8:] = -x[:4, torch.randperm(8, generator=torch.Generator().manual_seed(0))]
-    configs = blocks(2, 4, 16) + blocks(8, FAULT=fault)
+    configs = blocks(16, 4, 2) + blocks(8, FAULT=fault)
     kernel = autotune(configs, **Clock().options)(sum_in_steps)
     with pytest.warns(AutotuneWarning, match="^sum_in_steps: 1 wrong config"):
         kernel[1,](x.to(DEVICE, dtype), torch.zeros(512, device=DEVICE), DTYPE=inside)

@@ -1,3 +1,0 @@
-"""This has moved to `observer`."""
-
-from autotune.checking.observer import access as access
