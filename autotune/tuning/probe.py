@@ -54,7 +54,7 @@ class ProbedConfig:
 
 
 @dataclass(frozen=True)
-class Knob:
+class ProbedKnob:
     """What moving one knob alone from the start config did."""
 
     kind: Literal["pinned", "never read", "real"]
@@ -73,7 +73,7 @@ class Probe(list[ProbedConfig]):
         self.domain = bound.domain
         self.rule_shares = bound.domain.rule_shares()
         self.inert_knobs = builder.inert_knobs()
-        self.knobs: dict[str, Knob] = {}
+        self.knobs: dict[str, ProbedKnob] = {}
         """This is filled only by a probe that moves one knob at a time."""
 
 
@@ -134,7 +134,7 @@ def _single_moves(domain: Domain) -> dict[str, list[Point]]:
     }
 
 
-def _knob(axis: str, start: Point, moves: list[Point], builds: Mapping[Point, Build]) -> Knob:
+def _knob(axis: str, start: Point, moves: list[Point], builds: Mapping[Point, Build]) -> ProbedKnob:
     failures = {point: builds[point].failure for point in moves if point in builds}
     broken = {
         point: failure.reason
@@ -144,10 +144,10 @@ def _knob(axis: str, start: Point, moves: list[Point], builds: Mapping[Point, Bu
     kept = [point for point in moves if point not in broken]
     reason = next(iter(broken.values()), "")
     if kept == [start]:
-        return Knob("pinned", [start[axis]], reason)
+        return ProbedKnob("pinned", [start[axis]], reason)
     if all(point in builds and builds[point].identity == builds[start].identity for point in kept):
-        return Knob("never read", [start[axis]])
-    return Knob("real", [point[axis] for point in kept], reason)
+        return ProbedKnob("never read", [start[axis]])
+    return ProbedKnob("real", [point[axis] for point in kept], reason)
 
 
 def _probed(point: Point, build: Build) -> ProbedConfig:
