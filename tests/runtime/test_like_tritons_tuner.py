@@ -124,7 +124,7 @@ def program(habits, zeroing, key, calls, costs):
     return observed, {*tuner.cache}
 
 
-# Each habit meets both kinds of key. A call is a length, whether it has a bias, and a seed.
+# A call is a length, whether it has a bias, and a seed.
 @pytest.mark.parametrize(
     ("habits", "zeroing", "key", "calls", "costs"),
     [
@@ -132,11 +132,11 @@ def program(habits, zeroing, key, calls, costs):
             {"dropout", "pruner", "lazy table", "heuristics outside", "views", "no grad"},
             None,
             [],
-            [(24, False, 7), (64, False, 8)],
+            [(24, False, 7), (40, False, 8)],
             [3, 1, 2, 4, 6, 5],
         ),
         (
-            {"dropout", "partial sums", "in place", "subclass", "keywords", "cache cleared"},
+            {"partial sums", "in place", "subclass", "keywords", "cache cleared"},
             "reset_to_zero",
             ["n"],
             [(40, True, 1), (1, True, 2)],

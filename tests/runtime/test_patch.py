@@ -10,6 +10,7 @@ import torch
 import triton
 
 from autotune import patch_triton
+from autotune.runtime.patch import patch_this_process
 from tests.support import CHECKOUT, DEVICE, Clock, run_python, start_python, stored, write
 from tests.toys import accumulate, blocks, double, over
 
@@ -104,7 +105,7 @@ def test_verify_sees_a_frozen_program_hit_a_table_and_miss_it(library, cli):
         library.step(100)
     """
     write(Path("program.py"), program)
-    with patch_triton():
+    with patch_this_process():
         runpy.run_path("library.py")["step"](100)
     cli.json("cache", "export", "table.json")
     served = {"AUTOTUNE_CACHE_DIR": "empty", "AUTOTUNE_TABLE": "table.json", "AUTOTUNE_FROZEN": "1"}
