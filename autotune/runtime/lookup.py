@@ -26,7 +26,7 @@ from autotune.store.records import Problem, Record, Result, Summary, now
 from autotune.store.store import Store, winners_of
 from autotune.tuning.builder import Builder, ProgramCounter
 from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_of, record_for
+from autotune.tuning.problem import problem_of
 from autotune.tuning.search import (
     experience_of,
     lapsed,
@@ -276,6 +276,47 @@ class Finder:
         if ranking.sizes == here.sizes:
             return [example.config for example in ranking.examples]
         return [example.config for example, _ in rescaled(bound, here, ranking)]
+
+
+def record_for(bound: BoundCall, problem: Problem, store: Store) -> Record:
+    """Return the problem's own record or, if that has no winner, an older one for the same call.
+
+    Older records describe a call in other detail, and so have other ids. One rule finds them all:
+    a record matches if everything that it states is true of the call. Its winner is checked before
+    it serves, because the record does not say on what it has passed.
+    """
+    own = store.load(problem)
+    if own.results:
+        return own
+    others = [
+        record
+        for summary in store.summaries(problem.kernel)
+        if (summary.problem.key, summary.problem.variant) == (problem.key, problem.variant)
+        and (record := summary.record())
+        and record.results
+    ]
+    if not others:
+        return own
+    # The caller's text is never stored now, but an older record may state it.
+    with_text = replace(bound, call=replace(bound.call, words=None))
+    truth = structs.replace(problem_of(with_text), variant=problem.variant)
+    matches = [record.problem for record in others if _is_true(record, truth, bound)]
+    return store.load(min(matches, key=truth.distance)) if matches else own
+
+
+def _is_true(record: Record, truth: Problem, bound: BoundCall) -> bool:
+    """Whether a record's identity agrees with `truth` on every field that the record has."""
+    stated = record.problem
+    if record.has_full_identity:
+        return stated == truth
+    shared = ("regime", "check", "device", "arch", "cu_count", "triton")
+    return (
+        all(getattr(stated, name) == getattr(truth, name) for name in shared)
+        and stated.operands.items() <= truth.operands.items()
+        and stated.constants.items() <= truth.constants.items()
+        and stated.code in (truth.code, bound.tunable.shallow_code)
+        and truth.timer.startswith(stated.timer)
+    )
 
 
 def winner_of(bound: BoundCall, record: Record, result: Result) -> Point | None:

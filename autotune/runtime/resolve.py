@@ -14,13 +14,13 @@ from autotune import settings
 from autotune.errors import TuningError, advise
 from autotune.programs import new_lock
 from autotune.runtime.checks import can_check_more, check_choice
-from autotune.runtime.lookup import Choice, Finder, Memory, Miss, Policy
+from autotune.runtime.lookup import Choice, Finder, Memory, Miss, Policy, record_for
 from autotune.space.values import show
 from autotune.store.misses import Lookup, Use, note_use, why_missed
 from autotune.store.records import Problem, Record
 from autotune.store.store import Store
 from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_of, record_for
+from autotune.tuning.problem import problem_of
 from autotune.tuning.search import SearchOptions, forget_inconclusive, lapsed, search
 
 # Two searches at once would share the GPU, and spoil each other's times.

@@ -1,4 +1,4 @@
-"""The store, which is a folder of results, and tables, which hold records in one file to ship.
+"""The store, which is a folder of results; tables, which ship records in one file; their format.
 
 Files are written atomically, and an unreadable one is never overwritten. A store may have a table
 behind it, which serves the problems that the folder has no winner for. A table may be large, so its
@@ -8,12 +8,13 @@ records are encoded and decoded one at a time.
 import itertools
 import json
 import os
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 
+import msgspec
 from filelock import FileLock
 from msgspec import Raw, Struct, to_builtins
 from msgspec.structs import replace
@@ -23,14 +24,29 @@ from autotune.errors import DeviceLost, InputError, StoreError, warn
 from autotune.files import locked, read_bytes, version_of, write_atomically
 from autotune.fingerprint import digest
 from autotune.space.values import Data
-from autotune.store import codec
-from autotune.store.codec import read_if_usable, write_file
 from autotune.store.records import Problem, Record, Result, Summary, kernel_folder, summary_of
 
+FORMAT = 1
+_OPENING = f'{{\n  "format": {FORMAT},\n'
+MAX_FILE_BYTES = 256 * 2**20
 MAX_TABLE_BYTES = 2**30
 _MOST_CHECKED = 64
 """How many digests of passed checks a result keeps."""
 _INDENT = " " * 4
+
+DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    msgspec.ValidationError,
+)
+"""What decoding or using a damaged value may raise."""
+
+Content = TypeVar("Content")
+ObjectHook = Callable[[dict[str, Any]], object]
 
 _HOLDERS: dict[Path, int] = {}
 """The id of the process that took each lock which is held here. A fork inherits the entries."""
@@ -254,7 +270,7 @@ class Table(Mapping[str, Record]):
         self._summaries: dict[str, Summary] = {}
 
     def add(self, text: Raw) -> None:
-        record = codec.decode(text, Record)
+        record = _decode(text, Record)
         key = record.problem.id
         self._texts[key], self._summaries[key] = text, summary_of(record, partial(self.get, key))
 
@@ -263,10 +279,10 @@ class Table(Mapping[str, Record]):
 
     def all_but(self, keys: Container[str]) -> Iterator[Data]:
         """Yield the other records as plain data, which keeps any unknown fields."""
-        return (codec.decode(text, dict) for key, text in self._texts.items() if key not in keys)
+        return (_decode(text, dict) for key, text in self._texts.items() if key not in keys)
 
     def __getitem__(self, key: str) -> Record:
-        return codec.decode(self._texts[key], Record)
+        return _decode(self._texts[key], Record)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._texts)
@@ -281,17 +297,17 @@ def table_text(records: Iterable[Record | Data]) -> Iterator[str]:
     for piece in _pieces(records):
         if (size := size + len(piece)) > MAX_TABLE_BYTES:
             raise InputError(
-                f"the table would be {codec.larger_than(MAX_TABLE_BYTES)}; "
+                f"the table would be {_larger_than(MAX_TABLE_BYTES)}; "
                 "export each kernel or --shape to a file of its own"
             )
         yield piece
 
 
 def _pieces(records: Iterable[Record | Data]) -> Iterator[str]:
-    yield codec.OPENING + '  "records": ['
+    yield _OPENING + '  "records": ['
     for place, record in enumerate(records):
         separator = ",\n" if place else "\n"
-        yield f"{separator}{_INDENT}{codec.layout(to_builtins(record), _INDENT)}"
+        yield f"{separator}{_INDENT}{_layout(to_builtins(record), _INDENT)}"
     yield "\n  ]\n}\n"
 
 
@@ -333,11 +349,11 @@ class _TableFile(Struct):
 @lru_cache(maxsize=1)
 def _read(path: Path, version: object, may_leave_out: bool) -> Table:
     """`version` is there only to key the cache."""
-    file = codec.parse_file(path, read_bytes(path, MAX_TABLE_BYTES), _TableFile, _keep_as_text)
+    file = _parse_file(path, read_bytes(path, MAX_TABLE_BYTES), _TableFile, _keep_as_text)
     table, damaged, first_fault = Table(), 0, ""
     for number, text in enumerate(file.records, 1):
         try:
-            with codec.damage_named(f"record {number} of {path}"):
+            with _damage_named(f"record {number} of {path}"):
                 table.add(text)
         except StoreError as error:
             damaged, first_fault = damaged + 1, first_fault or str(error)
@@ -354,3 +370,97 @@ def _keep_as_text(parsed: dict[str, Any]) -> object:
     """Have the standard parser leave each record as text, as msgspec does."""
     is_record = isinstance(problem := parsed.get("problem"), dict) and "kernel" in problem
     return Raw(json.dumps(parsed).encode()) if is_record else parsed
+
+
+# Every file is JSON with a format number, laid out for people to read. A stored class's fields are
+# its file's keys. So a new field needs a default, and a renamed one keeps its key with
+# `msgspec.field(name=...)`. Any other change needs a new format number. Impossible figures are
+# refused by `msgspec.Meta` bounds, or by the class's `validate` method.
+
+
+class _Header(Struct):
+    format: object = None
+
+
+def read_file(path: Path, kind: type[Content]) -> Content:
+    return _parse_file(path, read_bytes(path, MAX_FILE_BYTES), kind)
+
+
+def read_if_usable(path: Path, kind: type[Content]) -> Content | None:
+    """Return None if there is no such file. A file that cannot be read also gets a warning."""
+    try:
+        return read_file(path, kind)
+    except (StoreError, InputError) as error:
+        if path.exists():
+            warn(f"{error}; the file is kept")
+        return None
+
+
+def write_file(path: Path, content: object) -> None:
+    """Write a file atomically, unless it could not be read again."""
+    text = _layout({"format": FORMAT, **to_builtins(content)}) + "\n"
+    if len(text) > MAX_FILE_BYTES:
+        raise StoreError(f"{path} would be {_larger_than(MAX_FILE_BYTES)}")
+    try:
+        _decode(text.encode(), type(content))
+    except DAMAGE as error:
+        raise StoreError(f"{path} could not be read again ({error})") from None
+    write_atomically(path, text)
+
+
+def _larger_than(limit: int) -> str:
+    return f"larger than the limit of {limit // 2**20:,} MiB"
+
+
+def _parse_file(
+    path: Path, data: bytes, kind: type[Content], object_hook: ObjectHook | None = None
+) -> Content:
+    with _damage_named(path):
+        is_as_written = data.startswith(_OPENING.encode())  # That saves a pass over the file.
+        number = FORMAT if is_as_written else _decode(data, _Header, object_hook).format
+        if type(number) is not int:
+            raise ValueError("it has no format number")
+        if number > FORMAT:
+            raise StoreError(
+                f"cannot use {path}: it has format {number} and this release reads up to "
+                f"{FORMAT}; upgrade autotune to use it"
+            )
+        return _decode(data, kind, object_hook)
+
+
+@contextmanager
+def _damage_named(what: object) -> Iterator[None]:
+    """Turn any sign of damage into a StoreError that names the file or record."""
+    try:
+        yield
+    except DAMAGE as error:
+        raise StoreError(f"cannot use {what}: it is damaged ({error})") from None
+
+
+def _decode(
+    data: bytes | Raw, kind: type[Content], object_hook: ObjectHook | None = None
+) -> Content:
+    """Decode JSON, and check its types and figures."""
+    try:
+        content = msgspec.json.decode(data, type=kind)
+    except msgspec.ValidationError:
+        raise
+    except (msgspec.DecodeError, UnicodeError):
+        # The slower parser takes a byte-order mark, and says on which line the damage is.
+        # It is told to read NaN as text, which no figure accepts.
+        parsed = json.loads(bytes(data), parse_constant=str, object_hook=object_hook)
+        content = msgspec.convert(parsed, kind)
+    if validate := getattr(content, "validate", None):
+        validate()
+    return content
+
+
+def _layout(data: Any, indent: str = "") -> str:
+    """Return JSON with one measurement or round to a line."""
+    inner = indent + "  "
+    if isinstance(data, list) and data and isinstance(data[0], dict):
+        return "[\n" + ",\n".join(inner + _layout(item, inner) for item in data) + f"\n{indent}]"
+    if isinstance(data, dict) and data.keys() & {"format", "problem", "kernel", "trajectory"}:
+        lines = [f"{inner}{json.dumps(name)}: {_layout(data[name], inner)}" for name in data]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    return json.dumps(data)

@@ -4,22 +4,19 @@ A problem holds all that could change which config wins or is correct: the key, 
 and layouts, the arguments that select code, the code itself, the GPU, Triton and the timer.
 """
 
-import dataclasses
 import enum
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import triton
-from msgspec import structs
 
 from autotune.checking.tensors import is_leaf, layout_of, tensor_of, tensors_in, walk
 from autotune.device.timing import CustomTimer, GraphTimer
 from autotune.device.triton_api import compiler_switches
 from autotune.fingerprint import fingerprint, methods
 from autotune.space.values import encode
-from autotune.store.records import Problem, Record
-from autotune.store.store import Store
+from autotune.store.records import Problem
 from autotune.tuning.call import BoundCall
 
 
@@ -39,47 +36,6 @@ def problem_of(bound: BoundCall) -> Problem:
         triton=triton.__version__,
         timer=_timer_name(bound),
         switches=(compiler_switches() if bound.backend.compiles else None) or None,
-    )
-
-
-def record_for(bound: BoundCall, problem: Problem, store: Store) -> Record:
-    """Return the problem's own record or, if that has no winner, an older one for the same call.
-
-    Older records describe a call in other detail, and so have other ids. One rule finds them all:
-    a record matches if everything that it states is true of the call. Its winner is checked before
-    it serves, because the record does not say on what it has passed.
-    """
-    own = store.load(problem)
-    if own.results:
-        return own
-    others = [
-        record
-        for summary in store.summaries(problem.kernel)
-        if (summary.problem.key, summary.problem.variant) == (problem.key, problem.variant)
-        and (record := summary.record())
-        and record.results
-    ]
-    if not others:
-        return own
-    # The caller's text is never stored now, but an older record may state it.
-    with_text = dataclasses.replace(bound, call=dataclasses.replace(bound.call, words=None))
-    truth = structs.replace(problem_of(with_text), variant=problem.variant)
-    matches = [record.problem for record in others if _is_true(record, truth, bound)]
-    return store.load(min(matches, key=truth.distance)) if matches else own
-
-
-def _is_true(record: Record, truth: Problem, bound: BoundCall) -> bool:
-    """Whether a record's identity agrees with `truth` on every field that the record has."""
-    stated = record.problem
-    if record.has_full_identity:
-        return stated == truth
-    shared = ("regime", "check", "device", "arch", "cu_count", "triton")
-    return (
-        all(getattr(stated, name) == getattr(truth, name) for name in shared)
-        and stated.operands.items() <= truth.operands.items()
-        and stated.constants.items() <= truth.constants.items()
-        and stated.code in (truth.code, bound.tunable.shallow_code)
-        and truth.timer.startswith(stated.timer)
     )
 
 

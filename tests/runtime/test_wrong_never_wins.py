@@ -81,6 +81,18 @@ def test_an_inconclusive_winner_is_checked_on_the_next_call_that_can(
     assert then == "frozen" or stored()[0].results[0].flaws == {}
 
 
+@pytest.mark.filterwarnings("ignore:.*fails for this call")
+@pytest.mark.parametrize("frozen", ["0", "1"])
+def test_an_older_records_winner_of_an_empty_batch_is_checked_before_it_serves(frozen, monkeypatch):
+    assert run_rows(rows_kernel(16, 32, 64, 128), INCONCLUSIVE["empty"]())[1] == 16
+    (record,) = stored()
+    record.results = [replace(record.results[0], flaws=None, checked=None, kernels=None)]
+    Store().write(record)
+    monkeypatch.setenv("AUTOTUNE_FROZEN", frozen)
+    y, block = run_rows(rows_kernel(16, 32, 64, 128), x := torch.rand(2, 24, device=DEVICE) + 1)
+    assert block == 32 and torch.equal(y, 2 * x)
+
+
 def test_an_input_that_stays_zero_is_looked_at_ever_more_seldom(monkeypatch):
     looks = []
     monkeypatch.setattr("autotune.runtime.dispatch.EVERY_CALL_UNTIL", 4)

@@ -10,13 +10,15 @@ import pytest
 from msgspec.structs import replace
 
 from autotune import AutotuneWarning
+from autotune.amd.race import Race
 from autotune.amd.tensile_runner import Run
+from autotune.errors import StoreError
 from autotune.inputs.gemm import torch_gemm
+from autotune.ops.comparison import StoredComparison
 from autotune.search.verdict import judge
 from autotune.servers.output import EntryResult, FileResult, Trial
-from autotune.store import codec
-from autotune.store.records import Measurement
-from autotune.store.store import Store
+from autotune.store.records import Measurement, Record
+from autotune.store.store import Store, read_file, read_if_usable
 from tests.support import CHECKOUT, MI355, a_problem, a_race, a_record, stored, write
 
 RELEASED = CHECKOUT / "tests/release/format_1/cpu"
@@ -37,15 +39,15 @@ def with_one_value_changed(data):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "commands"),
+    ("kind", "pattern", "commands"),
     [
-        ("double/n=100-*", ["report", "cache list --shape n=100", "cache show"]),
-        (".comparisons/*", ["report", "report --shape M=4"]),
-        ("hipblaslt/*/*", ["report", "cache list", "export override out --replace"]),
-        (".servers/*", ["report", "report --shape M=16"]),
+        (Record, "double/n=100-*", ["report", "cache list --shape n=100", "cache show"]),
+        (StoredComparison, ".comparisons/*", ["report", "report --shape M=4"]),
+        (Race, "hipblaslt/*/*", ["report", "cache list", "export override out --replace"]),
+        (FileResult, ".servers/*", ["report", "report --shape M=16"]),
     ],
 )
-def test_no_changed_value_stops_a_command(cli, store_folder, tmp_path, pattern, commands):
+def test_no_changed_value_stops_a_command(cli, store_folder, tmp_path, kind, pattern, commands):
     shutil.copytree(RELEASED / "store", tmp_path / "released")
     trials = [Trial(16, cache, 5.0, judge([5] * 9, [6] * 9)) for cache in ("cold", "warm")]
     entries = [EntryResult(16, {"BLOCK": 1}, True, trials, "id")]
@@ -58,8 +60,14 @@ def test_no_changed_value_stops_a_command(cli, store_folder, tmp_path, pattern, 
     Store().save(a_record(a_problem(M=16), BLOCK=1))
     a_race(torch_gemm(1, 8, 8), library=dataclasses.replace(MI355, cu_count=None))
     warned = 0
-    for damaged in with_one_value_changed(json.loads(original.read_text())):
-        path.write_text(json.dumps(damaged))
+    copies = with_one_value_changed(json.loads(original.read_text()))
+    for damaged in dict.fromkeys(map(json.dumps, copies)):
+        path.write_text(damaged)
+        try:
+            read_file(path, kind)
+        except StoreError:
+            if warned:  # To a command, one refused file is like another.
+                continue
         for command in commands:
             with warnings.catch_warnings():
                 warnings.simplefilter("always")
@@ -71,12 +79,12 @@ def test_a_damaged_tensilelite_run_is_not_reused(tmp_path):
     run = json.loads(min(RELEASED.glob("tensile/runs/*/run.json")).read_text())
     run["timings"]["us"] = dict.fromkeys(run["timings"]["us"], (0.0,))
     with pytest.warns(AutotuneWarning, match="a time cannot be 0"):
-        assert codec.read_if_usable(write(tmp_path / "run.json", json.dumps(run)), Run) is None
+        assert read_if_usable(write(tmp_path / "run.json", json.dumps(run)), Run) is None
 
 
 def test_what_could_not_be_read_again_never_replaces_a_record(monkeypatch):
     Store().save(record := a_record(a_problem(M=1), BLOCK=1))
-    monkeypatch.setattr(codec, "MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr("autotune.store.store.MAX_FILE_BYTES", 2**20)
     for measurement, cause in [
         (Measurement({}, "ok", us=[math.nan]), "could not be read again"),
         (Measurement({}, "compile_error", "x" * 2**20), "limit of 1 MiB"),

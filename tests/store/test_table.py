@@ -7,8 +7,7 @@ import pytest
 
 from autotune import AutotuneWarning
 from autotune.errors import InputError, StoreError
-from autotune.store import codec
-from autotune.store import store as table
+from autotune.store import store
 from autotune.store.records import Measurement
 from autotune.store.store import Store, read_table
 from tests.support import a_problem, a_record, stored, write_table
@@ -54,14 +53,14 @@ def test_a_damaged_record_costs_a_table_only_that_record(tmp_path):
 
 
 def test_a_table_may_be_larger_than_a_record_and_export_keeps_to_the_limit(cli, monkeypatch):
-    monkeypatch.setattr(codec, "MAX_FILE_BYTES", 2000)
+    monkeypatch.setattr(store, "MAX_FILE_BYTES", 2000)
     for record in RECORDS:
         Store().save(record)
     cli("cache", "export", "t.json")
     text = Path("t.json").read_text()
-    assert len(text) > codec.MAX_FILE_BYTES
+    assert len(text) > store.MAX_FILE_BYTES
     cli("cache", "clear")
-    monkeypatch.setattr(table, "MAX_TABLE_BYTES", len(text))
+    monkeypatch.setattr(store, "MAX_TABLE_BYTES", len(text))
     assert cli.json("cache", "import", "t.json") == {"imported": 3} and stored() == RECORDS
     Store().save(a_record(a_problem(M=4), BLOCK=4))
     assert "larger than the limit" in cli("cache", "export", "t.json", status=2).err
@@ -70,7 +69,7 @@ def test_a_table_may_be_larger_than_a_record_and_export_keeps_to_the_limit(cli, 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_table_past_the_limit_is_refused_before_it_is_held(tmp_path, monkeypatch, pack):
-    monkeypatch.setattr(table, "MAX_TABLE_BYTES", 2**23)
+    monkeypatch.setattr(store, "MAX_TABLE_BYTES", 2**23)
     (tmp_path / "table").write_bytes(pack(b" " * (2**23 + 1)))
 
     def refuse():
