@@ -20,7 +20,6 @@ from autotune.cli.view import (
     Row,
     Time,
     View,
-    display,
     grouped,
     json_fields,
     print_view,
@@ -313,23 +312,3 @@ def csv_text(comparisons: Sequence[StoredComparison]) -> str:
 def is_csv_text(text: str) -> bool:
     """Return whether the text is a table that `compare --csv` wrote."""
     return ",count,status,winner,triton_us," in text.partition("\n")[0]
-
-
-def print_demands(demands: Sequence[Demand]) -> None:
-    display_demands(demands, False)
-
-
-def print_demands_as_json(demands: Sequence[Demand]) -> None:
-    display_demands(demands, True)
-
-
-def print_races(races: Sequence[Race]) -> None:
-    display(False, None, race_views(races))
-
-
-def print_placements(placements: Sequence[Placement]) -> None:
-    display(False, None, placement_view(placements))
-
-
-def print_comparisons(comparisons: Sequence[StoredComparison]) -> None:
-    display(False, None, comparison_views(comparisons))

@@ -18,12 +18,11 @@ from autotune.cli.view import (
     Marked,
     Row,
     View,
-    display,
     json_fields,
     markdown,
     provenance,
+    source_of,
 )
-from autotune.cli.view import source_of as source_of
 from autotune.inputs.shape import Shape
 from autotune.jobs.results import Diff, Explanation, LaunchFigures, Margin, Rechecked, ShapeDiff
 from autotune.search.replay import Replay
@@ -413,15 +412,3 @@ def is_recheck_markdown(text: str) -> bool:
 
 def _counts_text(counts: Counter[Any]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items())
-
-
-def print_tuned(tuned: Sequence["TunedShape"]) -> None:
-    display(False, None, tuned_views(tuned))
-
-
-def print_probe(shape: Shape, probe: "Probe") -> None:
-    display(False, None, probe_views(shape, probe))
-
-
-def print_replays(replays: Sequence[Replay]) -> None:
-    display(False, None, replay_view(replays))

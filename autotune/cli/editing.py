@@ -1,3 +1,0 @@
-from autotune.cli.tune import diff, explain, recheck
-
-__all__ = ["diff", "explain", "recheck"]
