@@ -16,7 +16,7 @@ from autotune.errors import InputError, warn
 from autotune.files import require_folder
 from autotune.inputs.reading import batches_from
 from autotune.jobs.job import TuneOptions, load_torch
-from autotune.servers.listing import config_in, missed_in_log, wanted_for_model
+from autotune.servers.listing import SERVERS, config_in, missed_in_log, wanted_for_model
 from autotune.servers.output import EntryResult, FileResult, Read, Trial
 from autotune.servers.server import ANY_DEVICE, TunedFile
 from autotune.space.values import show
@@ -28,7 +28,7 @@ def model(
         Path, typer.Argument(help="A model's config.json or its folder, or a server's log.")
     ],
     server: Annotated[
-        str | None, typer.Option("--for", help="vllm, the default, sglang or aiter.")
+        str | None, typer.Option("--for", help=f"One of {', '.join(SERVERS)}. By default vllm.")
     ] = None,
     tp: arguments.Tp = None,
     ep: arguments.Ep = False,

@@ -149,12 +149,11 @@ class EntryJob(WorkloadJob[EntryToTune, tuple[TunedFile, list[EntryResult]]]):
         timed = bound.domain.find_all(self.store.load(choice.problem).fastest_configs())
         fastest = [*dict.fromkeys([choice.point, *timed])]
         held = kernel.server.rule.entry_for(key, item.held or {key: kernel.entry_today(key)})
-        results = []
+        results, problem = [], choice.problem.id
         for found in select_entries(kernel, key, item.reach, fastest, choice.result.us, item.held):
-            entry, reach = (
-                (kernel.entry_of(found.winner), found.reach) if found.winner else (held, None)
-            )
-            is_new, problem = reach is not None, choice.problem.id
+            is_new = found.winner is not None
+            entry = kernel.entry_of(found.winner) if found.winner else held
+            reach = found.reach if is_new else None
             results.append(EntryResult(found.tokens, entry, is_new, found.trials, problem, reach))
         return file, results
 

@@ -6,15 +6,13 @@ from typing import ClassVar, Literal
 from msgspec import Struct, field
 
 from autotune.amd.race import Solution
-from autotune.device.comparison import Comparison, Timing, compare
+from autotune.device.comparison import Comparison, Timing
 from autotune.fingerprint import digest
 from autotune.inputs.gemm import Gemm
 from autotune.search.verdict import LEAST_SAMPLES
 from autotune.space.keys import holds_sizes
 from autotune.space.values import Data
 from autotune.store.records import file_name
-
-__all__ = ["Comparison", "Setup", "StoredComparison", "Timing", "compare"]
 
 
 class Setup(Struct, frozen=True):

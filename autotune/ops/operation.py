@@ -93,10 +93,10 @@ def forget_deployments() -> None:
 
 
 class Vendor:
-    def __init__(self, target: Target, store: Store | None = None) -> None:
+    def __init__(self, target: Target, store: Store) -> None:
         self.name = {"amd": "hipBLASLt", "nvidia": "cuBLAS"}.get(target.vendor, "torch on the CPU")
         self._target = target
-        self._races = list((store or Store()).select(Race).values())
+        self._races = list(store.select(Race).values())
         if target.vendor == "amd":
             torch.backends.cuda.preferred_blas_library("hipblaslt")
 

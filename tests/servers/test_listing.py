@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from autotune.servers.listing import SERVERS
+from autotune.servers.server import Server, TunedFile
 from tests.inputs.test_model_families import QWEN3_5
 from tests.inputs.test_models import LLAMA_8B
 from tests.support import outside_data
@@ -118,6 +120,18 @@ def test_aiter_has_a_file_for_each_dense_shape_and_dtype(cli):
         "gfx950/triton/gemm/gemm_afp4wfp4/GEMM-AFP4WFP4-N=6144-K=4096.json",
         "gemm/gfx950-GEMM-A16W16-N=128256-K=4096.json",
     ]
+
+
+def test_a_server_is_listed_once_it_is_registered(cli, monkeypatch):
+    class Tiny(Server):
+        device_name = other_backend = None
+
+        def files(self, deployment, device):
+            for name, N, K, _ in deployment.model.projections():
+                yield TunedFile("gemm", f"{device}-{N}x{K}.json", N, K, projections=(name,))
+
+    monkeypatch.setitem(SERVERS, "tiny", Tiny())
+    assert files(cli, LLAMA_8B, "--for", "tiny")[0]["file"] == "<device>-6144x4096.json"
 
 
 def test_what_no_file_would_help_is_said(cli):
