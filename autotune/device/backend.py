@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from autotune.device import triton_api
-from autotune.device.compile import POOL, Binary, CompilePool, summarise
+from autotune.device.compile import Binary, CompilePool, summarise
+from autotune.device.fork_server import COMPILE_SERVER
 from autotune.device.sandbox import Sandbox
 from autotune.device.timing import EventTimer, Timer, WallClockTimer
 from autotune.device.triton_api import Launch, Source
@@ -38,7 +39,7 @@ class Backend(ABC):
     """How many configs of a space a search may try, if it is given no budget."""
     compiles: ClassVar[bool] = True
     can_isolate: ClassVar[bool] = False
-    compile_pool: ClassVar[CompilePool] = POOL
+    compile_pool: ClassVar[CompilePool] = CompilePool(COMPILE_SERVER)
     """The backends of a process share one pool, since they share its cores."""
 
     @property

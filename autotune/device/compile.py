@@ -30,7 +30,6 @@ import triton
 from autotune import settings
 from autotune.device import triton_api
 from autotune.device.fork_server import (
-    COMPILE_SERVER,
     ForkServer,
     Turn,
     WorkerExit,
@@ -368,6 +367,3 @@ class _PartialModule(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModuleType, (self.name,), dict(self)
-
-
-POOL = CompilePool(COMPILE_SERVER)
