@@ -31,9 +31,8 @@ from autotune.search.verdict import Gain
 from autotune.servers.output import FileResult
 from autotune.space.keys import is_number
 from autotune.space.values import changes, show
-from autotune.store.codec import DAMAGE
 from autotune.store.records import Measurement, Record, knobs_of, now
-from autotune.store.store import Item, Stored
+from autotune.store.store import DAMAGE, Item, Stored
 from autotune.terminal import duration, printable
 
 _KINDS: dict[str, type[Stored]] = {
