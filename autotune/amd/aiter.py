@@ -23,7 +23,7 @@ from autotune.amd.race import Race, Solution
 from autotune.errors import InputError, warn
 from autotune.files import read_text
 from autotune.inputs.gemm import DATATYPES, Gemm, on_device
-from autotune.inputs.lists import demand_of
+from autotune.inputs.shape import demand_of
 from autotune.tables import csv_line
 
 AITER_VARIABLE = "AITER_CONFIG_GEMM_BF16"

@@ -314,12 +314,14 @@ class TensileBench:
         fewest = min(map(len, run.timings.us.values()), default=0)
         if fewest < passes:
             return {}
-        outcomes = {}
+        # Only these parameters tell the points apart. Comparing all hundred would take seconds.
+        first, keys, outcomes = points[0], set(itertools.chain(*points)), {}
+        varied = {key for key in keys if any(point.get(key) != first.get(key) for point in points)}
         for name, times in run.timings.us.items():
             if min(times) < self._least_us:
                 self.notes.append(f"{min(times):.1f} us is beyond the hardware's peak: {name}")
                 self._wrong.add(name)
-            if name not in self._wrong and (point := self._pin_again(name, points)):
+            if name not in self._wrong and (point := self._pin_again(name, points, varied)):
                 self.names[point] = name
                 outcomes[point] = Outcome(samples=tuple(times[:fewest]))
         self._latest |= outcomes
@@ -335,20 +337,21 @@ class TensileBench:
             warn(f"TensileLite rejected or lost the incumbent, {self.names[point]}")
         return self._latest[point]
 
-    def _pin_again(self, name: str, points: Sequence[Point]) -> Point | None:
+    def _pin_again(self, name: str, points: Sequence[Point], varied: set[str]) -> Point | None:
         """Pin a name. What names hide, such as k, comes from the most similar of the points."""
         try:
             named = pinned(decode(name), self._arch)
         except InputError as error:
             self.notes.append(f"cannot read {name}: {error}")
             return None
-
-        def differences(point: Point) -> tuple[bool, int]:
-            count = sum(point.get(parameter, value) != value for parameter, value in named.items())
-            return _instruction_without_k(point) != _instruction_without_k(named), count
-
-        source = min(points, key=differences)
-        if "MatrixInstruction" in source and not differences(source)[0]:
+        instruction = _instruction_without_k(named)
+        alike = [point for point in points if _instruction_without_k(point.data) == instruction]
+        compared = [(key, named[key]) for key in varied & named.keys()]
+        source = min(
+            alike or points,
+            key=lambda point: sum(point.data.get(key, value) != value for key, value in compared),
+        )
+        if alike and "MatrixInstruction" in source:
             named["MatrixInstruction"] = source["MatrixInstruction"]
         if "UseCustomMainLoopSchedule" in source:
             named.setdefault("UseCustomMainLoopSchedule", 0)

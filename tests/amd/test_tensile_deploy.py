@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from autotune.amd import hipblaslt
 from autotune.amd.hipblaslt import KERNELS_VARIABLE
 from autotune.amd.tensile_deploy import Winner
 from autotune.amd.tensile_problem import Part
@@ -56,8 +57,16 @@ def benches(tmp_path, monkeypatch):
     installed, rebuilt = (
         StandIn("hipblaslt_bench", tmp_path / "bin" / name, monkeypatch) for name in ("old", "new")
     )
-    choose = f'[ -e "${KERNELS_VARIABLE}/TensileLibrary_lazy_gfx950.dat" ] && exec new "$@"'
-    write(tmp_path / "bin/hipblaslt-bench", f'#!/bin/sh\n{choose}\nexec old "$@"').chmod(0o755)
+    (tmp_path / "bin/hipblaslt-bench").touch(0o755)
+    run_tool = hipblaslt.run_tool
+
+    def choose(command, seconds, environment=None, **options):
+        if command[0].endswith("hipblaslt-bench"):
+            index = Path(environment.get(KERNELS_VARIABLE, "/"), "TensileLibrary_lazy_gfx950.dat")
+            command = [(rebuilt if index.exists() else installed).path, *command[1:]]
+        return run_tool(command, seconds, environment, **options)
+
+    monkeypatch.setattr(hipblaslt, "run_tool", choose)
     race_of(installed, {DEFAULT: (START, true_time(START))})
     return installed, rebuilt
 

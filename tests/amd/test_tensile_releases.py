@@ -51,6 +51,15 @@ def setup_and_start(name, arch="gfx950"):
     return setup, Point(pinned(decoded, arch))
 
 
+def with_new_values(kernels):
+    """Keep the kernels that have a value which no earlier one had, since YAML is slow to write."""
+    first_with = {}
+    for kernel in kernels:
+        for name, value in kernel.data.items():
+            first_with.setdefault((name, repr(value)), kernel)
+    return list(dict.fromkeys(first_with.values()))
+
+
 def test_every_pin_and_round_has_upstreams_types():
     allowed = json.loads(outside_data("tensilelite/parameter_types.json").read_text())
     real = [*records("solutions.jsonl.gz"), *records("solutions-regenerated.jsonl.gz")]
@@ -62,7 +71,7 @@ def test_every_pin_and_round_has_upstreams_types():
         setup, start = setup_and_start(name, arch)
         rounds = Rounds(setup, start, screen=list)
         for axes in [[], *([each] for each in ROUNDS if number % 50 == 0)]:
-            config = setup.config([start, *rounds.around(start, axes)])
+            config = setup.config(with_new_values([start, *rounds.around(start, axes)]))
             seen |= {(parameter, type(value).__name__) for parameter, value in written(config)}
     assert not {(name, kind) for name, kind in seen if kind not in allowed.get(name, [kind])}
     # Upstream checks no type for the first two, and has dropped the last.
