@@ -39,13 +39,13 @@ IDLE_SECONDS = 10
 _MARGIN_BYTES = 2**20
 _MARGIN_FILL = 0xA5
 
-CONSTANTS = WeakValueDictionary[int, torch.Tensor]()
+_constants = WeakValueDictionary[int, torch.Tensor]()
 _idle_sandboxes: list["Sandbox"] = []
 
 
 def mark_constant(tensor: torch.Tensor) -> None:
     """Promise that nothing will write to a tensor, so that one copy can serve many searches."""
-    CONSTANTS[tensor.data_ptr()] = tensor
+    _constants[tensor.data_ptr()] = tensor
 
 
 class Unavailable(Exception):
@@ -99,8 +99,8 @@ class Sandbox:
 
     def release(self) -> None:
         """End a search. The worker frees all copies but those of constants, and waits a while."""
-        self._kept &= set(CONSTANTS)
-        self._kept_constants = WeakValueDictionary({key: CONSTANTS[key] for key in self._kept})
+        self._kept &= set(_constants)
+        self._kept_constants = WeakValueDictionary({key: _constants[key] for key in self._kept})
         self._idle_since = time.monotonic()
         with suppress(OSError):
             self._pipe.send(self._kept)
