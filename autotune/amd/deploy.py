@@ -38,8 +38,7 @@ from autotune.files import locked, read_text, write_together
 from autotune.inputs.gemm import Demand, Gemm
 from autotune.inputs.logs import read_logs
 from autotune.programs import run_workload
-from autotune.store.codec import read_if_usable, write_file
-from autotune.store.store import Store
+from autotune.store.store import Store, read_if_usable, write_file
 from autotune.targets import gpu_at
 
 # Bit 32 logs a bench command for each call, and bit 2 its workspace size. The shorter summary of

@@ -25,8 +25,7 @@ from autotune.files import read_text, write_atomically
 from autotune.inputs.gemm import Demand, Gemm
 from autotune.programs import run_tool
 from autotune.search.verdict import Gain, judge
-from autotune.store.codec import read_file
-from autotune.store.store import Store
+from autotune.store.store import Store, read_file
 from autotune.yaml_files import LOADER
 
 WINNER_FILE = "winner.json"

@@ -34,8 +34,8 @@ from autotune.fingerprint import digest
 from autotune.inputs.gemm import TORCH_WORKSPACE, Gemm
 from autotune.programs import MAX_RESULT_BYTES, run_tool
 from autotune.space.values import Point
-from autotune.store.codec import read_if_usable, write_file
 from autotune.store.records import require_positive
+from autotune.store.store import read_if_usable, write_file
 from autotune.tables import number_in
 from autotune.targets import MIB, family_of, gpu_at
 

@@ -31,7 +31,7 @@ from autotune.inputs.bench_text import PROGRAM
 from autotune.inputs.gemm import Demand
 from autotune.jobs.job import Gpus, Job
 from autotune.space.values import Point
-from autotune.store.codec import write_file
+from autotune.store.store import write_file
 from autotune.targets import find_program, gpu_at, visible_gpus
 from autotune.terminal import duration, progress
 

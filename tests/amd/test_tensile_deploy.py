@@ -11,7 +11,7 @@ from autotune.amd.hipblaslt import KERNELS_VARIABLE
 from autotune.amd.tensile_deploy import Winner
 from autotune.amd.tensile_problem import Part
 from autotune.inputs.gemm import torch_gemm
-from autotune.store.codec import write_file
+from autotune.store.store import write_file
 from tests.amd.tensile_records import a_name
 from tests.amd.tensile_trees import LAYOUTS, a_checkout
 from tests.amd.test_tensile_tune import DEFAULT, SHAPE, SHORT, START, race_of, true_time
