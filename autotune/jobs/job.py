@@ -9,7 +9,7 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -93,17 +93,6 @@ class Job(ABC, Generic[Item, Value]):
         return DeviceLost(f"it took more than {self.time_limit:g} s (AUTOTUNE_SHAPE_SECONDS)")
 
 
-@dataclass
-class Task(Job[Item, Value]):
-    folder: Path = field()
-
-    def check(self, items: Sequence[Item]) -> None:
-        pass
-
-    def plan(self, items: Sequence[Item]) -> None:
-        self.check(items)
-
-
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions:
     """How a command tunes its kernels. None leaves a choice to the workload or its decorator."""
@@ -178,6 +167,10 @@ def load_torch() -> None:
 
     Triton must load later. Its bindings report as leaks whatever is not collected at exit.
     """
-    import_module("torch")
-    if "triton" not in sys.modules:
-        gc.freeze()
+    gc.disable()
+    try:
+        import_module("torch")
+        if "triton" not in sys.modules:
+            gc.freeze()
+    finally:
+        gc.enable()

@@ -6,12 +6,12 @@ library. Only ratios of times are compared with the table's, so a faster machine
 """
 
 import inspect
-import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from msgspec import structs
@@ -90,6 +90,7 @@ def recheck(
 
 
 def run_recheck(job: "RecheckJob", show: Callable[[list[Rechecked]], None]) -> list[Rechecked]:
+    """Run a job, or with a target, a copy of it for each model of GPU that the table has."""
     if not 0 <= job.tolerance < 1:
         raise InputError(f"the tolerance is a share such as 0.03, not {job.tolerance}")
     if job.update:
@@ -110,11 +111,12 @@ def run_recheck(job: "RecheckJob", show: Callable[[list[Rechecked]], None]) -> l
 
 
 def _options_for_each_gpu(options: TuneOptions, table: Path) -> list[TuneOptions]:
-    """A problem names the GPU's model and CUs, so compile for each that the table has."""
     if (target := options.target) is None:
         return [options]
     problems = (record.problem for record in read_table(table).values())
-    gpus = dict.fromkeys((on.device, on.cu_count) for on in problems if on.arch == target.arch)
+    gpus = dict.fromkeys(
+        (problem.device, problem.cu_count) for problem in problems if problem.arch == target.arch
+    )
     targets = [replace(target, name=name, cu_count=cu_count) for name, cu_count in gpus]
     return [replace(options, target=gpu) for gpu in targets or [target]]
 
@@ -156,18 +158,14 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
                 gone = set(updates).union(*(found.superseded for found in done))
                 with locked(self.table):  # It is read again, since another run may have changed it.
                     kept = read_whole_table(self.table).all_but(gone)
-                    write_atomically(
-                        self.table, table_text(itertools.chain(kept, updates.values()))
-                    )
+                    write_atomically(self.table, table_text(chain(kept, updates.values())))
 
         done = run_job(self, self.named or self._shapes_in_table(), keep)
         called = set[str]().union(*(found.called for found in done))
         unreached = [] if self.named else [*self._unreached(done, called)]
         if not unreached and not any(found.rows for found in done):
-            kernels = ", ".join(sorted(called))
-            raise InputError(
-                f"{self.table} has no winners of {kernels}" if called else done[0].error
-            )
+            no_winners = f"{self.table} has no winners of {', '.join(sorted(called))}"
+            raise InputError(no_winners if called else done[0].error)
         for row in unreached:
             self.store.save(row)
         rows += unreached
@@ -245,10 +243,8 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
         if winner.record is None:
             return bool(self.named) and winner.bound.has_choice
         # Another record's shape may lead to the same call, or to its bucket.
-        return (
-            bool(self.named)
-            or (_shape_of(winner.record, self.workload) or shape).text == shape.text
-        )
+        own = shape if self.named else _shape_of(winner.record, self.workload)
+        return own is None or own.text == shape.text
 
     def _row(self, winner: "ShippedWinner", shape: Shape) -> Rechecked:
         stored_config = winner.result.config if winner.result else None
@@ -279,11 +275,9 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
         found.updates.append(record)
         if old.record and old.is_from_this_gpu:
             found.superseded.add(old.record.problem.id)
-        result, reasons = record.results[0], row.reasons
+        result, reasons, lead = record.results[0], row.reasons, old.library_lead
         # The table is then the best there is, and someone should still hear of the loss, once.
-        if is_behind := result.library and not old.library_lead.holds(
-            result.library, self.tolerance
-        ):
+        if is_behind := result.library and not lead.holds(result.library, self.tolerance):
             reasons = [*reasons, "no config won back its margin over the library"]
         how = "carried" if old.can_be_carried else "raced"
         return structs.replace(

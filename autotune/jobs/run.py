@@ -86,15 +86,6 @@ def run_and_join(
     return [*chain(*run_job(job, items, lambda lists: show([*chain(*lists)]), ray))]
 
 
-def run_campaign(
-    task: Job[Item, Value],
-    items: Sequence[Item],
-    ray: str | None,
-    show: Callable[[list[Value]], None],
-) -> list[Value]:
-    return run_job(task, items, show, ray)
-
-
 def _run_anywhere(
     job: Job[Any, Any], items: Sequence[Any], ray: str | None
 ) -> Generator[Done, None, None]:

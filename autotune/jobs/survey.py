@@ -148,7 +148,7 @@ class RecordJob(WorkloadJob[Shape, None]):
 class LandscapeWriter:
     """Holds a landscape, and saves it to a file that other runs may be adding to as well."""
 
-    def __init__(self, path: Path, *unused: object) -> None:
+    def __init__(self, path: Path) -> None:
         if not path.parent.is_dir():
             raise InputError(f"there is no folder {path.parent}")
         self.landscape: Landscape = {}

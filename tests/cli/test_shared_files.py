@@ -101,7 +101,7 @@ def test_a_whole_file_never_replaces_one_that_was_written_meanwhile(capfd):
 
 
 def test_two_recordings_of_one_landscape_keep_both():
-    writers = [LandscapeWriter(Path("l.csv"), 1, print) for _ in range(2)]
+    writers = [LandscapeWriter(Path("l.csv")) for _ in range(2)]
     for block, writer in enumerate(writers, 1):
         timings = {Point({"BLOCK": block}): (1.0,)}
         writer.landscape |= {"both": Recording(dict(timings)), f"own {block}": Recording(timings)}
@@ -112,7 +112,7 @@ def test_two_recordings_of_one_landscape_keep_both():
 
 def test_a_landscape_never_grows_too_large_to_read(monkeypatch):
     monkeypatch.setattr("autotune.jobs.survey.MAX_CELLS", 15)
-    writer = LandscapeWriter(Path("l.csv"), 1, print)
+    writer = LandscapeWriter(Path("l.csv"))
     writer.landscape["first"] = Recording({Point({"BLOCK": n}): (1.0,) for n in (1, 2)})
     writer.save()
     writer.landscape["second"] = writer.landscape["first"]

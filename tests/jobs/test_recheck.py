@@ -160,6 +160,18 @@ def test_another_kernels_shapes_add_no_rows(project, ship, command):
     assert [(row["shape"], row["status"]) for row in command.json(*RECHECK)] == [({"N": 100}, "ok")]
 
 
+def test_each_part_of_a_split_bucket_is_rechecked_and_carried(project, ship, command, monkeypatch):
+    project.edit('key=["n"]', 'key=["n"], buckets={"n": [1024]}')
+    ship("n=20", "n=200")
+    variants = [record.problem.variant for record in read_table(TABLE).values()]
+    assert set(variants) == {None, "bucket, part 2"}
+    assert [row["status"] for row in command.json(*RECHECK)] == ["ok", "ok"]
+    monkeypatch.setattr(triton, "__version__", "9.0.0")
+    assert [row["update"] for row in command.json(*RECHECK, "--update")] == ["carried", "carried"]
+    assert {record.problem.variant for record in read_table(TABLE).values()} == set(variants)
+    assert [row["status"] for row in command.json(*RECHECK)] == ["ok", "ok"]
+
+
 def test_named_shapes_are_checked_in_place_of_the_tables(project, ship, command):
     ship()
     project.edit("def run(n, device):", "def run(length, device):\n    n = length")
