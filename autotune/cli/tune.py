@@ -126,9 +126,8 @@ def compare(
             if destination:
                 destination.write(gemm_views.csv_text(found))
         finally:
-            display(
-                json, map(gemm_views.comparison_json, found), gemm_views.comparison_views(found)
-            )
+            views = gemm_views.comparison_views(found)
+            display(json, map(gemm_views.comparison_json, found), views)
 
     comparisons = run_job(CompareJob(kernel, options), items, show, ray)
     if failed := sum(comparison.status == "failed" for comparison in comparisons):

@@ -239,9 +239,8 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
                 parts = []
                 for call in its_calls:
                     unchecked = calls.without_check(call.bound)
-                    benches.append(
-                        bench := stack.enter_context(checked_arms(unchecked, [call.point]))
-                    )
+                    bench = stack.enter_context(checked_arms(unchecked, [call.point]))
+                    benches.append(bench)
                     if failure := bench.failure(call.point):
                         raise TuningError(f"{call.point} fails: {failure.reason}")
                     parts.append(bench.arms[call.point])

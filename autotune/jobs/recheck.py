@@ -474,9 +474,7 @@ class ShippedWinner:
     def replacement(self, library: Library, shape: Data, store: Store) -> Record:
         """Find the call's winner anew, and return a record to ship in place of the old one."""
         bound, problem, space = self.bound, self.problem, self.bound.domain.outline()
-        if (
-            self.record is not None
-        ):  # It is about to leave the table, and the search starts from it.
+        if self.record is not None:  # Keep it, since it leaves the table and starts the search.
             with store.lock(self.record.problem):
                 if store.find(Record, self.record.stem) is None:
                     store.save(self.record)

@@ -65,15 +65,12 @@ class ProbeJob(WorkloadJob[Shape | ServerCall, list[tuple[Shape, Probe]]]):
         progress(f"compiling {self.workload_name} {text} for {self.backend.target.arch}")
 
     def run(self, item: Shape | ServerCall) -> list[tuple[Shape, Probe]]:
-        with running_on(
-            self.backend
-        ):  # A tuned function may read values that the workload gave it.
+        # One context covers the workload and the probes, which may read the workload's values.
+        with running_on(self.backend):
             if isinstance(item, Shape):
                 return [(item, self._probe(bound)) for bound in self._first_calls(item)]
             with SERVERS[self.kernel].failures_named():
-                kernel = ServerKernel(
-                    self.kernel, item.file, self.backend, space=self.options.space
-                )
+                kernel = ServerKernel(self.kernel, item.file, self.backend, self.options.space)
                 shape = Shape({"M": item.tokens} | kernel.sizes)
                 return [(shape, self._probe(kernel.bound(item.tokens)))]
 
@@ -134,10 +131,8 @@ class RecordJob(WorkloadJob[Shape, None]):
         with checked_arms(bound, isolate=bound.options.isolate and bool(untimed)) as bench:
             for first in range(0, len(untimed), CONFIGS_PER_SAVE):
                 outcomes |= bench.measure(untimed[first : first + CONFIGS_PER_SAVE], self.samples)
-                for (
-                    point,
-                    outcome,
-                ) in outcomes.items():  # A later vote may reject an earlier config.
+                # Earlier rows are written again, since a later vote may reject their configs.
+                for point, outcome in outcomes.items():
                     timed = outcome.same_as or point
                     timings[as_recorded(point)] = (bench.failure(timed) or outcomes[timed]).samples
                 self.writer.save()

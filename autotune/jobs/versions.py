@@ -81,11 +81,8 @@ def _copy_code(repository: Path, revision: str, folder: Path) -> None:
         about, _, name = line.partition(b"\t")
         (mode, kind, blob), path = about.split(), PurePosixPath(name.decode(errors="replace"))
         is_link = mode == _SYMLINK_MODE
-        if (
-            kind == b"blob"
-            and (is_link or path.suffix in _CODE_SUFFIXES)
-            and ".." not in path.parts
-        ):
+        is_wanted = is_link or path.suffix in _CODE_SUFFIXES
+        if kind == b"blob" and is_wanted and ".." not in path.parts:
             entries.append((is_link, folder / path, blob))
     entries.sort()  # Links come last, so that nothing is written through one.
     blobs = b"".join(blob + b"\n" for _, _, blob in entries)
