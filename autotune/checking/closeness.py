@@ -209,6 +209,3 @@ def _mx_ranks(tensor: torch.Tensor) -> torch.Tensor:
         return codes.masked_fill(codes == E8M0_NAN, -E8M0_NAN)
     halves = torch.cat([codes & 15, codes >> 4], -1)
     return torch.where(halves < 8, halves, 8 - halves)
-
-
-pack_fp4, unpack_fp4 = fp4.pack, fp4.unpack

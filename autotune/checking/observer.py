@@ -23,7 +23,6 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotune.checking.tensors import MX_DTYPES, allocation_of, bits, tensors_in
-from autotune.checking.trial_memory import seeded as seeded
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch, ThreadOverride
 from autotune.fingerprint import definition, is_library, scope_of
 

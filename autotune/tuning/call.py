@@ -76,10 +76,6 @@ class BoundCall:
         work: Work = call_by_name(self.options.work, self.call.named)
         return work
 
-    @property
-    def host_state(self) -> HostState:
-        return self.snapshot()
-
     def snapshot(self) -> HostState:
         """Save the attributes and random generators that running this call could change."""
         tunable, options = self.tunable, self.options

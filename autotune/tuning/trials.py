@@ -163,9 +163,6 @@ class Trials:
         """Return what one launch of a built point leaves in the tensors it writes or returns."""
         return self._observe(self.builder.builds[point])
 
-    def launches(self, point: Point) -> list[Launch]:
-        return self._run(self.builder.trace(point))[0].launches
-
     def doubts(self, point: Point) -> list[str]:
         """Return a note on each of a point's outputs that could not be checked."""
         doubts = self.checker.doubts(point)
@@ -434,10 +431,6 @@ class _FirstRun(_Redirecting):
             self._protect(reads=tensor, writes=tensor)
         everything = [arguments, memory.named]
         self._protect(reads=everything, writes=everything)
-
-
-def Hooks(bound: BoundCall) -> "_Hooks":
-    return _Hooks(bound, bound.snapshot())
 
 
 class _Hooks:
