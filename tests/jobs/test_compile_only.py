@@ -1,6 +1,7 @@
 """`--target`, on real machine code."""
 
 import dataclasses
+import json
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ from autotune.jobs.workload import Workload, running_on
 from autotune.store.store import read_table
 from autotune.targets import target_named
 from autotune.tuning.problem import problem_of
+from tests.servers.test_tuning import BLOCK_FP8, MODEL
+from tests.stand_ins.server import Vllm
 from tests.support import CHECKOUT, write_table
 
 pytestmark = pytest.mark.compiles
@@ -94,3 +97,11 @@ def test_a_released_table_is_compiled_for_its_own_gpu(command, monkeypatch):
     write_table(Path("table.json"), [record])
     (row,) = command.json(*recheck, status=1)
     assert row["status"] == "broken" and "bytes of LDS" in row["reasons"][0]
+
+
+def test_a_servers_kernels_are_probed_for_each_file_and_batch_size(cli, tmp_path, monkeypatch):
+    Vllm(tmp_path / "vllm", monkeypatch)
+    Path("config.json").write_text(json.dumps(MODEL | BLOCK_FP8))
+    probes = cli.json("probe", "vllm", "config.json", "--batch=1,16", "--limit=1")
+    assert probes and [probe["shape"]["M"] for probe in probes] == [1, 16] * (len(probes) // 2)
+    assert {probe["configs"][0]["status"] for probe in probes} == {"ok"}
