@@ -79,9 +79,9 @@ class Choice:
     point: Point
     problem: Problem
     lookup: Lookup
+    record: Record
     result: Result | None = None
     """None for a fallback."""
-    record: Record = field(default=None, compare=False)  # type: ignore[assignment]
     flaws: dict[str, str] = field(default_factory=dict)
     """By tensor, what about the data kept the latest check from being conclusive."""
     is_provisional: bool = False
@@ -160,6 +160,7 @@ class Finder:
         )
 
     def find_winner(self, problem: Problem) -> Choice | Miss | Variant:
+        """Return what one problem's record says: a config, a miss, or a variant to try next."""
         may_search = self.policy.may_tune and problem.id not in self.settled
         record = self.memory.records.get(problem.id)
         if record is None or self._result_in(record, may_search) is None:
@@ -216,7 +217,7 @@ class Finder:
         kernels = builder.trace(point).trace.fingerprints
         if result.kernels is not None and not kernels.issubset(result.kernels):
             return digest([record.problem.variant, sorted(kernels)])
-        return Choice(point, record.problem, "hit", result, record, result.flaws or {})
+        return Choice(point, record.problem, "hit", record, result, result.flaws or {})
 
     def _first_usable(self, configs: Iterable[Data], skipped: Collection[str] = ()) -> Point | None:
         """Return the first config that the call allows and, unless it only predicts, that fits."""
@@ -253,10 +254,10 @@ class Finder:
         for skipped in (suspect, barred):
             for lookup, configs in sources():
                 if (point := self._first_usable(configs, skipped)) is not None:
-                    return Choice(point, problem, lookup, None, record)
+                    return Choice(point, problem, lookup, record)
         if domain.start.text in barred:
             return None
-        return Choice(domain.start, problem, "untuned", None, record)
+        return Choice(domain.start, problem, "untuned", record)
 
     def _predicted(self, problem: Problem, nearest: Sequence[Summary]) -> list[Data]:
         """Rank the configs that passed for other calls of this code, on this GPU and Triton.
@@ -390,17 +391,3 @@ def _doublings(bound: BoundCall, choice: Choice) -> float:
     assert choice.result is not None
     here = experience_of(choice.problem, bound.sizes)
     return distance(here.sizes, experience_of(choice.problem, choice.result.sizes).sizes)
-
-
-class Records:
-    """The old interface."""
-
-    def __init__(self) -> None:
-        self._memory = Memory()
-        self.by_id = self._memory.records
-
-    def look_up(
-        self, bound: BoundCall, problem: Problem, store: Store, stale: None, may_tune: bool
-    ) -> Choice | Variant | None:
-        found = Finder(bound, store, Policy("frozen"), self._memory).find_winner(problem)
-        return None if isinstance(found, Miss) else found

@@ -21,7 +21,7 @@ from autotune.store.records import Problem, Record
 from autotune.store.store import Store
 from autotune.tuning.call import BoundCall
 from autotune.tuning.problem import problem_of
-from autotune.tuning.search import SearchOptions, forget_inconclusive, lapsed, search
+from autotune.tuning.search import forget_inconclusive, lapsed, search
 
 # Two searches at once would share the GPU, and spoil each other's times.
 _ONE_SEARCH = new_lock()
@@ -36,7 +36,7 @@ _FALLBACKS: dict[Lookup, str] = {
 def resolve(
     bound: BoundCall, store: Store, policy: Policy, memory: Memory, keep: Choice | None = None
 ) -> Choice:
-    """Return the config for a call.
+    """Return the config for a call. It may take several searches, if its problem has variants.
 
     Args:
         policy: AUTOTUNE_FROZEN, or the capture of a graph, turns "tune" into "frozen".
@@ -114,10 +114,10 @@ class _Resolution(Finder):
 def _fall_back(finder: Finder, problem: Problem) -> Choice:
     """Return the config for a miss that cannot be searched, and warn of the miss and its cause."""
     store, is_capturing = finder.store, finder.bound.backend.is_capturing()
-    choice = finder.fallback(problem)
-    if finder.policy.mode == "predict":
-        if choice is not None:
-            return choice
+    choice, is_prediction = finder.fallback(problem), finder.policy.mode == "predict"
+    if is_prediction and choice is not None:
+        return choice
+    if is_prediction:
         obstacle = "this is a prediction"
     elif is_capturing and not settings.frozen():
         obstacle = "a graph is being captured"
@@ -169,17 +169,3 @@ def _reason_for_miss(choice: Choice, store: Store) -> str:
     if [step.name for step in choice.result.trajectory].count("final") > 1:
         return "its budget has grown"
     return why_missed(problem, [summary for summary in stored if summary.problem != problem])
-
-
-class Tuner:
-    """The old interface."""
-
-    def __init__(self) -> None:
-        self._memory = Memory()
-
-    def choose(self, bound: BoundCall, how: SearchOptions) -> Choice:
-        policy = Policy("tune", how.retune, how.recompile, how.on_round)
-        return resolve(bound, Store(), policy, self._memory)
-
-    def record_of(self, choice: Choice) -> Record:
-        return choice.record

@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -413,26 +413,3 @@ def flattened(facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from flattened({f"{name}[{index}]": item for index, item in enumerate(value)})
         else:
             yield name, value
-
-
-@dataclass(frozen=True)
-class SearchOptions:
-    """The old interface."""
-
-    retune: bool = False
-    recompile: bool = False
-    on_round: Callable[[Round], None] = lambda step: None
-
-
-@dataclass
-class Search:
-    """The old interface."""
-
-    bound: BoundCall
-    store: Store
-    record: Record
-    how: SearchOptions
-
-    def run(self) -> None:
-        how = self.how
-        search(self.bound, self.store, self.record, how.retune, how.recompile, how.on_round)
