@@ -69,22 +69,22 @@ def errors_at(place: object) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from None
 
 
-def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+def closest_name(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the known name that `name` most likely misspells."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=cutoff)
     return by_lowercase[matches[0]] if matches else None
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> str:
+def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
     """Return a message about an unknown name, with a suggestion or else the choices."""
     choices = list(known)
-    if match := closest(str(name), choices):
+    if match := closest_name(str(name), choices):
         return f"unknown {what} {name!r}; did you mean {match!r}?"
     return f"unknown {what} {name!r}" + (f"; choose from {', '.join(choices)}" if choices else "")
 
 
-def one_line(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return the type of an exception's root cause, and the first line of its message."""
     while error.__cause__ is not None:
         error = error.__cause__

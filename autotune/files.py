@@ -81,16 +81,16 @@ def log_pieces(path: Path, markers: Collection[str]) -> Iterator[str]:
         while (is_log or room > 0) and (piece := file.read(_PIECE) + file.readline(LONGEST_ENTRY)):
             is_log = is_log or any(marker in piece for marker in markers)
             room -= len(piece)
-            yield uncoloured(piece)
+            yield without_colours(piece)
 
 
 def without_paste_marks(text: str) -> str:
     """Remove what text gains when it is copied from a terminal, a web page or a chat."""
-    text = uncoloured(text).replace("\xa0", " ").rstrip("\x1a")
+    text = without_colours(text).replace("\xa0", " ").rstrip("\x1a")
     return _CODE_FENCE.sub("", text) if text.lstrip().startswith("```") else text
 
 
-def uncoloured(text: str) -> str:
+def without_colours(text: str) -> str:
     return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
@@ -143,7 +143,7 @@ def require_ours(path: Path, is_ours: IsOurs) -> None:
         raise InputError(f"{path} was not written by this command; remove it, or write elsewhere")
 
 
-def version_of(path: Path) -> tuple[int, ...] | None:
+def file_version(path: Path) -> tuple[int, ...] | None:
     """Return a value that changes with every write, or None if there is no such file."""
     with suppress(OSError):
         status = path.stat()

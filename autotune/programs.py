@@ -335,7 +335,7 @@ def environment_without(*prefixes: str) -> dict[str, str]:
 _LOCKS: "WeakSet[threading.RLock]" = WeakSet()
 
 
-def new_lock() -> "threading.RLock":
+def fork_safe_lock() -> "threading.RLock":
     """Return a reentrant lock that a forked child can take even if another thread held it."""
     _LOCKS.add(lock := threading.RLock())
     return lock

@@ -51,7 +51,7 @@ class TableHeader(NamedTuple):
     first_row: str = ""
 
 
-def read_table(
+def parse_table(
     path: Path, text: str, is_header: _IsHeader, wanted: str, max_cells: int
 ) -> "TextTable":
     """Return the table in a file's text. `wanted` describes its header, for the error."""
@@ -385,7 +385,7 @@ class _Totals:
 
 
 def _numbers_by_column(cells: list[str]) -> dict[int, float]:
-    numbers = (number_in(re.sub(r"[, ']", "", cell)) for cell in cells)
+    numbers = (parse_float(re.sub(r"[, ']", "", cell)) for cell in cells)
     return {i: number for i, number in enumerate(numbers) if number is not None}
 
 
@@ -413,7 +413,7 @@ def parse_value(cell: str) -> Any:
     """Parse a finite number, a boolean or None. Anything else, or in single quotes, is text."""
     if len(cell) > 1 and cell[0] == cell[-1] == "'":
         return cell[1:-1]
-    if (number := number_in(cell)) is not None and math.isfinite(number):
+    if (number := parse_float(cell)) is not None and math.isfinite(number):
         return int(number) if number.is_integer() else number
     return {"true": True, "false": False, "none": None}.get(cell.lower(), cell)
 
@@ -430,7 +430,7 @@ def parse_keyword(text: str) -> str:
     return normalize("NFKC", text).lower().strip(" .")
 
 
-def number_in(cell: str) -> float | None:
+def parse_float(cell: str) -> float | None:
     """Parse a cell of a tool's output, where `nan` is a number. Any other word gives None."""
     try:
         return float(cell)

@@ -12,7 +12,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import InputError, unknown
+from autotune.errors import InputError, unknown_name
 from autotune.programs import run_tool
 
 KIB, MIB = 2**10, 2**20
@@ -133,7 +133,7 @@ def target_named(name: str | Target) -> Target:
         return TARGETS[arch]
     if re.fullmatch(r"gfx(11[057][0-3]|120[01])", arch):
         return family_of(arch)
-    raise InputError(unknown("target", name, TARGETS))
+    raise InputError(unknown_name("target", name, TARGETS))
 
 
 def family_of(arch: str) -> Target:
@@ -146,7 +146,7 @@ def family_of(arch: str) -> Target:
 
 
 @dataclass(frozen=True)
-class Gpu:
+class RocmGpu:
     """One of this machine's GPUs, as `rocminfo` describes it."""
 
     arch: str
@@ -155,15 +155,15 @@ class Gpu:
     """The CUs of one partition, if the GPU is divided."""
 
 
-def find_program(name: str) -> str | None:
+def find_rocm_program(name: str) -> str | None:
     """Look for one of ROCm's tools on the path, and then in ROCm's own folder."""
     home = Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
     return shutil.which(name) or shutil.which(name, path=home / "bin")
 
 
-def visible_gpus() -> list[Gpu]:
+def visible_rocm_gpus() -> list[RocmGpu]:
     """List the GPUs in the order in which HIP numbers them. Without `rocminfo` there are none."""
-    program = find_program("rocminfo")
+    program = find_rocm_program("rocminfo")
     agents = re.split(r"(?m)^Agent \d+", run_tool([program], 30).output) if program else []
     gpus = []
     for agent in agents:
@@ -171,7 +171,7 @@ def visible_gpus() -> list[Gpu]:
         facts = dict(reversed(re.findall(r"(?m)^ *([A-Za-z ]+): +(.*?) *$", agent)))
         if facts.get("Name", "").startswith("gfx") and facts.get("Compute Unit", "").isdigit():
             name, cu_count = facts.get("Marketing Name", ""), int(facts["Compute Unit"])
-            gpus.append(Gpu(facts["Name"], name, cu_count))
+            gpus.append(RocmGpu(facts["Name"], name, cu_count))
     # rocminfo honours ROCR_VISIBLE_DEVICES, and HIP then chooses among what is left.
     chosen = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES") or ""
     if re.fullmatch(r"\d+(,\d+)*", chosen):
@@ -179,5 +179,5 @@ def visible_gpus() -> list[Gpu]:
     return gpus
 
 
-def gpu_at(device: int) -> Gpu | None:
-    return next(iter(visible_gpus()[device : device + 1]), None)
+def rocm_gpu_at(device: int) -> RocmGpu | None:
+    return next(iter(visible_rocm_gpus()[device : device + 1]), None)

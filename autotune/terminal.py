@@ -121,7 +121,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def text_cell(text: str) -> str:
+def csv_cell(text: str) -> str:
     """Escape a CSV cell, which a terminal may print and a spreadsheet may run as a formula."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
     return printable(f"'{text}" if is_formula else text)

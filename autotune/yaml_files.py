@@ -25,7 +25,7 @@ else:
 
 MAX_VALUES = 500_000
 MAX_DEPTH = 32
-LOADER = SafeLoader
+TOOL_FILE_LOADER = SafeLoader
 """The loader for files that tools write, with YAML's own rules for numbers."""
 
 _JSON_SURROGATES = re.compile(r"(?i)(?<!\\)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}")

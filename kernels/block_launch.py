@@ -1,14 +1,20 @@
-"""The host code of the block-scaled GEMMs: it turns a config into launches."""
+"""The GEMMs whose scales change along K, fp8 and MXFP4: host code, then device code."""
 
 from typing import NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
 from autotune.device.gpu import current_target
 from autotune.errors import InputError
-from autotune.kernels.block_kernels import block_scaled_gemm
 from autotune.kernels.gemm import DTYPES
+from autotune.kernels.gemm_kernels import (
+    _multiply_add,
+    _spread_over_chiplets,
+    await_earlier_kernel,
+    tile_position,
+)
 from autotune.kernels.gemm_launch import output_for
 from autotune.kernels.product import (
     admits_next,
@@ -96,3 +102,132 @@ def launch(x: Operand, w: Operand, out: torch.Tensor, K: int, config: triton.Con
     )
     if splits > 1:
         launch_sum(sums, out, splits, len(out))
+
+
+# Triton 3.6's interpreter has no `dot_scaled`.
+_DECODE_MXFP4 = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _scale_rows(
+    first: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, SHARED_BY: tl.constexpr
+) -> tl.tensor:
+    """Return the row of scales for each row of a tile, or a single row if it serves them all."""
+    rows = first if SHARED_BY % BLOCK == 0 else tl.minimum(first + tl.arange(0, BLOCK), size - 1)
+    return rows // SHARED_BY
+
+
+@triton.jit
+def _add_scaled(
+    total: tl.tensor, product: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor
+) -> tl.tensor:
+    """Where one scale is a scalar, an element costs a single multiply-add."""
+    if len(a_scale.shape) > 0:
+        a_scale = a_scale[:, None]
+    if len(b_scale.shape) > 0:
+        b_scale = b_scale[None, :]
+    return tl.fma(product, tl.broadcast_to(a_scale * b_scale, total.shape), total)
+
+
+@triton.jit
+def _decoded(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Decode the low halves of a tile's bytes, of which 16 share a scale."""
+    code = (codes & 7).to(tl.float32)
+    size = tl.maximum(tl.maximum(code / 2, code - 2), 2 * code - 8)
+    blocks = tl.where(codes & 8 == 0, size, -size).reshape(scales.shape[0], scales.shape[1], 16)
+    powers = tl.where(scales == 255, float("nan"), tl.exp2(scales.to(tl.float32) - 127))
+    return (blocks * powers[:, :, None]).reshape(codes.shape)
+
+
+@triton.jit
+def _add_mxfp4(
+    total: tl.tensor, a: tl.tensor, a_scales: tl.tensor, b: tl.tensor, b_scales: tl.tensor
+) -> tl.tensor:
+    if _DECODE_MXFP4:
+        total = tl.dot(_decoded(a, a_scales), _decoded(b.T, b_scales).T, total)
+        total = tl.dot(_decoded(a >> 4, a_scales), _decoded(b.T >> 4, b_scales).T, total)
+    else:
+        total = tl.dot_scaled(a, a_scales, "e2m1", b, b_scales, "e2m1", total)
+    return total
+
+
+@triton.jit(do_not_specialize=["group_m", "admits_next", "steps_per_split"])
+def block_scaled_gemm(
+    a: tl.tensor,
+    a_scale: tl.tensor,
+    b: tl.tensor,
+    b_scale: tl.tensor,
+    c: tl.tensor,
+    a_strides: tl.tuple,
+    a_scale_strides: tl.tuple,
+    b_strides: tl.tuple,
+    b_scale_strides: tl.tuple,
+    c_strides: tl.tuple,
+    M: tl.tensor,
+    N: tl.tensor,
+    width: tl.tensor,
+    steps_per_split: tl.tensor,
+    group_m: tl.tensor,
+    admits_next: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    STEP: tl.constexpr,
+    SCALE_M: tl.constexpr,
+    SCALE_N: tl.constexpr,
+    SCALE_WIDTH: tl.constexpr,
+    A_CACHE: tl.constexpr,
+    B_CACHE: tl.constexpr,
+    SCALE_STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    INDEX: tl.constexpr,
+    CHIPLETS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One tile of `a @ b.T` over one split of K. Split `s` is written to `c[s]`.
+
+    `width`, `STEP` and `SCALE_WIDTH` count bytes along K. A scale of `a` covers `SCALE_M` rows,
+    and one of `b` covers `SCALE_N`. Operands of uint8 are MXFP4.
+    """
+    await_earlier_kernel(OVERLAP, admits_next)
+    tile, split = tl.program_id(0), tl.program_id(1)
+    if CHIPLETS > 1:
+        tile = _spread_over_chiplets(tile, tl.num_programs(0), CHIPLETS)
+    tile_m, tile_n = tile_position(tile, tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), group_m)
+    row, column = tile_m.to(INDEX) * BLOCK_M, tile_n.to(INDEX) * BLOCK_N
+    first = split.to(INDEX) * steps_per_split * STEP
+    last = tl.minimum(first + steps_per_split.to(INDEX) * STEP, width)
+
+    rows, columns = row + tl.arange(0, BLOCK_M)[:, None], column + tl.arange(0, BLOCK_N)[None, :]
+    depths = tl.arange(0, STEP).to(INDEX)
+    a += rows * a_strides[0] + (first + depths[None, :]) * a_strides[1]
+    b += columns * b_strides[0] + (first + depths[:, None]) * b_strides[1]
+    a_scale += _scale_rows(row, M, BLOCK_M, SCALE_M) * a_scale_strides[0]
+    b_scale += _scale_rows(column, N, BLOCK_N, SCALE_N) * b_scale_strides[0]
+
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    # Only a loop that states its stages also has its scales fetched ahead.
+    for depth in tl.range(first, last, STEP, num_stages=SCALE_STAGES):
+        a_mask, b_mask = rows < M, columns < N
+        if not EVEN_K:
+            a_mask &= depths[None, :] < width - depth
+            b_mask &= depths[:, None] < width - depth
+        a_tile = tl.load(a, a_mask, other=0.0, cache_modifier=A_CACHE)
+        b_tile = tl.load(b, b_mask, other=0.0, cache_modifier=B_CACHE)
+        block = depth // SCALE_WIDTH
+        if a_tile.dtype == tl.uint8:
+            blocks = block + tl.arange(0, STEP // SCALE_WIDTH)[None, :]
+            if not EVEN_K:  # Past the edge the values are zeros, and any finite scale will do.
+                blocks = tl.minimum(blocks, (width - 1) // SCALE_WIDTH)
+            a_scales = tl.load(a_scale[:, None] + blocks * a_scale_strides[1])
+            b_scales = tl.load(b_scale[:, None] + blocks * b_scale_strides[1])
+            total = _add_mxfp4(total, a_tile, a_scales, b_tile, b_scales)
+        else:
+            a_scales = tl.load(a_scale + block * a_scale_strides[1])
+            b_scales = tl.load(b_scale + block * b_scale_strides[1])
+            product = _multiply_add(a_tile, b_tile, None, None)
+            total = _add_scaled(total, product, a_scales, b_scales)
+        a += tl.cast(a_strides[1], INDEX) * STEP
+        b += tl.cast(b_strides[1], INDEX) * STEP
+
+    c += split.to(INDEX) * c_strides[0] + rows * c_strides[1] + columns * c_strides[2]
+    tl.store(c, total.to(c.dtype.element_ty), (rows < M) & (columns < N))

@@ -12,7 +12,7 @@ import torch
 from autotune.amd.hipblaslt import Library
 from autotune.amd.race import Race, Solution
 from autotune.files import write_atomically
-from autotune.store.records import Measurement, Problem, Record, Result
+from autotune.store.records import Measurement, Problem, Record, SearchResult
 from autotune.store.store import Store, table_text
 
 CHECKOUT = Path(__file__).parents[1]
@@ -65,7 +65,7 @@ def a_problem(kernel="gemm", device="MI300X", **key):
 
 
 def a_record(problem, **config):
-    result = Result(
+    result = SearchResult(
         config, problem.key, 10.0, 0.01, config, None, 1, 0.1, "2026", [], [], [], {}, ""
     )
     return Record(problem, [result], [Measurement(config, "ok", "", [10.0])])

@@ -18,16 +18,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from autotune.amd.deployment_files import MAX_FILE_BYTES, DeploymentFile, Line, Unsupported
+from autotune.amd.deployment_files import MAX_FILE_BYTES, DeploymentFile, Line, UnsupportedGemm
 from autotune.amd.race import Race, Solution
 from autotune.errors import InputError, warn
 from autotune.files import read_text
-from autotune.inputs.gemm import DATATYPES, Gemm, on_device
-from autotune.inputs.shape import demand_of
+from autotune.inputs.gemm import DATATYPES, Gemm, datatype_on
+from autotune.inputs.rows import demand_of
 from autotune.tables import csv_line
 
 AITER_VARIABLE = "AITER_CONFIG_GEMM_BF16"
-HOW_TO_NAME = "name the folder of the server's aiter with --aiter"
+NAMING_AITER = "name the folder of the server's aiter with --aiter"
 HEADER = (
     "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,"
     "libtype,solidx,splitK,us,kernelName,err_ratio,tflops,bw"
@@ -86,7 +86,7 @@ class AiterFile(DeploymentFile):
         try:
             demand = demand_of(row.cells)
             M, weight = key = self.key(demand.gemm)
-        except (InputError, Unsupported):
+        except (InputError, UnsupportedGemm):
             return Line(row.text)
         self._by_weight[weight][M] = row.cells
         return Line(row.text, key, demand.gemm, demand.index)
@@ -95,16 +95,16 @@ class AiterFile(DeploymentFile):
         return gemm.torch_sizes["M"], tuple(self._weight_cells(gemm).items())
 
     def _weight_cells(self, gemm: Gemm) -> dict[str, object]:
-        dtype, output = (on_device(name, self._gfx).torch for name in (gemm.a_type, gemm.d_type))
+        dtype, output = (datatype_on(name, self._gfx).torch for name in (gemm.a_type, gemm.d_type))
         is_linear = gemm.torch_layout == "NT" and gemm.is_packed and gemm.batch_count == 1
         is_plain = (gemm.alpha, gemm.beta, gemm.activation_type) == (1, 0, "none")
         is_plain &= not (gemm.is_mx or gemm.more.keys() - {"swizzleA"})
         if not (is_linear and is_plain and dtype and output and gemm.a_type == gemm.b_type):
-            raise Unsupported(
+            raise UnsupportedGemm(
                 "aiter's table holds only plain `x @ w.T` of one input type, unsliced"
             )
         if "swizzleA" in gemm.more and "bpreshuffle" not in self._table.columns:
-            raise Unsupported("this table has no column for shuffled weights")
+            raise UnsupportedGemm("this table has no column for shuffled weights")
         return {
             "n": gemm.torch_sizes["N"],
             "k": gemm.k,
@@ -360,6 +360,6 @@ def tables_replaced_by(out: Path, package: Path | None) -> list[Path]:
     if not tables:
         warn(
             f"aiter's own tables were not found, so a server that is given {out} loses every row "
-            f"of theirs that it lacks; {HOW_TO_NAME}, and export to a new file"
+            f"of theirs that it lacks; {NAMING_AITER}, and export to a new file"
         )
     return tables

@@ -27,7 +27,7 @@ from autotune.amd.deployment_files import (
     DeploymentFile,
     OverrideFile,
     TunableOpFile,
-    Unsupported,
+    UnsupportedGemm,
     tunableop_path,
     validators_in,
 )
@@ -39,7 +39,7 @@ from autotune.inputs.gemm import Demand, Gemm
 from autotune.inputs.logs import read_logs
 from autotune.programs import run_workload
 from autotune.store.store import Store, read_if_usable, write_file
-from autotune.targets import gpu_at
+from autotune.targets import rocm_gpu_at
 
 # Bit 32 logs a bench command for each call, and bit 2 its workspace size. The shorter summary of
 # bit 64 is written only at a normal exit, which a server's workers seldom reach.
@@ -100,7 +100,7 @@ def select_races(
 ) -> SelectedRaces:
     """Select the current races of some GEMMs, or of all if none is given."""
     wanted, stored = {gemm.id: gemm for gemm in gemms}, []
-    for path, race in store.each(Race):
+    for path, race in store.scan(Race):
         if not str(path).startswith(f"{store.root / race.stem}."):  # Its index is for another.
             warn(f"cannot use {path}: its GEMM or build is not the one that it is named for")
         elif (not gemms or race.gemm.id in wanted) and (build or "") in str(race.library):
@@ -184,7 +184,7 @@ def _place_all(file: DeploymentFile, selected: SelectedRaces, replace: bool) -> 
     winners += [(gemm, None) for gemm in selected.unraced]
     by_key: defaultdict[Hashable, list[tuple[Gemm, Solution | None]]] = defaultdict(list)
     for gemm, winner in winners:
-        with suppress(Unsupported):
+        with suppress(UnsupportedGemm):
             by_key[file.key(gemm)].append((gemm, winner))
 
     def place(race: Race) -> Placement:
@@ -193,7 +193,7 @@ def _place_all(file: DeploymentFile, selected: SelectedRaces, replace: bool) -> 
             return Placement(gemm, "no gain", reason=race.decision)
         try:
             key = file.key(gemm)
-        except Unsupported as cause:
+        except UnsupportedGemm as cause:
             return Placement(gemm, "unfit", winner.index, str(cause))
         # A row must not also serve a GEMM on which its solution was never timed or checked.
         for other, theirs in by_key[key]:
@@ -254,7 +254,7 @@ def _open(path: Path) -> DeploymentFile:
     if validators_in(text):
         return TunableOpFile(path, text)
     if "solidx" in text:
-        gpu = gpu_at(0)
+        gpu = rocm_gpu_at(0)
         return AiterFile(path, text, gpu.arch, gpu.cu_count) if gpu else AiterFile(path, text)
     raise InputError(f"{path} is no override file, TunableOp results file or table of aiter's")
 
@@ -275,7 +275,7 @@ def engagements(files: Iterable[DeploymentFile], demands: Sequence[Demand]) -> I
     for file in files:
         calls = defaultdict(list)
         for demand in demands:
-            with suppress(Unsupported):
+            with suppress(UnsupportedGemm):
                 calls[file.key(demand.gemm)].append(demand)
         rows = defaultdict(list)  # A key may have several rows, for several GPUs or as fallbacks.
         for line in file.lines:

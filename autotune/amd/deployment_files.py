@@ -16,9 +16,9 @@ from autotune.amd.hipblaslt import ROCM_6_4, ROCM_7, Library
 from autotune.amd.race import Race, Solution
 from autotune.errors import InputError, warn
 from autotune.files import read_text, write_atomically
-from autotune.inputs.bench_text import OVERRIDE_COLUMNS, parse_rows
-from autotune.inputs.gemm import DATATYPES, Gemm, on_device
-from autotune.inputs.logs import plain_row, read_rows
+from autotune.inputs.bench_text import OVERRIDE_COLUMNS, parse_bench_rows
+from autotune.inputs.gemm import DATATYPES, Gemm, datatype_on
+from autotune.inputs.logs import parse_tunableop_rows, plain_tunableop_row
 from autotune.programs import run_tool
 from autotune.targets import MIB
 
@@ -30,7 +30,7 @@ TUNABLEOP_VARIABLE = "PYTORCH_TUNABLEOP_FILENAME"
 _ASK_TORCH = "import json, torch; print(json.dumps(dict(torch.cuda.tunable.get_validators())))"
 
 
-class Unsupported(Exception):
+class UnsupportedGemm(Exception):
     """The format has no way to name this GEMM."""
 
 
@@ -57,7 +57,7 @@ class DeploymentFile(ABC):
 
     @abstractmethod
     def key(self, gemm: Gemm) -> Hashable:
-        """Return what the file's reader looks the GEMM up by, or raise `Unsupported`.
+        """Return what the file's reader looks the GEMM up by, or raise `UnsupportedGemm`.
 
         No format's key holds all of a GEMM, so several GEMMs can share one.
         """
@@ -125,9 +125,9 @@ class OverrideFile(DeploymentFile):
 
     def _parse(self, text: str) -> Line:
         try:
-            (row,) = parse_rows(text)
+            (row,) = parse_bench_rows(text)
             return Line(text, self.key(row.gemm), row.gemm, row.index, row.kernel)
-        except (ValueError, Unsupported):  # The library skips such lines too.
+        except (ValueError, UnsupportedGemm):  # The library skips such lines too.
             return Line(text)
 
     def key(self, gemm: Gemm) -> Hashable:
@@ -135,7 +135,9 @@ class OverrideFile(DeploymentFile):
         if self._is_rocm_7:
             types.append(gemm.b_type)
         elif gemm.compute_type not in DATATYPES:
-            raise Unsupported(f"ROCm 6.4 cannot read the compute type {gemm.compute_type} from it")
+            raise UnsupportedGemm(
+                f"ROCm 6.4 cannot read the compute type {gemm.compute_type} from it"
+            )
         sizes = (gemm.batch_count, gemm.m, gemm.n, gemm.k, gemm.transA != "N", gemm.transB != "N")
         return sizes, gemm.compute_type, tuple(name.replace("_fnuz", "") for name in types)
 
@@ -192,7 +194,7 @@ class TunableOpFile(DeploymentFile):
             )
         version = re.findall(r"\d+", self.validators.get("PT_VERSION", "2.7"))
         self._torch = tuple(map(int, version[:2]))
-        self.lines = [Line(*row) for row in read_rows(text)]
+        self.lines = [Line(*row) for row in parse_tunableop_rows(text)]
 
     def key(self, gemm: Gemm) -> str:
         return signature(gemm, self.validators.get("GCN_ARCH_NAME", ""), self._torch)
@@ -223,15 +225,17 @@ class TunableOpFile(DeploymentFile):
 
 def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> str:
     """Return a TunableOp row's operator and sizes, as that release of torch writes them."""
-    a, b, d = (on_device(name, arch).tunableop for name in (gemm.a_type, gemm.b_type, gemm.d_type))
+    a, b, d = (
+        datatype_on(name, arch).tunableop for name in (gemm.a_type, gemm.b_type, gemm.d_type)
+    )
     is_scaled = bool(gemm.scaleA or gemm.scaleB)
     is_batched = gemm.batch_count > 1 or gemm.stride_c > 0  # Only `bmm` passes batch strides.
     if gemm.more or gemm.is_mx or None in (a, b, d) or not (is_scaled or a == b == d):
-        raise Unsupported(f"TunableOp has no operator for {gemm.details}")
+        raise UnsupportedGemm(f"TunableOp has no operator for {gemm.details}")
     if is_batched and (is_scaled or gemm.bias_vector):
-        raise Unsupported("TunableOp has no batched operator with a bias or scales")
+        raise UnsupportedGemm("TunableOp has no batched operator with a bias or scales")
     if gemm.bias_vector and not is_scaled and torch < (2, 5):
-        raise Unsupported("TunableOp takes a bias only from torch 2.5")
+        raise UnsupportedGemm("TunableOp takes a bias only from torch 2.5")
     layout = gemm.transA + gemm.transB
     sizes = f"{layout.lower()}_{gemm.m}_{gemm.n}_{gemm.k}"
     if is_batched:
@@ -239,7 +243,7 @@ def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> st
     if torch >= (2, 7):
         sizes += f"_ld_{gemm.lda}_{gemm.ldb}_{gemm.ldc}"
         if is_scaled:
-            bias = on_device(gemm.bias_type, arch).tunableop if gemm.bias_vector else None
+            bias = datatype_on(gemm.bias_type, arch).tunableop if gemm.bias_vector else None
             sizes += f"_rw_{int(gemm.scaleA == gemm.scaleB == 2)}_bias_{bias}"
     if is_scaled:  # Its types are in torch's order, though its sizes are in the library's.
         return f"ScaledGemmTunableOp_{b}_{a}_{d}_{layout},{sizes}"
@@ -248,7 +252,7 @@ def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> st
 
 
 def validators_in(text: str) -> dict[str, str]:
-    rows = (plain_row(line).split(",") for line in text.splitlines())
+    rows = (plain_tunableop_row(line).split(",") for line in text.splitlines())
     return {row[1]: row[2] for row in rows if row[0] == "Validator" and len(row) > 2}
 
 

@@ -15,15 +15,15 @@ from pathlib import Path
 
 from autotune.errors import InputError, warn
 from autotune.fingerprint import digest
-from autotune.inputs.bench_text import PROGRAM, Row, arguments_of, failure_in, parse_rows
-from autotune.inputs.gemm import OPERAND_TYPES, Gemm, on_device
+from autotune.inputs.bench_text import PROGRAM, BenchRow, arguments_of, failure_in, parse_bench_rows
+from autotune.inputs.gemm import OPERAND_TYPES, Gemm, datatype_on
 from autotune.programs import environment_without, run_tool
-from autotune.targets import MIB, family_of, find_program, gpu_at
+from autotune.targets import MIB, family_of, find_rocm_program, rocm_gpu_at
 
 RUN_SECONDS = 1800.0
 KERNELS_VARIABLE = "HIPBLASLT_TENSILE_LIBPATH"
 """Makes hipBLASLt load its solutions from another folder than the installed one."""
-HOW_TO_GET = (
+HOW_TO_GET_BENCH = (
     "ROCm 7 installs it in /opt/rocm/bin with hipBLASLt's benchmarks component (on Debian, the "
     "package libhipblaslt1-bench); otherwise build it with `./install.sh -c -a gfx942` in "
     "projects/hipblaslt of ROCm/rocm-libraries, at your ROCm's tag, and name it with --bench"
@@ -90,7 +90,7 @@ class Library:
         """Describe a GEMM in this build's words. Before ROCm 7, no type's name has `_fnuz`."""
         options = gemm.options()
         for operand in OPERAND_TYPES:
-            name = on_device(getattr(gemm, operand), self.gfx).name
+            name = datatype_on(getattr(gemm, operand), self.gfx).name
             options[operand] = name if self.version >= ROCM_7 else name.replace("_fnuz", "")
         return options
 
@@ -110,11 +110,11 @@ class BenchOutput:
     offered: int | None
     """How many solutions it set out to time."""
     rotated_copies: int | None
-    rows: list[Row]
+    rows: list[BenchRow]
     failure: str | None
     timed_out: bool = False
 
-    def row_for(self, index: int) -> Row | None:
+    def row_for(self, index: int) -> BenchRow | None:
         """Return a solution's row. Only that shows success, as many failures exit with 0."""
         rows = (row for row in self.rows if row.index == index)
         return None if self.failure else next(rows, None)
@@ -137,7 +137,7 @@ class BenchProgram:
 
     @cached_property
     def library(self) -> Library:
-        library, gpu = self._banner.library, gpu_at(self.device)
+        library, gpu = self._banner.library, rocm_gpu_at(self.device)
         assert library is not None
         folder = self.kernel_folder or _installed_kernel_folder(self.program)
         cu_count = gpu.cu_count if gpu and gpu.arch == library.gfx else None
@@ -253,15 +253,15 @@ def working_bench(path: Path | None) -> BenchProgram | None:
 
 def _find_bench(path: Path | None) -> str:
     if path is None:
-        if found := find_program(PROGRAM):
+        if found := find_rocm_program(PROGRAM):
             return found
-        raise InputError(f"{PROGRAM} was not found. {HOW_TO_GET}")
+        raise InputError(f"{PROGRAM} was not found. {HOW_TO_GET_BENCH}")
     program = path / PROGRAM if path.is_dir() else path
     if program.is_file() and os.access(program, os.X_OK):
         return str(program.absolute())
-    if len(path.parts) == 1 and (found := find_program(str(path))):
+    if len(path.parts) == 1 and (found := find_rocm_program(str(path))):
         return found
-    raise InputError(f"there is no {PROGRAM} to run at {path}. {HOW_TO_GET}")
+    raise InputError(f"there is no {PROGRAM} to run at {path}. {HOW_TO_GET_BENCH}")
 
 
 def parse_output(text: str, device: int | None = None) -> BenchOutput:
@@ -277,7 +277,7 @@ def parse_output(text: str, device: int | None = None) -> BenchOutput:
         float(gpu[3]) * 1e9 if gpu and gpu[3] else None,
         int(offered) if offered else None,
         int(copies) if copies else None,
-        parse_rows(text),
+        parse_bench_rows(text),
         failure_in(text),
     )
 

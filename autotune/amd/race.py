@@ -20,7 +20,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from autotune.amd.hipblaslt import BenchProgram, Library, kernels_digest, named_kernel_folder
-from autotune.inputs.bench_text import Row
+from autotune.inputs.bench_text import BenchRow
 from autotune.inputs.gemm import DATATYPES, OPERAND_TYPES, Demand, Gemm
 from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, spread
 from autotune.space.keys import holds_sizes
@@ -259,7 +259,7 @@ class _Racer:
         except _Undecided as cause:
             return self._result("failed", str(cause))
 
-    def _time_all(self) -> list[Row]:
+    def _time_all(self) -> list[BenchRow]:
         self.report("racing every solution")
         output = self.bench.race(self.gemm, self.workspace, self.rough_us)
         rows = [row for row in output.rows if row.us is not None]
@@ -367,7 +367,7 @@ class _Racer:
         )
 
 
-def _place_of_default(ranking: Sequence[Row]) -> str:
+def _place_of_default(ranking: Sequence[BenchRow]) -> str:
     """Say how the library's pick did. The bench lists it first."""
     times = [row.us or math.inf for row in ranking]
     place = 1 + sum(us < times[0] for us in times)

@@ -1,8 +1,8 @@
 """From a search's winner to a hipBLASLt that runs it.
 
-A search leaves a `Winner` in its folder. `merge_winners` adds winners to a copy of hipBLASLt's
-logic files, from which the user builds a new folder of kernels. `confirm_winner` then races that
-library, to see that it picks the winner, and that the winner is right and faster.
+A search leaves a `TensileWinner` in its folder. `merge_winners` adds winners to a copy of
+hipBLASLt's logic files, from which the user builds a new folder of kernels. `confirm_winner` then
+races that library, to see that it picks the winner, and that the winner is right and faster.
 """
 
 import re
@@ -26,7 +26,7 @@ from autotune.inputs.gemm import Demand, Gemm
 from autotune.programs import run_tool
 from autotune.search.verdict import Gain, judge
 from autotune.store.store import Store, read_file
-from autotune.yaml_files import LOADER
+from autotune.yaml_files import TOOL_FILE_LOADER
 
 WINNER_FILE = "winner.json"
 
@@ -34,7 +34,7 @@ _MARK = ".autotune"  # This file shows that a folder of logic files is ours to r
 _HEADER_BYTES = 2**15
 
 
-class Winner(Struct, frozen=True):
+class TensileWinner(Struct, frozen=True):
     name: str
     gemm: Gemm
     workspace: int
@@ -45,19 +45,19 @@ class Winner(Struct, frozen=True):
     """The reason not to deploy it."""
 
 
-def read_winners(folders: list[Path], force: bool) -> tuple[dict[Path, Winner], str]:
+def read_winners(folders: list[Path], force: bool) -> tuple[dict[Path, TensileWinner], str]:
     """Return the winners to deploy, by their searches' folders, and their one architecture.
 
     Each folder is one search's, or holds several. `force` overrules a search's objection.
     """
-    winners: dict[Path, Winner] = {}
+    winners: dict[Path, TensileWinner] = {}
     for folder in folders:
         if not (found := [*folder.glob(WINNER_FILE)] or sorted(folder.glob(f"*/{WINNER_FILE}"))):
             raise InputError(
                 f"{folder} holds no finished search ({WINNER_FILE}); run `tensile tune` with it as "
                 "--output, which reuses the runs that are there"
             )
-        winners |= {path.parent.resolve(): read_file(path, Winner) for path in found}
+        winners |= {path.parent.resolve(): read_file(path, TensileWinner) for path in found}
     refused = [folder for folder, winner in winners.items() if winner.objection and not force]
     reasons = [f"{folder} is left out: {winners.pop(folder).objection}" for folder in refused]
     if not winners:
@@ -71,7 +71,7 @@ def read_winners(folders: list[Path], force: bool) -> tuple[dict[Path, Winner], 
 
 
 class Merged(NamedTuple):
-    winner: Winner
+    winner: TensileWinner
     file: Path
     """The logic file that now holds the winner, relative to the folder of them."""
     is_new: bool
@@ -79,7 +79,7 @@ class Merged(NamedTuple):
 
 
 def merge_winners(
-    winners: Mapping[Path, Winner], tree: Tree, shipped: Path, logic: Path
+    winners: Mapping[Path, TensileWinner], tree: Tree, shipped: Path, logic: Path
 ) -> list[Merged]:
     """Fill `logic` with the winners and their GPU's shipped files, entirely or not at all."""
     if logic.exists() and not (logic / _MARK).exists():
@@ -106,7 +106,7 @@ def _link(source: str, target: str) -> None:
     Path(target).symlink_to(Path(source).resolve())
 
 
-def _merge_one(search: Path, winner: Winner, tree: Tree, logic: Path) -> Merged:
+def _merge_one(search: Path, winner: TensileWinner, tree: Tree, logic: Path) -> Merged:
     if winner.logic is None:
         raise InputError(f"the search in {search} has no logic file")
     ours, part = search / winner.logic, winner.part.as_known_to(logic)
@@ -145,7 +145,7 @@ def _problem_type(path: Path) -> dict[str, Any] | None:
     with path.open(errors="replace") as file:
         header = re.split(r"(?m)^(- - |Solutions:|DefaultSolution:)", file.read(_HEADER_BYTES))[0]
     try:
-        data = yaml.load(header, LOADER)
+        data = yaml.load(header, TOOL_FILE_LOADER)
         return dict(data["ProblemType"] if isinstance(data, dict) else data[4]) or None
     except (yaml.YAMLError, LookupError, TypeError, ValueError):
         return None
@@ -182,7 +182,7 @@ def find_library(folder: Path, arch: str) -> Path:
 
 
 class Confirmation(NamedTuple):
-    winner: Winner
+    winner: TensileWinner
     default: Solution | None
     """The rebuilt library's own pick, which should be the winner."""
     objection: str | None
@@ -191,7 +191,11 @@ class Confirmation(NamedTuple):
 
 
 def confirm_winner(
-    winner: Winner, library: Path, in_use: BenchProgram, store: Store, report: Callable[[str], None]
+    winner: TensileWinner,
+    library: Path,
+    in_use: BenchProgram,
+    store: Store,
+    report: Callable[[str], None],
 ) -> Confirmation:
     if in_use.kernel_folder and in_use.kernel_folder.resolve() == library:
         raise InputError(
@@ -219,7 +223,7 @@ def confirm_winner(
     return Confirmation(winner, pick, objection, gain)
 
 
-def _objection(winner: Winner, race: Race) -> str | None:
+def _objection(winner: TensileWinner, race: Race) -> str | None:
     def is_winner(solution: Solution) -> bool:
         # Merging and building name a solution afresh, so its parameters are compared.
         try:

@@ -29,8 +29,8 @@ from autotune.amd.tensile_problem import (
     spelt_for,
 )
 from autotune.errors import InputError, warn
-from autotune.files import read_text, uncoloured
-from autotune.yaml_files import LOADER
+from autotune.files import read_text, without_colours
+from autotune.yaml_files import TOOL_FILE_LOADER
 
 Parameters = dict[str, Any]
 
@@ -197,7 +197,9 @@ class Decoded:
 
 def decode(text: str, arch: str | None = None, logic: Path | None = None) -> Decoded:
     """Read a name, as pasted from any tool. `arch` and `logic` supply what it leaves out."""
-    text = re.sub(r"(?<=\w)\\?\n\s*(?!Cijk)(?=\w)", "", uncoloured(text).strip())  # Wrapped lines.
+    text = re.sub(
+        r"(?<=\w)\\?\n\s*(?!Cijk)(?=\w)", "", without_colours(text).strip()
+    )  # Wrapped lines.
     name = re.sub(r"(?i)^-*(solution|kernel)[ _]?name(min)?:", "", text).strip(" \t'\"`,")
     match = _match(_CUSTOM_TUNING.sub("", name).removesuffix(".kd"))
     problem, unknown_words = read_prefix(match["prefix"])
@@ -390,9 +392,9 @@ def _solutions_in(path: Path, text: str, tile: str) -> list[Parameters]:
     blocks = [piece.partition("\n- ")[0] for piece in pieces if tile in piece]
     with suppress(yaml.YAMLError):  # That fails if one has an alias to another's values.
         if blocks and text.lstrip().startswith("-"):
-            return [yaml.load("    " + block, LOADER) for block in blocks]
+            return [yaml.load("    " + block, TOOL_FILE_LOADER) for block in blocks]
     try:
-        data = yaml.load(text, LOADER)
+        data = yaml.load(text, TOOL_FILE_LOADER)
         if isinstance(data, dict):
             return [data.get("DefaultSolution", {}) | solution for solution in data["Solutions"]]
         return [dict(solution) for solution in data[5]]
@@ -456,7 +458,7 @@ def arch_of(name: str) -> str | None:
     return f"gfx{isa[1]}" if (isa := re.search(r"_ISA([\da-f]{3,4})_", name)) else None
 
 
-def tile_of(name: str) -> str | None:
+def solution_tile(name: str) -> str | None:
     """Describe a solution in a few words, or return None if its name cannot be read."""
     try:
         return describe(decode(name).parameters)

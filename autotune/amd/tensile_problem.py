@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autotune.errors import InputError, unknown
-from autotune.inputs.gemm import Gemm, on_device
-from autotune.targets import family_of, gpu_at, target_named
+from autotune.errors import InputError, unknown_name
+from autotune.inputs.gemm import Gemm, datatype_on
+from autotune.targets import family_of, rocm_gpu_at, target_named
 
 ProblemType = dict[str, Any]
 """Under TensileLite's own keys."""
@@ -141,7 +141,7 @@ def bytes_of(datatype: str) -> int:
 
 
 def bias_type(gemm: Gemm, arch: str) -> str:
-    return on_device(gemm.bias_type or gemm.d_type, arch).tensile
+    return datatype_on(gemm.bias_type or gemm.d_type, arch).tensile
 
 
 def fitted(problem: ProblemType, gemm: Gemm, arch: str, lean: bool = False) -> ProblemType:
@@ -152,7 +152,7 @@ def fitted(problem: ProblemType, gemm: Gemm, arch: str, lean: bool = False) -> P
     if gemm.is_mx or gemm.is_grouped:
         raise InputError("MX and grouped GEMMs cannot be pinned")
     layout = "".join("NT"[problem[f"Transpose{side}"]] for side in "AB")
-    types = [on_device(name, arch).tensile for name in (gemm.a_type, gemm.b_type, gemm.d_type)]
+    types = [datatype_on(name, arch).tensile for name in (gemm.a_type, gemm.b_type, gemm.d_type)]
     for aspect, has, wants in [
         ("the layout", layout, gemm.transA + gemm.transB),
         ("the types", ",".join(stored_types(problem)), ",".join(types)),
@@ -186,7 +186,7 @@ def _epilogue_of(gemm: Gemm, arch: str) -> ProblemType:
     if gemm.activation_type != "none" or "UseE" in needs:
         needs |= {"Activation": True, "ActivationType": "hipblaslt_all"}
     if "UseE" in needs and gemm.aux_type:
-        needs["DataTypeE"] = on_device(gemm.aux_type, arch).tensile
+        needs["DataTypeE"] = datatype_on(gemm.aux_type, arch).tensile
     return needs
 
 
@@ -358,7 +358,7 @@ def arch_named(name: str) -> str:
     if text in ("gfx908", "gfx940", "gfx941"):
         return text
     if not text.startswith("gfx"):
-        raise InputError(unknown("GPU", name, [*_SCHEDULES, *_PRODUCTS]))
+        raise InputError(unknown_name("GPU", name, [*_SCHEDULES, *_PRODUCTS]))
     return target_named(text).arch
 
 
@@ -373,7 +373,7 @@ def find_part(
 
     `raced_on` is the product's name, as a race recorded it.
     """
-    here = gpu_at(device)
+    here = rocm_gpu_at(device)
     if not (name := name or (here.arch if here else None)):
         raise InputError("the GPU is not known here; name it with --arch, as gfx942 or MI300X")
     arch, is_product = arch_named(name), name.upper() in _PRODUCTS
@@ -384,7 +384,7 @@ def find_part(
     whole = Part(*_PRODUCTS.get(name.upper(), (arch, family_of(arch).cu_count)))
     chiplets, mode = whole.chiplets, (partition or "SPX").upper()
     if mode not in _PARTITIONS:
-        raise InputError(unknown("partition", partition, _PARTITIONS))
+        raise InputError(unknown_name("partition", partition, _PARTITIONS))
     if chiplets % (shares := _PARTITIONS[mode] or chiplets):
         raise InputError(f"{name} has no {mode} mode: its {chiplets} chiplet(s) do not divide so")
     return Part(arch, cu_count or whole.cu_count // shares, chip_id)

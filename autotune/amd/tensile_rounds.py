@@ -18,7 +18,7 @@ from autotune.amd.tensile_problem import (
     stored_types,
 )
 from autotune.amd.tensile_runner import RunSetup
-from autotune.errors import InputError, unknown
+from autotune.errors import InputError, unknown_name
 from autotune.space.keys import next_pow2
 from autotune.space.values import Point
 from autotune.targets import family_of
@@ -216,7 +216,7 @@ ROUNDS: dict[str, Callable[[RunSetup, Point], Changes]] = {
 def rounds_without(skipped: Collection[str]) -> list[str]:
     names = [name.strip().lower() for listed in skipped for name in listed.split(",")]
     if unknown_names := [name for name in names if name not in ROUNDS]:
-        raise InputError(unknown("round", unknown_names[0], ROUNDS))
+        raise InputError(unknown_name("round", unknown_names[0], ROUNDS))
     return [name for name in ROUNDS if name not in names]
 
 

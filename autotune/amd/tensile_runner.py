@@ -36,8 +36,8 @@ from autotune.programs import MAX_RESULT_BYTES, run_tool
 from autotune.space.values import Point
 from autotune.store.records import require_positive
 from autotune.store.store import read_if_usable, write_file
-from autotune.tables import number_in
-from autotune.targets import MIB, family_of, gpu_at
+from autotune.tables import parse_float
+from autotune.targets import MIB, family_of, rocm_gpu_at
 
 RUN_SECONDS = 3600.0
 LOGIC = "library/src/amd_detail/rocblaslt/src/Tensile/Logic/asm_full"
@@ -182,7 +182,7 @@ class Timings:
     """The solutions that were wrong, or did not run, in any pass."""
 
 
-class Run(Struct, frozen=True):
+class TensileRun(Struct, frozen=True):
     """The outcome of one run, which is stored in its folder."""
 
     timings: Timings
@@ -212,11 +212,11 @@ class Runner:
 
     def run(
         self, label: str, kernels: Sequence[Point], passes: int = 1, logic: bool = False
-    ) -> tuple[Run, Path]:
+    ) -> tuple[TensileRun, Path]:
         """Return a run and its folder. A search is repeatable, so a resumed one finds its runs."""
         self.count += 1
         runs, prefix = self.folder.absolute() / "runs", f"{self.count:02}-{label}"
-        config, gpu = self.setup.config(kernels, passes, logic), gpu_at(self.setup.device)
+        config, gpu = self.setup.config(kernels, passes, logic), rocm_gpu_at(self.setup.device)
 
         def stem_of(config: str) -> str:
             return f"{prefix}-{digest([config, self.command, gpu and gpu.name])[:8]}"
@@ -237,14 +237,14 @@ class Runner:
         self.report(f"  {stem}: running")
         return self._launch(config, folder), folder
 
-    def _finished(self, folder: Path) -> Run | None:
+    def _finished(self, folder: Path) -> TensileRun | None:
         """Return a stored run, unless it failed outright or had less time than is allowed now."""
-        run = read_if_usable(folder / "run.json", Run)
+        run = read_if_usable(folder / "run.json", TensileRun)
         if run is not None and run.stopped_at is not None:
             return run if run.stopped_at >= self.seconds else None
         return run if run and run.timings.us else None
 
-    def _launch(self, config: str, folder: Path) -> Run:
+    def _launch(self, config: str, folder: Path) -> TensileRun:
         folder.mkdir(parents=True)
         write_atomically(folder / "config.yaml", config)
         # Without a client, an older TensileLite would build one again in each output folder.
@@ -265,7 +265,7 @@ class Runner:
         if not timings.us and (rejection := re.search(r"(?m)^reject: (.+)", done.output)):
             failure = f"{failure or 'nothing was timed'}; the first rejection: {rejection[1]}"
         aborted = not timings.us and "Traceback (most recent call last)" in done.output
-        run = Run(timings, failure, self.seconds if done.status is None else None, aborted)
+        run = TensileRun(timings, failure, self.seconds if done.status is None else None, aborted)
         write_file(folder / "run.json", run)
         return run
 
@@ -275,14 +275,14 @@ def read_timings(table: str, log: str) -> Timings:
     logged, faults = [], {}
     for row in _whole_rows(re.findall(rf"(?m)^(?:{_LOG_ROW}).*\n", log)):
         if {"solution", "validation", "time-us"} <= row.keys():
-            logged.append((row["solution"], number_in(row["time-us"])))
+            logged.append((row["solution"], parse_float(row["time-us"])))
             if row["validation"] not in ("PASSED", "NO_CHECK"):
                 faults[row["solution"]] = row["validation"]
     tabled = []
     for row in _whole_rows(table.splitlines(keepends=True)):
-        flops = number_in(row.get("TotalFlops", "")) or math.nan
+        flops = parse_float(row.get("TotalFlops", "")) or math.nan
         for name in (column for column in row if column.startswith("Cijk_")):
-            gflops = number_in(row[name])  # It is -1 for a solution that failed.
+            gflops = parse_float(row[name])  # It is -1 for a solution that failed.
             tabled.append((name, flops / gflops / 1e3 if gflops else gflops))
     us = defaultdict(list)
     for name, time in max(tabled, logged, key=len):

@@ -18,7 +18,7 @@ from autotune.amd.race import Race, Solution
 from autotune.amd.tensile_names import TYPES, Decoded, decode, describe, pinned
 from autotune.amd.tensile_problem import Part, fitted
 from autotune.amd.tensile_rounds import Rounds, with_known_modes
-from autotune.amd.tensile_runner import Run, Runner, RunSetup, Tree, is_config
+from autotune.amd.tensile_runner import Runner, RunSetup, TensileRun, Tree, is_config
 from autotune.errors import InputError, TuningError, warn
 from autotune.files import require_ours, write_atomically
 from autotune.inputs.gemm import Gemm
@@ -299,7 +299,7 @@ class TensileBench:
         """Time the solutions that these points become, in turns, often enough for a verdict."""
         return self._outcomes(self._run(label, points, LEAST_SAMPLES), points, LEAST_SAMPLES)
 
-    def _run(self, label: str, points: Sequence[Point], passes: int) -> Run:
+    def _run(self, label: str, points: Sequence[Point], passes: int) -> TensileRun:
         run, folder = self._runner.run(label, points, passes)
         wrong = {name for name, fault in run.timings.faults.items() if fault == "FAILED"}
         self._wrong |= wrong
@@ -310,7 +310,9 @@ class TensileBench:
             self.notes.append(f"{run.failure}{kept}; see {folder / 'tensile.log'}")
         return run
 
-    def _outcomes(self, run: Run, points: Sequence[Point], passes: int) -> dict[Point, Outcome]:
+    def _outcomes(
+        self, run: TensileRun, points: Sequence[Point], passes: int
+    ) -> dict[Point, Outcome]:
         fewest = min(map(len, run.timings.us.values()), default=0)
         if fewest < passes:
             return {}

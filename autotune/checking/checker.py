@@ -23,7 +23,7 @@ from typing import NamedTuple
 import torch
 
 from autotune.checking.closeness import (
-    describe,
+    describe_mismatches,
     is_rounding,
     mismatches,
     mx_stored_as,
@@ -31,7 +31,7 @@ from autotune.checking.closeness import (
 )
 from autotune.checking.tensors import MX_DTYPES, argument_of, bits, comparable, copy_of
 from autotune.checking.trial_memory import Output, TrialMemory
-from autotune.errors import InputError, unknown
+from autotune.errors import InputError, unknown_name
 from autotune.space.values import Data, Point, outvotes, tiles_in
 from autotune.store.records import EMPTY
 
@@ -98,7 +98,9 @@ class Checker:
             raise InputError("the reference must return {argument name: expected tensor}")
         for name, tensor in expected.items():
             if name not in tensors and argument_of(name) != RETURNED:
-                raise InputError(f"the reference returns an {unknown('tensor', name, tensors)}")
+                raise InputError(
+                    f"the reference returns an {unknown_name('tensor', name, tensors)}"
+                )
             argument = tensors.get(name, tensor)
             tensor = mx_stored_as(argument.dtype, tensor)
             if tensor.shape != argument.shape:
@@ -192,7 +194,7 @@ class _ReferenceJudge:
             return
         wrong = mismatches(actual, expected, tolerance)
         if wrong.any() and not is_rounding(actual, expected, wrong, tolerance, reruns.nudged(None)):
-            examples = describe(actual, expected, wrong)
+            examples = describe_mismatches(actual, expected, wrong)
             self._faults[point] = f"differs from the reference in {examples}"
         elif output.skipped is not None:
             self._skipped[point] = output.skipped
@@ -338,7 +340,7 @@ def _dissent(outvoted: Output, leading: Output, tolerance: float) -> str | None:
     if wrong.any():
         if both.count_nonzero() < _SAME_ELEMENTS * either.count_nonzero():
             return None
-        examples = describe(outvoted.values, leading.values, wrong)
+        examples = describe_mismatches(outvoted.values, leading.values, wrong)
         return f"differs from the configs that agree in {examples}"
     if unwritten := int((leading.written & ~outvoted.written).count_nonzero()):
         return f"is left unwritten in {unwritten:,} elements that other configs write"

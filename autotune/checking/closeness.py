@@ -98,7 +98,7 @@ def _typical_size(chunks: Iterable[torch.Tensor], wide: torch.dtype) -> torch.Te
     return torch.nan_to_num(2 * (total / count).exp(), 0)
 
 
-def describe(actual: torch.Tensor, expected: torch.Tensor, wrong: torch.Tensor) -> str:
+def describe_mismatches(actual: torch.Tensor, expected: torch.Tensor, wrong: torch.Tensor) -> str:
     """Say how many elements are `wrong`, and show the first of them."""
     first = int(wrong.reshape(-1).to(torch.uint8).argmax())
     index = tuple(map(int, np.unravel_index(first, wrong.shape)))

@@ -1,9 +1,10 @@
 """Finds out which tensors a call reads and writes.
 
 Host code, the Python around the launches, is watched as it runs: an `Observer` is handed each of
-its launches and torch operations. A kernel cannot be watched, so `access` follows its pointers
-through its source. That answer holds for every config, and needs no compile. Whatever it does
-not understand counts as both read and written, so a mistake costs a needless copy and never data.
+its launches and torch operations. A kernel cannot be watched, so `kernel_access` follows its
+pointers through its source. That answer holds for every config, and needs no compile. Whatever it
+does not understand counts as both read and written, so a mistake costs a needless copy and never
+data.
 """
 
 import ast
@@ -121,7 +122,7 @@ class Access(NamedTuple):
     writes: set[str]
 
 
-def access(kernel: Any, arguments: Mapping[str, Any]) -> Access | None:
+def kernel_access(kernel: Any, arguments: Mapping[str, Any]) -> Access | None:
     """Return what a launch may read and write, or None if it may write any memory at all."""
     effects = _effects(kernel.fn, getattr(kernel, "src", None))
     numbers = {name for name, value in arguments.items() if _is_no_pointer(value)}

@@ -10,19 +10,19 @@ from typing import Annotated, Any
 import typer
 
 from autotune.amd.race import RACES
-from autotune.errors import InputError, unknown, warn
+from autotune.errors import InputError, unknown_name, warn
 from autotune.files import (
     Content,
     IsOurs,
+    file_version,
     locked,
     may_replace,
     require_ours,
     require_writable,
-    version_of,
     write_atomically,
 )
 from autotune.inputs.reading import read_baseline
-from autotune.inputs.shape import typed_pairs
+from autotune.inputs.rows import typed_pairs
 from autotune.jobs.job import TuneOptions
 from autotune.jobs.results import Explanation, Rechecked, ShapeDiff
 from autotune.ops.comparison import StoredComparison
@@ -171,12 +171,12 @@ class Destination:
         )
         require_writable(self._path)
         require_ours(self._path, is_ours)
-        self._version = version_of(self._path)
+        self._version = file_version(self._path)
 
     def write(self, content: Content) -> Path:
         """Return the path that was written."""
         with locked(self._path):
-            version = version_of(self._path)
+            version = file_version(self._path)
             free_names = (name for name in self._names if not os.path.lexists(name))
             path = self._path if version in (None, self._version) else next(free_names)
             write_atomically(path, content)
@@ -204,17 +204,19 @@ OTHER_RESULTS: list[type[Stored]] = [
 """The kinds of result that commands store about a kernel, other than its searches."""
 
 
-def each(kind: type[Item], kernel: str | None, shape: str | None) -> Iterator[tuple[Path, Item]]:
+def stored_items(
+    kind: type[Item], kernel: str | None, shape: str | None
+) -> Iterator[tuple[Path, Item]]:
     """Yield the stored items that match. A large store's records do not all fit in memory."""
     store, is_empty = Store(), True
-    for found in store.each(kind, kernel, _sizes_in(shape) if shape else None):
+    for found in store.scan(kind, kernel, _sizes_in(shape) if shape else None):
         is_empty = False
         yield found
     if issubclass(kind, Record) and is_empty and kernel not in (None, RACES):
-        kernels = {record.kernel for _, record in store.each(Record)}
-        kernels |= {item.kernel for other in OTHER_RESULTS for _, item in store.each(other)}
+        kernels = {record.kernel for _, record in store.scan(Record)}
+        kernels |= {item.kernel for other in OTHER_RESULTS for _, item in store.scan(other)}
         if kernels and kernel not in kernels:
-            raise InputError(unknown("kernel", kernel, [*sorted(kernels), RACES]))
+            raise InputError(unknown_name("kernel", kernel, [*sorted(kernels), RACES]))
 
 
 def _sizes_in(shape: str) -> dict[str, int]:

@@ -10,7 +10,7 @@ from msgspec import to_builtins
 
 from autotune.amd.race import RACES, Race
 from autotune.cli import arguments
-from autotune.cli.arguments import OTHER_RESULTS, KernelName, each
+from autotune.cli.arguments import OTHER_RESULTS, KernelName, stored_items
 from autotune.cli.gemm_views import race_json, race_views
 from autotune.cli.view import Row, View, display, provenance, source_of
 from autotune.errors import InputError
@@ -28,7 +28,7 @@ def list_winners(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """List the stored winners."""
-    summaries = [_summary_json(record) for _, record in each(Record, kernel, shape)]
+    summaries = [_summary_json(record) for _, record in stored_items(Record, kernel, shape)]
     _display_with_races(json, summaries, [_summaries_view(summaries)], kernel, shape)
 
 
@@ -37,7 +37,7 @@ def show_searches(
     kernel: KernelName = None, shape: arguments.Key = None, json: arguments.Json = False
 ) -> None:
     """Show the rounds of each search, and every config's time or the reason it has none."""
-    records = each(Record, kernel, shape)  # Only one of the two generators below reads it.
+    records = stored_items(Record, kernel, shape)  # Only one of the two generators below reads it.
     data = ({"source": source_of(record.problem), **to_builtins(record)} for _, record in records)
     views = (view for path, record in records for view in _record_views(path, record))
     _display_with_races(json, data, views, kernel, shape)
@@ -51,7 +51,7 @@ def clear(
     store, cleared = Store(), 0
     kinds: list[type[Stored]] = [Record, Race, *OTHER_RESULTS]
     for kind in kinds:
-        for path, result in each(kind, kernel, shape):
+        for path, result in stored_items(kind, kernel, shape):
             store.delete({path: result})
             cleared += 1
     _display_count(json, "cleared", cleared)
@@ -63,7 +63,7 @@ def export_table(
 ) -> None:
     """Add stored winners to one file, to commit and ship. Its other winners are kept."""
     require_writable(file)
-    tuned = (record for _, record in each(Record, kernel, shape) if record.is_tuned)
+    tuned = (record for _, record in stored_items(Record, kernel, shape) if record.is_tuned)
     if (first := next(tuned, None)) is None:
         raise InputError(f"there are no winners to export in {Store().root}")
     exported, kept = add_to_table(file, itertools.chain([first], tuned))
@@ -84,7 +84,7 @@ def import_table(file: Path, json: arguments.Json = False) -> None:
 def _display_with_races(
     json: bool, data: Iterable[object], views: Iterable[View], kernel: str | None, shape: str | None
 ) -> None:
-    races = [race for _, race in each(Race, kernel, shape)]
+    races = [race for _, race in stored_items(Race, kernel, shape)]
     display(
         json,
         itertools.chain(data, ({"kernel": RACES, **race_json(race)} for race in races)),

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from autotune import settings
-from autotune.amd.hipblaslt import HOW_TO_GET, BenchProgram
+from autotune.amd.hipblaslt import HOW_TO_GET_BENCH, BenchProgram
 from autotune.amd.race import Race
 from autotune.amd.tensile_runner import Tree, find_command
 from autotune.cli import arguments
@@ -27,7 +27,7 @@ from autotune.inputs.bench_text import PROGRAM
 from autotune.programs import run_tool
 from autotune.store.records import Record
 from autotune.store.store import Store
-from autotune.targets import find_program
+from autotune.targets import find_rocm_program
 from autotune.terminal import print_json, say
 
 Status = Literal["ok", "note", "problem"]
@@ -166,12 +166,12 @@ def check_flush(warm: float, flushed: float, cold: float) -> Diagnosis:
 
 
 def check_bench(path: Path | None) -> Diagnosis:
-    if path is None and find_program(PROGRAM) is None:
-        return Diagnosis(PROGRAM, "note", "not found; `race` needs it", HOW_TO_GET)
+    if path is None and find_rocm_program(PROGRAM) is None:
+        return Diagnosis(PROGRAM, "note", "not found; `race` needs it", HOW_TO_GET_BENCH)
     try:
         return Diagnosis(PROGRAM, "ok", str(BenchProgram(path, seconds=120).library))
     except AutotuneError as error:
-        return Diagnosis(PROGRAM, "problem", str(error).partition(". ")[0], HOW_TO_GET)
+        return Diagnosis(PROGRAM, "problem", str(error).partition(". ")[0], HOW_TO_GET_BENCH)
 
 
 def check_tensilelite(tree: Path | None, python: str = sys.executable) -> Diagnosis:

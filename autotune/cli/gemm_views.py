@@ -14,7 +14,7 @@ import msgspec
 
 from autotune.amd.deploy import Engagement, Placement
 from autotune.amd.race import Race, Solution
-from autotune.amd.tensile_names import tile_of
+from autotune.amd.tensile_names import solution_tile
 from autotune.cli.view import (
     Marked,
     Row,
@@ -31,7 +31,7 @@ from autotune.ops.comparison import StoredComparison
 from autotune.search.verdict import Gain
 from autotune.space.values import show
 from autotune.tables import csv_line
-from autotune.terminal import duration, print_text, text_cell
+from autotune.terminal import csv_cell, duration, print_text
 
 
 def gemm_json(gemm: Gemm) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _race_notes(race: Race) -> Iterator[str]:
     tiles = [
         f"{role}: {tile}"
         for role, solution in [("default", race.default), ("challenger", race.challenger)]
-        if solution and (tile := tile_of(solution.name))
+        if solution and (tile := solution_tile(solution.name))
     ]
     if tiles:
         yield "; ".join(tiles)
@@ -132,7 +132,7 @@ def race_json(race: Race) -> dict[str, Any]:
         **gemm_json(race.gemm),
         "default_index": race.default and race.default.index,
         "winner_index": race.winner and race.winner.index,
-        "winner_tile": race.winner and tile_of(race.winner.name),
+        "winner_tile": race.winner and solution_tile(race.winner.name),
         "verdict": race.gain.verdict if race.gain else race.decision,
         **json_fields(race, but=["gemm"]),
     }
@@ -190,7 +190,7 @@ def comparison_views(comparisons: Sequence[StoredComparison]) -> Iterator[View]:
             ]
             if raced := comparison.solution:
                 timed.append(
-                    f"{_label(comparison)}: raced {raced.index} {tile_of(raced.name) or ''}"
+                    f"{_label(comparison)}: raced {raced.index} {solution_tile(raced.name) or ''}"
                 )
         yield View(notes=timed)
 
@@ -282,17 +282,17 @@ def comparison_json(
         "saved_us": comparison.saved_us,
         "configs": comparison.configs,
         "raced_index": comparison.solution and comparison.solution.index,
-        "raced_tile": comparison.solution and tile_of(comparison.solution.name),
+        "raced_tile": comparison.solution and solution_tile(comparison.solution.name),
         "notes": comparison.notes,
         "source": source_of(comparison.setup),
         "device": comparison.setup.device,
     }
 
 
-def csv_text(comparisons: Sequence[StoredComparison]) -> str:
+def comparisons_csv(comparisons: Sequence[StoredComparison]) -> str:
     def cell(value: object) -> object:
         if isinstance(value, str):
-            return text_cell(value)
+            return csv_cell(value)
         return round(value, 4) if isinstance(value, float) else value
 
     gemm_fields = ("M", "N", "K", "layout", "batch_count", "a_type", "bias_vector")
@@ -309,6 +309,6 @@ def csv_text(comparisons: Sequence[StoredComparison]) -> str:
     return csv_line(map(cell, columns)) + "".join(lines)
 
 
-def is_csv_text(text: str) -> bool:
+def is_comparisons_csv(text: str) -> bool:
     """Return whether the text is a table that `compare --csv` wrote."""
     return ",count,status,winner,triton_us," in text.partition("\n")[0]

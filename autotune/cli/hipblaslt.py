@@ -52,7 +52,7 @@ from autotune.programs import STOP_SIGNALS, signals_held
 from autotune.servers.export import Written, for_aiter, for_vllm, write_config_files
 from autotune.store.records import Record
 from autotune.store.store import Store
-from autotune.targets import visible_gpus
+from autotune.targets import visible_rocm_gpus
 from autotune.terminal import progress
 
 
@@ -206,7 +206,9 @@ def export_tunableop(
     """PyTorch TunableOp's results, a file for each device: OUT.csv becomes OUT0.csv and so on."""
     selected, name = _select(only, tp, batch, build, bench), out.absolute()
     file_format = partial(TunableOpFile, validators=find_validators(validators, python))
-    paths = [tunableop_path(name, device) for device in range(devices or len(visible_gpus()) or 8)]
+    paths = [
+        tunableop_path(name, device) for device in range(devices or len(visible_rocm_gpus()) or 8)
+    ]
     switches = {"PYTORCH_TUNABLEOP_ENABLED": 1, "PYTORCH_TUNABLEOP_TUNING": 0}
     _export(selected, paths, file_format, {**switches, TUNABLEOP_VARIABLE: name}, replace, json)
 
@@ -301,7 +303,7 @@ def export_vllm(
 def _winners(kernel: str, shape: str | None) -> list[Record]:
     records = [
         Record(record.problem, record.results[:1])
-        for _, record in arguments.each(Record, kernel, shape)
+        for _, record in arguments.stored_items(Record, kernel, shape)
         if record.results and source_of(record.problem) == "device"
     ]
     if not records:

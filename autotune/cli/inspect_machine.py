@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from autotune import settings
-from autotune.errors import one_line
+from autotune.errors import describe_error
 
 
 def _torch() -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _ask(name: str, question: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     try:
         answer = question()
     except Exception as error:
-        answer = {"error": one_line(error)}
+        answer = {"error": describe_error(error)}
     print("\n" + json.dumps({name: answer}), flush=True)
     return answer
 

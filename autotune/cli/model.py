@@ -17,7 +17,7 @@ from autotune.files import require_folder
 from autotune.inputs.reading import batches_from
 from autotune.jobs.job import TuneOptions, load_torch
 from autotune.servers.listing import SERVERS, config_in, missed_in_log, wanted_for_model
-from autotune.servers.output import EntryResult, FileResult, Read, Trial
+from autotune.servers.output import EntryResult, EntryTiming, FileRead, FileResult
 from autotune.servers.server import ANY_DEVICE, TunedFile
 from autotune.space.values import show
 from autotune.terminal import duration
@@ -125,7 +125,7 @@ def file_view(result: FileResult) -> View:
 
 
 def _entry_row(found: EntryResult) -> Row:
-    def gain(trial: Trial | None) -> object:
+    def gain(trial: EntryTiming | None) -> object:
         return trial and (trial.gain or "today's fails")
 
     cold, worst = found.at("cold"), found.worst
@@ -149,8 +149,8 @@ def _summary(result: FileResult) -> str:
     return f"{gains}Entries: {counts}.{unwritten}"
 
 
-def reads_view(reads: Sequence[Read]) -> View:
-    def row(read: Read) -> Row:
+def reads_view(reads: Sequence[FileRead]) -> View:
+    def row(read: FileRead) -> Row:
         copy = None if read.opened == read.file else read.opened
         return {"file": read.file, "status": read.status, "opened as": copy}
 

@@ -19,7 +19,7 @@ import typer
 from autotune import settings
 from autotune.amd.race import Race
 from autotune.cli import arguments
-from autotune.cli.arguments import Destination, KernelName, each
+from autotune.cli.arguments import Destination, KernelName, stored_items
 from autotune.cli.gemm_views import comparison_view, race_views, tally
 from autotune.cli.model import file_view
 from autotune.cli.tuning_views import diff_view, explanation_views, recheck_view
@@ -61,7 +61,9 @@ def report(
 ) -> None:
     """Write the stored searches, comparisons, races and other results as one HTML page."""
     destination = Destination(output or Path("report.html"), _is_page, is_default=output is None)
-    stored = {path: found for kind in _KINDS.values() for path, found in each(kind, kernel, shape)}
+    stored = {
+        path: found for kind in _KINDS.values() for path, found in stored_items(kind, kernel, shape)
+    }
     results = list(stored.values())
     try:
         page = _page(results)

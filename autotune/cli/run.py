@@ -18,7 +18,7 @@ from autotune.cli.model import reads_view
 from autotune.cli.view import View, display
 from autotune.errors import InputError, TuningError
 from autotune.programs import PATCH, run_workload, startup_variables
-from autotune.servers.output import Read, reads_watched
+from autotune.servers.output import FileRead, reads_watched
 from autotune.settings import USAGE_LOG
 from autotune.space.values import show
 from autotune.store.misses import Use, read_uses
@@ -98,7 +98,7 @@ def _require_hits(uses: Sequence[Use]) -> None:
         )
 
 
-def _require_files_used(gemms: Sequence[Engagement], reads: Sequence[Read]) -> None:
+def _require_files_used(gemms: Sequence[Engagement], reads: Sequence[FileRead]) -> None:
     if unread := [read for read in reads if read.status != "read"]:
         raise TuningError(
             f"the server did not read {len(unread)} of {len(reads)} files; unless it runs another "

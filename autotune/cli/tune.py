@@ -23,7 +23,7 @@ from autotune.errors import InputError, TuningError
 from autotune.inputs.gemm import Demand
 from autotune.inputs.models import DEFAULT_BATCHES
 from autotune.inputs.reading import batches_from, demands_from, shapes_from
-from autotune.inputs.shape import Shape
+from autotune.inputs.rows import Shape
 from autotune.jobs.job import load_torch, start_helpers_if_needed
 from autotune.jobs.results import TOLERANCE, Diff, Explanation, Rechecked
 from autotune.jobs.run import run_and_join, run_job
@@ -113,7 +113,7 @@ def compare(
     else:
         items = shapes_from(sources, tp, batch, dtype)[:top]
         options = replace(options, dtype=dtype, layout=None if layout == "NT" else layout)
-    destination = Destination(csv, gemm_views.is_csv_text) if csv else None
+    destination = Destination(csv, gemm_views.is_comparisons_csv) if csv else None
     if ray is None:
         sizes = [item.sizes if isinstance(item, Shape) else item.gemm.torch_sizes for item in items]
         start_helpers_if_needed(kernel, sizes, options)
@@ -124,7 +124,7 @@ def compare(
     def show(found: list[StoredComparison]) -> None:
         try:
             if destination:
-                destination.write(gemm_views.csv_text(found))
+                destination.write(gemm_views.comparisons_csv(found))
         finally:
             views = gemm_views.comparison_views(found)
             display(json, map(gemm_views.comparison_json, found), views)

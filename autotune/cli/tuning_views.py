@@ -23,7 +23,7 @@ from autotune.cli.view import (
     provenance,
     source_of,
 )
-from autotune.inputs.shape import Shape
+from autotune.inputs.rows import Shape
 from autotune.jobs.results import Diff, Explanation, LaunchFigures, Margin, Rechecked, ShapeDiff
 from autotune.search.replay import Replay
 from autotune.space.values import Data, changes, encode, show

@@ -19,7 +19,7 @@ from autotune.device.compile import Binary, CompilePool, summarise
 from autotune.device.fork_server import COMPILE_SERVER
 from autotune.device.sandbox import Sandbox
 from autotune.device.timing import EventTimer, Timer, WallClockTimer
-from autotune.device.triton_api import Launch, Source
+from autotune.device.triton_api import KernelSource, Launch
 from autotune.errors import InputError
 from autotune.search.descent import DEFAULT_CONFIGS
 from autotune.targets import INTERPRETER, Target
@@ -77,7 +77,7 @@ class Backend(ABC):
         finally:
             SELECTED.reset(token)
 
-    def code_for(self, launch: Launch) -> Source | Binary | None:
+    def code_for(self, launch: Launch) -> KernelSource | Binary | None:
         """Return the source that a launch needs. If Triton cannot say, compile it here instead."""
         return triton_api.specialise(launch) or summarise(triton_api.compile_here(launch))
 
@@ -86,7 +86,7 @@ class Backend(ABC):
         source = triton_api.specialise(launch)
         return partial(triton_api.load, source, launch.extent) if source else None
 
-    def prepare_launches(self, source: Source) -> Future[None] | None:
+    def prepare_launches(self, source: KernelSource) -> Future[None] | None:
         """Begin to build whatever a first launch needs besides its binary."""
         return None
 

@@ -1,6 +1,6 @@
 """Compiling kernels in parallel, in workers that are free to crash.
 
-`CompilePool` pickles each `Source` and sends it to a worker of the compile server. The worker
+`CompilePool` pickles each `KernelSource` and sends it to a worker of the compile server. The worker
 compiles it into Triton's disk cache, where the caller's launch will find it, and answers with a
 `Binary`, which summarises the code. The server imports this file, so it must not load torch.
 """
@@ -36,10 +36,10 @@ from autotune.device.fork_server import (
     WorkOrder,
     child_environment,
 )
-from autotune.device.triton_api import Source
-from autotune.errors import advise, one_line
+from autotune.device.triton_api import KernelSource
+from autotune.errors import advise, describe_error
 from autotune.fingerprint import dotted_names, is_library, scope_of
-from autotune.programs import new_lock
+from autotune.programs import fork_safe_lock
 from autotune.search.bench import Outcome
 
 Item = TypeVar("Item")
@@ -75,7 +75,7 @@ class CompilePool:
         self._server = server
         self._unpicklable: set[Hashable] = set()
         self._retried: set[Hashable] = set()
-        self._lock = new_lock()
+        self._lock = fork_safe_lock()
 
     def start(self) -> None:
         """Start the server early, so that it loads Triton while the caller does other things."""
@@ -84,7 +84,7 @@ class CompilePool:
 
     def compile(
         self,
-        sources: Iterable[Source],
+        sources: Iterable[KernelSource],
         lds_bytes: int,
         is_enough: Callable[[], bool] = lambda: False,
         recompile: bool = False,
@@ -123,7 +123,7 @@ class CompilePool:
             for key in list(self._server.pending):
                 self._server.cancel(key)
 
-    def _load_cached(self, sources: Iterable[Source]) -> None:
+    def _load_cached(self, sources: Iterable[KernelSource]) -> None:
         """Read Triton's disk cache up to the first miss. With no miss, no server has to start."""
         with suppress(Exception):  # A worker will report what is wrong.
             for source in sources:
@@ -132,7 +132,9 @@ class CompilePool:
                         return
                     self.compiled[source.id] = summarise(cached)
 
-    def _submit(self, todo: list[Source], lds_bytes: int, environment: dict[str, str]) -> None:
+    def _submit(
+        self, todo: list[KernelSource], lds_bytes: int, environment: dict[str, str]
+    ) -> None:
         server, shared_cores = self._server, settings.shared_workers()
         workers = min(shared_cores, settings.MOST_WORKERS) if shared_cores else settings.workers()
         seconds, gigabytes = settings.compile_seconds(), settings.compile_gigabytes()
@@ -194,13 +196,13 @@ def _compile_in_worker(pickled: bytes, target: object, lds_bytes: int) -> Binary
     return None
 
 
-def _compile(source: Source) -> Binary | Outcome:
+def _compile(source: KernelSource) -> Binary | Outcome:
     try:
         return summarise(source.compile())
     except triton_api.TooLarge as error:
         return Binary(lds_bytes=error.args[0])
     except Exception as error:
-        return Outcome("compile_error", one_line(error))
+        return Outcome("compile_error", describe_error(error))
 
 
 # Reading the compiled code.

@@ -20,8 +20,8 @@ import triton.language as tl
 from autotune.device import triton_api
 from autotune.device.backend import SELECTED, Backend, Interpreter
 from autotune.device.timing import Arm, EventTimer, GraphTimer, Timer
-from autotune.device.triton_api import Source
-from autotune.errors import InputError, one_line
+from autotune.device.triton_api import KernelSource
+from autotune.errors import InputError, describe_error
 from autotune.targets import INTERPRETER, MIB, Target, family_of
 
 FLUSH_BLOCK = 4096
@@ -69,7 +69,7 @@ class Gpu(Backend):
         events = _event_timer(lambda: None) if is_warm else self.new_timer()
         return GraphTimer(events, _graph_pool_at(self.index).capture, calls, is_warm)
 
-    def prepare_launches(self, source: Source) -> Future[None] | None:
+    def prepare_launches(self, source: KernelSource) -> Future[None] | None:
         signature = tuple(source.signature.values())
         # The launcher of a kernel that takes a descriptor depends on its compiled code.
         if signature not in _LAUNCHER_BUILDS and "tensordesc" not in str(signature):
@@ -88,7 +88,7 @@ class Gpu(Backend):
         try:
             torch.cuda.current_stream().synchronize()
         except RuntimeError as error:
-            return one_line(error)
+            return describe_error(error)
         return None
 
     def is_capturing(self) -> bool:

@@ -27,7 +27,7 @@ from autotune import settings
 from autotune.device.compile import KernelPickler
 from autotune.device.fork_server import SANDBOX_SERVER, WorkerExit, WorkOrder, child_environment
 from autotune.device.triton_api import Launch
-from autotune.errors import one_line
+from autotune.errors import describe_error
 from autotune.search.bench import Outcome
 
 MAX_COPIED_BYTES = 8 * 2**30
@@ -48,7 +48,7 @@ def mark_constant(tensor: torch.Tensor) -> None:
     _constants[tensor.data_ptr()] = tensor
 
 
-class Unavailable(Exception):
+class SandboxUnavailable(Exception):
     """The sandbox cannot try a launch, through no fault of the config."""
 
 
@@ -145,10 +145,12 @@ class Sandbox:
         """
         try:
             if any(memory.device.type != self._backend.device for memory in memories.values()):
-                raise Unavailable("it has tensors on another device")
+                raise SandboxUnavailable("it has tensors on another device")
             pickled_launch = self._pickle(launch)
             if sum(map(len, memories.values())) > MAX_COPIED_BYTES:
-                raise Unavailable(f"its tensors take more than {MAX_COPIED_BYTES // 2**30} GB")
+                raise SandboxUnavailable(
+                    f"its tensors take more than {MAX_COPIED_BYTES // 2**30} GB"
+                )
             for _ in range(2):
                 self._send(pickled_launch, memories, read, unchanging)
                 failure, may_be_chance = self._await_launch()
@@ -164,11 +166,11 @@ class Sandbox:
 
     def _pickle(self, launch: Launch) -> bytes:
         if (load := self._backend.loader_for(launch)) is None:
-            raise Unavailable("this launch cannot be rebuilt in another process")
+            raise SandboxUnavailable("this launch cannot be rebuilt in another process")
         try:
             return _ViewPickler.dumps((load, list(launch.arguments.values())))
         except Exception as error:
-            raise Unavailable(one_line(error)) from error
+            raise SandboxUnavailable(describe_error(error)) from error
 
     def _send(
         self,
@@ -196,7 +198,7 @@ class Sandbox:
             self._kept |= to_keep
             self._pipe.recv()  # "started"
         except (EOFError, OSError):
-            raise Unavailable(f"its worker ended with {self._await_exit().cause}") from None
+            raise SandboxUnavailable(f"its worker ended with {self._await_exit().cause}") from None
 
     def _await_launch(self) -> tuple[Outcome | None, bool]:
         """Return any failure, and whether it may be chance: a time-out, or a kill from outside."""
@@ -260,7 +262,7 @@ def _try_launch(
         run(*arguments)
         error = backend.fatal_error()
     except Exception as raised:
-        error = one_line(raised)
+        error = describe_error(raised)
     if error is not None:
         return Outcome("aborted", error)
     if not all(map(_margins_are_intact, copies.values())):

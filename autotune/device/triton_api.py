@@ -1,8 +1,9 @@
 """Our uses of Triton's private API, gathered so that a change in Triton has one place to break.
 
 A `Launch` is one `kernel[grid](...)`. `LAUNCH_RECEIVER` intercepts launches, and `specialise` turns
-one into a `Source`, which can be compiled in any process and with no GPU. The last part of the file
-lets us stand in for Triton's `Autotuner`. Direct launches are apart, in `runtime/static.py`.
+one into a `KernelSource`, which can be compiled in any process and with no GPU. The last part of
+the file lets us stand in for Triton's `Autotuner`. Direct launches are apart, in
+`runtime/static.py`.
 """
 
 import copy
@@ -33,7 +34,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITCallable, JITFunction
 
 from autotune.errors import AutotuneError
-from autotune.programs import new_lock
+from autotune.programs import fork_safe_lock
 from autotune.search.bench import Outcome
 from autotune.targets import INTERPRETER, KNOBS, Target
 
@@ -85,7 +86,7 @@ class ThreadOverride:
     def __init__(self, owner: Callable[[], Any], name: str, wrap: Callable[[Any], Any]) -> None:
         self._owner, self._name, self._wrap = owner, name, wrap
         self._value: ContextVar[Any] = ContextVar(name, default=None)
-        self._lock = new_lock()
+        self._lock = fork_safe_lock()
         self._users = 0
         self.get = self._value.get
 
@@ -155,7 +156,7 @@ DRIVER: ThreadOverride = ThreadOverride(
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """One specialisation of a kernel: all that is needed to compile it, with or without a GPU."""
 
     key: str
@@ -182,7 +183,7 @@ class Source:
             return triton.compile(source, target=self.target, options=self.options)
 
 
-def specialise(launch: Launch) -> Source | None:
+def specialise(launch: Launch) -> KernelSource | None:
     """Return what a launch would compile, or None if this Triton lacks the hook that says so."""
     if not hasattr(launch.kernel, "_do_compile"):
         return None
@@ -192,7 +193,9 @@ def specialise(launch: Launch) -> Source | None:
     except _WouldCompile as request:
         key, signature, _, constants, options, attributes, *_ = request.args
         target = driver.active.get_current_target()
-        return Source(key, launch.kernel, target, signature, constants, attributes, vars(options))
+        return KernelSource(
+            key, launch.kernel, target, signature, constants, attributes, vars(options)
+        )
     return None
 
 
@@ -221,7 +224,7 @@ def _uncompiled_twin(kernel: Any) -> Any:
 _ALIGNED = ["tt.divisibility", 16]
 
 
-def unaligned_arguments(source: Source) -> list[str]:
+def unaligned_arguments(source: KernelSource) -> list[str]:
     """Name the addresses and integers that the compiler does not know to be multiples of 16."""
     return [
         name
@@ -231,7 +234,7 @@ def unaligned_arguments(source: Source) -> list[str]:
     ]
 
 
-def assumed_aligned(source: Source, names: list[str]) -> Source:
+def assumed_aligned(source: KernelSource, names: list[str]) -> KernelSource:
     """Return a source that takes these arguments to be multiples of 16. Never launch it."""
     paths = [(i,) for i, name in enumerate(source.signature) if name in names]
     added = {path: [_ALIGNED, *source.attributes.get(path, ())] for path in paths}
@@ -242,14 +245,14 @@ def assumed_aligned(source: Source, names: list[str]) -> Source:
 _loaded: dict[tuple[str, str, str], Any] = {}
 
 
-def load(source: Source, grid: tuple[int, ...]) -> Any:
+def load(source: KernelSource, grid: tuple[int, ...]) -> Any:
     """Return a function that launches a source on this grid."""
     if source.id not in _loaded:
         _loaded[source.id] = source.compile()
     return _loaded[source.id][grid]
 
 
-def build_launcher(source: Source) -> None:
+def build_launcher(source: KernelSource) -> None:
     """Put the C extension that launches a kernel into Triton's cache.
 
     Triton 3.6 builds one for each signature, which takes as long as compiling a small kernel.
@@ -420,13 +423,13 @@ def replaced_methods(tuner: Any) -> list[str]:
     ]
 
 
-def given_timer(tuner: Any) -> Callable[..., Any] | None:
+def custom_do_bench(tuner: Any) -> Callable[..., Any] | None:
     """Return a tuner's `do_bench`, unless Triton made it from the deprecated timing arguments."""
     timer: Callable[..., Any] | None = tuner._do_bench
     return None if getattr(timer, "__module__", None) == Autotuner.__module__ else timer
 
 
-def wraps_default(timer: Callable[..., Any] | None) -> bool:
+def wraps_default_timer(timer: Callable[..., Any] | None) -> bool:
     """Whether a `do_bench` only passes the launch to the driver's timer, and returns the answer.
 
     fla's does so, to free memory afterwards. Our timer can then replace the driver's as usual.
@@ -435,11 +438,11 @@ def wraps_default(timer: Callable[..., Any] | None) -> bool:
     if timer and "get_benchmarker" in getattr(getattr(timer, "__code__", None), "co_names", ()):
         answer = [1.0, 1.0, 1.0]
         with suppress(_NotAWrapper, Exception):
-            return run_inside(timer, lambda: answer) is answer
+            return run_inside_timer(timer, lambda: answer) is answer
     return False
 
 
-def run_inside(wrapper: Callable[..., Any], work: Callable[[], Result]) -> Result:
+def run_inside_timer(wrapper: Callable[..., Any], work: Callable[[], Result]) -> Result:
     """Call such a `do_bench`, and do `work` at the point where it would call the driver's timer."""
     outer_driver = DRIVER.get()
 
@@ -461,7 +464,7 @@ class _NotAWrapper(BaseException):
     """Unwinds a `do_bench` that measures in a way of its own, past any handler that it has."""
 
 
-def error_for(failure: Outcome, lds_limit: int) -> Exception | None:
+def triton_error_for(failure: Outcome, lds_limit: int) -> Exception | None:
     """Return what Triton would have raised for a config that a worker could not build."""
     error: Exception | None = None
     if failure.status == "too_large":
@@ -475,7 +478,7 @@ def error_for(failure: Outcome, lds_limit: int) -> Exception | None:
     return error
 
 
-def also_tritons(error: OurError, causes: Iterable[Exception] = ()) -> OurError:
+def as_triton_error(error: OurError, causes: Iterable[Exception] = ()) -> OurError:
     """Return a copy of our error that handlers written for Triton's tuner will catch too.
 
     The copy is a `TritonError`, and has the class and attributes of each cause that is one.

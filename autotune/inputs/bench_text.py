@@ -23,7 +23,7 @@ from autotune.inputs.gemm import (
     Gemm,
     gemm_from,
 )
-from autotune.tables import number_in
+from autotune.tables import parse_float
 
 PROGRAM = "hipblaslt-bench"
 ROCBLAS_PROGRAM = "rocblas-bench"
@@ -220,14 +220,14 @@ _GEMM_COLUMN = re.compile(
 
 
 @dataclass
-class Row:
+class BenchRow:
     """What hipblaslt-bench prints of one solution."""
 
     cells: dict[str, str]
 
     @property
     def us(self) -> float | None:
-        us = number_in(self.cells.get("us", ""))
+        us = parse_float(self.cells.get("us", ""))
         return us if us is not None and 0 < us < math.inf else None
 
     @property
@@ -255,7 +255,7 @@ class Row:
     @property
     def error(self) -> float | None:
         """The error against the CPU in the Frobenius norm, or None if it was not verified."""
-        return number_in(self.cells.get("norm_error", self.cells.get("norm_error_1", "")))
+        return parse_float(self.cells.get("norm_error", self.cells.get("norm_error_1", "")))
 
     def fault(self, gemm: Gemm) -> str | None:
         """Say why a verified row is wrong. The bench names a winner and exits 0 regardless."""
@@ -271,12 +271,12 @@ class Row:
         return None
 
 
-def parse_rows(text: str, is_strict: bool = False) -> list[Row]:
+def parse_bench_rows(text: str, is_strict: bool = False) -> list[BenchRow]:
     """Return hipblaslt-bench's rows, without the copy of one that follows `Winner:`.
 
     A row that is cut short is skipped, or refused if `is_strict`.
     """
-    rows: list[Row] = []
+    rows: list[BenchRow] = []
     header = _cells(OVERRIDE_COLUMNS)
     current, is_copy = None, False
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
@@ -286,7 +286,7 @@ def parse_rows(text: str, is_strict: bool = False) -> list[Row]:
             current, header = None, _cells(match[1])
         elif match := _VALUES.match(line):
             cells = _cells(match[1])
-            current = Row(dict(zip(header, cells, strict=False)))
+            current = BenchRow(dict(zip(header, cells, strict=False)))
             if len(cells) == len(header) and not is_copy:
                 rows.append(current)
             elif len(cells) != len(header) and is_strict:
@@ -307,13 +307,13 @@ def read_output(path: Path) -> list[Demand]:
     """Return each GEMM of hipblaslt-bench's saved output once, with its fastest solution."""
     text = read_text(path)
     with errors_at(path):
-        rows = parse_rows(text, is_strict=True)
+        rows = parse_bench_rows(text, is_strict=True)
         faults = filter(None, (row.fault(row.gemm) for row in rows))
         if cause := failure_in(text) or next(faults, None):
             raise InputError(f"it records a failed run: {cause}")
         if not rows:
             raise InputError("it is the bench's output, but ends before any result")
-    by_gemm: dict[str, list[Row]] = {}
+    by_gemm: dict[str, list[BenchRow]] = {}
     for row in rows:
         by_gemm.setdefault(row.gemm.id, []).append(row)
     fastest = (min(own, key=lambda row: row.us or math.inf) for own in by_gemm.values())

@@ -14,7 +14,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-from autotune.errors import InputError, unknown
+from autotune.errors import InputError, unknown_name
 from autotune.fingerprint import digest
 from autotune.targets import MIB, Work
 
@@ -83,12 +83,12 @@ _LIBRARY_NAMES = _SHORT_NAMES | {
 }
 
 
-def library_name(name: str) -> str | None:
+def library_type_name(name: str) -> str | None:
     """Return the library's name for a type such as `bf16`, `torch.bfloat16` or `BFloat16`."""
     return _LIBRARY_NAMES.get(name.lower().removeprefix("torch."))
 
 
-def on_device(name: str, arch: str) -> Datatype:
+def datatype_on(name: str, arch: str) -> Datatype:
     """Return what a logged type is on a GPU. Up to ROCm 6.4, `f8_r` also meant gfx942's FNUZ."""
     is_fnuz = arch.startswith("gfx94") and name in ("f8_r", "bf8_r")
     return DATATYPES[name.replace("_r", "_fnuz_r") if is_fnuz else name]
@@ -317,7 +317,7 @@ def torch_gemm(
 ) -> Gemm:
     """Return what the library is asked for when torch multiplies `a[M, K] @ b[K, N]`."""
     if layout.upper() not in LAYOUTS:
-        raise InputError(unknown("layout", layout, LAYOUTS))
+        raise InputError(unknown_name("layout", layout, LAYOUTS))
     trans_b, trans_a = list(layout.upper())
     sizes = {"m": N, "n": M, "k": K, "transA": trans_a, "transB": trans_b}
     return gemm_from(sizes | {"precision": dtype} | options)
@@ -328,7 +328,7 @@ def quant_options(quant: str) -> dict[str, object]:
     if block := re.fullmatch(r"fp8_([1-9]\d{0,8}x[1-9]\d{0,8})", name := quant.lower()):
         return {"a_type": "f8_r", "b_type": "f8_r", SCALE_BLOCK: block[1]}
     if name not in QUANTS:
-        raise InputError(unknown("quant", quant, [*QUANTS, "fp8_128x128"]))
+        raise InputError(unknown_name("quant", quant, [*QUANTS, "fp8_128x128"]))
     operands, mode = QUANTS[name]
     sums = {"c_type": "i32_r", "d_type": "i32_r"} if name == "int8" else {}
     return {"a_type": operands, "b_type": operands, "scaleA": mode, "scaleB": mode, **sums}
@@ -369,20 +369,22 @@ def _parse_field(name: str, text: str) -> Any:
     if _FIELD_TYPES[name] is not str:
         return _parse_number(name, text)
     if name in OPERAND_TYPES:
-        if (datatype := library_name(text)) is None:
-            raise InputError(unknown("datatype", text, DATATYPES))
+        if (datatype := library_type_name(text)) is None:
+            raise InputError(unknown_name("datatype", text, DATATYPES))
         return datatype
     if name == "compute_type":
         compute = text.removeprefix("c_").replace("_fast", "")  # As masks 64 and 128 spell it.
         if compute not in COMPUTE_TYPES:
-            raise InputError(unknown("compute type", text, COMPUTE_TYPES))
+            raise InputError(unknown_name("compute type", text, COMPUTE_TYPES))
         return compute
     if name in ("transA", "transB"):
         if text.upper() not in ("N", "T", "C"):
             raise InputError(f"{name} must be N or T, not {text!r}")
         return text.upper()
     # The library prints words such as "non-supported type" for a type that is not set.
-    return (library_name(text) or "") if name in ("bias_type", "aux_type", "scale_type") else text
+    return (
+        (library_type_name(text) or "") if name in ("bias_type", "aux_type", "scale_type") else text
+    )
 
 
 def _parse_number(name: str, text: str) -> float:

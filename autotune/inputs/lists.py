@@ -15,10 +15,9 @@ import yaml
 
 from autotune.errors import InputError
 from autotune.files import numbered_lines, open_text, read_text, without_paste_marks
-from autotune.inputs.gemm import library_name
+from autotune.inputs.gemm import library_type_name
 from autotune.inputs.models import MODEL_KEYS, ModelConfig, model_rows
-from autotune.inputs.shape import TIMES, ReadOptions, ShapeRow, field_name, row_of, typed_pairs
-from autotune.inputs.shape import demand_of as demand_of
+from autotune.inputs.rows import TIMES, ReadOptions, ShapeRow, field_name, row_of, typed_pairs
 from autotune.tables import TableHeader, TextTable, find_header
 from autotune.yaml_files import MAX_VALUES, compose, construct, errors_located, line_of
 
@@ -66,8 +65,8 @@ class InputFile:
 
 _TEXT_FIELDS: dict[str, Callable[[str], object]] = {
     "name": lambda cell: False,
-    "dtype": library_name,
-    "outdtype": library_name,
+    "dtype": library_type_name,
+    "outdtype": library_type_name,
     "quant": re.compile(r"(?i)(mx|nv)?(fp|int)[48](_\w+)?").fullmatch,
     "layout": re.compile(r"(?i)[nt]{2}").fullmatch,
     "bias": re.compile(r"(?i)true|false|yes|no").fullmatch,
@@ -150,7 +149,7 @@ def typed_rows(file: InputFile) -> Iterator[ShapeRow]:
 
 
 def _name_and_dtype(text: str) -> Iterator[tuple[str, str]]:
-    for word in filter(library_name, re.findall(r"[\w.]+", text)):
+    for word in filter(library_type_name, re.findall(r"[\w.]+", text)):
         if re.search(r"\d", word):  # A name may well hold the word `half`.
             text = re.sub(rf"\b{re.escape(word)}\b", "", text).strip(_AROUND_A_NAME)
             yield "dtype", word

@@ -268,15 +268,15 @@ class TunableOpRow(NamedTuple):
 
 
 def tunableop_demands(path: Path, text: str) -> list[Demand]:
-    rows = list(read_rows(text))
+    rows = list(parse_tunableop_rows(text))
     if unread := [row.text for row in rows if "TunableOp_" in row.text and not row.gemm]:
         warn(f"{path}: skipped {len(unread)} of its rows, such as {unread[0][:100]}")
     return [Demand.once(row.gemm, row.solution_index) for row in rows if row.gemm]
 
 
-def read_rows(text: str) -> Iterator[TunableOpRow]:
+def parse_tunableop_rows(text: str) -> Iterator[TunableOpRow]:
     """Yield every line of a TunableOp file, with its GEMM if it has one that is understood."""
-    for line in map(plain_row, filter(str.strip, text.splitlines())):
+    for line in map(plain_tunableop_row, filter(str.strip, text.splitlines())):
         match, gemm = _SIGNATURE.search(line), None
         with suppress(ValueError):
             gemm = _signature_gemm(match) if match else None
@@ -285,7 +285,7 @@ def read_rows(text: str) -> Iterator[TunableOpRow]:
         yield TunableOpRow(line, match and match[0], gemm, index)
 
 
-def plain_row(line: str) -> str:
+def plain_tunableop_row(line: str) -> str:
     """Return a TunableOp row as torch wrote it, before any spreadsheet saved it."""
     return ",".join(cell.strip(' "') for cell in re.split("[,;\t]", line))
 

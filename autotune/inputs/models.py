@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from autotune.errors import InputError, warn
 from autotune.inputs.gemm import QUANTS
-from autotune.inputs.shape import ReadOptions, ShapeRow
+from autotune.inputs.rows import ReadOptions, ShapeRow
 from autotune.tables import parse_keyword, parse_size
 
 MODEL_KEYS = {"model_type", "architectures", "num_attention_heads"}

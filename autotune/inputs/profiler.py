@@ -29,7 +29,7 @@ from autotune.inputs.gemm import (
     Demand,
     Gemm,
     gemm_from,
-    library_name,
+    library_type_name,
 )
 from autotune.inputs.logs import commonest_causes
 
@@ -226,7 +226,7 @@ class _Input(NamedTuple):
     @property
     def dtype(self) -> str:
         plain = _C_TYPES.get(self.type, self.type.removeprefix("c10::"))
-        if (name := library_name(plain)) is None:
+        if (name := library_type_name(plain)) is None:
             raise InputError(f"the library has no type for {self.type[:40]}")
         return name
 

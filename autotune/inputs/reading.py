@@ -20,7 +20,7 @@ from autotune.files import read_text
 from autotune.inputs import bench_text, lists, logs, profiler
 from autotune.inputs.gemm import Demand, ranked, torch_gemm
 from autotune.inputs.lists import InputFile
-from autotune.inputs.shape import (
+from autotune.inputs.rows import (
     ReadOptions,
     Shape,
     ShapeRow,

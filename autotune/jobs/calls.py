@@ -15,10 +15,10 @@ from msgspec import structs
 
 from autotune.device.backend import Backend
 from autotune.device.compile import Binary
-from autotune.device.triton_api import LAUNCH_RECEIVER, Launch, Source
+from autotune.device.triton_api import LAUNCH_RECEIVER, KernelSource, Launch
 from autotune.errors import AutotuneError
 from autotune.inputs.reading import shapes_from
-from autotune.inputs.shape import Shape
+from autotune.inputs.rows import Shape
 from autotune.jobs.job import TuneOptions
 from autotune.jobs.results import LaunchFigures
 from autotune.jobs.workload import Workload, WorkloadJob, running_on
@@ -32,8 +32,7 @@ from autotune.space.values import Data, Point, canonical
 from autotune.store.records import SHORTLIST, Problem, Record
 from autotune.targets import KIB, Target, target_named
 from autotune.tuning.builder import Builder
-from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import BoundCall, problem_of
 from autotune.tuning.trials import launches_made
 
 ShapeLike = str | os.PathLike[str] | dict[str, int] | Shape
@@ -155,7 +154,7 @@ def compile_ahead(
     """
     if job.gpus().count > 1 or not job.backend.compiles:
         return
-    sources: list[Source] = []
+    sources: list[KernelSource] = []
     with running_on(job.backend):
         for shape in {shape.text: shape for shape in shapes}.values():
             for bound, points in likely_configs(shape):
@@ -234,7 +233,7 @@ class CompiledLaunch:
     """The interpreter compiles nothing, so it gives neither a source nor a binary."""
 
     launch: Launch
-    source: Source | None
+    source: KernelSource | None
     binary: Binary | None
     figures: LaunchFigures
 
@@ -251,7 +250,7 @@ def _compiled(launch: Launch, backend: Backend) -> CompiledLaunch:
     target, programs, code = backend.target, launch.programs, backend.code_for(launch)
     last_wave = programs and (programs - 1) % target.cu_count + 1
     figures = LaunchFigures(kernel=launch.kernel.__name__, programs=programs, last_wave=last_wave)
-    source = code if isinstance(code, Source) else None
+    source = code if isinstance(code, KernelSource) else None
     if source:
         backend.compile_pool.compile([source], target.lds_bytes)
     binary = backend.compile_pool.compiled[source.id] if source else code

@@ -26,7 +26,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from autotune import settings
 from autotune.amd.race import Race
 from autotune.device.triton_api import compiler_switches
-from autotune.errors import DeviceLost, InputError, one_line
+from autotune.errors import DeviceLost, InputError, describe_error
 from autotune.files import write_atomically
 from autotune.jobs.job import Job, Reply, Worker, reply_to
 from autotune.store.records import Record
@@ -131,7 +131,7 @@ class RayWorker:
         except GetTimeoutError:
             raise job.timed_out() from None
         except RayError as error:
-            raise DeviceLost(one_line(error)) from None
+            raise DeviceLost(describe_error(error)) from None
         self._shared.add(results)
         _unpack(job.folder, written)
         return reply

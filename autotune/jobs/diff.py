@@ -15,13 +15,13 @@ import torch
 from msgspec import structs
 
 from autotune.checking.checker import differences, given_tolerance, is_blank
-from autotune.checking.closeness import describe, tolerance_for
+from autotune.checking.closeness import describe_mismatches, tolerance_for
 from autotune.checking.tensors import bits, comparable
 from autotune.checking.trial_memory import Output
 from autotune.device.comparison import Comparison, compare
 from autotune.device.timing import Arm
 from autotune.errors import DeviceLost, TuningError
-from autotune.inputs.shape import Shape
+from autotune.inputs.rows import Shape
 from autotune.jobs import calls
 from autotune.jobs.calls import Shapes, TunedCall, WorkloadRun
 from autotune.jobs.job import TuneOptions
@@ -33,8 +33,7 @@ from autotune.search.descent import Budget
 from autotune.space.space import Space
 from autotune.space.values import Point
 from autotune.tuning.bench import checked_arms
-from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import BoundCall, problem_of
 
 
 def diff(
@@ -353,7 +352,7 @@ def _fault(old: Output, new: Output, tolerance: float) -> str | None:
     if old.values.shape != new.values.shape:
         return f"has shape {list(new.values.shape)}, and the old one's is {list(old.values.shape)}"
     if (wrong := differences(new, old, tolerance)).any():
-        return f"differs from the old one in {describe(new.values, old.values, wrong)}"
+        return f"differs from the old one in {describe_mismatches(new.values, old.values, wrong)}"
     if None not in (old.skipped, new.skipped):
         # New memory often holds the last right answer. Zeros and NaN may be written unnoticed.
         values = comparable(new.values)

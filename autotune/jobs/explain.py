@@ -20,7 +20,7 @@ from autotune.device.comparison import compare
 from autotune.device.timing import Arm
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
 from autotune.errors import TuningError
-from autotune.inputs.shape import Shape
+from autotune.inputs.rows import Shape
 from autotune.jobs import calls
 from autotune.jobs.calls import CompiledLaunch, Shapes, StopWorkload, TunedCall
 from autotune.jobs.results import Explanation, Finding, LaunchFigures, Roofline
@@ -34,8 +34,7 @@ from autotune.space.values import Point, show
 from autotune.store.records import Knob, knobs_of
 from autotune.targets import AMD_KNOBS, MAX_THREADS, peak_rates
 from autotune.tuning.bench import checked_arms
-from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import BoundCall, problem_of
 
 WIDEST_LOAD_BYTES = 16
 IDLE_SHARE = 0.2

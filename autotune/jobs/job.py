@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from autotune import settings
 from autotune.device.fork_server import start_helpers
-from autotune.errors import AutotuneError, DeviceLost, TuningError, one_line
+from autotune.errors import AutotuneError, DeviceLost, TuningError, describe_error
 from autotune.search.descent import Budget
 from autotune.space.space import Space
 from autotune.store.records import Record
@@ -139,7 +139,9 @@ def reply_to(job: Job[Any, Any], item: object | None) -> Reply:
             else:
                 value = job.run(item)
         except Exception as raised:  # Only our own errors are sure to pickle.
-            error = raised if isinstance(raised, AutotuneError) else TuningError(one_line(raised))
+            error = (
+                raised if isinstance(raised, AutotuneError) else TuningError(describe_error(raised))
+            )
     return Reply(value, error, tuple(str(warning.message) for warning in caught))
 
 

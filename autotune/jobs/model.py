@@ -19,9 +19,9 @@ from autotune.jobs.job import TuneOptions
 from autotune.jobs.run import run_job
 from autotune.jobs.workload import WorkloadJob
 from autotune.search.descent import Budget
-from autotune.search.model import EXPERIENCED
+from autotune.search.ranking import EXPERIENCED
 from autotune.servers.kernel import ServerKernel
-from autotune.servers.listing import SERVERS, Wanted
+from autotune.servers.listing import SERVERS, WantedFiles
 from autotune.servers.output import EntryResult, FileResult, FileSurvey, OutputFile
 from autotune.servers.selection import select_entries
 from autotune.servers.server import TunedFile
@@ -32,7 +32,7 @@ BUDGETS = {EXPERIENCED: 48, 18: 32, math.inf: 24}
 
 
 def tune_model(
-    wanted: Wanted,
+    wanted: WantedFiles,
     folder: Path,
     batches: Sequence[int],
     options: TuneOptions,
@@ -52,7 +52,7 @@ def tune_model(
 
 
 @dataclass
-class SurveyJob(WorkloadJob[Wanted, list[FileSurvey]]):
+class SurveyJob(WorkloadJob[WantedFiles, list[FileSurvey]]):
     """This is a job so that it runs beside the GPUs: a cluster's head may have no server."""
 
     output: Path
@@ -63,7 +63,7 @@ class SurveyJob(WorkloadJob[Wanted, list[FileSurvey]]):
         if not self.backend.has_real_times:
             raise InputError("a server's files need a GPU's times; unset TRITON_INTERPRET")
 
-    def run(self, item: Wanted) -> list[FileSurvey]:
+    def run(self, item: WantedFiles) -> list[FileSurvey]:
         server = SERVERS[self.kernel]
         with server.failures_named():
             device = server.device_name()

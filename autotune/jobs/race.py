@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from autotune import settings
 from autotune.amd.hipblaslt import BenchProgram
 from autotune.amd.race import Race, race_gemm
-from autotune.amd.tensile_deploy import WINNER_FILE, Winner
+from autotune.amd.tensile_deploy import WINNER_FILE, TensileWinner
 from autotune.amd.tensile_names import arch_of
 from autotune.amd.tensile_problem import arch_named, find_part
 from autotune.amd.tensile_runner import Runner, RunSetup, Tree, find_command, is_config
@@ -32,7 +32,7 @@ from autotune.inputs.gemm import Demand
 from autotune.jobs.job import Gpus, Job
 from autotune.space.values import Point
 from autotune.store.store import write_file
-from autotune.targets import find_program, gpu_at, visible_gpus
+from autotune.targets import find_rocm_program, rocm_gpu_at, visible_rocm_gpus
 from autotune.terminal import duration, progress
 
 _MOST_RUNS = 200  # More runs of a tool than any GEMM takes. Each run has a time limit of its own.
@@ -75,7 +75,7 @@ class RaceJob(Job[Demand, Raced]):
         return Raced(item, race, is_fresh)
 
     def gpus(self) -> Gpus:
-        return Gpus(len(visible_gpus()) if self.device is None else 1, is_amd=True)
+        return Gpus(len(visible_rocm_gpus()) if self.device is None else 1, is_amd=True)
 
     def cost(self, item: Demand) -> float:
         return item.gemm.work.flops
@@ -138,10 +138,10 @@ class TensileJob(Job[GemmFolder, Searched]):
 
     def run(self, item: GemmFolder) -> Searched:
         race, device = None, self.device or 0
-        if self.bench is not None or find_program(PROGRAM) is not None:
+        if self.bench is not None or find_rocm_program(PROGRAM) is not None:
             bench = BenchProgram(self.bench, device)
             race, _ = race_gemm(item.demand, bench, self.store, progress, self.workspace)
-        here = gpu_at(device)
+        here = rocm_gpu_at(device)
         setup, starts = self._pin(item.demand, race, here.arch if here else None)
         (command, client), retune = self._find_tools(), self.retune or settings.retune()
         with self.holding(item) as folder:
@@ -154,12 +154,14 @@ class TensileJob(Job[GemmFolder, Searched]):
         write_atomically(folder / "advice.txt", "\n".join(found.advice(folder)) + "\n")
         write_file(
             folder / WINNER_FILE,
-            Winner(found.winner, demand.gemm, workspace, found.part, found.logic, found.objection),
+            TensileWinner(
+                found.winner, demand.gemm, workspace, found.part, found.logic, found.objection
+            ),
         )
 
     def write_configs(self, item: GemmFolder) -> list[dict[str, object]]:
         """Write the rounds' configs with no GPU, from the latest stored race if there is one."""
-        races = [race for _, race in self.store.each(Race) if race.gemm.id == item.demand.gemm.id]
+        races = [race for _, race in self.store.scan(Race) if race.gemm.id == item.demand.gemm.id]
         if self.arch:
             races = [race for race in races if race.library.gfx == arch_named(self.arch)]
         setup, starts = self._pin(item.demand, max(races, key=lambda race: race.date, default=None))
@@ -208,7 +210,7 @@ class TensileJob(Job[GemmFolder, Searched]):
             yield from (self.folder / item.subfolder).glob(pattern) if item else ()
 
     def gpus(self) -> Gpus:
-        return Gpus(len(visible_gpus()) if self.device is None else 1, is_amd=True)
+        return Gpus(len(visible_rocm_gpus()) if self.device is None else 1, is_amd=True)
 
     def cost(self, item: GemmFolder) -> float:
         return item.demand.gemm.work.flops

@@ -21,7 +21,7 @@ from autotune.device.comparison import compare
 from autotune.device.timing import Arm, WallClockTimer
 from autotune.errors import DeviceLost, InputError, TuningError
 from autotune.files import locked, require_writable, write_atomically
-from autotune.inputs.shape import Shape
+from autotune.inputs.rows import Shape
 from autotune.jobs import calls
 from autotune.jobs.calls import Shapes, StopWorkload, TunedCall
 from autotune.jobs.job import TuneOptions
@@ -44,13 +44,12 @@ from autotune.search.verdict import Gain
 from autotune.space.space import Space
 from autotune.space.values import Data, Point, changes, show
 from autotune.store.misses import differences, why_missed
-from autotune.store.records import Problem, Record, Result
+from autotune.store.records import Problem, Record, SearchResult
 from autotune.store.store import Store, read_table, read_whole_table, table_text
 from autotune.targets import Target
 from autotune.tuning.bench import checked_arms
 from autotune.tuning.builder import Builder
-from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import BoundCall, problem_of
 from autotune.tuning.search import search
 
 DRIFT = 0.1
@@ -508,7 +507,7 @@ def _contenders(bound: BoundCall, record: Record) -> list[Point]:
     return [winner, *others[:FINALISTS]]
 
 
-def _result_of(record: Record, bound: BoundCall) -> Result:
+def _result_of(record: Record, bound: BoundCall) -> SearchResult:
     return record.result_for(bound.domain.outline()) or record.results[0]
 
 
@@ -517,7 +516,7 @@ def _is_on(problem: Problem, target: Target) -> bool:
     return (problem.device, problem.arch, problem.cu_count) == gpu
 
 
-def _was_timed_on(result: Result, bound: BoundCall) -> bool:
+def _was_timed_on(result: SearchResult, bound: BoundCall) -> bool:
     """Say whether a result is from this very call, and not from another size of its bucket."""
     return all(result.sizes.get(name, size) == size for name, size in bound.sizes.items())
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from autotune.device.fork_server import Subprocess, die_with_parent, stop_helpers
-from autotune.errors import AutotuneError, DeviceLost, InputError, TuningError, one_line, warn
+from autotune.errors import AutotuneError, DeviceLost, InputError, TuningError, describe_error, warn
 from autotune.jobs.job import Gpus, Item, Job, Reply, Value, Worker, reply_to
 from autotune.programs import unwinding_on_signals
 from autotune.terminal import progress
@@ -178,7 +178,7 @@ def _reply_of(future: Future[Reply]) -> Reply:
     except AutotuneError as error:
         return Reply(error=error)
     except Exception as error:
-        return Reply(error=DeviceLost(one_line(error)))
+        return Reply(error=DeviceLost(describe_error(error)))
 
 
 def device_variables(gpus: Gpus) -> list[dict[str, str]]:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from autotune.checking.observer import record_launches
 from autotune.errors import InputError
-from autotune.files import locked, version_of
-from autotune.inputs.shape import Shape
-from autotune.jobs.job import Gpus, TuneOptions
+from autotune.files import file_version, locked
+from autotune.inputs.rows import Shape
+from autotune.jobs.job import Gpus
 from autotune.jobs.workload import WorkloadJob, running_on
 from autotune.search.bench import Outcome
 from autotune.search.replay import (
@@ -30,8 +30,7 @@ from autotune.servers.listing import SERVERS
 from autotune.servers.server import TunedFile
 from autotune.space.domain import list_points
 from autotune.space.values import Point
-from autotune.targets import Target
-from autotune.terminal import progress, text_cell
+from autotune.terminal import csv_cell, progress
 from autotune.tuning.bench import checked_arms
 from autotune.tuning.builder import ProgramCounter
 from autotune.tuning.call import BoundCall
@@ -114,7 +113,7 @@ class RecordJob(WorkloadJob[Shape, None]):
         def time_all(bound: BoundCall) -> Point:
             problem = " ".join([*label, bound.tunable.name, *settings, item.text])
             # The name is as it will read back from the file, so that a second run resumes.
-            return self._time_all(bound, text_cell(problem))
+            return self._time_all(bound, csv_cell(problem))
 
         self.workload.run(item, self.backend, time_all)
 
@@ -157,11 +156,11 @@ class LandscapeWriter:
             if self._most_cells() > MAX_CELLS:
                 raise InputError(f"{self._path} would pass {MAX_CELLS:,} cells; use another file")
             write_landscape(self._path, self.landscape)
-            self._version = version_of(self._path)
+            self._version = file_version(self._path)
 
     def _merge_file(self) -> None:
         """Take in the file's rows, if it has changed. Where both have a row, ours is kept."""
-        if version_of(self._path) in (None, self._version):
+        if file_version(self._path) in (None, self._version):
             return
         for problem, theirs in read_landscape(self._path).items():
             ours = self.landscape.setdefault(problem, Recording())
@@ -175,8 +174,3 @@ class LandscapeWriter:
         axes = {axis for point, _ in rows for axis in point}
         most_samples = max([1, *(len(samples) for _, samples in rows)])
         return (len(rows) + 1) * (3 + len(axes) + most_samples)
-
-
-def probe_shape(kernel: str, shape: Shape, target: Target, limit: int, knobs: bool) -> list[Probe]:
-    job = ProbeJob(kernel, TuneOptions(target=target), limit, knobs)
-    return [found for _, found in job.run(shape)]

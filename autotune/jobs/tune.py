@@ -13,18 +13,24 @@ from msgspec import structs
 
 from autotune.device.comparison import compare
 from autotune.device.timing import Arm
-from autotune.errors import DeviceLost, InputError, TuningError, one_line
+from autotune.errors import DeviceLost, InputError, TuningError, describe_error
 from autotune.inputs.gemm import Demand
-from autotune.inputs.shape import Shape
+from autotune.inputs.rows import Shape
 from autotune.jobs.workload import WorkloadJob
 from autotune.kernels.gemm import matmul
-from autotune.ops.comparison import Setup, StoredComparison
+from autotune.ops.comparison import ComparisonSetup, StoredComparison
 from autotune.ops.gemms import Inexpressible, Matmul, Multiply, operation_for, optional_parameters
-from autotune.ops.operation import Operation, Vendor, forget_deployments, operations, use_deployed
+from autotune.ops.operation import (
+    Operation,
+    VendorLibrary,
+    forget_deployments,
+    operations,
+    use_deployed,
+)
 from autotune.runtime.lookup import Choice
 from autotune.space.keys import sizes_across
 from autotune.space.values import Point
-from autotune.store.records import Measurement, Problem, Result
+from autotune.store.records import Measurement, Problem, SearchResult
 from autotune.store.store import Store
 from autotune.targets import Work
 from autotune.tuning.bench import checked_arms
@@ -37,7 +43,7 @@ from autotune.tuning.tunable import Candidate
 class TunedShape:
     shape: Shape
     problem: Problem
-    result: Result
+    result: SearchResult
     work: Work
     is_fresh: bool
     """Whether it was tuned just now, and not found in the store."""
@@ -81,7 +87,7 @@ class TuneJob(WorkloadJob[Shape, list[TunedShape]]):
 
     def _result_for(
         self, shape: Shape, bound: BoundCall, choice: Choice, library: Callable[[], object] | None
-    ) -> Result:
+    ) -> SearchResult:
         """Complete a stored result with the shape and the library's time, which `recheck` needs.
 
         A result from another size of the bucket is timed again for the report, and not stored.
@@ -113,11 +119,11 @@ def _across_buckets(shape: Shape, bound: BoundCall) -> Iterator[Shape]:
 def timed_again(
     bound: BoundCall,
     winner: Point,
-    result: Result,
+    result: SearchResult,
     library: Callable[[], object] | None,
     problem: Problem,
     store: Store,
-) -> Result:
+) -> SearchResult:
     """Time a winner on this very call, against the start config and the library."""
     start = bound.find(result.start) or bound.domain.start
     points = {"winner": winner}
@@ -159,7 +165,7 @@ class CompareJob(WorkloadJob[Demand | Shape, StoredComparison]):
     def prepare(self) -> None:
         forget_deployments()
         optional_parameters(self._multiply)  # Refuses a function that cannot take two matrices.
-        self._vendor = Vendor(self.backend.target, self.store)
+        self._vendor = VendorLibrary(self.backend.target, self.store)
         self._timer = self.backend.new_timer()
 
     def cost(self, item: Demand | Shape) -> float:
@@ -171,7 +177,7 @@ class CompareJob(WorkloadJob[Demand | Shape, StoredComparison]):
     def run(self, item: Demand | Shape) -> StoredComparison:
         target, device = self.backend.target, self.backend.device
         library = self._vendor.name if operations().get(self.kernel, Matmul).calls_blas else "torch"
-        setup = Setup(self.kernel, library, target.name, target.arch, target.cu_count)
+        setup = ComparisonSetup(self.kernel, library, target.name, target.arch, target.cu_count)
         failed = StoredComparison(name=item.name, setup=setup, status="failed")
         if isinstance(item, Shape):
             failed = structs.replace(failed, shape=item.sizes | item.settings)
@@ -186,7 +192,7 @@ class CompareJob(WorkloadJob[Demand | Shape, StoredComparison]):
         except DeviceLost:
             raise
         except torch.OutOfMemoryError as error:
-            return structs.replace(failed, notes=[one_line(error)])
+            return structs.replace(failed, notes=[describe_error(error)])
         except (InputError, TuningError) as error:
             return structs.replace(failed, notes=[str(error)])
 

@@ -23,8 +23,8 @@ import torch
 from autotune.checking.trial_memory import seeded
 from autotune.device.backend import Backend, CompileOnly
 from autotune.device.gpu import current_backend
-from autotune.errors import AutotuneError, InputError, one_line, unknown, warn
-from autotune.inputs.shape import Shape
+from autotune.errors import AutotuneError, InputError, describe_error, unknown_name, warn
+from autotune.inputs.rows import Shape
 from autotune.jobs.job import Gpus, Item, Job, TuneOptions, Value
 from autotune.ops.operation import Operation, operations
 from autotune.runtime.lookup import Choice, Memory, Policy, start_that_fits
@@ -168,7 +168,7 @@ class Workload:
         for given in values:
             name = given if given in parameters else by_lowercase.get(given.lower(), given)
             if name not in parameters and not takes_any:
-                raise InputError(f"{self.name}: {unknown('argument', given, parameters)}")
+                raise InputError(f"{self.name}: {unknown_name('argument', given, parameters)}")
             arguments[name] = values[given]
         try:
             signature.bind(**arguments)
@@ -238,7 +238,7 @@ def running_on(backend: Backend) -> Iterator[None]:
 
 def _dtype_named(name: str) -> torch.dtype:
     if (plain := name.lower().removeprefix("torch.")) not in DTYPES:
-        raise InputError(unknown("dtype", name, DTYPES))
+        raise InputError(unknown_name("dtype", name, DTYPES))
     return DTYPES[plain]
 
 
@@ -252,11 +252,11 @@ def _find_function(name: str) -> Callable[..., Any]:
         raise InputError(f"name the function to call, as in {name}:FUNCTION")
     if not file:
         if name not in operations():
-            raise InputError(unknown("kernel", name, [*operations(), "FILE.py:FUNCTION"]))
+            raise InputError(unknown_name("kernel", name, [*operations(), "FILE.py:FUNCTION"]))
         return operations()[name].from_sizes
     functions = dict(inspect.getmembers(_import_file(Path(file)), inspect.isfunction))
     if function not in functions:
-        raise InputError(f"{file}: {unknown('function', function, functions)}")
+        raise InputError(f"{file}: {unknown_name('function', function, functions)}")
     return functions[function]
 
 
@@ -285,4 +285,4 @@ def _users_code(name: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if Path(frame.filename) == file]
         where = f"{name}, line {lines[-1]}" if lines else name
-        raise InputError(f"{where}: {one_line(error)}") from error
+        raise InputError(f"{where}: {describe_error(error)}") from error

@@ -15,7 +15,7 @@ from autotune.space.values import Data
 from autotune.store.records import file_name
 
 
-class Setup(Struct, frozen=True):
+class ComparisonSetup(Struct, frozen=True):
     """What was compared, and where."""
 
     kernel: str
@@ -35,7 +35,7 @@ class StoredComparison(Comparison, frozen=True, kw_only=True):
     """The sizes and settings of an operation that is no logged GEMM."""
     name: str = ""
     count: int = 1
-    setup: Setup = field(name="venue")
+    setup: ComparisonSetup = field(name="venue")
     status: Literal["compared", "inexpressible", "failed"] = "compared"
     configs: list[Data] = field(default_factory=list)
     """Triton's winners, one for each tuned call."""

@@ -24,7 +24,7 @@ from autotune.inputs.gemm import (
     SCALE_BLOCK,
     TENSOR_SCALE,
     Gemm,
-    on_device,
+    datatype_on,
     torch_gemm,
 )
 from autotune.kernels.block_gemm import block_matmul, block_reference, check_block
@@ -426,5 +426,5 @@ def _why_no_quantised_kernel(gemm: Gemm) -> str | None:
 
 
 def _logged_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, on_device(name, current_target().arch).torch or "")
+    dtype: torch.dtype = getattr(torch, datatype_on(name, current_target().arch).torch or "")
     return dtype

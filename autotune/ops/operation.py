@@ -1,8 +1,8 @@
 """What an operation is, and the vendor library that it is compared with.
 
 An `Operation` holds the inputs of one computation, the arms that compute it, and a reference.
-`Vendor` is the library as torch calls it: by its own choice of kernel, or with the winner of a
-hipBLASLt race deployed through TunableOp.
+`VendorLibrary` is the library as torch calls it: by its own choice of kernel, or with the winner of
+a hipBLASLt race deployed through TunableOp.
 """
 
 import os
@@ -21,12 +21,12 @@ from torch.cuda import tunable
 
 from autotune import ops
 from autotune.amd import deployment_files as override
-from autotune.amd.deployment_files import TunableOpFile, Unsupported
+from autotune.amd.deployment_files import TunableOpFile, UnsupportedGemm
 from autotune.amd.hipblaslt import BenchProgram, working_bench
 from autotune.amd.race import Race, without_stale
-from autotune.checking.closeness import describe, mismatches, tolerance_for
+from autotune.checking.closeness import describe_mismatches, mismatches, tolerance_for
 from autotune.device.timing import Arm
-from autotune.errors import one_line
+from autotune.errors import describe_error
 from autotune.inputs.gemm import Gemm
 from autotune.store.store import Store
 from autotune.targets import Target
@@ -68,13 +68,13 @@ class Operation(ABC):
             try:
                 result = arm.run()
             except RuntimeError as error:  # As when TunableOp does not know a solution.
-                faults[name] = one_line(error)
+                faults[name] = describe_error(error)
                 continue
             result = self.out if result is None else result
             if not isinstance(result, torch.Tensor) or result.shape != expected.shape:
                 faults[name] = f"it returns no tensor of shape {list(expected.shape)}"
             elif (wrong := mismatches(result, expected, tolerance)).any():
-                faults[name] = describe(result, expected, wrong)
+                faults[name] = describe_mismatches(result, expected, wrong)
         return faults
 
 
@@ -92,7 +92,7 @@ def forget_deployments() -> None:
             del os.environ[name]
 
 
-class Vendor:
+class VendorLibrary:
     def __init__(self, target: Target, store: Store) -> None:
         self.name = {"amd": "hipBLASLt", "nvidia": "cuBLAS"}.get(target.vendor, "torch on the CPU")
         self._target = target
@@ -134,7 +134,7 @@ class Vendor:
             return None, f"its race ended in: {race.decision}"
         try:
             row = file.add(race, race.adopted).text
-        except Unsupported as cause:
+        except UnsupportedGemm as cause:
             return None, str(cause)
         file.save()
         tunable.read_file(str(path))

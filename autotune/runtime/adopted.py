@@ -14,7 +14,7 @@ from torch import compiler
 
 from autotune.device import triton_api
 from autotune.device.gpu import current_backend
-from autotune.errors import DeviceLost, InputError, one_line, without_advice
+from autotune.errors import DeviceLost, InputError, describe_error, without_advice
 from autotune.runtime.attributes import CacheKey, CacheSlot
 from autotune.runtime.dispatch import Decision, Dispatcher, Signature, by_specialisation
 from autotune.runtime.lookup import Choice, Policy
@@ -23,7 +23,7 @@ from autotune.runtime.resolve import resolve
 from autotune.store.misses import Use, note_use
 from autotune.store.store import Store
 from autotune.tuning.call import BoundCall
-from autotune.tuning.tunable import Call, Kernel, Options, Tunable
+from autotune.tuning.tunable import Call, Options, Tunable, TunableKernel
 
 _ADOPTED = "_autotune_dispatcher"
 
@@ -32,7 +32,7 @@ class _LeftToTriton(Exception):
     """Nothing has been launched, and the caller's tensors are as they were."""
 
     def __init__(self, cause: Exception) -> None:
-        super().__init__(str(cause) if isinstance(cause, InputError) else one_line(cause))
+        super().__init__(str(cause) if isinstance(cause, InputError) else describe_error(cause))
 
 
 def launch(
@@ -79,13 +79,13 @@ def _adopt(tuner: Any) -> "_Adopted":
     return adopted
 
 
-def _kernel_of(tuner: Any) -> Kernel:
+def _kernel_of(tuner: Any) -> TunableKernel:
     current_backend()  # It refuses a device that we do not know.
     if replaced := triton_api.replaced_methods(tuner):
         raise InputError(f"its tuner has a {replaced[0]} of its own")
     pruning = {"early_config_prune": tuner.early_config_prune, "perf_model": tuner.perf_model}
     pruning = {name: function for name, function in pruning.items() if function}
-    timer = triton_api.given_timer(tuner)
+    timer = triton_api.custom_do_bench(tuner)
     options = Options(
         configs=list(tuner.configs),
         key=list(tuner.keys),
@@ -94,9 +94,9 @@ def _kernel_of(tuner: Any) -> Kernel:
         restore_value=tuner.restore_value,
         pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
         post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
-        do_bench=None if triton_api.wraps_default(timer) else timer,
+        do_bench=None if triton_api.wraps_default_timer(timer) else timer,
     )
-    kernel = Kernel(tuner.fn, options)
+    kernel = TunableKernel(tuner.fn, options)
     if not triton_api.is_launchable(kernel.kernel):
         raise InputError("it tunes something other than a jit function")
     if kernel.has_inner_tuner:
@@ -169,10 +169,10 @@ class _Adopted(Dispatcher):
 
     def _inside_timer(self, choose: Callable[[], Decision]) -> Decision:
         """Run a `do_bench` that only wraps the default timer once, around the whole search."""
-        timer = triton_api.given_timer(self.owner)
+        timer = triton_api.custom_do_bench(self.owner)
         if timer is None or self.tunable.options.do_bench is not None:
             return choose()
-        return triton_api.run_inside(timer, choose)
+        return triton_api.run_inside_timer(timer, choose)
 
     def _report(
         self, bound: BoundCall, choice: Choice, key: CacheKey | None, is_new_key: bool

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import triton
 
-from autotune.programs import new_lock
+from autotune.programs import fork_safe_lock
 from autotune.space.space import Space
 from autotune.space.values import canonical, distinct, text_of
 from autotune.store.records import Record, now
@@ -47,7 +47,7 @@ class Attributes:
         """`owner` is the object that the program holds."""
         self._owner = owner
         self._slots: dict[CacheKey, CacheSlot] = {}
-        self._lock = new_lock()
+        self._lock = fork_safe_lock()
         self.accept(tunable)
 
     def accept(self, tunable: Tunable) -> None:

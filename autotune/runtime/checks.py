@@ -22,12 +22,11 @@ from autotune.errors import TuningError, advise, without_advice
 from autotune.runtime.lookup import Choice, Memory, Variant
 from autotune.space.keys import cdiv
 from autotune.space.values import QUORUM, Point, canonical, tile_of
-from autotune.store.records import EMPTY, Result
+from autotune.store.records import EMPTY, SearchResult
 from autotune.store.store import Store
 from autotune.tuning.bench import KernelBench
 from autotune.tuning.builder import Builder
-from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import BoundCall, problem_of
 from autotune.tuning.search import flattened
 from autotune.tuning.trials import Trials
 from autotune.tuning.tunable import Call
@@ -157,7 +156,7 @@ class _CallCheck:
         is_garbage = any(flaws.get(name) == NAN for name in self.bound.call.tensors)
         return is_garbage or not bench.failure((failure and failure.same_as) or point), flaws
 
-    def _store_pass(self, result: Result, point: Point, code: str, launch: str) -> None:
+    def _store_pass(self, result: SearchResult, point: Point, code: str, launch: str) -> None:
         """Note the check in the store, so that the next process need not repeat it."""
         digests = [code] if point.data == result.config else []
         digests += [launch] if self._is_at_tuned_sizes else []

@@ -23,18 +23,18 @@ from autotune.runtime.resolve import resolve
 from autotune.search.descent import Budget
 from autotune.space.keys import Bucket
 from autotune.space.space import Space
-from autotune.store.misses import Lookup
+from autotune.store.misses import LookupKind
 from autotune.store.store import Store
 from autotune.targets import Target, Work, target_named
 from autotune.tuning.call import bind, prune
 from autotune.tuning.probe import Probe, probe
 from autotune.tuning.tunable import (
     Baseline,
-    Function,
-    Kernel,
     Options,
     Reference,
     Tunable,
+    TunableFunction,
+    TunableKernel,
     deprecated_timer,
 )
 
@@ -116,9 +116,9 @@ def autotune(
 
     def decorate(fn: Any) -> TunedKernel | TunedFunction:
         if inspect.isfunction(fn):
-            return TunedFunction(Function(fn, options))
+            return TunedFunction(TunableFunction(fn, options))
         if hasattr(fn, "run") and hasattr(fn, "fn"):
-            return TunedKernel(Kernel(fn, options))
+            return TunedKernel(TunableKernel(fn, options))
         raise InputError(f"autotune decorates a jit kernel or a Python function, not {fn!r}")
 
     return decorate
@@ -250,6 +250,6 @@ class TunedFunction(Tuned):
 class Prediction(triton.Config):  # type: ignore[misc]
     """A config whose `lookup` says where it came from: "predicted", a "hit", and so on."""
 
-    def __init__(self, config: triton.Config, lookup: Lookup) -> None:
+    def __init__(self, config: triton.Config, lookup: LookupKind) -> None:
         self.__dict__.update(vars(config))
         self.kwargs, self.lookup = dict(config.kwargs), lookup

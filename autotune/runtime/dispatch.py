@@ -24,7 +24,7 @@ from torch import Tensor, compiler
 from autotune import settings
 from autotune.checking.tensors import is_leaf, tensor_of, walk
 from autotune.device.gpu import current_backend
-from autotune.device.triton_api import LAUNCH_RECEIVER, also_tritons, autotuning_listener
+from autotune.device.triton_api import LAUNCH_RECEIVER, as_triton_error, autotuning_listener
 from autotune.errors import TuningError, advise
 from autotune.fingerprint import Names, words_in
 from autotune.runtime.attributes import (
@@ -41,7 +41,7 @@ from autotune.runtime.resolve import refuse_if_wrong, resolve
 from autotune.runtime.static import recorded
 from autotune.space.keys import is_number
 from autotune.space.values import Point, canonical, show
-from autotune.store.records import Problem, Result
+from autotune.store.records import Problem, SearchResult
 from autotune.store.store import Store
 from autotune.tuning.call import BoundCall, bind, point_of
 from autotune.tuning.dry_run import INTERCEPTOR, calls_intercepted
@@ -156,7 +156,7 @@ class Dispatcher:
             try:
                 yield
             except TuningError as error:
-                raise also_tritons(error) from None
+                raise as_triton_error(error) from None
 
     def _intercept(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Plan | None:
         """Let a command or a dry run choose the config. None means that nothing is launched."""
@@ -391,7 +391,7 @@ class _KeyWarnings:
                 )
 
 
-def _announce(tunable: Tunable, problem: Problem, result: Result) -> None:
+def _announce(tunable: Tunable, problem: Problem, result: SearchResult) -> None:
     # An idle knob is for the space's author to remove, which a bundled kernel's caller cannot do.
     is_bundled = str(tunable.function.__module__).startswith("autotune.kernels")
     for note in result.notes + ([] if is_bundled else result.knob_notes):

@@ -24,11 +24,11 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
-from autotune.checking.observer import access, record_launches
+from autotune.checking.observer import kernel_access, record_launches
 from autotune.checking.tensors import allocation_of, tensors_in
 from autotune.device.gpu import current_backend
 from autotune.device.triton_api import Launch
-from autotune.errors import one_line
+from autotune.errors import describe_error
 from autotune.runtime.attributes import BY_SERIAL, Traceable
 from autotune.space.values import Point, text_of
 from autotune.tuning.call import BoundCall, bind
@@ -148,7 +148,7 @@ def _add_kernel(
         for name, value in zip(names, values, strict=True)
         if not isinstance(value, torch.SymInt)
     }
-    _, written = access(tuned.tunable.kernel, known) or (known, known)
+    _, written = kernel_access(tuned.tunable.kernel, known) or (known, known)
     is_written = [name in written or name in tuned.tunable.options.protected for name in names]
     _add_operator(tuned, values, keywords, is_written, axes=axes, extents=extents)
 
@@ -163,7 +163,7 @@ def _add_function(serial: str, values: list[Any], keywords: list[str]) -> Any:
     try:
         return _add_function_operator(tuned, values, keywords)
     except Exception as error:
-        cause = f"{tuned.tunable.name} cannot be one operator: {one_line(error)}"
+        cause = f"{tuned.tunable.name} cannot be one operator: {describe_error(error)}"
         raise NotImplementedError(cause) from None
 
 
@@ -268,7 +268,7 @@ class _UseFinder(Rehearsal):
 
     def on_launch(self, launch: Launch) -> None:
         super().on_launch(launch)
-        if (found := access(launch.kernel, launch.arguments)) is None:
+        if (found := kernel_access(launch.kernel, launch.arguments)) is None:
             raise ValueError("it launches a kernel that may write anywhere")
         self._note_use(*([launch.arguments[name] for name in names] for names in found))
 

@@ -18,15 +18,14 @@ from autotune.errors import TuningError
 from autotune.fingerprint import digest
 from autotune.search.bench import Experience
 from autotune.search.descent import Round
-from autotune.search.model import Ranker
+from autotune.search.ranking import Ranker
 from autotune.space.keys import distance
 from autotune.space.values import Data, Point, canonical, show
-from autotune.store.misses import Lookup
-from autotune.store.records import Problem, Record, Result, Summary, now
+from autotune.store.misses import LookupKind
+from autotune.store.records import Problem, Record, RecordSummary, SearchResult, now
 from autotune.store.store import Store, winners_of
 from autotune.tuning.builder import Builder, ProgramCounter
-from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import BoundCall, problem_of
 from autotune.tuning.search import (
     experience_of,
     lapsed,
@@ -78,9 +77,9 @@ class Choice:
 
     point: Point
     problem: Problem
-    lookup: Lookup
+    lookup: LookupKind
     record: Record
-    result: Result | None = None
+    result: SearchResult | None = None
     """None for a fallback."""
     flaws: dict[str, str] = field(default_factory=dict)
     """By tensor, what about the data kept the latest check from being conclusive."""
@@ -122,7 +121,7 @@ class Finder:
     store: Store
     policy: Policy
     memory: Memory
-    settled: dict[str, Lookup] = field(default_factory=dict)
+    settled: dict[str, LookupKind] = field(default_factory=dict)
     """By id, the problems that were searched during this call, here ("raced") or elsewhere."""
 
     def find(self) -> Choice | Miss:
@@ -183,7 +182,7 @@ class Finder:
         """Whether a winner's check was inconclusive, and this call's data would tell more."""
         return False  # Finding out takes a launch.
 
-    def _result_in(self, record: Record, may_search: bool) -> Result | None:
+    def _result_in(self, record: Record, may_search: bool) -> SearchResult | None:
         """Return the record's result for this call's space, unless a search is due.
 
         A search is also due for a new baseline, a larger budget, a retune, or an earlier process's
@@ -204,7 +203,7 @@ class Finder:
         )
         return None if deserves_retry or unspent_budget(bound, record) else result
 
-    def fit(self, record: Record, result: Result, point: Point | None) -> Choice | Variant:
+    def fit(self, record: Record, result: SearchResult, point: Point | None) -> Choice | Variant:
         """Return `point` if this call can run it, or else a runner-up, or else a variant."""
         bound, builder = self.bound, Builder(self.bound)
         build = None if point is None else builder.trace(point)
@@ -244,7 +243,7 @@ class Finder:
         # A config that fails on another call may well fail on this one, so it is the last resort.
         suspect = barred.union(*(summary.rejected for summary in same_code))
 
-        def sources() -> Iterator[tuple[Lookup, Iterable[Data]]]:
+        def sources() -> Iterator[tuple[LookupKind, Iterable[Data]]]:
             yield "nearest", record.runners_up()
             yield "predicted", self._predicted(problem, nearest)
             yield "untuned", filter(None, [bound.baseline_data])
@@ -259,7 +258,7 @@ class Finder:
             return None
         return Choice(domain.start, problem, "untuned", record)
 
-    def _predicted(self, problem: Problem, nearest: Sequence[Summary]) -> list[Data]:
+    def _predicted(self, problem: Problem, nearest: Sequence[RecordSummary]) -> list[Data]:
         """Rank the configs that passed for other calls of this code, on this GPU and Triton.
 
         The Gaussian process runs once for each key. A bucket's other sizes rescale its ranking.
@@ -320,7 +319,7 @@ def _is_true(record: Record, truth: Problem, bound: BoundCall) -> bool:
     )
 
 
-def winner_of(bound: BoundCall, record: Record, result: Result) -> Point | None:
+def winner_of(bound: BoundCall, record: Record, result: SearchResult) -> Point | None:
     """Return the winner if the call allows it.
 
     A baseline from outside the space serves only the calls that have that baseline.

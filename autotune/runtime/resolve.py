@@ -12,21 +12,20 @@ from msgspec import structs
 
 from autotune import settings
 from autotune.errors import TuningError, advise
-from autotune.programs import new_lock
+from autotune.programs import fork_safe_lock
 from autotune.runtime.checks import can_check_more, check_choice
 from autotune.runtime.lookup import Choice, Finder, Memory, Miss, Policy, record_for
 from autotune.space.values import show
-from autotune.store.misses import Lookup, Use, note_use, why_missed
+from autotune.store.misses import LookupKind, Use, note_use, why_missed
 from autotune.store.records import Problem, Record
 from autotune.store.store import Store
-from autotune.tuning.call import BoundCall
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import BoundCall, problem_of
 from autotune.tuning.search import forget_inconclusive, lapsed, search
 
 # Two searches at once would share the GPU, and spoil each other's times.
-_ONE_SEARCH = new_lock()
+_ONE_SEARCH = fork_safe_lock()
 
-_FALLBACKS: dict[Lookup, str] = {
+_FALLBACKS: dict[LookupKind, str] = {
     "predicted": "a config predicted from the nearest stored results",
     "nearest": "the nearest stored config",
     "untuned": "an untuned config",

@@ -24,7 +24,7 @@ from autotune.space.keys import cdiv, is_number
 from autotune.space.values import Data, Point
 
 if TYPE_CHECKING:
-    from autotune.search.model import Ranker
+    from autotune.search.ranking import Ranker
 
 DEFAULT_CONFIGS = 100
 FINALISTS = 3

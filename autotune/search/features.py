@@ -20,7 +20,7 @@ from autotune.targets import KNOBS
 
 Floats = NDArray[np.floating[Any]]
 
-FIRST_WEIGHTS = {
+INITIAL_WEIGHTS = {
     "axis": 0.3,
     "axis value": 0.03,
     "axis is a power of two": 0.1,
@@ -102,7 +102,7 @@ class Features:
         return np.asarray(np.log(2) * doublings - np.log(_fill(self.loads())))
 
     def columns(self) -> dict[tuple[str, str], Floats]:
-        """Return the features by kind and name. Each kind is a key of `FIRST_WEIGHTS`."""
+        """Return the features by kind and name. Each kind is a key of `INITIAL_WEIGHTS`."""
         columns: dict[tuple[str, str], Floats] = {}
         for axis, values in self._axes.items():
             columns["axis value", axis] = _one_hot(self._values[axis])

@@ -32,12 +32,12 @@ from autotune.search.bench import (
     Outcome,
 )
 from autotune.search.descent import DEFAULT_CONFIGS, Budget, Descent, descend
-from autotune.search.model import Ranker
+from autotune.search.ranking import Ranker
 from autotune.space.domain import Domain, ProductDomain, axes_of, sample_of
 from autotune.space.keys import WARM_STARTS, distance
 from autotune.space.values import Point, show
-from autotune.tables import parse_value, read_table
-from autotune.terminal import printable, text_cell
+from autotune.tables import parse_table, parse_value
+from autotune.terminal import csv_cell, printable
 
 Timings = dict[Point, tuple[float, ...]]
 
@@ -60,7 +60,7 @@ Landscape = dict[str, Recording]
 
 
 def read_landscape(path: Path) -> Landscape:
-    rows = read_table(path, read_text(path), _is_header, "the columns problem and us_1", MAX_CELLS)
+    rows = parse_table(path, read_text(path), _is_header, "the columns problem and us_1", MAX_CELLS)
     header = rows.names
     timed = [index for index, name in enumerate(header) if _is_timing(name)]
     timed.sort(key=lambda index: int(re.sub(r"\D", "", header[index])))
@@ -99,13 +99,13 @@ def write_landscape(path: Path, landscape: Landscape) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     time_columns = [f"us_{i + 1}" for i in range(most_samples)]
-    writer.writerow(["problem", *map(text_cell, axes), *info, *time_columns])
+    writer.writerow(["problem", *map(csv_cell, axes), *info, *time_columns])
     for problem, recording in landscape.items():
         for point, samples in recording.timings.items():
             values = [_cell(point.data[axis]) if axis in point else "" for axis in axes]
             grid = [recording.programs.get(point), recording.cus] if has_grids else []
             times = [f"{sample:.6g}" for sample in samples] + [""] * (most_samples - len(samples))
-            writer.writerow([text_cell(problem), *values, *grid, *times])
+            writer.writerow([csv_cell(problem), *values, *grid, *times])
     write_atomically(path, text.getvalue())
 
 

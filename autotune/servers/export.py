@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.amd.aiter import HOW_TO_NAME, triton_configs
-from autotune.errors import InputError, unknown, warn
+from autotune.amd.aiter import NAMING_AITER, triton_configs
+from autotune.errors import InputError, unknown_name, warn
 from autotune.servers.aiter import snake_case
 from autotune.servers.vllm import files_named_in
 from autotune.space.size_table import (
@@ -23,7 +23,7 @@ from autotune.space.size_table import (
     read_json_table,
 )
 from autotune.space.values import Data, show
-from autotune.store.records import Problem, Record, Result
+from autotune.store.records import Problem, Record, SearchResult
 from autotune.targets import AMD_KNOBS, KNOBS
 
 
@@ -35,7 +35,7 @@ class Written:
     """The entries that the file already had, with other values."""
 
 
-Merge = Callable[[Path, str, Mapping[int, Result], bool], tuple[Data, Written]]
+Merge = Callable[[Path, str, Mapping[int, SearchResult], bool], tuple[Data, Written]]
 """Takes a file, an architecture, winners by size and `--replace`, and returns the new content."""
 
 
@@ -43,13 +43,13 @@ def write_config_files(
     template: str, records: Iterable[Record], by: str, merge: Merge, replace: bool = False
 ) -> list[Written]:
     """Write one file for each value of the template's placeholders, as in `N={N}-K={K}.json`."""
-    winners: defaultdict[Path, dict[int, Result]] = defaultdict(dict)
+    winners: defaultdict[Path, dict[int, SearchResult]] = defaultdict(dict)
     facts_of: dict[Path, Data] = {}
     triton, chosen = _of_newest_triton(records)
     for record in chosen:
         facts, result = _facts(record.problem), record.results[0]
         if type(size := facts.pop(by, None)) is not int:
-            raise InputError(f"{unknown('size', by, record.problem.key)}; name it with --by")
+            raise InputError(f"{unknown_name('size', by, record.problem.key)}; name it with --by")
         path = _filled(template, facts)
         _require_loadable(result.config, path, record.problem.arch)
         first = facts_of.setdefault(path, facts)
@@ -87,7 +87,7 @@ def _facts(problem: Problem) -> Data:
 def _filled(template: str, facts: Data) -> Path:
     def value(placeholder: re.Match[str]) -> str:
         if placeholder[1] not in facts:
-            raise InputError(unknown("placeholder", placeholder[1], facts))
+            raise InputError(unknown_name("placeholder", placeholder[1], facts))
         return str(facts[placeholder[1]]).replace("/", "_")
 
     return Path(re.sub(r"\{(\w+)\}", value, template))
@@ -118,7 +118,7 @@ def _require_table(content: Data, path: Path, triton: str) -> None:
         raise InputError(f"{path} is for Triton {version}, and the winners are for {triton}")
 
 
-def _may_replace(result: Result, entry: object) -> bool:
+def _may_replace(result: SearchResult, entry: object) -> bool:
     """Whether a winner is this very entry, or has beaten this very entry as its baseline."""
     has_won = result.against == "baseline" and result.gain and result.gain.verdict == "faster"
     was_raced = isinstance(entry, dict) and entry.items() <= (result.baseline or {}).items()
@@ -126,7 +126,7 @@ def _may_replace(result: Result, entry: object) -> bool:
 
 
 def for_vllm(
-    path: Path, arch: str, winners: Mapping[int, Result], replace: bool
+    path: Path, arch: str, winners: Mapping[int, SearchResult], replace: bool
 ) -> tuple[Data, Written]:
     content, written = read_json_table(path), Written(str(path), [], [])
     for size in sorted(winners):
@@ -154,7 +154,7 @@ _OWN_BOUNDS = {
 
 
 def for_aiter(
-    package: Path | None, path: Path, arch: str, winners: Mapping[int, Result], replace: bool
+    package: Path | None, path: Path, arch: str, winners: Mapping[int, SearchResult], replace: bool
 ) -> tuple[Data, Written]:
     """A shape's file replaces aiter's default whole, so it repeats what aiter runs today."""
     file_name = _AITER_FILE.fullmatch(path.name)
@@ -179,7 +179,7 @@ def for_aiter(
     if added and rule.name_for(Bounds.ANY, today) is None:
         warn(
             f"aiter's default for {path.name} was not found, so sizes that were not tuned get "
-            f"another's winner, which can be far slower; {HOW_TO_NAME}, give the file the name "
+            f"another's winner, which can be far slower; {NAMING_AITER}, give the file the name "
             "that aiter looks for, and export it anew"
         )
         content.setdefault("any", added[max(added, key=sizes.__getitem__)])

@@ -23,7 +23,7 @@ from autotune.space.space import Space
 from autotune.space.values import Data, Point
 from autotune.spaces import FOLDER
 from autotune.tuning.call import BoundCall, bind, point_of
-from autotune.tuning.tunable import Function, Options
+from autotune.tuning.tunable import Options, TunableFunction
 
 
 class ServerKernel:
@@ -87,7 +87,7 @@ class ServerKernel:
             # A graph's first call finds the cache cold, and at least one more finds it warm.
             graph_calls=max(2, self.variations),
         )
-        self._tunable = Function(tuned, options)
+        self._tunable = TunableFunction(tuned, options)
         self._tunable.constexprs |= {*self._labels}  # The store keeps no other text.
 
     def bound(self, tokens: int, budget: Budget | None = None) -> BoundCall:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from autotune.errors import InputError, unknown
+from autotune.errors import InputError, unknown_name
 from autotune.files import log_pieces
 from autotune.inputs.lists import read_model
 from autotune.inputs.models import Model, Quantisation
@@ -25,7 +25,7 @@ _MISS = re.compile(r"Using\sdefault.{0,16384}")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WantedFiles:
     """The files that a server needs. A model's files get their names once the GPU is known."""
 
     server: str
@@ -82,9 +82,9 @@ def config_in(source: Path) -> Path:
     return source / "config.json" if source.is_dir() else source
 
 
-def wanted_for_model(path: Path, server: str, tp: int, is_expert_parallel: bool) -> Wanted:
+def wanted_for_model(path: Path, server: str, tp: int, is_expert_parallel: bool) -> WantedFiles:
     if server not in SERVERS:
-        raise InputError(unknown("server", server, SERVERS))
+        raise InputError(unknown_name("server", server, SERVERS))
     if (config := read_model(path)) is None:
         raise InputError(
             f"{path} is no model's config.json, and no log with a line that says "
@@ -93,10 +93,10 @@ def wanted_for_model(path: Path, server: str, tp: int, is_expert_parallel: bool)
     model = Model(config, tp)
     if is_expert_parallel and not model.sparse_layers:
         raise InputError(f"--ep is for a mixture of experts, and {path} has none")
-    return Wanted(server, Deployment(model, Quantisation(config), is_expert_parallel))
+    return WantedFiles(server, Deployment(model, Quantisation(config), is_expert_parallel))
 
 
-def missed_in_log(path: Path, hidden: int | None, topk: int | None) -> Wanted | None:
+def missed_in_log(path: Path, hidden: int | None, topk: int | None) -> WantedFiles | None:
     """Return the files for lack of which vLLM or SGLang used a default config, if there are any."""
     files, server = dict[TunedFile, None](), ""
     for piece in log_pieces(path, _MISS_MARKERS):
@@ -104,4 +104,4 @@ def missed_in_log(path: Path, hidden: int | None, topk: int | None) -> Wanted | 
             for file in files_named_in(line):
                 files[structs.replace(file, K=hidden, topk=topk) if file.E else file] = None
                 server = server_that_logged(line)
-    return Wanted(server, list(files)) if files else None
+    return WantedFiles(server, list(files)) if files else None

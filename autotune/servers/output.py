@@ -38,7 +38,7 @@ from autotune.store.store import Store
 Cache = Literal["cold", "warm"]
 
 
-class Trial(Struct, frozen=True):
+class EntryTiming(Struct, frozen=True):
     """An entry against what the server runs today, at one of the batch sizes that it serves."""
 
     M: int
@@ -53,18 +53,18 @@ class EntryResult(Struct, frozen=True):
     entry: Data
     is_new: bool
     """Whether it replaced the entry that was there."""
-    trials: list[Trial]
+    trials: list[EntryTiming]
     problem: str
     """The id of its search."""
     reach: Reach | None = None
     """The batch sizes that it was written for, if it was written."""
 
-    def at(self, cache: Cache) -> Trial | None:
+    def at(self, cache: Cache) -> EntryTiming | None:
         """Return the trial at the entry's own batch size."""
         return {(trial.M, trial.cache): trial for trial in self.trials}.get((self.M, cache))
 
     @property
-    def worst(self) -> Trial | None:
+    def worst(self) -> EntryTiming | None:
         judged = [(trial.gain.speedup, i) for i, trial in enumerate(self.trials) if trial.gain]
         return self.trials[min(judged)[1]] if judged else None
 
@@ -225,7 +225,7 @@ def _by_size(entries: Iterable[EntryResult]) -> list[EntryResult]:
     return sorted({found.M: found for found in entries}.values(), key=lambda found: found.M)
 
 
-class Read(Struct, frozen=True):
+class FileRead(Struct, frozen=True):
     """Whether a workload opened one of our files, or a copy of it."""
 
     file: str
@@ -236,7 +236,9 @@ class Read(Struct, frozen=True):
 
 
 @contextmanager
-def reads_watched(environment: dict[str, str], store: Store) -> Iterator[Callable[[], list[Read]]]:
+def reads_watched(
+    environment: dict[str, str], store: Store
+) -> Iterator[Callable[[], list[FileRead]]]:
     """Edit an environment so that Python processes log the files that they open.
 
     This yields a function to call after the workload. It reports on the files of the output folders
@@ -245,7 +247,7 @@ def reads_watched(environment: dict[str, str], store: Store) -> Iterator[Callabl
     stored = store.select(FileResult).values()
     written = [result for result in stored if result.is_written and Path(result.path).is_file()]
 
-    def reads() -> list[Read]:
+    def reads() -> list[FileRead]:
         opened = sorted({*map(Path, os.fsdecode(log.read()).split("\0"))})
         found = [(result.folder, _read_of(result, opened)) for result in written]
         used = {folder for folder, read in found if read.status == "read"}
@@ -257,10 +259,10 @@ def reads_watched(environment: dict[str, str], store: Store) -> Iterator[Callabl
         yield reads
 
 
-def _read_of(result: FileResult, opened: Sequence[Path]) -> Read:
+def _read_of(result: FileResult, opened: Sequence[Path]) -> FileRead:
     ours = Path(result.path)
     namesakes = [path for path in opened if path.name == ours.name and path.is_file()]
     if others := [path for path in namesakes if not filecmp.cmp(path, ours, shallow=False)]:
-        return Read(result.path, "read another", str(others[0]), result.install)
+        return FileRead(result.path, "read another", str(others[0]), result.install)
     copy = str(namesakes[0]) if namesakes else None
-    return Read(result.path, "read" if copy else "not read", copy, result.install)
+    return FileRead(result.path, "read" if copy else "not read", copy, result.install)

@@ -16,7 +16,7 @@ from autotune.device.comparison import Comparison, compare
 from autotune.device.timing import Timer
 from autotune.search.verdict import Verdict
 from autotune.servers.kernel import ServerKernel
-from autotune.servers.output import Cache, Trial
+from autotune.servers.output import Cache, EntryTiming
 from autotune.space.size_table import Reach, SizeTable
 from autotune.space.values import Point
 from autotune.tuning.bench import FEWEST_CONFIRMATIONS, KernelBench, checked_arms
@@ -39,7 +39,7 @@ class Selected:
     reach: Reach
     winner: Point | None
     """None if the held entry stays."""
-    trials: list[Trial]
+    trials: list[EntryTiming]
 
 
 def select_entries(
@@ -110,9 +110,9 @@ class BatchTimes:
         """Whether a config is faster with either cache. One that ran beats one that failed."""
         return "faster" in self._verdicts(point, rival) if self.ran(rival) else self.ran(point)
 
-    def trials(self, point: Point) -> list[Trial]:
+    def trials(self, point: Point) -> list[EntryTiming]:
         return [
-            Trial(self.tokens, cache, arm.us, comparison.gain(point.text, "today"))
+            EntryTiming(self.tokens, cache, arm.us, comparison.gain(point.text, "today"))
             for cache, comparison in self.comparisons.items()
             if (arm := comparison.arm(point.text))
         ]

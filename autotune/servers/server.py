@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from autotune.errors import AutotuneError, InputError, one_line
+from autotune.errors import AutotuneError, InputError, describe_error
 from autotune.inputs.models import Model, Projection, Quantisation, Scheme
 from autotune.space.size_table import SizeRule, SizeTable
 from autotune.space.values import Data
@@ -110,7 +110,7 @@ class Server(ABC):
             with redirect_stdout(sys.stderr):  # vLLM logs to whatever stdout is at its import.
                 member = pkgutil.resolve_name(self.package + name)
         except Exception as error:
-            raise InputError(f"{expected}: {one_line(error)}") from None
+            raise InputError(f"{expected}: {describe_error(error)}") from None
         for parameter in parameters:
             if parameter not in inspect.signature(member).parameters:
                 raise InputError(f"{expected}, with a parameter {parameter}")
@@ -125,7 +125,9 @@ class Server(ABC):
             raise
         except Exception as error:
             expected = f"expected {self.package} {self.known_version}"
-            raise InputError(f"{expected}, and {self.version} fails: {one_line(error)}") from None
+            raise InputError(
+                f"{expected}, and {self.version} fails: {describe_error(error)}"
+            ) from None
 
 
 @dataclass

@@ -15,7 +15,7 @@ from typing import Any
 
 import simpleeval
 
-from autotune.errors import InputError, one_line, unknown
+from autotune.errors import InputError, describe_error, unknown_name
 from autotune.fingerprint import fingerprint
 from autotune.space.keys import cdiv, next_pow2
 from autotune.targets import MAX_THREADS
@@ -73,7 +73,7 @@ class Rule:
         try:
             return bool(self._test(**{name: scope[name] for name in self.reads}))
         except Exception as error:
-            raise InputError(f"rule {self.name!r} failed: {one_line(error)}") from error
+            raise InputError(f"rule {self.name!r} failed: {describe_error(error)}") from error
 
     def decide(self, scope: Mapping[str, Any]) -> bool | None:
         """Return None if `scope` lacks a name that is needed. `False and M` does not need M."""
@@ -87,7 +87,7 @@ class Rule:
         """Refuse a rule that reads anything but `names`."""
         for name in self.reads:
             if name not in names:
-                raise InputError(f"rule {self.name!r}: {unknown('name', name, names)}")
+                raise InputError(f"rule {self.name!r}: {unknown_name('name', name, names)}")
 
 
 def rules_from(conditions: Conditions) -> tuple[Rule, ...]:
@@ -139,9 +139,9 @@ def _fault(node: ast.AST) -> str | None:
     if not isinstance(node, _SYNTAX):
         return f"{type(node).__name__} syntax is not allowed"
     if isinstance(node, ast.Call) and ast.unparse(node.func) not in FUNCTIONS:
-        return unknown("function", ast.unparse(node.func), FUNCTIONS)
+        return unknown_name("function", ast.unparse(node.func), FUNCTIONS)
     if isinstance(node, ast.Attribute) and node.attr not in TENSOR_ATTRIBUTES:
-        return unknown("attribute", node.attr, TENSOR_ATTRIBUTES)
+        return unknown_name("attribute", node.attr, TENSOR_ATTRIBUTES)
     return None
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from autotune.errors import InputError, closest, errors_at, unknown, warn
+from autotune.errors import InputError, closest_name, errors_at, unknown_name, warn
 from autotune.files import read_text
 from autotune.space.domain import ProductDomain, Rounds, named_rounds
 from autotune.space.keys import distance, is_number
@@ -28,7 +28,7 @@ from autotune.space.rules import (
     rules_from,
 )
 from autotune.space.values import Data, Point, decode, distinct, encode, show, text_of
-from autotune.tables import parse_value, read_table
+from autotune.tables import parse_table, parse_value
 from autotune.targets import FACTS, KNOBS, Target, target_named
 from autotune.yaml_files import Dumper, compose, construct, errors_located
 
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     import triton
 
 
-MAX_BYTES = 2**20
+MAX_SPACE_BYTES = 2**20
 MAX_CELLS = 1_000_000
 MAX_VALUES = 100_000
 """Limits on a space's YAML file and on its CSV file of starts."""
@@ -139,7 +139,7 @@ class Space:
     def _check_mentions(self, part: Regime) -> None:
         for axis in itertools.chain(part.start, *part.rounds.values()):
             if axis not in self.axis_names:
-                raise InputError(unknown("axis", axis, self.axis_names))
+                raise InputError(unknown_name("axis", axis, self.axis_names))
         for axis, value in part.start.items():
             owners = self._parts if part is self._base else (part,)
             allowed = [(self._base.axes | owner.axes).get(axis, ()) for owner in owners]
@@ -162,7 +162,7 @@ class Space:
         """Refuse misspelt names. `tunable` lists the possible axes, or is None to allow any."""
         for axis in self.axis_names:
             if tunable is not None and axis not in tunable:
-                raise InputError(unknown("knob", axis, tunable))
+                raise InputError(unknown_name("knob", axis, tunable))
         if tunable is None:
             self._check_knob_spelling()
         for rule in self.rules:
@@ -172,8 +172,8 @@ class Space:
     def _check_knob_spelling(self) -> None:
         # With no kernel to ask, only a near miss is safe to refuse: NUM_WARPS may be a parameter.
         for axis in self.axis_names:
-            if axis not in KNOBS and axis.islower() and closest(axis, KNOBS, cutoff=0.8):
-                raise InputError(unknown("knob", axis, KNOBS))
+            if axis not in KNOBS and axis.islower() and closest_name(axis, KNOBS, cutoff=0.8):
+                raise InputError(unknown_name("knob", axis, KNOBS))
 
     def bind(
         self, target: Target, arguments: Mapping[str, Any], declared: Collection[str] = ()
@@ -309,7 +309,7 @@ class Starts:
         """Refuse a name that is no axis and none of `names`."""
         for name in (*self._names, *self._reads):
             if name not in names:
-                raise InputError(f"starts: {unknown('name', name, [*names, *self._axes])}")
+                raise InputError(f"starts: {unknown_name('name', name, [*names, *self._axes])}")
 
     def proposed(self, scope: Mapping[str, Any]) -> Iterator[Data]:
         """Yield the author's proposals, or none if the function reads an unknown argument."""
@@ -317,7 +317,7 @@ class Starts:
             return
         for config in self._propose(**{name: scope[name] for name in self._reads}):
             for name in config.keys() - {*self._axes}:
-                raise InputError(f"propose: {unknown('axis', name, self._axes)}")
+                raise InputError(f"propose: {unknown_name('axis', name, self._axes)}")
             yield Point(config).data
 
     def nearest_first(self, scope: Mapping[str, Any]) -> list[Data]:
@@ -337,7 +337,7 @@ def read_starts(path: Path, axes: set[str]) -> list[dict[str, Any]]:
         return not axes.isdisjoint(cells)
 
     wanted = f"an axis of the space ({', '.join(sorted(axes))})"
-    table = read_table(path, read_text(path, MAX_BYTES), is_header, wanted, MAX_CELLS)
+    table = parse_table(path, read_text(path, MAX_SPACE_BYTES), is_header, wanted, MAX_CELLS)
     rows = {line: dict(zip(table.names, cells, strict=True)) for line, cells in table}
     if not rows:
         raise InputError(f"{path} holds no configs")
@@ -362,7 +362,7 @@ def _plain(value: Any) -> float | str:
 
 def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """Read a YAML file to the arguments of `Space`, and those of each `Regime` by name."""
-    text = read_text(path, MAX_BYTES)
+    text = read_text(path, MAX_SPACE_BYTES)
     with errors_located(path):
         document = construct(compose(text, MAX_VALUES))
         fields = _section("a space", document, (*_FIELDS, "regimes", "starts"))
@@ -426,7 +426,7 @@ def _section(what: str, data: Any, known: Collection[str]) -> dict[str, Any]:
         raise InputError(f"{what} must be a mapping with fields such as 'axes'")
     for field in data:
         if field not in known:
-            raise InputError(unknown("field", field, known))
+            raise InputError(unknown_name("field", field, known))
     fields = {field: value for field, value in data.items() if value is not None}
     if isinstance(fields.get("when"), bool):
         fields["when"] = str(fields["when"])

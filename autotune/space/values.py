@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-from autotune.errors import InputError, one_line, unknown
+from autotune.errors import InputError, describe_error, unknown_name
 from autotune.fingerprint import fingerprint
 from autotune.targets import KNOBS
 
@@ -81,12 +81,12 @@ def _layout(layout: Any, **fields: Any) -> Any:
     try:
         return build(**arguments)
     except (TypeError, ValueError, AssertionError) as error:
-        raise InputError(f"cannot build {layout}: {one_line(error)}") from None
+        raise InputError(f"cannot build {layout}: {describe_error(error)}") from None
 
 
 def _pick(what: str, name: Any, choices: Mapping[str, Any]) -> Any:
     if not isinstance(name, str) or name not in choices:
-        raise InputError(unknown(what, name, choices))
+        raise InputError(unknown_name(what, name, choices))
     return choices[name]
 
 

@@ -11,14 +11,14 @@ from typing import Any, Literal
 
 from autotune import settings
 from autotune.space.values import Data, show
-from autotune.store.records import Problem, Summary
+from autotune.store.records import Problem, RecordSummary
 
-Lookup = Literal["hit", "raced", "predicted", "nearest", "untuned", "triton"]
+LookupKind = Literal["hit", "raced", "predicted", "nearest", "untuned", "triton"]
 """Where a call's config came from. "raced" means tuned by this call, the next three are
 fallbacks, and "triton" means left to Triton's own tuner."""
 
 
-def why_missed(problem: Problem, stored: Collection[Summary]) -> str:
+def why_missed(problem: Problem, stored: Collection[RecordSummary]) -> str:
     """Explain a miss, given the summaries of all the kernel's records."""
     if own := [summary for summary in stored if summary.problem == problem]:
         if not any(record.is_tuned for summary in own if (record := summary.record())):
@@ -80,7 +80,7 @@ class Use:
     kernel: str
     key: Data
     device: str
-    lookup: Lookup
+    lookup: LookupKind
     config: Data
     reason: str | None = None
     """Why it missed. Every lookup but a hit is a miss."""

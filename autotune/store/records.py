@@ -1,8 +1,8 @@
 """A record: all that is known about one problem.
 
-A `Record` holds a `Problem`, a `Measurement` for each config that was tried, and a `Result` for
-each finished search. The fields of these classes are the stored format. A `Summary` is the small
-part of a record that the searches of other problems need.
+A `Record` holds a `Problem`, a `Measurement` for each config that was tried, and a `SearchResult`
+for each finished search. The fields of these classes are the stored format. A `RecordSummary` is
+the small part of a record that the searches of other problems need.
 """
 
 import datetime
@@ -135,7 +135,7 @@ class Measurement(Struct, frozen=True):
         return bool(is_first or _NEVER_THE_CONFIGS.search(self.reason))
 
 
-class Result(Struct, frozen=True):
+class SearchResult(Struct, frozen=True):
     """A finished search."""
 
     config: Data
@@ -196,7 +196,7 @@ class Record(Struct):
     PATTERN: ClassVar = "*/*-" + "[0-9a-f]" * 16 + "*.json"
 
     problem: Problem
-    results: list[Result] = []
+    results: list[SearchResult] = []
     """One for each version of the space and each baseline, the newest first."""
     measurements: list[Measurement] = []
 
@@ -228,7 +228,7 @@ class Record(Struct):
         keys = [self.problem.key, *(result.sizes for result in self.results)]
         return any(holds_sizes(key, sizes) for key in keys)
 
-    def result_for(self, space: Data, baseline: Data | None = None) -> Result | None:
+    def result_for(self, space: Data, baseline: Data | None = None) -> SearchResult | None:
         """Return the result for a space and any given baseline, unless its winner proved wrong."""
         for result in self.results:
             if result.space == space and baseline in (None, result.baseline):
@@ -304,7 +304,7 @@ class Record(Struct):
         together = [*self.measurements, *measurements]
         self.measurements = list({canonical(tried.config): tried for tried in together}.values())
 
-    def adopt(self, result: Result) -> None:
+    def adopt(self, result: SearchResult) -> None:
         """Make a result the newest, in place of any for the same space and baseline."""
         same = result.space, result.baseline
         self.results = [result, *(old for old in self.results if (old.space, old.baseline) != same)]
@@ -321,7 +321,7 @@ def _configs(measurements: Iterable[Measurement]) -> list[Data]:
     return [measurement.config for measurement in measurements]
 
 
-class Summary(NamedTuple):
+class RecordSummary(NamedTuple):
     problem: Problem
     winner: Data | None
     rejected: set[str]
@@ -330,14 +330,14 @@ class Summary(NamedTuple):
     """Reads the whole record, which is shared and must not be edited."""
 
 
-def summary_of(record: Record, read: Callable[[], Record | None]) -> Summary:
+def summary_of(record: Record, read: Callable[[], Record | None]) -> RecordSummary:
     rejected = record.rejected()
     winners = (
         result.config
         for result in record.results
         if canonical(result.config) not in rejected and not record.is_outside(result.config)
     )
-    return Summary(record.problem, next(winners, None), set(rejected), read)
+    return RecordSummary(record.problem, next(winners, None), set(rejected), read)
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,17 @@ from msgspec.structs import replace
 
 from autotune import settings
 from autotune.errors import DeviceLost, InputError, StoreError, warn
-from autotune.files import locked, read_bytes, version_of, write_atomically
+from autotune.files import file_version, locked, read_bytes, write_atomically
 from autotune.fingerprint import digest
 from autotune.space.values import Data
-from autotune.store.records import Problem, Record, Result, Summary, kernel_folder, summary_of
+from autotune.store.records import (
+    Problem,
+    Record,
+    RecordSummary,
+    SearchResult,
+    kernel_folder,
+    summary_of,
+)
 
 FORMAT = 1
 _OPENING = f'{{\n  "format": {FORMAT},\n'
@@ -75,7 +82,7 @@ class Store:
         """By default, AUTOTUNE_CACHE_DIR and AUTOTUNE_TABLE name the folder and the table."""
         self.root = settings.cache_dir() if root is None else root
         table = table or settings.table()
-        self._table = read_table(table) if table else Table()
+        self._table = read_table(table) if table else RecordTable()
 
     @classmethod
     def of_table(cls, path: Path) -> "Store":
@@ -126,10 +133,10 @@ class Store:
     def select(
         self, kind: type[Item], kernel: str | None = None, sizes: Mapping[str, int] | None = None
     ) -> dict[Path, Item]:
-        """Return all that `each` finds, at once."""
-        return dict(self.each(kind, kernel, sizes))
+        """Return all that `scan` finds, at once."""
+        return dict(self.scan(kind, kernel, sizes))
 
-    def each(
+    def scan(
         self, kind: type[Item], kernel: str | None = None, sizes: Mapping[str, int] | None = None
     ) -> Iterator[tuple[Path, Item]]:
         """Yield the readable items of a kind, or only those of one kernel or with some sizes."""
@@ -188,7 +195,7 @@ class Store:
                 with suppress(OSError, StoreError):
                     self.write(record)
 
-    def note_checked(self, problem: Problem, result: Result, digests: list[str]) -> None:
+    def note_checked(self, problem: Problem, result: SearchResult, digests: list[str]) -> None:
         """Add to the checks that a winner has passed."""
         # A frozen program writes nothing, and a table's record is not copied into the folder.
         if settings.frozen() or self.find(Record, Record(problem).stem) is None:
@@ -199,7 +206,7 @@ class Store:
                     checked = list(dict.fromkeys([*(own.checked or ()), *digests]))
                     record.results[index] = replace(own, checked=checked[:_MOST_CHECKED])
 
-    def summaries(self, kernel: str) -> list[Summary]:
+    def summaries(self, kernel: str) -> list[RecordSummary]:
         """Summarise all of a kernel's records, in the table and in the folder."""
         found = self._table.summaries(kernel)
         for path in self.paths(_pattern_of(kernel)):
@@ -207,7 +214,7 @@ class Store:
                 found += filter(None, [_summary_at(path, path.stat().st_mtime_ns)])
         return found
 
-    def nearest(self, problem: Problem) -> list[Summary]:
+    def nearest(self, problem: Problem) -> list[RecordSummary]:
         """Summarise the kernel's records from any GPU or Triton, the most similar first."""
         others = self.summaries(problem.kernel)
         if not problem.is_interpreted:  # The interpreter's times and checks say nothing of a GPU.
@@ -246,12 +253,12 @@ def _pattern_of(kernel: str) -> str:
     return Record.PATTERN.replace("*", kernel_folder(kernel), 1)
 
 
-def winners_of(summaries: Iterable[Summary]) -> list[Data]:
+def winners_of(summaries: Iterable[RecordSummary]) -> list[Data]:
     return [summary.winner for summary in summaries if summary.winner is not None]
 
 
 @lru_cache(maxsize=2**16)
-def _summary_at(path: Path, modified: int) -> Summary | None:
+def _summary_at(path: Path, modified: int) -> RecordSummary | None:
     """Cached, so that tuning n shapes reads n files and not n squared."""
     read = partial(_record_at, path, modified)
     return summary_of(record, read) if (record := read()) else None
@@ -262,19 +269,19 @@ def _record_at(path: Path, modified: int) -> Record | None:
     return read_if_usable(path, Record)
 
 
-class Table(Mapping[str, Record]):
+class RecordTable(Mapping[str, Record]):
     """Records by problem id. It holds their text, which takes less memory than they do."""
 
     def __init__(self) -> None:
         self._texts: dict[str, Raw] = {}
-        self._summaries: dict[str, Summary] = {}
+        self._summaries: dict[str, RecordSummary] = {}
 
     def add(self, text: Raw) -> None:
         record = _decode(text, Record)
         key = record.problem.id
         self._texts[key], self._summaries[key] = text, summary_of(record, partial(self.get, key))
 
-    def summaries(self, kernel: str) -> list[Summary]:
+    def summaries(self, kernel: str) -> list[RecordSummary]:
         return [summary for summary in self._summaries.values() if summary.problem.kernel == kernel]
 
     def all_but(self, keys: Container[str]) -> Iterator[Data]:
@@ -318,7 +325,7 @@ def add_to_table(path: Path, records: Iterable[Record]) -> tuple[int, int]:
     """
     added: set[str] = set()
 
-    def joined(table: Table) -> Iterator[Record | Data]:
+    def joined(table: RecordTable) -> Iterator[Record | Data]:
         for record in records:
             added.add(record.problem.id)
             if held := table.get(record.problem.id):
@@ -327,19 +334,19 @@ def add_to_table(path: Path, records: Iterable[Record]) -> tuple[int, int]:
         yield from table.all_but(added)
 
     with locked(path):
-        table = read_whole_table(path) if path.is_file() and path.stat().st_size else Table()
+        table = read_whole_table(path) if path.is_file() and path.stat().st_size else RecordTable()
         write_atomically(path, table_text(joined(table)))
     return len(added), len(table.keys() - added)
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> RecordTable:
     """Read a table. A damaged record is left out with a warning, unless all are damaged."""
-    return _read(path, version_of(path), may_leave_out=True)
+    return _read(path, file_version(path), may_leave_out=True)
 
 
-def read_whole_table(path: Path) -> Table:
+def read_whole_table(path: Path) -> RecordTable:
     """Read a table that is to be written again, which would lose any damaged record."""
-    return _read(path, version_of(path), may_leave_out=False)
+    return _read(path, file_version(path), may_leave_out=False)
 
 
 class _TableFile(Struct):
@@ -347,10 +354,10 @@ class _TableFile(Struct):
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, version: object, may_leave_out: bool) -> Table:
+def _read(path: Path, version: object, may_leave_out: bool) -> RecordTable:
     """`version` is there only to key the cache."""
     file = _parse_file(path, read_bytes(path, MAX_TABLE_BYTES), _TableFile, _keep_as_text)
-    table, damaged, first_fault = Table(), 0, ""
+    table, damaged, first_fault = RecordTable(), 0, ""
     for number, text in enumerate(file.records, 1):
         try:
             with _damage_named(f"record {number} of {path}"):

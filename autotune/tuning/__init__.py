@@ -1,8 +1,7 @@
 """Takes one call from its arguments to a stored winner. Each module builds on those before it.
 
 - `tunable` is what the decorator was given: a kernel or a Python function, and its options.
-- `call` binds a call to a backend, and finds the configs that are open to it there.
-- `problem` names the call in the store.
+- `call` binds a call to a backend, finds the configs open to it, and names it for the store.
 - `dry_run` runs the call's Python code with its launches skipped, to learn what it would compile.
 - `builder` compiles configs, and drops those that are too large or that repeat another's code.
 - `trials` really launches a config, on private copies of what it writes, and has that checked.

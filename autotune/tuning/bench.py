@@ -16,7 +16,7 @@ from functools import cached_property
 
 from autotune import settings
 from autotune.device.timing import Arm, CustomTimer, Timer
-from autotune.device.triton_api import error_for
+from autotune.device.triton_api import triton_error_for
 from autotune.search.bench import ROUND_SIZE, Figures, Outcome
 from autotune.space.values import Point
 from autotune.tuning.builder import ProgramCounter
@@ -152,7 +152,7 @@ class KernelBench:
     def _tritons_error(self, point: Point) -> Exception | None:
         if (build := self.builder.builds.get(point)) and build.error:
             return build.error
-        return error_for(self._failed[point], self._bound.backend.target.lds_bytes)
+        return triton_error_for(self._failed[point], self._bound.backend.target.lds_bytes)
 
     def _sample(
         self, points: Sequence[Point], count: int, is_warm: bool = False

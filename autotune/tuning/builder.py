@@ -19,17 +19,17 @@ from triton.runtime.errors import OutOfResources
 
 from autotune.checking.trial_memory import HostState
 from autotune.device.compile import Binary
-from autotune.device.triton_api import Launch, Source
-from autotune.errors import one_line
+from autotune.device.triton_api import KernelSource, Launch
+from autotune.errors import describe_error
 from autotune.fingerprint import digest
 from autotune.search.bench import Figures, Outcome, Status
 from autotune.space.values import Point, canonical, changes, show
 from autotune.targets import KNOBS
 from autotune.tuning.call import BoundCall
 from autotune.tuning.dry_run import (
+    DryRunTrace,
     Rehearsal,
     StopRehearsal,
-    Trace,
     dry_run,
     rehearse,
     start_configs_used,
@@ -40,7 +40,7 @@ from autotune.tuning.tunable import Candidate
 @dataclass(frozen=True)
 class Build:
     candidate: Candidate
-    trace: Trace = field(default_factory=Trace)
+    trace: DryRunTrace = field(default_factory=DryRunTrace)
     binaries: Sequence[Binary] = ()
     failure: Outcome | None = None
     error: Exception | None = None
@@ -96,7 +96,9 @@ class Builder:
                 status: Status = "too_large" if is_too_large else "compile_error"
                 # Its traceback would keep the caller's tensors alive.
                 error = error.with_traceback(None)
-                build = Build(candidate, failure=Outcome(status, one_line(error)), error=error)
+                build = Build(
+                    candidate, failure=Outcome(status, describe_error(error)), error=error
+                )
             self._traced[point] = build
         return self._traced[point]
 
@@ -142,11 +144,11 @@ class Builder:
     def compile_unforeseen(self, launch: Launch) -> Outcome | None:
         """Compile a launch that a partial dry run missed. Returns why it must not be made."""
         code = self._bound.backend.code_for(launch)
-        if isinstance(code, Source):
+        if isinstance(code, KernelSource):
             self._pool.compile([code], self._lds_bytes, recompile=self._recompile)
         return self._failure(self._compiled(code)) if code else None
 
-    def _prepare(self, points: Sequence[Point]) -> list[Source]:
+    def _prepare(self, points: Sequence[Point]) -> list[KernelSource]:
         """Start building the points' launchers, and return the sources that need compiling."""
         for point in points:
             self._launcher_builds(point)
@@ -159,7 +161,7 @@ class Builder:
     def _is_compiled(self, point: Point) -> bool:
         return all(source.id in self._pool.compiled for source in self.trace(point).trace.sources)
 
-    def _compiled(self, code: Source | Binary) -> Binary | Outcome:
+    def _compiled(self, code: KernelSource | Binary) -> Binary | Outcome:
         return code if isinstance(code, Binary) else self._pool.compiled[code.id]
 
     def _failure(self, made: Binary | Outcome) -> Outcome | None:
@@ -198,7 +200,7 @@ class Builder:
         ]
 
 
-def _compile_cost(source: Source) -> float:
+def _compile_cost(source: KernelSource) -> float:
     """Guess a compile's length, for ordering only. It grows with a thread's share of the tile."""
     sizes = [value for value in source.constants.values() if isinstance(value, int) and value > 1]
     return sum(map(math.log2, sizes)) - math.log2(source.options["num_warps"])

@@ -1,9 +1,15 @@
-"""Binds a call to a backend, and finds the configs that are open to it there.
+"""Binds a call to a backend, finds the configs that are open to it there, and names its problem.
 
 Those configs are the call's *domain*: what is left of the user's list or space after the target's
 limits, the space's rules and Triton's `prune_configs_by` have been applied to these arguments.
+
+The *problem* is the identity under which results are stored. It holds all that could change which
+config wins or is correct: the key, the tensors' dtypes and layouts, the arguments that select code,
+the code itself, the GPU, Triton and the timer.
 """
 
+import enum
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,15 +20,18 @@ from typing import Any
 import triton
 from triton.runtime.errors import AutotunerError, OutOfResources
 
+from autotune.checking.tensors import is_leaf, layout_of, tensor_of, tensors_in, walk
 from autotune.checking.trial_memory import HostState
 from autotune.device.backend import Backend
-from autotune.device.triton_api import also_tritons
+from autotune.device.timing import CustomTimer, GraphTimer
+from autotune.device.triton_api import as_triton_error, compiler_switches
 from autotune.errors import InputError
-from autotune.fingerprint import fingerprint
-from autotune.programs import new_lock
+from autotune.fingerprint import fingerprint, methods
+from autotune.programs import fork_safe_lock
 from autotune.space.domain import Domain, ListDomain, list_points, to_config
 from autotune.space.rules import LAUNCH_RULES
-from autotune.space.values import Data, Point
+from autotune.space.values import Data, Point, encode
+from autotune.store.records import Problem
 from autotune.targets import MAX_THREADS, Target, Work
 from autotune.tuning.tunable import (
     Call,
@@ -31,11 +40,11 @@ from autotune.tuning.tunable import (
     Options,
     Tunable,
     call_by_name,
-    changed,
+    edited_config,
 )
 
 _PRUNED = "prune_configs_by"
-_PRUNING = new_lock()
+_PRUNING = fork_safe_lock()
 
 
 @dataclass(frozen=True)
@@ -159,7 +168,7 @@ def _bind_domain(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:
     bound = BoundCall(tunable, call, backend, domain, kept | listed)
     if all(reasons.values()):
         error = InputError(f"no config is left for this call: {next(iter(reasons.values()))}")
-        raise also_tritons(error, bound.unlaunchable().values())
+        raise as_triton_error(error, bound.unlaunchable().values())
     return bound
 
 
@@ -196,10 +205,10 @@ def prune(tunable: Tunable, call: Call, configs: Sequence[triton.Config]) -> lis
     keywords = {"grid": call.grid, "warmup": False, **call.kwargs}
     if early_prune := pruners.get("early_config_prune"):
         with _edits_undone(configs):  # It gets the user's own objects, which it may tell apart.
-            kept = list(map(changed, early_prune(kept, positional, **keywords) or ()))
+            kept = list(map(edited_config, early_prune(kept, positional, **keywords) or ()))
         if not kept:
             error = InputError(f"early_config_prune left {tunable.name} no config")
-            raise also_tritons(error, [AutotunerError()])
+            raise as_triton_error(error, [AutotunerError()])
     if estimate := pruners.get("perf_model"):
         top_k = pruners.get("top_k", 1.0)
         if isinstance(top_k, float) and 0 < top_k <= 1:
@@ -225,3 +234,69 @@ def _edits_undone(configs: Sequence[triton.Config]) -> Iterator[None]:
                 if config.kwargs != kwargs:
                     config.kwargs.clear()
                     config.kwargs.update(kwargs)
+
+
+def problem_of(bound: BoundCall) -> Problem:
+    tunable, call, target = bound.tunable, bound.call, bound.backend.target
+    return Problem(
+        kernel=tunable.name,
+        key={name: _key_value(name, bound) for name in bound.options.key if name in call.named},
+        regime=bound.domain.regime,
+        operands={path: layout_of(tensor) for path, tensor in call.tensors.items()},
+        constants=dict(_constants(bound)),
+        code=tunable.code,
+        check=bound.options.check_digest,
+        device=target.name,
+        arch=target.arch,
+        cu_count=target.cu_count,
+        triton=triton.__version__,
+        timer=_timer_name(bound),
+        switches=(compiler_switches() if bound.backend.compiles else None) or None,
+    )
+
+
+def _key_value(name: str, bound: BoundCall) -> Any:
+    """Return a key argument's bucket or value. Tensors give their shapes."""
+    value = bound.options.bucket_of(name, bound.call.named[name])
+    shapes = [list(tensor.shape) for tensor in tensors_in(value, name, bound.call.names).values()]
+    return shapes or encode(value)
+
+
+def _timer_name(bound: BoundCall) -> str:
+    if bound.options.graph_calls:
+        return GraphTimer.name
+    return CustomTimer.name if bound.options.do_bench else bound.backend.timer_name
+
+
+def _constants(bound: BoundCall) -> Iterator[tuple[str, Any]]:
+    """Yield the path and value of all that selects code, however deep in an argument it lies."""
+    call, options = bound.call, bound.options
+    for name, argument in call.named.items():
+        has_tensors = bool(call.tensors_of(name))
+        if name in options.tuned_names or (name in options.key and not has_tensors):
+            continue
+        is_compiled_in = name in bound.tunable.compiled_in
+        if call.is_data(argument) and not is_compiled_in:
+            continue
+        if argument is None or (name in bound.tunable.constexprs and not has_tensors):
+            yield name, encode(argument)
+            continue
+        for path, value in walk(argument, name, call.names, call.words):
+            if _selects_code(value) and (is_compiled_in or not call.is_data(value)):
+                yield path, encode(value)
+            elif isinstance(value, functools.partial):
+                yield path, {"function": "partial", "code": fingerprint(value)}
+            elif not is_leaf(value):
+                for method, function in methods(type(value), call.names).items():
+                    yield f"{path}.{method}", encode(function)
+
+
+def _selects_code(value: Any) -> bool:
+    """Flags, names, dtypes and functions select code. Numbers and tensors are data."""
+    if isinstance(value, enum.Enum):
+        return True
+    if not is_leaf(value) or tensor_of(value) is not None:
+        return False
+    data = encode(value)
+    is_named = isinstance(data, dict) and data.keys().isdisjoint({"object", "float"})
+    return is_named or isinstance(data, bool | str)

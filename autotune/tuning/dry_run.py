@@ -2,7 +2,7 @@
 
 The only way to know is to run the call's *host code*: its grid, its heuristics, or the body of a
 tuned function. A `Rehearsal` is one such run, in which launches and writes to the caller's tensors
-are skipped. `dry_run` rehearses a call and returns a `Trace` of its launches.
+are skipped. `dry_run` rehearses a call and returns a `DryRunTrace` of its launches.
 
 Skipped launches leave tensors without their values, which could do harm in two ways:
 
@@ -25,12 +25,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import Autotuner
 
-from autotune.checking.observer import Observer, access
+from autotune.checking.observer import Observer, kernel_access
 from autotune.checking.tensors import allocation_of, tensor_of, tensors_in
 from autotune.checking.trial_memory import HostState
 from autotune.device.backend import Backend
 from autotune.device.compile import Binary
-from autotune.device.triton_api import Launch, Source, ThreadOverride
+from autotune.device.triton_api import KernelSource, Launch, ThreadOverride
 from autotune.fingerprint import digest, fingerprint, own_fingerprint
 from autotune.space.keys import is_number
 from autotune.space.values import Point, encode, text_of
@@ -57,12 +57,12 @@ _kernel_fingerprint = functools.lru_cache(maxsize=1024)(fingerprint)
 
 
 @dataclass
-class Trace:
+class DryRunTrace:
     """What a dry run saw. It holds none of the caller's tensors."""
 
     launches: list[tuple[Any, tuple[int, ...], dict[str, Any]]] = field(default_factory=list)
     """Each launch's kernel, its grid, and its arguments other than tensors."""
-    code: list[Source | Binary] = field(default_factory=list)
+    code: list[KernelSource | Binary] = field(default_factory=list)
     """Each launch's code. This is empty under the interpreter, which compiles nothing."""
     steps: list[Any] = field(default_factory=list)
     """Each launch's grid and each torch operation, with their run-time arguments."""
@@ -70,8 +70,8 @@ class Trace:
     """Whether a real run may make other launches, since the host needed an uncomputed value."""
 
     @property
-    def sources(self) -> list[Source]:
-        return [code for code in self.code if isinstance(code, Source)]
+    def sources(self) -> list[KernelSource]:
+        return [code for code in self.code if isinstance(code, KernelSource)]
 
     @property
     def specialisation(self) -> str:
@@ -98,7 +98,7 @@ class Trace:
         return code, digest([code, point.text, bound.sizes, encode(derived)])
 
 
-def dry_run(bound: BoundCall, state: HostState, host_code: Callable[[], object]) -> Trace:
+def dry_run(bound: BoundCall, state: HostState, host_code: Callable[[], object]) -> DryRunTrace:
     """Return what host code would launch. Its other effects are undone by restoring `state`."""
     runs: list[_Tracer] = []
 
@@ -168,7 +168,7 @@ class Rehearsal(Observer):
 
     def on_launch(self, launch: Launch) -> None:
         arguments = launch.arguments
-        found = access(launch.kernel, arguments)
+        found = kernel_access(launch.kernel, arguments)
         written = [arguments[name] for name in found.writes] if found else self.bound.call.tensors
         writes = _allocations(written)
         self._uncomputed |= writes
@@ -307,7 +307,7 @@ def rehearse(
 class _Tracer(Rehearsal):
     def __init__(self, bound: BoundCall, state: HostState) -> None:
         super().__init__(bound, state=state)
-        self.trace = Trace()
+        self.trace = DryRunTrace()
 
     def on_launch(self, launch: Launch) -> None:
         super().on_launch(launch)

@@ -91,7 +91,7 @@ def probe(
         domain, builder = bound.domain, Builder(bound)
         moves = _single_moves(domain) if knobs else {}
         moved = itertools.chain.from_iterable(moves.values())
-        points = [domain.start, *moved] if knobs else _nearest(domain, limit)
+        points = [domain.start, *moved] if knobs else nearest_points(domain, limit)
         builds = builder.build(list(domain.allowed(points)))
     configs = (
         _probed(point, builds[point])
@@ -106,7 +106,7 @@ def probe(
     return found
 
 
-def _nearest(domain: Domain, limit: int | None) -> list[Point]:
+def nearest_points(domain: Domain, limit: int | None) -> list[Point]:
     """Return the first `limit` allowed points, with the rejected ones that come among them."""
     points = domain.points()
     if isinstance(domain, ProductDomain):

@@ -18,12 +18,12 @@ import torch
 from msgspec import structs
 
 from autotune.checking.checker import NAN
-from autotune.device.triton_api import also_tritons
+from autotune.device.triton_api import as_triton_error
 from autotune.errors import DeviceLost, TuningError, warn
 from autotune.search.bench import ROUND_SIZE, Example, Experience, Figures, Outcome
 from autotune.search.descent import Budget, Descent, Round, descend
 from autotune.search.features import Slowdown, slowdowns
-from autotune.search.model import NEAREST, Ranker
+from autotune.search.ranking import NEAREST, Ranker
 from autotune.search.verdict import spread
 from autotune.space.keys import WARM_STARTS, is_number
 from autotune.space.values import Data, Point, canonical, show
@@ -35,8 +35,8 @@ from autotune.store.records import (
     Measurement,
     Problem,
     Record,
-    Result,
-    Summary,
+    RecordSummary,
+    SearchResult,
     now,
 )
 from autotune.store.store import Store, winners_of
@@ -55,7 +55,7 @@ def search(
     retune: bool = False,
     recompile: bool = False,
     on_round: Callable[[Round], None] = lambda step: None,
-) -> Result:
+) -> SearchResult:
     """Tune a call, and store the result as its record's newest. The caller holds the record's lock.
 
     Args:
@@ -86,7 +86,7 @@ class _Search:
         self._bound, self._store, self._record, self._history = bound, store, record, history
         self._domain, self._options = bound.domain, bound.options
 
-    def run(self, recompile: bool, on_round: Callable[[Round], None]) -> Result:
+    def run(self, recompile: bool, on_round: Callable[[Round], None]) -> SearchResult:
         began, history, options = time.monotonic(), self._history, self._options
         if self._bound.backend.compiles:
             self._bound.backend.compile_pool.start()
@@ -121,7 +121,7 @@ class _Search:
                 )
             except TuningError as error:
                 named = type(error)(f"{self._record.kernel}: {error}")
-                raise also_tritons(named, bench.errors()) from None
+                raise as_triton_error(named, bench.errors()) from None
             self._record_outcomes(bench, _wrong_among(bench, voters) | descent.outcomes)
             return self._result(bench, descent, began)
 
@@ -157,14 +157,14 @@ class _Search:
         return replace(budget, configs=max(budget.configs - len(self._history.measured), least))
 
     @cached_property
-    def _continued(self) -> Result | None:
+    def _continued(self) -> SearchResult | None:
         """The stored search that this one goes on from, with a larger budget."""
         if self._history.unspent is None:
             return None
         return self._record.result_for(self._domain.outline(), self._bound.baseline_data)
 
     @cached_property
-    def _nearest(self) -> list[Summary]:
+    def _nearest(self) -> list[RecordSummary]:
         """The kernel's records, the most similar first. In a retune, that is this problem's own."""
         return self._store.nearest(self._record.problem)
 
@@ -209,7 +209,7 @@ class _Search:
         cleared = [point.data for point in failed if not bench.failure(point)]
         record.measurements = [kept for kept in record.measurements if kept.config not in cleared]
 
-    def _result(self, bench: KernelBench, descent: Descent, began: float) -> Result:
+    def _result(self, bench: KernelBench, descent: Descent, began: float) -> SearchResult:
         best, builds = descent.best, bench.builder.builds
         notes = bench.trials.doubts(best)
         if wrong := _wrong_among(bench, descent.outcomes):
@@ -224,7 +224,7 @@ class _Search:
             "HIP": torch.version.hip,
             "CUDA": torch.version.cuda,
         }
-        return Result(
+        return SearchResult(
             config=best.data,
             sizes=self._bound.sizes,
             us=descent.outcomes[best].time,
@@ -301,7 +301,7 @@ class History:
         won = [result for result in self._results if result.config == self.latest.config]
         return [point for point in self.timed if not self._was_open_to(won, point)]
 
-    def _was_open_to(self, results: Iterable[Result], point: Point) -> bool:
+    def _was_open_to(self, results: Iterable[SearchResult], point: Point) -> bool:
         return any(self._domain.was_in(result.space, point) for result in results)
 
     def is_still_best(self) -> bool:
@@ -371,7 +371,7 @@ def experience_of(
     return Experience(numbers, labels, problem.cu_count, examples)
 
 
-def stored_experience(summaries: Sequence[Summary], problem: Problem) -> list[Experience]:
+def stored_experience(summaries: Sequence[RecordSummary], problem: Problem) -> list[Experience]:
     """Return the experience of the first few records that have useful timings."""
     # Another regime's configs lack axes that `problem` has, and mislead the ranker about them.
     same_regime = [summary for summary in summaries if summary.problem.regime == problem.regime]

@@ -27,7 +27,7 @@ from autotune.checking.checker import (
     load_checking_kernels,
 )
 from autotune.checking.closeness import nudges
-from autotune.checking.observer import Observer, access, record_launches
+from autotune.checking.observer import Observer, kernel_access, record_launches
 from autotune.checking.tensors import (
     LiveTensors,
     allocation_of,
@@ -38,10 +38,10 @@ from autotune.checking.tensors import (
     whole_allocation,
 )
 from autotune.checking.trial_memory import HostState, Output, TrialMemory
-from autotune.device.sandbox import Sandbox, Unavailable
+from autotune.device.sandbox import Sandbox, SandboxUnavailable
 from autotune.device.timing import Arm
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
-from autotune.errors import AutotuneError, DeviceLost, TuningError, advise, one_line, warn
+from autotune.errors import AutotuneError, DeviceLost, TuningError, advise, describe_error, warn
 from autotune.search.bench import Outcome
 from autotune.space.values import Point
 from autotune.store.records import EMPTY
@@ -140,11 +140,11 @@ class Trials:
         except _Refused as refused:
             failure = refused.failure
         except OutOfResources as error:
-            failure = Outcome("too_large", one_line(error))
+            failure = Outcome("too_large", describe_error(error))
         except Exception as error:
             if self._must_raise(error):
                 raise
-            failure = Outcome("launch_error", one_line(error))
+            failure = Outcome("launch_error", describe_error(error))
         if (fatal := self._bound.backend.fatal_error()) is not None:
             raise DeviceLost(
                 f"{point} broke this process's GPU context ({fatal}); the next run will skip "
@@ -236,7 +236,7 @@ class Trials:
         if self._sandbox is None:
             return None
         arguments = launch.arguments
-        found = access(launch.kernel, arguments)
+        found = kernel_access(launch.kernel, arguments)
         read = tensors_in([arguments[name] for name in found.reads] if found else arguments)
         tensors = tensors_in(arguments).values()
         memories = {allocation_of(tensor): whole_allocation(tensor) for tensor in tensors}
@@ -244,7 +244,7 @@ class Trials:
         try:
             addresses = set(map(allocation_of, read.values()))
             return self._sandbox.vet(launch, memories, addresses, unchanging)
-        except Unavailable as error:
+        except SandboxUnavailable as error:
             self._sandbox = None
             warn(f"{launch.kernel.__name__} is tuned without isolation: {error}")
             return None
@@ -393,7 +393,7 @@ class _FirstRun(_Redirecting):
 
     def on_launch(self, launch: Launch) -> Any:
         arguments = launch.arguments
-        if found := access(launch.kernel, arguments):
+        if found := kernel_access(launch.kernel, arguments):
             reads = [arguments[name] for name in found.reads]
             self._protect(reads, writes=[arguments[name] for name in found.writes])
         else:

@@ -1,4 +1,4 @@
-"""What is tuned: a jit `Kernel`, or a Python `Function` that launches kernels.
+"""What is tuned: a jit kernel, or a Python function that launches kernels.
 
 Both are a `Tunable`, which holds the decorator's `Options` and knows how to launch a config. A
 `Call` is one set of arguments for it, and a `Candidate` is a config that is ready to launch.
@@ -25,7 +25,7 @@ import triton.testing
 from autotune.checking.checker import RETURNED, Tolerance
 from autotune.checking.tensors import tensor_of, tensors_in, walk
 from autotune.device import triton_api
-from autotune.errors import InputError, advise, one_line, unknown
+from autotune.errors import InputError, advise, describe_error, unknown_name
 from autotune.fingerprint import (
     CodeSummary,
     Names,
@@ -107,7 +107,7 @@ class Options:
         try:
             return bucket(value)
         except Exception as error:
-            raise InputError(f"cannot bucket {name}={value!r}: {one_line(error)}") from error
+            raise InputError(f"cannot bucket {name}={value!r}: {describe_error(error)}") from error
 
     @cached_property
     def check_digest(self) -> str:
@@ -153,7 +153,7 @@ class Options:
         for keyed in self.key:
             if keyed not in parameters:
                 # Triton 3.6 ignores such names, and widely used kernels depend on that.
-                advise(f"{name}: key has an {unknown('argument', keyed, parameters)}")
+                advise(f"{name}: key has an {unknown_name('argument', keyed, parameters)}")
         _require_known("key in buckets=", self.bucket_functions, self.key)
         _require_known("argument", self.protected, parameters)
         if not isinstance(self.check, bool):
@@ -188,7 +188,9 @@ class Options:
         for name, value in values.items():
             is_known = knobs is None or name in knobs or name == "pre_hook"
             if not (isinstance(name, str) and is_known):
-                raise InputError(f"the baseline has an {unknown('knob', name, knobs or examples)}")
+                raise InputError(
+                    f"the baseline has an {unknown_name('knob', name, knobs or examples)}"
+                )
             takes_number = is_number(examples.get(name)) or name in KNOBS
             if takes_number and isinstance(value, str | Mapping):
                 raise InputError(f"the baseline's {name} is {value!r}, which is no number")
@@ -199,7 +201,7 @@ class Options:
 def _require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            raise InputError(unknown(what, name, known))
+            raise InputError(unknown_name(what, name, known))
 
 
 def _as_size_table(baseline: object) -> dict[str, AnyConfig] | None:
@@ -243,7 +245,7 @@ def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any]) -> 
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if parameter.default is parameter.empty and not is_variadic and name not in arguments:
             label = getattr(function, "__name__", "a function")
-            raise InputError(f"{label} asks for an {unknown('argument', name, arguments)}")
+            raise InputError(f"{label} asks for an {unknown_name('argument', name, arguments)}")
     return function(**{name: arguments[name] for name in names_read(function, arguments)})
 
 
@@ -306,7 +308,7 @@ class Candidate:
     """The arguments that a kernel's launch gains."""
 
 
-def changed(config: triton.Config, **fields: Any) -> triton.Config:
+def edited_config(config: triton.Config, **fields: Any) -> triton.Config:
     """Return a copy that shares nothing mutable. `copy.copy` alone drops a subclass's fields."""
     twin = copy.copy(config)
     vars(twin).update(vars(config), kwargs=dict(config.kwargs), **fields)
@@ -415,7 +417,7 @@ class Tunable(ABC):
     def as_called(self, config: triton.Config, call: Call) -> triton.Config:
         """Return a config in which the launch options that a call passes replace its own."""
         passed = {name: call.kwargs[name] for name in self.launch_options if name in call.kwargs}
-        return changed(config, **passed) if passed else config
+        return edited_config(config, **passed) if passed else config
 
     def refuse_tuned_arguments(self, call: Call) -> None:
         tuned = self.options.tuned_names
@@ -459,7 +461,7 @@ class Tunable(ABC):
     def _launcher(self, candidate: Candidate, call: Call) -> Launcher: ...
 
 
-class Kernel(Tunable):
+class TunableKernel(Tunable):
     """A jit function, perhaps inside `triton.heuristics`."""
 
     knobs: Collection[str]
@@ -527,7 +529,7 @@ class Kernel(Tunable):
         return lambda args, kwargs, grid: fn.run(*args, *tail, grid=grid, warmup=False, **rest)
 
 
-class Function(Tunable):
+class TunableFunction(Tunable):
     """A Python function that is handed each config as its `config` argument."""
 
     def __init__(self, fn: Any, options: Options) -> None:

@@ -13,7 +13,7 @@ from tests.support import start_python, write
 
 DEFAULT, BEST, RIVAL = 300100, 300200, 300300
 SHAPE = "512x1024x2048"
-REAL_BENCH = rocm.find_program("hipblaslt-bench")
+REAL_BENCH = rocm.find_rocm_program("hipblaslt-bench")
 
 
 def option(call, name):

@@ -105,7 +105,7 @@ def test_a_released_race_serves_while_its_indices_keep_their_names(
 
 
 def test_with_no_bench_only_the_latest_rebuild_is_exported(cli, monkeypatch):
-    monkeypatch.setattr("autotune.amd.hipblaslt.find_program", lambda name: None)
+    monkeypatch.setattr("autotune.amd.hipblaslt.find_rocm_program", lambda name: None)
     for M, kernels, date in [(1, "01d", "2026-01"), (2, "new", "2026-02")]:
         race = a_race(torch_gemm(M, 64, 32), 10 + M, replace(MI355, git=DIRTY, kernels=kernels))
         Store().save(structs.replace(race, date=date))

@@ -100,7 +100,7 @@ def test_what_cannot_be_pinned_is_refused(cli, options, cause):
     ],
 )
 def test_the_part_and_its_partition(given, cu_count, folder, device, monkeypatch):
-    monkeypatch.setattr("autotune.amd.tensile_problem.gpu_at", lambda device: None)
+    monkeypatch.setattr("autotune.amd.tensile_problem.rocm_gpu_at", lambda device: None)
     part = find_part(*given)
     assert (part.cu_count, part.logic_folder) == (cu_count, folder)
     assert part.devices[0] == f"Device {device}"

@@ -8,7 +8,7 @@ import yaml
 
 from autotune.amd import hipblaslt
 from autotune.amd.hipblaslt import KERNELS_VARIABLE
-from autotune.amd.tensile_deploy import Winner
+from autotune.amd.tensile_deploy import TensileWinner
 from autotune.amd.tensile_problem import Part
 from autotune.inputs.gemm import torch_gemm
 from autotune.store.store import write_file
@@ -41,7 +41,7 @@ def a_search(folder, name=TUNED, part=MI355X, objection=None):
     write(folder / "ours.yaml", logic_of(name, size=(1024, 512, 1, 8192)))
     write_file(
         folder / "winner.json",
-        Winner(name, torch_gemm(512, 1024, 8192), 0, part, "ours.yaml", objection),
+        TensileWinner(name, torch_gemm(512, 1024, 8192), 0, part, "ours.yaml", objection),
     )
     return folder
 

@@ -2,7 +2,7 @@ import pytest
 import triton
 import triton.language as tl
 
-from autotune.checking.observer import access
+from autotune.checking.observer import kernel_access
 from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm
 from autotune.kernels.gluon_gemm import gluon_gemm
 from autotune.kernels.warpgroup_kernel import warpgroup_gemm
@@ -77,14 +77,19 @@ def by_an_unknown_function(a, b, c, n):
 def test_pointers_are_followed_to_their_loads_and_stores(kernel, reads, writes):
     pointers = set(kernel.arg_names[:3])
     arguments = {name: object() if name in pointers else 1 for name in kernel.arg_names}
-    assert [names & pointers for names in access(kernel, arguments)] == [set(reads), set(writes)]
+    assert [names & pointers for names in kernel_access(kernel, arguments)] == [
+        set(reads),
+        set(writes),
+    ]
 
 
 def test_pointers_are_followed_into_specialised_warps():
     descriptors = {"a0", "a1", "a2", "b", "c"}
-    reads, writes = access(warpgroup_gemm, {})
+    reads, writes = kernel_access(warpgroup_gemm, {})
     assert (reads >= descriptors, writes & descriptors) == (True, {"c"})
 
 
 def test_an_address_from_a_table_could_be_anywhere():
-    assert access(from_a_table, {"a": object(), "b": object(), "c": object(), "n": 1}) is None
+    assert (
+        kernel_access(from_a_table, {"a": object(), "b": object(), "c": object(), "n": 1}) is None
+    )

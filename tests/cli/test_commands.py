@@ -7,7 +7,7 @@ import pytest
 from autotune import Space
 from autotune.device.fork_server import COMPILE_SERVER, SANDBOX_SERVER, stop_helpers
 from autotune.device.gpu import current_backend
-from autotune.ops.comparison import Setup, StoredComparison
+from autotune.ops.comparison import ComparisonSetup, StoredComparison
 from autotune.search.replay import read_landscape
 from autotune.store.records import now
 from autotune.store.store import Store
@@ -110,7 +110,7 @@ def test_the_cache_is_listed_exported_cleared_and_imported(cli):
 
 def test_clearing_counts_every_kind_of_result(cli):
     for M in (1, 2):
-        setup = Setup("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
+        setup = ComparisonSetup("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
         Store().save(StoredComparison(shape={"M": M}, setup=setup))
     assert cli("cache", "clear").out == "Cleared 2 results.\n"
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from autotune.cli.report import dropped_configs
 from autotune.device.comparison import Timing
 from autotune.inputs.gemm import torch_gemm
-from autotune.ops.comparison import Setup, StoredComparison
+from autotune.ops.comparison import ComparisonSetup, StoredComparison
 from autotune.search.descent import Round
 from autotune.search.verdict import Gain
 from autotune.store.records import Measurement, knobs_of
@@ -62,7 +62,7 @@ def a_comparison(name, problems=(), **times):
     arms = [
         Timing(arm, [us * wobble for wobble in (1, 1.01, 0.99) * 3]) for arm, us in times.items()
     ]
-    setup = Setup("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
+    setup = ComparisonSetup("gemm", "hipBLASLt", "MI300X", "gfx942", 304)
     gemm = torch_gemm(len(name), 8, 8)
     Store().save(
         StoredComparison(
@@ -119,7 +119,7 @@ def test_a_real_search_exits_with_no_leaks_and_is_reported_under_its_name(cli):
 
 def test_a_stored_comparison_of_too_few_samples_names_no_winner_and_says_why(cli):
     arms = [Timing("triton", [1.0] * 5), Timing("library", [2.0] * 5)]
-    setup = Setup("gemm", "torch", "MI300X", "gfx942", 304)
+    setup = ComparisonSetup("gemm", "torch", "MI300X", "gfx942", 304)
     Store().save(comparison := StoredComparison(arms=arms, shape={"M": 1}, setup=setup))
     cli("report")
     assert comparison.winner == "tie" and "too few samples" in Path("report.html").read_text()

@@ -2,7 +2,7 @@ import pytest
 
 from autotune.cli.tuning_views import tuned_json, tuned_views
 from autotune.cli.view import display
-from autotune.inputs.shape import Shape
+from autotune.inputs.rows import Shape
 from autotune.jobs.tune import TunedShape
 from autotune.targets import Work
 from tests.support import a_problem, a_record

@@ -15,7 +15,7 @@ from filelock import FileLock
 from autotune import AutotuneWarning
 from autotune.cli.arguments import Destination
 from autotune.errors import InputError
-from autotune.files import LOCK_NAME, locked, version_of, write_atomically, write_together
+from autotune.files import LOCK_NAME, file_version, locked, write_atomically, write_together
 from autotune.inputs.gemm import torch_gemm
 from autotune.jobs.survey import LandscapeWriter
 from autotune.search.replay import Recording, read_landscape
@@ -81,10 +81,10 @@ def test_exports_from_several_stores_to_one_file_keep_every_row(export, cli, mon
     def contended_lock(path, **options):
         if waiting:
             export_from_next_store()
-        before = version_of(Path("out0.csv"))
+        before = file_version(Path("out0.csv"))
         with FileLock(path, **options):
             yield
-            assert version_of(Path("out0.csv")) != before, "it did not write under the lock"
+            assert file_version(Path("out0.csv")) != before, "it did not write under the lock"
 
     monkeypatch.setattr("autotune.files.FileLock", contended_lock)
     export_from_next_store()

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from autotune.cli.view import Marked, Time, View, display, markdown, provenance
 from autotune.jobs.results import Rechecked
-from autotune.ops.comparison import Setup
+from autotune.ops.comparison import ComparisonSetup
 from autotune.search.verdict import Gain
 from tests.support import a_problem
 
@@ -66,7 +66,7 @@ def test_every_kind_of_result_says_where_it_was_measured():
     gpu = {"device": "MI300X", "arch": "gfx942", "cu_count": 304}
     problem = replace(a_problem(), **gpu, triton="3.6", switches={"A": "1"})
     assert provenance(problem, problem) == "MI300X (gfx942, 304 CUs), Triton 3.6 with A=1"
-    assert provenance(Setup("gemm", "hipBLASLt", **gpu)) == "MI300X (gfx942, 304 CUs)"
+    assert provenance(ComparisonSetup("gemm", "hipBLASLt", **gpu)) == "MI300X (gfx942, 304 CUs)"
     assert provenance(replace(problem, device="interpreter")).startswith(
         "INTERPRETED by Triton 3.6"
     )

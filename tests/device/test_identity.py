@@ -14,8 +14,7 @@ from autotune.kernels.gemm import gemm
 from autotune.store.records import Record, now
 from autotune.store.store import Store
 from autotune.targets import target_named
-from autotune.tuning.call import bind
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import bind, problem_of
 from tests.stand_ins.backends import StandInGpu
 from tests.support import stored
 from tests.toys import blocks, double, over

@@ -47,10 +47,10 @@ def test_the_number_of_chiplets_is_the_drivers():
 
 
 def test_rocminfo_numbers_the_gpus_as_torch_does():
-    if targets.find_program("rocminfo") is None:
+    if targets.find_rocm_program("rocminfo") is None:
         pytest.skip("needs rocminfo")
     devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    assert [(gpu.arch, gpu.cu_count) for gpu in targets.visible_gpus()] == [
+    assert [(gpu.arch, gpu.cu_count) for gpu in targets.visible_rocm_gpus()] == [
         (device.gcnArchName.partition(":")[0], device.multi_processor_count) for device in devices
     ]
 

@@ -3,7 +3,7 @@
 import torch
 
 from autotune import current_target
-from autotune.checking.closeness import describe, mismatches
+from autotune.checking.closeness import describe_mismatches, mismatches
 from autotune.checking.observer import Observer
 from autotune.tuning.dry_run import calls_intercepted
 
@@ -33,4 +33,4 @@ def difference(result, operation):
     """None if the result is right. It allows less than the tuner does: only a few roundings."""
     expected, roundings = operation.reference(), 4 if "moe" in operation.name else 1
     wrong = mismatches(result, expected, roundings * torch.finfo(result.dtype).eps)
-    return describe(result, expected, wrong) if wrong.any() else None
+    return describe_mismatches(result, expected, wrong) if wrong.any() else None

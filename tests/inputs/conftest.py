@@ -1,7 +1,7 @@
 import pytest
 
 from autotune.inputs.reading import read_demands
-from autotune.inputs.shape import ReadOptions
+from autotune.inputs.rows import ReadOptions
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from autotune import AutotuneWarning
 from autotune.errors import InputError
 from autotune.inputs import reading
 from autotune.inputs.reading import demands_from, shapes_from
-from autotune.inputs.shape import Shape, parse_shape
+from autotune.inputs.rows import Shape, parse_shape
 
 SIZES = {"M": 16, "N": 4096, "K": 512}
 

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 import autotune
 from autotune.device.backend import CompileOnly
-from autotune.inputs.shape import Shape
+from autotune.inputs.rows import Shape
 from autotune.jobs.calls import first_call
 from autotune.jobs.job import TuneOptions
 from autotune.jobs.workload import Workload, running_on
 from autotune.store.store import read_table
 from autotune.targets import target_named
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import problem_of
 from tests.servers.test_tuning import BLOCK_FP8, MODEL
 from tests.stand_ins.server import Vllm
 from tests.support import CHECKOUT, write_table

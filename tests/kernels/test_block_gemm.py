@@ -10,11 +10,11 @@ import triton
 from autotune.device.backend import CompileOnly
 from autotune.device.gpu import current_target
 from autotune.errors import InputError
-from autotune.inputs.shape import parse_shape
-from autotune.jobs.survey import probe_shape
+from autotune.inputs.rows import parse_shape
+from autotune.jobs.job import TuneOptions
+from autotune.jobs.survey import ProbeJob
 from autotune.kernels import block_gemm, mxfp4_gemm
 from autotune.ops.gemms import BlockMatmul, Mxfp4Matmul
-from autotune.ops.workload import load_workload
 from autotune.targets import target_named
 from tests.support import DEVICE, outside_data, stored
 from tests.toys import meta
@@ -125,7 +125,7 @@ def test_bad_operands_are_refused(change, message):
 
 def start_of(kernel, M, arch):
     shape = parse_shape(f"{M}x8192x4096")
-    (probe,) = probe_shape(load_workload(kernel), shape, target_named(arch), 1, False)
+    [(_, probe)] = ProbeJob(kernel, TuneOptions(target=target_named(arch)), limit=1).run(shape)
     return probe[0]
 
 

@@ -144,7 +144,9 @@ def test_a_raced_winner_runs_through_tunableop(cli, monkeypatch, request):
     monkeypatch.setattr(vendor, "tunable", tunable)
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda name: None)
     monkeypatch.setattr(
-        compare_task, "Vendor", lambda target, store: vendor.Vendor(target_named("gfx950"), store)
+        compare_task,
+        "VendorLibrary",
+        lambda target, store: vendor.VendorLibrary(target_named("gfx950"), store),
     )
     monkeypatch.setattr(
         Matmul,

@@ -18,8 +18,8 @@ from msgspec import structs
 
 from autotune import AutotuneWarning, recheck, settings
 from autotune.amd.race import Race
-from autotune.amd.tensile_deploy import Winner
-from autotune.amd.tensile_runner import Run
+from autotune.amd.tensile_deploy import TensileWinner
+from autotune.amd.tensile_runner import TensileRun
 from autotune.device.backend import CompileOnly
 from autotune.files import read_text
 from autotune.jobs.results import Explanation, Rechecked, ShapeDiff
@@ -29,10 +29,9 @@ from autotune.ops.comparison import StoredComparison
 from autotune.runtime.decorator import TunedFunction
 from autotune.search.replay import read_landscape, write_landscape
 from autotune.servers.output import FileResult
-from autotune.store.codec import read_file, write_file
 from autotune.store.misses import read_uses
 from autotune.store.records import Problem, Record
-from autotune.store.store import Store
+from autotune.store.store import Store, read_file, write_file
 from autotune.targets import INTERPRETER, target_named
 from tests.amd.tensile_trees import a_checkout
 from tests.emulator.backend import Emulator
@@ -291,7 +290,7 @@ def test_a_landscape_is_read_and_written_whole(machine, tmp_path):
 @pytest.mark.parametrize("machine", ["cpu", "8116260/cpu"])
 def test_tensilelites_files_are_saved_again_whole(machine, tmp_path):
     released = RELEASED / machine / "tensile"
-    for name, kind in {"run.json": Run, "winner.json": Winner}.items():
+    for name, kind in {"run.json": TensileRun, "winner.json": TensileWinner}.items():
         for path in released.rglob(name):
             (again := tmp_path / path.relative_to(released)).parent.mkdir(
                 parents=True, exist_ok=True

@@ -10,7 +10,7 @@ from autotune import Budget, Space
 from autotune.errors import TuningError
 from autotune.search.bench import Outcome
 from autotune.search.descent import descend
-from autotune.search.model import Ranker
+from autotune.search.ranking import Ranker
 from autotune.space.values import Point
 from autotune.targets import target_named
 

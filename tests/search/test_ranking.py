@@ -6,7 +6,7 @@ import pytest
 from autotune import Budget
 from autotune.search.bench import Outcome
 from autotune.search.descent import descend
-from autotune.search.model import Ranker
+from autotune.search.ranking import Ranker
 from autotune.space.domain import ListDomain
 from autotune.space.values import Point
 from tests.search.test_descent import SyntheticBench, domain_of

@@ -8,7 +8,7 @@ from autotune import AutotuneWarning
 from autotune.errors import InputError
 from autotune.jobs.model import entries_to_tune
 from autotune.search.verdict import Gain
-from autotune.servers.output import EntryResult, FileResult, FileSurvey, OutputFile, Trial
+from autotune.servers.output import EntryResult, EntryTiming, FileResult, FileSurvey, OutputFile
 from autotune.servers.server import TunedFile
 from autotune.space.size_table import Nearest, Reach, read_json_table
 from autotune.store.store import Store
@@ -30,7 +30,7 @@ def start(tmp_path, companions):
 
 
 def win(M, block, reach=None):
-    trial = Trial(M, "cold", 5.0, Gain("today", 6.0, 1.2, 0.01, "faster"))
+    trial = EntryTiming(M, "cold", 5.0, Gain("today", 6.0, 1.2, 0.01, "faster"))
     reach = reach or Nearest().reach(M, [1, 64])
     return EntryResult(M, {"BLOCK_SIZE_M": block}, True, [trial], "id", reach)
 

@@ -14,7 +14,7 @@ from autotune.servers.listing import wanted_for_model
 from autotune.servers.selection import finalists
 from autotune.space.size_table import Nearest
 from autotune.space.values import Point
-from autotune.tuning.problem import problem_of
+from autotune.tuning.call import problem_of
 from tests.stand_ins.backends import priced_mi355
 from tests.stand_ins.server import DEFAULT, DEVICE_NAME, Vllm
 from tests.support import INTERPRETED, write

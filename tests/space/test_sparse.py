@@ -11,7 +11,7 @@ from autotune.space import domain as product_domain
 from autotune.space import rules as solving
 from autotune.space.domain import list_points
 from autotune.targets import target_named
-from autotune.tuning.probe import _nearest
+from autotune.tuning.probe import nearest_points
 from tests.support import DEVICE, Clock
 
 AXES = {axis: range(40) for axis in "ABCDEF"}
@@ -39,7 +39,7 @@ def values(points):
 def test_the_few_points_are_started_from_probed_and_listed(constraints):
     wanted, domain = [(38, 31, 24, 17, 10, 0), (39, 32, 25, 18, 11, 1)], bound(constraints)
     assert values([domain.start])[0] in wanted
-    assert sorted(values(domain.allowed(_nearest(domain, 64)))) == wanted
+    assert sorted(values(domain.allowed(nearest_points(domain, 64)))) == wanted
     configs = Space(AXES, constraints=constraints).configs("gfx942")
     assert values(config.kwargs for config in configs) == values(list_points(domain)) == wanted
 

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from autotune import AutotuneWarning
 from autotune.amd.race import Race
-from autotune.amd.tensile_runner import Run
+from autotune.amd.tensile_runner import TensileRun
 from autotune.errors import StoreError
 from autotune.inputs.gemm import torch_gemm
 from autotune.ops.comparison import StoredComparison
 from autotune.search.verdict import judge
-from autotune.servers.output import EntryResult, FileResult, Trial
+from autotune.servers.output import EntryResult, EntryTiming, FileResult
 from autotune.store.records import Measurement, Record
 from autotune.store.store import Store, read_file, read_if_usable
 from tests.support import CHECKOUT, MI355, a_problem, a_race, a_record, stored, write
@@ -49,7 +49,7 @@ def with_one_value_changed(data):
 )
 def test_no_changed_value_stops_a_command(cli, store_folder, tmp_path, kind, pattern, commands):
     shutil.copytree(RELEASED / "store", tmp_path / "released")
-    trials = [Trial(16, cache, 5.0, judge([5] * 9, [6] * 9)) for cache in ("cold", "warm")]
+    trials = [EntryTiming(16, cache, 5.0, judge([5] * 9, [6] * 9)) for cache in ("cold", "warm")]
     entries = [EntryResult(16, {"BLOCK": 1}, True, trials, "id")]
     Store(tmp_path / "released").save(
         FileResult("f", "d", "k", {"N": 1}, "vllm", "3.6", "MI", "file", "cp", entries, True)
@@ -79,7 +79,7 @@ def test_a_damaged_tensilelite_run_is_not_reused(tmp_path):
     run = json.loads(min(RELEASED.glob("tensile/runs/*/run.json")).read_text())
     run["timings"]["us"] = dict.fromkeys(run["timings"]["us"], (0.0,))
     with pytest.warns(AutotuneWarning, match="a time cannot be 0"):
-        assert read_if_usable(write(tmp_path / "run.json", json.dumps(run)), Run) is None
+        assert read_if_usable(write(tmp_path / "run.json", json.dumps(run)), TensileRun) is None
 
 
 def test_what_could_not_be_read_again_never_replaces_a_record(monkeypatch):

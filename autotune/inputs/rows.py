@@ -13,14 +13,14 @@ from functools import lru_cache
 from pathlib import Path
 from unicodedata import normalize
 
-from autotune.errors import InputError, closest, errors_at, unknown, warn
+from autotune.errors import InputError, closest_name, errors_at, unknown_name, warn
 from autotune.inputs.bench_text import saved_row_demand
 from autotune.inputs.gemm import (
     ACTIVATIONS,
     DATATYPES,
     Demand,
     Gemm,
-    library_name,
+    library_type_name,
     quant_options,
     torch_gemm,
 )
@@ -202,7 +202,7 @@ def parse_demand(text: str, options: ReadOptions) -> Demand:
     row = row_of(f"shape {text!r}", typed_pairs(text, "shape"))
     for name in row.fields:
         if _column(name) not in _READ_COLUMNS:
-            raise InputError(unknown("size", name, ["M", "N", "K", "batch", "bias", "count"]))
+            raise InputError(unknown_name("size", name, ["M", "N", "K", "batch", "bias", "count"]))
     return _demand(row, options, "")
 
 
@@ -212,7 +212,7 @@ def demands_of(rows: Sequence[ShapeRow], path: Path, options: ReadOptions) -> li
     columns = {name: _column(name) for row in rows for name, text in row.fields.items() if text}
     for name, column in columns.items() if _TOOL_COLUMNS.isdisjoint(columns.values()) else ():
         if column not in _READ_COLUMNS:
-            match = closest(column, _READ_COLUMNS, 0.7)
+            match = closest_name(column, _READ_COLUMNS, 0.7)
             warn(
                 f"{path}: column {name} is ignored" + (f"; did you mean {match}?" if match else "")
             )
@@ -239,7 +239,7 @@ def _demand(row: ShapeRow, options: ReadOptions, file_name: str) -> Demand:
 @lru_cache(maxsize=2**12)
 def _require_harmless(column: str, text: str) -> None:
     """Refuse an unknown column if ignoring it would give another GEMM."""
-    is_a_type = library_name(text) and column != "kernelname" and not column.startswith("note")
+    is_a_type = library_type_name(text) and column != "kernelname" and not column.startswith("note")
     if is_a_type or (_CHANGES_THE_GEMM.fullmatch(column) and text.lower() not in _UNSET):
         raise InputError(
             f"column {column} would change the GEMM, but is not read; remove it, or say it with "
@@ -273,7 +273,7 @@ def _gemm_kind(settings: tuple[tuple[str, str], ...], file_name: str) -> Gemm:
     if "outdtype" in cells:
         options |= {"c_type": cells["outdtype"], "d_type": cells["outdtype"]}
     if (activation := cells.get("activation", "none").lower()) not in ACTIVATIONS:
-        raise InputError(unknown("activation", activation, ACTIVATIONS))
+        raise InputError(unknown_name("activation", activation, ACTIVATIONS))
     options["activation_type"] = activation
     options |= quant_options(cells["quant"]) if "quant" in cells else _aiter_quant(cells, file_name)
     return torch_gemm(1, 1, 1, cells.get("dtype", "bf16"), cells.get("layout", "NT"), **options)
@@ -301,7 +301,7 @@ def _aiter_quant(cells: Mapping[str, str], file_name: str) -> dict[str, object]:
     names = f"{kernel} {table}".lower()
     quant = next((quant for mark, quant in _QUANT_BY_NAME.items() if re.search(mark, names)), "")
     if weights := cells.get("q_dtype_w"):
-        if (datatype := library_name(weights) or "") not in _QUANT_BY_WEIGHTS:
+        if (datatype := library_type_name(weights) or "") not in _QUANT_BY_WEIGHTS:
             raise InputError(f"q_dtype_w cannot be {weights!r}")
         has_blocks = quant in ("mxfp8", "fp8_128x128") and datatype != "i8_r"
         options = quant_options(quant if has_blocks else _QUANT_BY_WEIGHTS[datatype])

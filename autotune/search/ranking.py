@@ -22,7 +22,7 @@ from autotune.search.bench import (
     Figures,
     Outcome,
 )
-from autotune.search.features import FIRST_WEIGHTS, Features, Floats
+from autotune.search.features import INITIAL_WEIGHTS, Features, Floats
 from autotune.space.domain import Domain
 from autotune.space.values import Data, Point, canonical
 
@@ -241,7 +241,7 @@ class GaussianProcess:
             rows -= rows.mean(0)
             widths = [column[0].size for column in columns.values()]
             groups = np.repeat(np.arange(len(columns)), widths)
-            rows *= np.sqrt([FIRST_WEIGHTS[kind] for kind, _ in columns])[groups]
+            rows *= np.sqrt([INITIAL_WEIGHTS[kind] for kind, _ in columns])[groups]
             factors = np.array([self._log_factors.get(name, 0.0) for name in columns])
             if learn:
                 some = slice(_LEARNING_ROWS)

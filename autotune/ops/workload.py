@@ -1,2 +1,0 @@
-def load_workload(name: str) -> str:
-    return name
