@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from autotune.space.space import Regime, Space
     from autotune.targets import Work
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AutotuneError",
     "AutotuneWarning",
