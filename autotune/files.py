@@ -13,7 +13,7 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -33,7 +33,7 @@ IsOurs = Callable[[str], object]
 """Says from the beginning of a file's text whether the same command wrote the file."""
 
 _PIECE = 2**22
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16")
 _CODE_FENCE = re.compile(r"(?m)^```\w* *$")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _LINE = re.compile(r".*\n|.+")
@@ -60,14 +60,19 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def decode_text(data: bytes) -> str:
-    return without_paste_marks(_text_stream(io.BytesIO(data), data).read())
+    text = _text_stream(io.BytesIO(data), data, ("ascii", *_UNICODE, "cp1252")).read()
+    return without_paste_marks(text)
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Stream a file that may be too large to hold."""
+    """Stream a file that may be too large to hold.
+
+    Its beginning cannot tell Windows-1252 from UTF-8, so it is read as Unicode. Logs and traces
+    name their GEMMs in ASCII.
+    """
     with _open_bytes(path) as file:
-        yield _text_stream(file, file.peek(2**12))
+        yield _text_stream(file, file.peek(2**12), _UNICODE)
 
 
 def log_pieces(path: Path, markers: Collection[str]) -> Iterator[str]:
@@ -108,11 +113,13 @@ def _open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
 
 
-def _text_stream(stream: Any, sample: bytes) -> TextIO:
+def _text_stream(stream: Any, sample: bytes, encodings: Sequence[str]) -> TextIO:
     import chardet  # It is slow to load, and the store's own files do not need it.
 
-    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)
-    return io.TextIOWrapper(stream, found["encoding"], errors="replace")
+    found = chardet.detect(
+        sample, max_bytes=len(sample) + 1, include_encodings=encodings, no_match_encoding="utf-8"
+    )
+    return io.TextIOWrapper(stream, found["encoding"] or "utf-8", errors="replace")
 
 
 def require_writable(path: Path) -> None:

@@ -31,7 +31,9 @@ class Gain(Struct, frozen=True):
     baseline_spread: float | None = None
 
     def __str__(self) -> str:
-        return f"{self.speedup:.2f}x {self.verdict}"
+        if self.verdict == "tie":
+            return f"tie ({self.speedup:.2f}x)"
+        return f"{max(self.speedup, 1 / self.speedup):.2f}x {self.verdict}"
 
 
 def judge(candidate: Sequence[float], baseline: Sequence[float], name: str = "start") -> Gain:

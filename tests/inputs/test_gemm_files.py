@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from autotune.amd.hipblaslt import parse_output
 from autotune.errors import AutotuneWarning, InputError
+from autotune.files import open_text
 from autotune.inputs import logs
 from autotune.inputs.bench_text import arguments_of, parse_command, parse_logged
 from autotune.inputs.gemm import torch_gemm
@@ -82,6 +83,15 @@ def test_the_lines_of_other_writers(read):
 def test_a_log_reads_the_same_however_it_was_saved(read, saved):
     text = line(1, 8, 8) + 2 * line(2, 8, 8)
     assert read(saved(text)) == read(text)
+
+
+@pytest.mark.parametrize("position", [0, 100, 4095, 8191, 100_000])
+@pytest.mark.parametrize("saved", [bytes, gzip.compress])
+def test_a_streamed_file_keeps_its_letters_wherever_the_first_lies(tmp_path, position, saved):
+    text = "x" * position + "Größe\n"
+    (tmp_path / "log").write_bytes(saved(text.encode()))
+    with open_text(tmp_path / "log") as file:
+        assert file.read() == text
 
 
 def test_a_utf_16_table_with_a_damaged_character_is_refused(read):

@@ -37,7 +37,14 @@ def test_five_percent_is_found_through_drift_and_outliers(slowdown, word):
 def test_a_tiny_gain_or_too_few_samples_is_a_tie():
     assert judge([100] * 25, [100.5] * 25).verdict == "tie"
     assert judge([1] * 8, [2] * 8).verdict == "tie"
-    assert str(judge([1] * 9, [2] * 9)) == "2.00x faster"
+    assert judge([1] * 9, [2] * 9).verdict == "faster"
+
+
+@pytest.mark.parametrize(
+    ("us", "text"), [(50, "2.00x faster"), (123, "1.23x slower"), (100, "tie (1.00x)")]
+)
+def test_a_gain_reads_only_one_way(us, text):
+    assert str(judge([us] * 9, [100] * 9)) == text
 
 
 @pytest.mark.parametrize("count", range(1, 13))
