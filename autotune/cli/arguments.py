@@ -2,8 +2,10 @@
 
 import itertools
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,8 +23,9 @@ from autotune.files import (
     require_writable,
     write_atomically,
 )
-from autotune.inputs.reading import read_baseline
-from autotune.inputs.rows import typed_pairs
+from autotune.inputs.gemm import Demand
+from autotune.inputs.reading import demands_from, shapes_from
+from autotune.inputs.rows import Shape, typed_pairs
 from autotune.jobs.job import TuneOptions
 from autotune.jobs.results import Explanation, Rechecked, ShapeDiff
 from autotune.ops.comparison import StoredComparison
@@ -32,7 +35,7 @@ from autotune.space.space import Space
 from autotune.store.records import Record
 from autotune.store.store import Item, Store, Stored
 from autotune.tables import parse_size
-from autotune.targets import MIB, target_named
+from autotune.targets import MIB
 from autotune.terminal import progress
 
 Kernel = Annotated[
@@ -74,7 +77,9 @@ Batch = Annotated[
     typer.Option(metavar="N,N...", help="For a model: tokens a step. By default 1,16,256,2048."),
 ]
 ListLayout = Annotated[str, typer.Option(help="Likewise: NT (x @ w.T), NN, TN or TT.")]
-Top = Annotated[int | None, typer.Option(min=1, help="Only this many, the most called.")]
+Top = Annotated[
+    int | None, typer.Option(min=1, help="Only this many: the first by GPU time, or else by calls.")
+]
 Key = Annotated[str | None, typer.Option("--shape", help="Only this shape: MxNxK or NAME=SIZE.")]
 Device = Annotated[int | None, typer.Option(min=0, help="Only this one of the visible GPUs.")]
 Ray = Annotated[
@@ -98,7 +103,9 @@ Rank = Annotated[
 Lean = Annotated[bool, typer.Option("--lean", help="Keep only the epilogue that the GEMM needs.")]
 Arch = Annotated[str | None, typer.Option(help="The GPU, such as gfx942 or MI300A.")]
 Partition = Annotated[str | None, typer.Option(help="SPX, DPX, TPX, QPX or CPX.")]
-CuCount = Annotated[int | None, typer.Option(min=1, help="The GPU's or partition's CUs.")]
+CuCount = Annotated[
+    int | None, typer.Option(min=1, help="The compute units of the GPU or partition.")
+]
 Logic = Annotated[Path | None, typer.Option(help="hipBLASLt's logic files, to complete names.")]
 TensileTree = Annotated[Path | None, typer.Option(help="Your tensilelite folder.")]
 TreePython = Annotated[str, typer.Option(help="The Python that can run that tree.")]
@@ -111,32 +118,75 @@ KernelName = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def tune_options(
-    space: Path | None,
-    dtype: str | None,
-    layout: str | None,
-    budget: int | None = None,
-    seconds: float | None = None,
-    isolate: bool | None = None,
-    target: str | None = None,
-    baseline: str | None = None,
-) -> TuneOptions:
-    """Read the flags that say how to tune, and the files that they name."""
-    return TuneOptions(
-        space=space_from(space),
-        dtype=dtype,
-        layout=layout,
-        budget=budget_from(budget, seconds),
-        isolate=isolate,
-        target=target_named(target) if target else None,
-        baseline=None if baseline is None else _baseline_from(baseline),
-    )
+@dataclass(frozen=True)
+class ShapeFlags:
+    """The shapes that a kernel's workload is run for."""
+
+    shapes: Shapes = None
+    tp: Tp = None
+    batch: Batch = None
+    dtype: Dtype = None
+    layout: Layout = None
+
+    def read(self) -> list[Shape]:
+        return shapes_from(self.shapes, self.tp, self.batch, self.dtype)
 
 
-def _baseline_from(name: str) -> dict[Any, Any] | str:
-    if re.search(r"\.py(:\w+)?$", name):  # Each worker imports a function for itself.
-        return str(Path(name).absolute())
-    return read_baseline(Path(name))
+@dataclass(frozen=True)
+class GemmFlags:
+    """A workload's GEMMs."""
+
+    sources: Gemms
+    tp: Tp = None
+    batch: Batch = None
+    dtype: ListDtype = None
+    layout: ListLayout = "NT"
+    top: Top = None
+
+    def read(self) -> list[Demand]:
+        return demands_from(self.sources, self.tp, self.batch, self.dtype, self.layout)[: self.top]
+
+    def read_as_shapes(self) -> list[Shape]:
+        return shapes_from(self.sources, self.tp, self.batch, self.dtype)[: self.top]
+
+
+@dataclass(frozen=True)
+class SearchFlags:
+    space: SpaceFile = None
+    budget: Configs = None
+    seconds: Seconds = None
+    isolate: Isolate = True
+
+    def read(self, **more: Any) -> TuneOptions:
+        budget = budget_from(self.budget, self.seconds)
+        return TuneOptions(
+            space=space_from(self.space), budget=budget, isolate=self.isolate, **more
+        )
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of options. Typer sees each field as a parameter."""
+    groups: dict[str, Any] = {}
+    flat: list[Parameter] = []
+    for name, parameter in signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flat += signature(groups[name]).parameters.values()
+        else:
+            flat.append(parameter)
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        packed = {
+            name: group(*(given.pop(field.name) for field in fields(group)))
+            for name, group in groups.items()
+        }
+        command(**packed, **given)
+
+    by_keyword = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in flat]
+    run.__signature__ = Signature(by_keyword)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return run
 
 
 def budget_from(configs: int | None, seconds: float | None) -> Budget | None:

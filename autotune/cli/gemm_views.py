@@ -40,8 +40,8 @@ def gemm_json(gemm: Gemm) -> dict[str, Any]:
 
 def _gemm_cells(gemm: Gemm, name: str = "") -> Row:
     return {
-        "library m x n x k": Marked(_library_shape(gemm), "shape"),
-        "torch M x N x K": Marked(_torch_shape(gemm), "shape"),
+        "library m x n x k": _library_shape(gemm),
+        "torch M x N x K": _torch_shape(gemm),
         "details": f"{name} {gemm.details}".strip(),
     }
 
@@ -209,11 +209,11 @@ def comparison_view(comparisons: Sequence[StoredComparison]) -> View:
         winner = f"tie: {leaders}" if comparison.winner == "tie" else leaders
         return {
             **({"name": comparison.name} if has_names else {}),
-            shape_column: Marked(_shape_text(comparison), "shape", search),
+            shape_column: Marked(_shape_text(comparison), search=search),
             ">calls": f"{comparison.count:,}",
             **{f">{shown_as[arm]}": times.get(arm) for arm in arms},
             "triton vs default": comparison.gain("triton"),
-            "winner": Marked(winner or comparison.status, "shape"),
+            "winner": winner or comparison.status,
             ">saved": duration(comparison.saved_us or None),
         }
 

@@ -14,11 +14,14 @@ def _torch() -> dict[str, Any]:
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     gpus = map(torch.cuda.get_device_properties, range(count))
+    units = "compute units" if torch.version.hip else "SMs"
     return {
         "version": torch.__version__,
         "runtime": torch.version.hip or torch.version.cuda,
         "is_rocm": torch.version.hip is not None,
-        "gpus": [f"{gpu.name or gpu.gcnArchName}, {gpu.multi_processor_count} CUs" for gpu in gpus],
+        "gpus": [
+            f"{gpu.name or gpu.gcnArchName}, {gpu.multi_processor_count} {units}" for gpu in gpus
+        ],
     }
 
 

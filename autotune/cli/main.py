@@ -4,43 +4,66 @@ import io
 import sys
 import warnings
 from importlib import import_module
-from typing import NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
+from autotune import __version__
 from autotune.errors import AutotuneError, TuningError
 from autotune.programs import unwinding_on_signals
-from autotune.terminal import print_text, progress
+from autotune.terminal import print_text, progress, say
 
-COMMANDS = {
-    "tune": "tune",
-    "probe": "tune",
-    "record": "tune",
-    "replay": "tune",
-    "cache": "cache",
-    "model": "model",
-    "run": "run",
-    "diff": "tune",
-    "explain": "tune",
-    "recheck": "tune",
-    "capture": "hipblaslt",
-    "problems": "hipblaslt",
-    "race": "hipblaslt",
-    "compare": "tune",
-    "export": "hipblaslt",
-    "verify": "run",
-    "tensile": "tensile",
-    "report": "report",
-    "doctor": "doctor",
+TASKS = {
+    "Tune a kernel": {"tune": "tune", "probe": "tune", "record": "tune", "replay": "tune"},
+    "Edit a kernel": {"explain": "tune", "diff": "tune", "recheck": "tune"},
+    "Tune a program or a served model": {"run": "run", "model": "model", "verify": "run"},
+    "Tune the vendor's GEMMs": {
+        **dict.fromkeys(["capture", "problems", "race", "export"], "hipblaslt"),
+        "compare": "tune",
+        "tensile": "tensile",
+    },
+    "See results, and check the machine": {
+        "cache": "cache",
+        "report": "report",
+        "doctor": "doctor",
+    },
 }
-"""Each command, and the module of this package that defines it under the same name."""
+"""The headings of the help. Under each is a command, with the module that defines it."""
+COMMANDS = {name: module for commands in TASKS.values() for name, module in commands.items()}
+
+
+class _CommandsByTask(TyperGroup):
+    """Lists commands under headings, and wraps the summaries that typer would cut short."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        sections = {"Commands": self.commands} if ctx.parent else TASKS
+        for heading, names in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(name, self.commands[name].get_short_help_str(200)) for name in names]
+                )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"autotune {__version__}")
+        raise typer.Exit
+
+
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Find the fastest correct config of a Triton or Gluon kernel."""
 
 
 def build_app(wanted: str) -> typer.Typer:
     """Load only the wanted command, to start quickly. If it is unknown, load all, for the help."""
     app = typer.Typer(
-        help="Find the fastest correct config of a Triton or Gluon kernel.",
-        callback=lambda: None,  # Without one, typer runs a lone command without its name.
+        cls=_CommandsByTask,
+        callback=_global_options,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -49,7 +72,7 @@ def build_app(wanted: str) -> typer.Typer:
     for name in [wanted] if wanted in COMMANDS else COMMANDS:
         command = getattr(import_module(f"autotune.cli.{COMMANDS[name]}"), name)
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+            app.add_typer(command, name=name, cls=_CommandsByTask)
         else:
             app.command()(command)
     return app

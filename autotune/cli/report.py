@@ -168,14 +168,14 @@ def _library_views(records: Sequence[Record]) -> Iterator[View]:
     """Yield a table for each kernel and GPU, of winners that `tune` timed beside a library."""
 
     def where(record: Record) -> str:
-        return f"{record.kernel}, {provenance(record.problem)}"
+        return f"{record.kernel} version {record.problem.version}, {provenance(record.problem)}"
 
     def row_of(record: Record) -> Row:
         result, gain = record.results[0], record.results[0].library
         assert gain is not None
         return {
             "name": result.name or "",
-            "shape": Marked(_timed_sizes(record), "shape", record.problem.id),
+            "shape": Marked(_timed_sizes(record), search=record.problem.id),
             ">triton": Time(result.us, result.spread),
             ">library": Time(gain.baseline_us, gain.baseline_spread),
             "speed-up": gain,
@@ -254,7 +254,7 @@ def _heading(column: str) -> str:
 def _marked(cell: object) -> Marked:
     """Give every kind of cell the one form that the template draws."""
     if isinstance(cell, Gain):
-        return Marked(f"{cell.speedup:.2f}x", gain=cell)
+        return Marked(str(cell), gain=cell)
     return cell if isinstance(cell, Marked) else Marked("-" if cell is None else str(cell))
 
 

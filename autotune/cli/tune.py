@@ -7,6 +7,7 @@ Each checks its arguments before it imports its job, because that import loads t
 """
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, starmap
@@ -16,15 +17,15 @@ from typing import Annotated, Any
 import typer
 
 from autotune.cli import arguments, gemm_views, tuning_views
-from autotune.cli.arguments import Destination, tune_options
+from autotune.cli.arguments import Destination, GemmFlags, SearchFlags, ShapeFlags, with_flags
 from autotune.cli.view import View, display
 from autotune.device.fork_server import start_helpers
 from autotune.errors import InputError, TuningError
 from autotune.inputs.gemm import Demand
 from autotune.inputs.models import DEFAULT_BATCHES
-from autotune.inputs.reading import batches_from, demands_from, shapes_from
+from autotune.inputs.reading import batches_from, read_baseline
 from autotune.inputs.rows import Shape
-from autotune.jobs.job import load_torch, start_helpers_if_needed
+from autotune.jobs.job import TuneOptions, load_torch, start_helpers_if_needed
 from autotune.jobs.results import TOLERANCE, Diff, Explanation, Rechecked
 from autotune.jobs.run import run_and_join, run_job
 from autotune.ops.comparison import StoredComparison
@@ -41,16 +42,11 @@ from autotune.terminal import progress
 _SIDE = "A bundled kernel, FILE.py:FUNCTION, or REVISION:FILE.py:FUNCTION from git."
 
 
+@with_flags
 def tune(
     kernel: arguments.Kernel,
-    shapes: arguments.Shapes = None,
-    tp: arguments.Tp = None,
-    batch: arguments.Batch = None,
-    space: arguments.SpaceFile = None,
-    dtype: arguments.Dtype = None,
-    layout: arguments.Layout = None,
-    budget: arguments.Configs = None,
-    seconds: arguments.Seconds = None,
+    shapes: ShapeFlags,
+    search: SearchFlags,
     baseline: Annotated[
         str | None,
         typer.Option(
@@ -66,14 +62,16 @@ def tune(
     recompile: Annotated[
         bool, typer.Option("--recompile", help="Tune again, and bypass Triton's binary cache.")
     ] = False,
-    isolate: arguments.Isolate = True,
     ray: arguments.Ray = None,
     json: arguments.Json = False,
 ) -> None:
     """Tune a kernel over shapes, and store the winners."""
-    items = shapes_from(shapes, tp, batch, dtype)
-    options = tune_options(space, dtype, layout, budget, seconds, isolate, baseline=baseline)
-    options = replace(options, retune=retune, recompile=recompile)
+    items = shapes.read()
+    options = replace(_options(shapes, search), retune=retune, recompile=recompile)
+    if baseline and re.search(r"\.py(:\w+)?$", baseline):  # Each worker imports it for itself.
+        options = replace(options, baseline=str(Path(baseline).absolute()))
+    elif baseline is not None:
+        options = replace(options, baseline=read_baseline(Path(baseline)))
     if ray is None:
         start_helpers_if_needed(kernel, [shape.sizes for shape in items], options)
     load_torch()
@@ -86,33 +84,25 @@ def tune(
     run_and_join(TuneJob(kernel, options, whole_buckets), items, show, ray)
 
 
+@with_flags
 def compare(
-    sources: arguments.Gemms,
-    tp: arguments.Tp = None,
-    batch: arguments.Batch = None,
+    gemms: GemmFlags,
+    search: SearchFlags,
     kernel: Annotated[
         str, typer.Option(help="A bundled kernel, or FILE.py:FUNCTION, your own f(a, b).")
     ] = "gemm",
-    dtype: arguments.ListDtype = None,
-    layout: arguments.ListLayout = "NT",
-    top: arguments.Top = None,
-    space: arguments.SpaceFile = None,
-    budget: arguments.Configs = None,
-    seconds: arguments.Seconds = None,
     retune: arguments.Retune = False,
-    isolate: arguments.Isolate = True,
     csv: Annotated[Path | None, typer.Option(help="Also write the table here.")] = None,
     ray: arguments.Ray = None,
     json: arguments.Json = False,
 ) -> None:
-    """Time tuned Triton beside the vendor library, and beside a raced winner if one is stored."""
-    options = replace(tune_options(space, None, None, budget, seconds, isolate), retune=retune)
+    """Time tuned Triton beside the vendor's library, and beside what `race` found."""
     items: Sequence[Demand | Shape]
     if kernel == "gemm" or ":" in kernel:  # Each GEMM carries its own dtype and layout.
-        items = demands_from(sources, tp, batch, dtype, layout)[:top]
+        items, options = gemms.read(), search.read(retune=retune)
     else:
-        items = shapes_from(sources, tp, batch, dtype)[:top]
-        options = replace(options, dtype=dtype, layout=None if layout == "NT" else layout)
+        items, layout = gemms.read_as_shapes(), None if gemms.layout == "NT" else gemms.layout
+        options = search.read(retune=retune, dtype=gemms.dtype, layout=layout)
     destination = Destination(csv, gemm_views.is_comparisons_csv) if csv else None
     if ray is None:
         sizes = [item.sizes if isinstance(item, Shape) else item.gemm.torch_sizes for item in items]
@@ -134,16 +124,13 @@ def compare(
         raise TuningError(f"{failed} of {len(comparisons)} comparisons failed")
 
 
+@with_flags
 def probe(
     kernel: arguments.Kernel,
-    shapes: arguments.Shapes = None,
-    tp: arguments.Tp = None,
+    shapes: ShapeFlags,
     ep: arguments.Ep = False,
-    batch: arguments.Batch = None,
     target: Annotated[str, typer.Option(help="gfx942, gfx950, gfx1201, sm_90...")] = "gfx942",
     space: arguments.SpaceFile = None,
-    dtype: arguments.Dtype = None,
-    layout: arguments.Layout = None,
     limit: Annotated[int, typer.Option(min=1, help="Configs to compile, from the start.")] = 64,
     knobs: Annotated[
         bool, typer.Option("--knobs", help="Move one knob at a time, and say what each does.")
@@ -158,16 +145,16 @@ def probe(
     KERNEL may also be vllm, sglang or aiter, with a model's config.json as its shape.
     """
     gpu = target_named(target)
-    options = replace(tune_options(space, dtype, layout), target=gpu)
+    options = replace(_options(shapes, SearchFlags(space)), target=gpu, isolate=None)
     destination = Destination(narrow, is_space_text) if narrow else None
     items: Sequence[Any]
     if kernel in SERVERS:
-        if not shapes or len(shapes) > 1 or dtype or layout:
+        if not shapes.shapes or len(shapes.shapes) > 1 or shapes.dtype or shapes.layout:
             raise InputError(
                 f"probe {kernel} takes one model's config.json, --tp, --ep and --batch"
             )
-        wanted = wanted_for_model(config_in(Path(shapes[0])), kernel, tp or 1, ep)
-        batches = batches_from(batch) or DEFAULT_BATCHES
+        wanted = wanted_for_model(config_in(Path(shapes.shapes[0])), kernel, shapes.tp or 1, ep)
+        batches = batches_from(shapes.batch) or DEFAULT_BATCHES
 
         from autotune.jobs.survey import ServerCall
 
@@ -175,7 +162,7 @@ def probe(
     elif ep:
         raise InputError("--ep is for a server's kernels")
     else:
-        items = shapes_from(shapes, tp, batch, dtype)
+        items = shapes.read()
 
     from autotune.jobs.survey import ProbeJob
     from autotune.tuning.probe import Probe
@@ -195,22 +182,18 @@ def probe(
         progress(f"wrote {destination.write(space_text(only.domain, narrowed))}")
 
 
+@with_flags
 def record(
     kernel: arguments.Kernel,
     output: Annotated[Path, typer.Option("--output", "-o", help="A .csv or .csv.gz to add to.")],
-    shapes: arguments.Shapes = None,
-    tp: arguments.Tp = None,
-    batch: arguments.Batch = None,
+    shapes: ShapeFlags,
     space: arguments.SpaceFile = None,
-    dtype: arguments.Dtype = None,
-    layout: arguments.Layout = None,
     samples: Annotated[int, typer.Option(min=1, help="Timings of each config.")] = 5,
     isolate: arguments.Isolate = True,
     json: arguments.Json = False,
 ) -> None:
-    """Time every config of a space, as a landscape for `replay`. A stopped run resumes."""
-    items = shapes_from(shapes, tp, batch, dtype)
-    options = tune_options(space, dtype, layout, isolate=isolate)
+    """Time every config of a space, for `replay`. A stopped run resumes."""
+    items, options = shapes.read(), _options(shapes, SearchFlags(space, isolate=isolate))
 
     from autotune.jobs.survey import RecordJob
 
@@ -254,25 +237,18 @@ def replay(
     display(json, map(tuning_views.replay_json, replays), tuning_views.replay_view(replays))
 
 
+@with_flags
 def diff(
     old: Annotated[str, typer.Argument(metavar="OLD", help=_SIDE)],
     new: Annotated[str, typer.Argument(metavar="NEW", help="Likewise.")],
-    shapes: arguments.Shapes = None,
-    tp: arguments.Tp = None,
-    batch: arguments.Batch = None,
+    shapes: ShapeFlags,
+    search: SearchFlags,
     target: arguments.CompileFor = None,
-    space: arguments.SpaceFile = None,
-    dtype: arguments.Dtype = None,
-    layout: arguments.Layout = None,
-    budget: arguments.Configs = None,
-    seconds: arguments.Seconds = None,
-    isolate: arguments.Isolate = True,
     json: arguments.Json = False,
 ) -> None:
-    """Tune two versions of a kernel, compare their outputs, and time them in turns."""
-    items = shapes_from(shapes, tp, batch, dtype)
-    options = tune_options(space, dtype, layout, budget, seconds, isolate, target)
-    start_helpers(isolate and target is None)
+    """Tune two versions of a kernel, and compare their outputs and times."""
+    items, options = shapes.read(), _options(shapes, search, target)
+    start_helpers(search.isolate and target is None)
     load_torch()
 
     from autotune.jobs.diff import run_diff
@@ -285,21 +261,16 @@ def diff(
         raise TuningError(f"{new} is wrong or cannot run for {failed} of {len(found)} shapes")
 
 
+@with_flags
 def explain(
     kernel: arguments.Kernel,
-    shapes: arguments.Shapes = None,
+    shapes: ShapeFlags,
+    search: SearchFlags,
     target: arguments.CompileFor = None,
-    space: arguments.SpaceFile = None,
-    dtype: arguments.Dtype = None,
-    layout: arguments.Layout = None,
-    budget: arguments.Configs = None,
-    seconds: arguments.Seconds = None,
-    isolate: arguments.Isolate = True,
     json: arguments.Json = False,
 ) -> None:
     """Say what limits a kernel's winner, and what to try."""
-    items = shapes_from(shapes, None, None, dtype)
-    options = tune_options(space, dtype, layout, budget, seconds, isolate, target)
+    items, options = shapes.read(), _options(shapes, search, target)
     load_torch()
 
     from autotune.jobs.explain import ExplainJob
@@ -310,12 +281,14 @@ def explain(
     run_and_join(ExplainJob(kernel, options), items, show)
 
 
+@with_flags
 def recheck(
     kernel: arguments.Kernel,
     table: Annotated[Path, typer.Option(metavar="FILE", help="What `cache export` wrote.")],
-    shapes: arguments.Shapes = None,
+    shapes: ShapeFlags,
+    search: SearchFlags,
     update: Annotated[
-        bool, typer.Option("--update", help="Rewrite the table, racing only what needs it.")
+        bool, typer.Option("--update", help="Rewrite the table, tuning only what needs it.")
     ] = False,
     tolerance: Annotated[
         float, typer.Option(help="The share of a margin that may be lost, beyond the noise.")
@@ -324,20 +297,15 @@ def recheck(
         Path | None, typer.Option(metavar="FILE", help="Also write a summary here.")
     ] = None,
     target: arguments.CompileFor = None,
-    space: arguments.SpaceFile = None,
-    dtype: arguments.Dtype = None,
-    layout: arguments.Layout = None,
-    budget: arguments.Configs = None,
-    seconds: arguments.Seconds = None,
-    isolate: arguments.Isolate = True,
     json: arguments.Json = False,
 ) -> None:
     """Check that a table's winners are still found, and still compile, fit, agree and win.
 
     Without SHAPE, the shapes are those that the table was tuned for.
     """
-    named = shapes_from(shapes, None, None, dtype) if shapes else None
-    options = tune_options(space, dtype, layout, budget, seconds, isolate, target)
+    if not shapes.shapes and (shapes.tp or shapes.batch):
+        raise InputError("--tp and --batch are for a model's config.json, and no shape names one")
+    named, options = shapes.read() if shapes.shapes else None, _options(shapes, search, target)
     read_table(table)  # This refuses a bad table at once.
     if markdown and markdown.exists() and markdown.samefile(table):
         raise InputError(f"--markdown would replace the table, {table}")
@@ -345,7 +313,7 @@ def recheck(
     # Each command of a GitHub step appends to the step's one summary. Any other file is replaced.
     if markdown and markdown != Path(os.environ.get("GITHUB_STEP_SUMMARY", "")):
         destination = Destination(markdown, tuning_views.is_recheck_markdown)
-    start_helpers(isolate and target is None)
+    start_helpers(search.isolate and target is None)
     load_torch()
 
     from autotune.jobs.recheck import RecheckJob, run_recheck
@@ -364,3 +332,8 @@ def recheck(
     rows = run_recheck(RecheckJob(kernel, options, table, named, tolerance, update), show)
     if failed := sum(not row.passes for row in rows):
         raise TuningError(f"{failed} of {len(rows)} winners in {table} do not pass")
+
+
+def _options(shapes: ShapeFlags, search: SearchFlags, target: str | None = None) -> TuneOptions:
+    gpu = target_named(target) if target else None
+    return search.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu)

@@ -24,7 +24,15 @@ from autotune.cli.view import (
     source_of,
 )
 from autotune.inputs.rows import Shape
-from autotune.jobs.results import Diff, Explanation, LaunchFigures, Margin, Rechecked, ShapeDiff
+from autotune.jobs.results import (
+    Diff,
+    Explanation,
+    LaunchFigures,
+    Margin,
+    Rechecked,
+    ShapeDiff,
+    terms_for,
+)
 from autotune.search.replay import Replay
 from autotune.space.values import Data, changes, encode, show
 from autotune.targets import peak_rates
@@ -37,14 +45,16 @@ if TYPE_CHECKING:  # These load torch and Triton.
 COMPUTE_BOUND = 100
 """The operations per byte above which a rate is shown in TFLOPS rather than GB/s."""
 
-_FIGURES = {
-    "lds_bytes": ">LDS",
-    "registers": ">registers",
-    "spills": ">spills",
-    "load_bytes": ">load",
-    "matrix_instruction": "matrix instruction",
-}
-"""The column for each figure that is read from compiled code."""
+
+def _code_cells(code: Any, arch: str) -> Row:
+    """Return the figures that are read from the machine code of a launch or a probed config."""
+    return {
+        f">{terms_for(arch).memory}": code.lds_bytes,
+        ">registers": code.registers,
+        ">spills": code.spills,
+        ">load bytes": code.load_bytes,
+        "matrix instruction": code.matrix_instruction,
+    }
 
 
 def tuned_views(shapes: Sequence["TunedShape"]) -> Iterator[View]:
@@ -137,7 +147,7 @@ def probe_views(shape: Shape, probe: "Probe") -> Iterator[View]:
             {
                 "config": show(changes(first, probed.point.data)) or "first",
                 "status": probed.status,
-                **{column: getattr(probed, name) for name, column in _FIGURES.items()},
+                **_code_cells(probed, arch),
                 "reason": probed.reason
                 or ("dot_scaled is emulated" if probed.scaled_dot == "emulated" else ""),
             }
@@ -171,7 +181,7 @@ def _why_emulated(arch: str) -> str:
 
 
 def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
-    fields = ("status", "reason", *_FIGURES, "scaled_dot")
+    fields = "status reason lds_bytes registers spills load_bytes matrix_instruction scaled_dot"
     return {
         "kernel": probe.kernel,
         "shape": shape.sizes,
@@ -187,7 +197,7 @@ def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
             for axis, knob in probe.knobs.items()
         },
         "configs": [
-            {"config": probed.point.data} | {name: getattr(probed, name) for name in fields}
+            {"config": probed.point.data} | {name: getattr(probed, name) for name in fields.split()}
             for probed in probe
         ],
     }
@@ -227,18 +237,16 @@ def replay_json(replay: Replay) -> dict[str, Any]:
 def diff_view(diff: Diff) -> View:
     rows = [
         {
-            "shape": Marked(shape.label, "shape"),
+            "shape": shape.label,
             ">old": duration(shape.old.us),
             ">new": duration(shape.new.us),
-            ">speed-up": shape.gain and Marked(f"{shape.gain.speedup:.3f}x", gain=shape.gain),
             ">noise": shape.gain and f"{shape.gain.noise:.1%}",
-            "verdict": shape.verdict and Marked(shape.verdict, shape.verdict),
+            "verdict": shape.gain or (shape.verdict and Marked(shape.verdict, "failed")),
             "outputs": shape.outputs,
             "what changed": ", ".join(_what_changed(shape)) or None,
         }
         for shape in diff
     ]
-    overall = f"{diff.speedup:.3f}x {diff.verdict}" if diff.speedup else diff.verdict
     verdicts = _counts_text(Counter(shape.verdict or "compiled" for shape in diff))
     common_notes = [note for note in diff[0].notes if all(note in shape.notes for shape in diff)]
     own_notes = [
@@ -251,7 +259,7 @@ def diff_view(diff: Diff) -> View:
         title=f"{diff[0].new.name} against {diff[0].old.name}",
         where=provenance(*diff),
         rows=rows,
-        summary=f"Overall: {overall or 'no verdict'} ({verdicts})",
+        summary=f"Overall: {diff.gain or diff.verdict or 'no verdict'} ({verdicts})",
         notes=list(dict.fromkeys(own_notes + common_notes)),
     )
 
@@ -297,7 +305,7 @@ def _figures(launch: LaunchFigures) -> Data:
     return {
         "programs": launch.programs,
         "registers": launch.registers,
-        "LDS": launch.lds_bytes,
+        "shared memory": launch.lds_bytes,
         "spills": launch.spills,
         "load width": launch.load_bytes,
         "occupancy": launch.occupancy,
@@ -316,6 +324,7 @@ def _differences(before: Data, after: Data) -> Iterator[str]:
 def explanation_views(explanations: Sequence[Explanation]) -> Iterator[View]:
     """Yield each winner's launches, the knobs that mattered, and then the findings."""
     for explanation in explanations:
+        terms = terms_for(explanation.arch)
         yield View(
             title=f"What limits {explanation.kernel} at {explanation.label}",
             where=provenance(explanation),
@@ -326,9 +335,9 @@ def explanation_views(explanations: Sequence[Explanation]) -> Iterator[View]:
                     ">time": duration(launch.us),
                     ">programs": f"{launch.programs:,}",
                     ">last wave": launch.code and f"{launch.last_wave} of {explanation.cu_count}",
-                    ">programs a CU": launch.occupancy,
-                    "capped by": launch.capped_by,
-                    **{column: getattr(launch, name) for name, column in _FIGURES.items()},
+                    f">programs per {terms.unit}": launch.occupancy,
+                    "capped by": terms.memory if launch.capped_by == "LDS" else launch.capped_by,
+                    **_code_cells(launch, explanation.arch),
                 }
                 for launch in explanation.launches
             ],

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from autotune.jobs.results import terms_for
 from autotune.search.verdict import Gain
 from autotune.space.values import show
 from autotune.targets import INTERPRETER
@@ -158,7 +159,7 @@ def _origin(result: Any) -> str:
         return f"INTERPRETED{by_triton} on the CPU; the times say nothing of a GPU"
     gpu: str = result.device
     if hasattr(result, "arch"):
-        chip = f"{result.arch}, {result.cu_count} CUs"
+        chip = f"{result.arch}, {result.cu_count} {terms_for(result.arch).units}"
         gpu = f"{gpu} ({chip})" if gpu else chip
     if hasattr(result, "software"):
         gpu = f"{result.software} on {gpu}"

@@ -23,7 +23,7 @@ from autotune.errors import TuningError
 from autotune.inputs.rows import Shape
 from autotune.jobs import calls
 from autotune.jobs.calls import CompiledLaunch, Shapes, StopWorkload, TunedCall
-from autotune.jobs.results import Explanation, Finding, LaunchFigures, Roofline
+from autotune.jobs.results import Explanation, Finding, LaunchFigures, Roofline, terms_for
 from autotune.jobs.run import run_and_join
 from autotune.jobs.workload import WorkloadJob, running_on
 from autotune.search.descent import Budget
@@ -32,7 +32,7 @@ from autotune.space.keys import is_number
 from autotune.space.space import Space
 from autotune.space.values import Point, show
 from autotune.store.records import Knob, knobs_of
-from autotune.targets import AMD_KNOBS, MAX_THREADS, peak_rates
+from autotune.targets import AMD_KNOBS, MAX_THREADS, Target, peak_rates
 from autotune.tuning.bench import checked_arms
 from autotune.tuning.call import BoundCall, problem_of
 
@@ -158,7 +158,7 @@ def _launch_findings(launch: CompiledLaunch, backend: Backend) -> Iterator[Findi
             f"{figures.kernel} spills {figures.spills:,} registers a thread to memory, beyond the "
             f"{figures.registers} that it holds. Try a smaller tile or more warps.",
         )
-    if text := _idle_waves(figures, backend.target.cu_count):
+    if text := _idle_waves(figures, backend.target):
         yield Finding("last wave", text)
     if text := _unaligned_loads(launch, backend):
         yield Finding("unaligned loads", text)
@@ -170,12 +170,13 @@ def _launch_findings(launch: CompiledLaunch, backend: Backend) -> Iterator[Findi
         yield Finding("matrix instructions", text)
 
 
-def _idle_waves(figures: LaunchFigures, cu_count: int) -> str | None:
+def _idle_waves(figures: LaunchFigures, target: Target) -> str | None:
     """Describe a grid that leaves CUs idle. A wave is a program for each CU, or all that fit."""
+    cu_count, units = target.cu_count, terms_for(target.arch).units
     programs, too_few = figures.programs, (1 - IDLE_SHARE) * cu_count
     grid = f"{figures.kernel} launches {programs:,} {'program' if programs == 1 else 'programs'}"
     if programs <= cu_count:
-        advice = f"{grid} for {cu_count} CUs. Try smaller tiles, or split the reduction."
+        advice = f"{grid} for {cu_count} {units}. Try smaller tiles, or split the reduction."
         return advice if programs < too_few else None
     for size in (cu_count, cu_count * (figures.occupancy or 1)):
         waves = math.ceil(programs / size)

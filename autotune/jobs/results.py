@@ -5,7 +5,7 @@ The fields' names are the stored format and the JSON's keys. This file does not 
 
 from collections.abc import Mapping
 from statistics import geometric_mean, median
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -23,6 +23,20 @@ from autotune.store.records import (
 
 TOLERANCE = 0.03
 """The share of a margin that may be lost, beyond the noise."""
+
+
+class Terms(NamedTuple):
+    """A vendor's own words for the parts of its GPUs."""
+
+    unit: str
+    units: str
+    memory: str
+
+
+def terms_for(arch: str) -> Terms:
+    if arch.startswith("sm_"):
+        return Terms("SM", "SMs", "shared memory")
+    return Terms("compute unit", "compute units", "shared memory (LDS)")
 
 
 class ShapeResult(Struct, frozen=True, kw_only=True):

@@ -119,6 +119,8 @@ class WorkloadJob(Job[Item, Value]):
         if choice.result is None:
             key = show(choice.problem.key)
             raise InputError(f"{key} is not stored, and AUTOTUNE_FROZEN forbids tuning it")
+        if choice.lookup == "raced":
+            progress(f"  tried {choice.result.tried} configs in {choice.result.seconds:.1f} s")
         return choice
 
     def given_for(self, shape: Shape) -> Data:
@@ -129,8 +131,8 @@ class WorkloadJob(Job[Item, Value]):
 
 
 def show_round(step: Round) -> None:
-    outcome = f"adopted {show(step.best)}" if step.adopted else "kept" if step.best else "none runs"
-    progress(f"  {step.name:<10} {step.tried:>3} tried  {duration(step.us) or '':>10}  {outcome}")
+    if step.adopted and step.best:
+        progress(f"  best so far: {duration(step.us)} with {show(step.best)}")
 
 
 class Workload:

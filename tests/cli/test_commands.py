@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune import Space
+from autotune import Space, __version__
 from autotune.device.fork_server import COMPILE_SERVER, SANDBOX_SERVER, stop_helpers
 from autotune.device.gpu import current_backend
 from autotune.ops.comparison import ComparisonSetup, StoredComparison
@@ -70,6 +70,8 @@ def workload(tmp_path):
         ("probe gemm 1x2x3 --layout XY", "unknown layout"),
         ("probe mine.py:idle n=1", "called nothing"),
         ("probe mine.py:broken n=1", "line 23: ZeroDivisionError"),
+        ("explain gemm absent.json --tp 2 --batch 4", "cannot read absent.json"),
+        ("recheck gemm --table table.json --tp 2", "no shape names one"),
         ("replay mine.py", "no header row"),
         ("cache import mine.py", "damaged"),
         ("cache export table.json", "no winners"),
@@ -80,6 +82,16 @@ def test_bad_input_gets_one_line_and_status_2(cli, arguments, cause):
     out, err = cli(*arguments.split(), status=2)
     (line,) = [line for line in err.splitlines() if not line.startswith("compiling")]
     assert line.startswith("autotune: ") and cause in line and not out
+
+
+def test_the_version_is_shown(cli):
+    assert cli("--version").out == f"autotune {__version__}\n"
+
+
+@pytest.mark.parametrize("group", [[], ["cache"], ["export"], ["tensile"]])
+def test_the_help_cuts_no_summary_short(cli, group):
+    listing = cli(*group, "--help").out.partition("Options:")[2]
+    assert "..." not in listing and ("Edit a kernel:" in listing) == (not group)
 
 
 def test_replay_is_labelled(cli):

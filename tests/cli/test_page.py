@@ -90,7 +90,7 @@ def test_the_page_shows_comparisons_ties_searches_and_races_and_needs_nothing_el
     assert (counts["searches"], counts["comparisons"], counts["races"]) == (2, 2, 1)
     page = Page()
     for expected in [
-        *("1 faster, 1 tied, 0 slower", "tie: triton, hipBLASLt", "2.00x raced", "300200"),
+        *("1 faster, 1 tied, 0 slower", "tie: triton, hipBLASLt", "2.00x faster raced", "300200"),
         *("qkv M=1 10.0 us ±0.5% 12.0 us ±2.0% 1.20x", "none runs", "A 2 1 +30%", "MI300X (gfx942"),
     ]:
         assert expected in page.text
@@ -123,3 +123,11 @@ def test_a_stored_comparison_of_too_few_samples_names_no_winner_and_says_why(cli
     Store().save(comparison := StoredComparison(arms=arms, shape={"M": 1}, setup=setup))
     cli("report")
     assert comparison.winner == "tie" and "too few samples" in Path("report.html").read_text()
+
+
+def test_two_versions_of_a_kernel_are_told_apart(cli):
+    problems = [replace(a_problem(M=1), code=digit * 16) for digit in "12"]
+    for problem in problems:
+        Store().save(a_record(problem, BLOCK=1))
+    cli("report")
+    assert all(f"version {problem.version}" in Page().text for problem in problems)

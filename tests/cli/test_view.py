@@ -65,8 +65,11 @@ def test_only_the_form_that_is_printed_is_computed(capsys):
 def test_every_kind_of_result_says_where_it_was_measured():
     gpu = {"device": "MI300X", "arch": "gfx942", "cu_count": 304}
     problem = replace(a_problem(), **gpu, triton="3.6", switches={"A": "1"})
-    assert provenance(problem, problem) == "MI300X (gfx942, 304 CUs), Triton 3.6 with A=1"
-    assert provenance(ComparisonSetup("gemm", "hipBLASLt", **gpu)) == "MI300X (gfx942, 304 CUs)"
+    assert provenance(problem, problem) == "MI300X (gfx942, 304 compute units), Triton 3.6 with A=1"
+    assert (
+        provenance(ComparisonSetup("gemm", "hipBLASLt", **gpu))
+        == "MI300X (gfx942, 304 compute units)"
+    )
     assert provenance(replace(problem, device="interpreter")).startswith(
         "INTERPRETED by Triton 3.6"
     )
@@ -77,4 +80,6 @@ def test_every_kind_of_result_says_where_it_was_measured():
         status="ok",
         passes=True,
     )
-    assert provenance(compiled) == "gfx942, 304 CUs, Triton 3.6: COMPILED ONLY, nothing ran"
+    assert (
+        provenance(compiled) == "gfx942, 304 compute units, Triton 3.6: COMPILED ONLY, nothing ran"
+    )
