@@ -208,6 +208,11 @@ class Workload:
                 calls["untuned"] += 1
                 bound = bind(tunable, call, backend)
                 return bound.candidate(start_that_fits(bound))
+            if not backend.compiles and getattr(tunable.kernel, "is_gluon", bool)():
+                raise InputError(
+                    f"{tunable.name} is a Gluon kernel, which Triton's interpreter cannot run. "
+                    "Unset TRITON_INTERPRET; with no GPU, `autotune probe` compiles it"
+                )
             calls["tuned"] += 1
             patch.close()  # Triton's tuner is left alone within our kernels' references and trials.
             if self._overrides:

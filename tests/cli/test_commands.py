@@ -43,6 +43,19 @@ WORKLOAD = """
         run(200, DEVICE)
 """
 
+GLUON_WORKLOAD = """
+    from triton.experimental import gluon
+    from autotune import Space, autotune
+
+    @autotune(space=Space({"num_warps": [1, 2]}), key=["n"])
+    @gluon.jit
+    def kernel(n):
+        pass
+
+    def run(n):
+        kernel[1,](n)
+"""
+
 
 @pytest.fixture(autouse=True)
 def workload(tmp_path):
@@ -165,6 +178,13 @@ def test_real_gluon_aborts_are_survived_and_the_space_is_narrowed(cli):
     arguments = ("--space", "narrow.yaml", "--target", "gfx950", "--limit", 1)
     out = cli("probe", "gluon_gemm", "2048x2048x2048", *arguments).out
     assert "COMPILED ONLY" in out and "v_mfma_f32_16x16x32_bf16" in out
+
+
+@pytest.mark.launches
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU runs Gluon")
+def test_a_gluon_kernel_is_refused_under_the_interpreter(cli):
+    write(Path("glued.py"), GLUON_WORKLOAD)
+    assert "interpreter cannot run" in cli("tune", "glued.py:run", "n=4", status=2).err
 
 
 @pytest.mark.launches
