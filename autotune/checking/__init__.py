@@ -1,6 +1,6 @@
 """Keeps trial launches invisible to the caller, and keeps wrong configs from winning.
 
-A *trial* is one run of a call with a candidate config. `tuning.trials` makes trials from these:
+A *trial* is one run of a call with a candidate config. `tuning.bench` makes trials from these:
 
 - `observer` finds out which tensors a trial reads and writes.
 - `trial_memory` gives the trial private copies of those that it writes, and undoes its other

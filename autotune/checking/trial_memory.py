@@ -4,7 +4,7 @@
 caller's tensors, the tensor's whole allocation is copied. From then on trials are given views of
 that private copy, with the same aliases, strides and alignment. Where no copy can stand in, for
 lack of room or because a kernel finds the tensor by its address, trials write the real tensor,
-which is saved first and restored afterwards.
+which is saved first and restored afterwards. A config's `FirstRun` finds out what it writes.
 
 `HostState` protects the rest: attributes, containers and random generators.
 """
@@ -14,15 +14,18 @@ import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from autotune.checking.observer import Observer, kernel_access
 from autotune.checking.tensors import (
+    LiveTensors,
     Span,
     allocation_of,
     bits,
@@ -35,7 +38,9 @@ from autotune.checking.tensors import (
     walk,
     whole_allocation,
 )
+from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
 from autotune.fingerprint import Names, members
+from autotune.search.bench import Outcome
 
 _MARK = -11  # Any bits will do: an element counts as skipped only if it keeps two different values.
 _FILL = 0xA5
@@ -47,6 +52,9 @@ _PRIVATE_COPIES = 3
 _WORKING_COPIES = 12
 """Comparing an output may take room on the device for this many copies of it."""
 _ABSENT = object()
+
+Vet = Callable[[Launch], Outcome | None]
+"""Says why a launch must not be made."""
 
 
 @dataclass(frozen=True)
@@ -295,6 +303,98 @@ def _covers(view: torch.Tensor, tensor: torch.Tensor) -> bool:
     has_no_gaps = view.nbytes == outer.end - outer.start and 0 not in view.stride()
     is_within = outer.start <= inner.start and inner.end <= outer.end
     return (has_no_gaps and is_within) or _place(view) == _place(tensor)
+
+
+class Refused(BaseException):
+    """Carries the `Outcome` of a launch that must not be made past a function's own handlers."""
+
+
+class CopiesDropped(BaseException):
+    """Unwinds a run that began on private copies, and has to begin again without them."""
+
+
+class Redirecting(Observer):
+    """Gives each launch and torch operation the private copies of the tensors that have one."""
+
+    def __init__(self, memory: TrialMemory, fill: float | None = None) -> None:
+        super().__init__(fill)
+        self.memory = memory
+        self.has_redirected = False
+        self._pass_on = LAUNCH_RECEIVER.get() or Launch.run
+
+    def on_launch(self, launch: Launch) -> Any:
+        return self._pass_on(self.redirected(launch))
+
+    def redirected(self, launch: Launch) -> Launch:
+        kwargs = {name: self._redirect(value) for name, value in launch.kwargs.items()}
+        return replace(launch, args=self._redirect(launch.args), kwargs=kwargs)
+
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
+        # A view of the caller's tensor stays one, and is redirected where it is used.
+        if self.touches_no_data(operator) or torch.Tag.inplace_view in operator.tags:
+            return run()
+        moved = {name: self._redirect(value) for name, value in given.items()}
+        # An operation in place returns its argument, and the host code must get the original back.
+        pairs = zip(tree_leaves(moved), tree_leaves(given), strict=True)
+        originals = {id(new): old for new, old in pairs}
+        return tree_map_only(torch.Tensor, lambda made: originals.get(id(made), made), run(moved))
+
+    def _redirect(self, value: Any) -> Any:
+        moved = self.memory.redirect(value)
+        self.has_redirected |= moved is not value
+        return moved
+
+
+class FirstRun(Redirecting):
+    """Also notes what a config reads and writes, and protects each tensor before it is written."""
+
+    def __init__(self, memory: TrialMemory, live: LiveTensors, vet: Vet) -> None:
+        super().__init__(memory, fill=float("nan"))  # New memory may hold the last right answer.
+        self._live, self._vet = live, vet
+        self.read: list[torch.Tensor] = []
+        self.written: list[torch.Tensor] = []
+        self.launches: list[Launch] = []
+
+    def on_launch(self, launch: Launch) -> Any:
+        arguments = launch.arguments
+        if found := kernel_access(launch.kernel, arguments):
+            reads = [arguments[name] for name in found.reads]
+            self._protect(reads, writes=[arguments[name] for name in found.writes])
+        else:
+            self._protect_everything(arguments)
+        launch = self.redirected(launch)
+        self.launches.append(launch)
+        if failure := self._vet(launch):
+            raise Refused(failure)
+        return launch.run()
+
+    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
+        if torch.Tag.inplace_view in operator.tags:
+            for tensor in self.callers(self.outputs(operator, given)):
+                self.memory.save_shape(tensor)
+        elif not self.touches_no_data(operator):
+            self._protect(reads=given, writes=self.outputs(operator, given))
+        return super().on_operation(operator, given, run)
+
+    def _protect(self, reads: Any, writes: Any) -> None:
+        self.read += self.callers(reads)
+        read = {tensor.untyped_storage().data_ptr() for tensor in self.read}
+        for tensor in self.callers(writes):
+            self.written.append(tensor)
+            self.memory.save(tensor, is_read=tensor.untyped_storage().data_ptr() in read)
+
+    def _protect_everything(self, arguments: Mapping[str, Any]) -> None:
+        """Prepare for a kernel that writes through raw addresses, where no copy can stand in."""
+        memory, had_copies = self.memory, bool(self.memory.copies)
+        memory.stop_copying()
+        if had_copies:
+            raise CopiesDropped
+        for name, tensor in self._live.addressed_by(arguments).items():
+            if self.callers(tensor) and not memory.names_of([tensor]):
+                memory.named[name] = tensor
+            self._protect(reads=tensor, writes=tensor)
+        everything = [arguments, memory.named]
+        self._protect(reads=everything, writes=everything)
 
 
 class HostState:

@@ -29,13 +29,7 @@ import triton
 
 from autotune import settings
 from autotune.device import triton_api
-from autotune.device.fork_server import (
-    ForkServer,
-    Turn,
-    WorkerExit,
-    WorkOrder,
-    child_environment,
-)
+from autotune.device.fork_server import COMPILE_SERVER, Turn, WorkerExit, WorkOrder
 from autotune.device.triton_api import KernelSource
 from autotune.errors import advise, describe_error
 from autotune.fingerprint import dotted_names, is_library, scope_of
@@ -69,10 +63,9 @@ class Binary:
 class CompilePool:
     """Compiles each source once in a process. Reach it through `Backend.compile_pool`."""
 
-    def __init__(self, server: ForkServer) -> None:
+    def __init__(self) -> None:
         self.compiled: dict[Hashable, Binary | Outcome] = {}
-        """The binary or the failure of each finished compile, by `Source.id`."""
-        self._server = server
+        """The binary or the failure of each finished compile, by `KernelSource.id`."""
         self._unpicklable: set[Hashable] = set()
         self._retried: set[Hashable] = set()
         self._lock = fork_safe_lock()
@@ -80,7 +73,7 @@ class CompilePool:
     def start(self) -> None:
         """Start the server early, so that it loads Triton while the caller does other things."""
         with self._lock:
-            self._server.connection()
+            COMPILE_SERVER.connection()
 
     def compile(
         self,
@@ -95,13 +88,12 @@ class CompilePool:
         A compile is cut short as soon as it is known to need more than `lds_bytes`.
         """
         wanted = {source.id: source for source in sources}
-        environment = child_environment() | ({"TRITON_ALWAYS_COMPILE": "1"} if recompile else {})
         with self._lock:
-            if not (self._server.is_running or recompile):
+            if not (COMPILE_SERVER.is_running or recompile):
                 self._load_cached(wanted.values())
             while todo := [source for key, source in wanted.items() if key not in self.compiled]:
                 self._collect(0)
-                self._submit(todo, lds_bytes, environment)
+                self._submit(todo, lds_bytes, recompile)
                 if is_enough():
                     break
                 if unsendable := [source for source in todo if source.id in self._unpicklable]:
@@ -120,8 +112,8 @@ class CompilePool:
     def cancel(self) -> None:
         """Abandon every compile that is queued or under way."""
         with self._lock:
-            for key in list(self._server.pending):
-                self._server.cancel(key)
+            for key in list(COMPILE_SERVER.pending):
+                COMPILE_SERVER.cancel(key)
 
     def _load_cached(self, sources: Iterable[KernelSource]) -> None:
         """Read Triton's disk cache up to the first miss. With no miss, no server has to start."""
@@ -132,10 +124,8 @@ class CompilePool:
                         return
                     self.compiled[source.id] = summarise(cached)
 
-    def _submit(
-        self, todo: list[KernelSource], lds_bytes: int, environment: dict[str, str]
-    ) -> None:
-        server, shared_cores = self._server, settings.shared_workers()
+    def _submit(self, todo: list[KernelSource], lds_bytes: int, recompile: bool) -> None:
+        server, shared_cores = COMPILE_SERVER, settings.shared_workers()
         workers = min(shared_cores, settings.MOST_WORKERS) if shared_cores else settings.workers()
         seconds, gigabytes = settings.compile_seconds(), settings.compile_gigabytes()
         for source in todo:
@@ -146,21 +136,23 @@ class CompilePool:
             if any(source.id in keys for keys in handled):
                 continue
             try:
-                pickled = KernelPickler.dumps(source)
+                KernelPickler(pickled := io.BytesIO()).dump(source)
             except Exception:
                 self._unpicklable.add(source.id)
                 continue
-            call = partial(_compile_in_worker, pickled, source.target, lds_bytes)
+            call = partial(_compile_in_worker, pickled.getvalue(), source.target, lds_bytes)
             prepare = partial(triton_api.prepare_to_compile, source.target)
             # A rank that waits for another's compile of this source then finds it in the cache.
             turn = Turn(shared_cores, str(source.id)) if shared_cores else None
-            order = WorkOrder(call, prepare, seconds, gigabytes, workers, turn, environment)
+            order = WorkOrder(call, prepare, seconds, gigabytes, workers, turn)
+            if recompile:
+                order.environment["TRITON_ALWAYS_COMPILE"] = "1"
             server.submit(source.id, order)
 
     def _collect(self, seconds: float) -> None:
-        self._server.collect(0 if self._server.exits else seconds)
-        while self._server.exits:
-            key, worker_exit = self._server.exits.popitem()
+        COMPILE_SERVER.collect(0 if COMPILE_SERVER.exits else seconds)
+        while COMPILE_SERVER.exits:
+            key, worker_exit = COMPILE_SERVER.exits.popitem()
             if worker_exit.how in ("killed", "out of time") and key not in self._retried:
                 self._retried.add(key)  # It may have been chance, so it is submitted again.
             elif worker_exit.how == "returned" and worker_exit.value is None:
@@ -183,13 +175,8 @@ def _result_of(worker_exit: WorkerExit) -> Binary | Outcome:
     return result
 
 
-def preload() -> None:
-    """Run at the compile server's start, so that its workers inherit this module and the caches."""
-    triton_api.prepare_to_compile()
-
-
 def _compile_in_worker(pickled: bytes, target: object, lds_bytes: int) -> Binary | Outcome | None:
-    """Compile a pickled source. Returns None if it cannot be unpickled here."""
+    """Returns None if the source cannot be unpickled here."""
     triton_api.become_compile_worker(target, lds_bytes)
     with suppress(Exception):
         return _compile(pickle.loads(pickled))
@@ -307,12 +294,6 @@ class KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     A user's jit functions travel by value, so the worker needs neither their file nor their module.
     That serves notebooks and closures, and keeps the worker from running the user's script again.
     """
-
-    @classmethod
-    def dumps(cls, value: object) -> bytes:
-        buffer = io.BytesIO()
-        cls(buffer).dump(value)
-        return buffer.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
         if not triton_api.is_jit(value):

@@ -13,6 +13,7 @@ import os
 import resource
 import select
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,6 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import inf
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import recv_handle, send_handle
@@ -125,6 +125,24 @@ class Turn:
     cores: int
     name: str
 
+    def take(self, held: ExitStack) -> bool:
+        """Try to take the turn. It lasts until `held` closes and every fork made meanwhile ends.
+
+        Turns are locks on the bytes of one file: the low bytes for cores, and high ones for names.
+        """
+        path = Path(tempfile.gettempdir(), f"autotune-{os.getuid()}.lock")
+        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        held.callback(os.close, file)
+
+        def lock(byte: int) -> bool:
+            flock = struct.pack("hhqqq", fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+            with suppress(BlockingIOError):  # Unlike `lockf`'s, this lock is shared with forks.
+                return bool(fcntl.fcntl(file, fcntl.F_OFD_SETLK, flock))
+            return False
+
+        name_byte = 2**16 + int(digest(self.name)[:12], 16)
+        return lock(name_byte) and any(map(lock, range(self.cores)))
+
 
 @dataclass(frozen=True)
 class WorkOrder:
@@ -158,7 +176,7 @@ class ForkServer(Subprocess):
     _command_prefix = ("/bin/sh", "-c", '"$@" &', "sh")
 
     def __init__(self, name: str, preload: str) -> None:
-        """`preload` names a function, as `module:function`, that the server calls at its start."""
+        """The server begins by calling `preload`, which names a function as `module:function`."""
         super().__init__(f"{__name__}:serve")
         self._name, self._preload = name, preload
         self._pending: set[Hashable] = set()
@@ -222,8 +240,8 @@ class ForkServer(Subprocess):
 
 # The compile server loads Triton but not torch. The sandbox's server also loads torch, but leaves
 # the GPU alone, since a GPU context does not survive a fork.
-COMPILE_SERVER = ForkServer("compile", "autotune.device.compile:preload")
-SANDBOX_SERVER = ForkServer("sandbox", "autotune.device.gpu:preload")
+COMPILE_SERVER = ForkServer("compile", "autotune.device.compile:triton_api.prepare_to_compile")
+SANDBOX_SERVER = ForkServer("sandbox", "autotune.device.sandbox:triton_api.prepare_to_compile")
 
 
 def start_helpers(isolate: bool) -> None:
@@ -247,7 +265,6 @@ def serve(client: Connection) -> None:
     """
     queued: dict[Hashable, tuple[WorkOrder, list[Connection]]] = {}
     workers: dict[Hashable, _Fork] = {}
-    turns = _TurnLocks()
     gc.disable()  # Collections would slow the imports, and find next to nothing.
     with suppress(Exception):  # If this failure matters, each worker will report it.
         resolve_name(client.recv())()
@@ -261,20 +278,19 @@ def serve(client: Connection) -> None:
             for key, worker in list(workers.items()):
                 if worker_exit := worker.reap() if worker.pipe in ready else worker.check_limits():
                     del workers[key]
-                    turns.give_back(key)
                     client.send((key, worker_exit))
             while client.poll():
                 key, order, has_connection = client.recv()
                 queued.pop(key, None)
                 if key in workers:
                     workers.pop(key).kill()
-                    turns.give_back(key)
                 if order is not None:
                     queued[key] = order, [Connection(recv_handle(client))] if has_connection else []
             for key, (order, _) in list(queued.items()):
-                has_room = len(workers) < order.most_workers
-                if has_room and (order.turn is None or turns.take(key, order.turn)):
-                    workers[key] = _Fork(*queued.pop(key))
+                with ExitStack() as held:
+                    has_room = len(workers) < order.most_workers
+                    if has_room and (order.turn is None or order.turn.take(held)):
+                        workers[key] = _Fork(*queued.pop(key))
     for worker in workers.values():
         worker.kill()
 
@@ -326,17 +342,14 @@ class _Fork:
 
     def check_limits(self) -> WorkerExit | None:
         """Kill the worker if it has taken too much time or memory, and then say which."""
-        is_late = time.monotonic() > self._deadline
-        if is_late or self._resident_gigabytes() > self._order.gigabytes:
+        is_late, gigabytes = time.monotonic() > self._deadline, 0.0
+        with suppress(OSError):
+            resident_pages = int(Path(f"/proc/{self._pid}/statm").read_text().split()[1])
+            gigabytes = resident_pages * resource.getpagesize() / 2**30
+        if is_late or gigabytes > self._order.gigabytes:
             self.kill()
             return WorkerExit("out of time" if is_late else "out of memory")
         return None
-
-    def _resident_gigabytes(self) -> float:
-        with suppress(OSError):
-            pages = int(Path(f"/proc/{self._pid}/statm").read_text().split()[1])
-            return pages * os.sysconf("SC_PAGE_SIZE") / 2**30
-        return 0
 
     def kill(self) -> str:
         """Kill the worker and its children, and return its output."""
@@ -350,46 +363,6 @@ class _Fork:
         with self._log, self.pipe:
             self._log.seek(0)
             return status, self._log.read(2**20).decode(errors="replace")
-
-
-class _TurnLocks:
-    """Holds turns as locks on bytes of a file that all of a user's servers share.
-
-    Low bytes stand for cores and high bytes for names. Forks do not inherit such locks, and they
-    end with their owner.
-    """
-
-    def __init__(self) -> None:
-        self._held: dict[Hashable, tuple[int, int]] = {}
-
-    @cached_property
-    def _file(self) -> int:
-        path = Path(tempfile.gettempdir(), f"autotune-{os.getuid()}.lock")
-        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-
-    def take(self, key: Hashable, turn: Turn) -> bool:
-        name_byte = 2**16 + int(digest(turn.name)[:12], 16)
-        if not self._try_lock(name_byte):
-            return False
-        own_cores = {core for core, _ in self._held.values()}  # Locking these again would succeed.
-        for core in range(turn.cores):
-            if core not in own_cores and self._try_lock(core):
-                self._held[key] = core, name_byte
-                return True
-        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, name_byte)
-        return False
-
-    def give_back(self, key: Hashable) -> None:
-        for byte in self._held.pop(key, ()):
-            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, byte)
-
-    def _try_lock(self, byte: int) -> bool:
-        file = self._file  # A failure to open it must not pass for a lock that is taken.
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
 
 
 def die_with_parent() -> None:

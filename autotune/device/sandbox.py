@@ -12,18 +12,18 @@ import pickle
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import Any, ClassVar, Protocol
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 
 from autotune import settings
+from autotune.device import triton_api
+from autotune.device.backend import Backend
 from autotune.device.compile import KernelPickler
 from autotune.device.fork_server import SANDBOX_SERVER, WorkerExit, WorkOrder, child_environment
 from autotune.device.triton_api import Launch
@@ -52,45 +52,28 @@ class SandboxUnavailable(Exception):
     """The sandbox cannot try a launch, through no fault of the config."""
 
 
-class SandboxDevice(Protocol):
-    """The part of `Backend` that the sandbox uses."""
+class LaunchRequest(NamedTuple):
+    """Allocations are named by their addresses in the caller."""
 
-    device: ClassVar[str]
-
-    def attach(self) -> None: ...
-    def loader_for(self, launch: Launch) -> Callable[[], Any] | None: ...
-    def fatal_error(self) -> str | None: ...
-
-
-@dataclass(frozen=True)
-class Allocation:
-    """Describes one of the caller's allocations, of which the worker makes a copy."""
-
-    address: int
-    size: int
-    has_contents: bool
-    """Whether its bytes follow the request. They do not if unread, or if a copy was kept."""
-    is_kept: bool
-    """Whether the worker keeps its copy for later launches."""
-
-
-@dataclass(frozen=True)
-class LaunchRequest:
     pickled_launch: bytes
-    """A function that loads the kernel, and the arguments, with tensors as views of allocations."""
-    allocations: list[Allocation]
+    sizes: dict[int, int]
+    """The allocations that the launch's tensors are views of."""
+    to_send: list[int]
+    """Those whose bytes follow the request. The others are never read, or a copy was kept."""
+    to_keep: set[int]
+    """Those whose copies also serve later launches."""
 
 
 class Sandbox:
-    """Owns one worker, and replaces it after each failure. Get one from `Backend.open_sandbox`."""
+    """Owns one worker, and replaces it after each failure. A search must `release` it."""
 
-    def __init__(self, backend: SandboxDevice) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._made_for = os.getpid(), backend, child_environment()
         self._start()  # The worker gets ready while the first batch compiles.
 
     @classmethod
-    def acquire(cls, backend: SandboxDevice) -> "Sandbox":
+    def acquire(cls, backend: Backend) -> "Sandbox":
         """Return an idle sandbox whose worker is as good as new, or else a new sandbox."""
         while _idle_sandboxes:
             if (sandbox := _idle_sandboxes.pop())._wake(backend):
@@ -106,7 +89,7 @@ class Sandbox:
             self._pipe.send(self._kept)
             _idle_sandboxes.append(self)
 
-    def _wake(self, backend: SandboxDevice) -> bool:
+    def _wake(self, backend: Backend) -> bool:
         is_same = self._made_for == (os.getpid(), backend, child_environment())
         if is_same and time.monotonic() - self._idle_since < IDLE_SECONDS / 2:
             with suppress(OSError):
@@ -131,28 +114,20 @@ class Sandbox:
         self._pipe.close()
         SANDBOX_SERVER.cancel(self._key)
 
-    def vet(
-        self,
-        launch: Launch,
-        memories: Mapping[int, torch.Tensor],
-        read: Collection[int],
-        unchanging: Collection[int],
-    ) -> Outcome | None:
+    def vet(self, launch: Launch, read: set[int], unchanging: set[int]) -> Outcome | None:
         """Try a launch in the worker. Return its failure, or None if it is safe to make here.
 
-        `memories` has the bytes of each allocation, by address. Only those in `read` are sent, and
-        only once if they are also `unchanging`. After any exception, the sandbox is stopped.
+        Only the allocations in `read` are sent, and only once if they are also `unchanging`.
+        After any exception, the sandbox is stopped.
         """
         try:
-            if any(memory.device.type != self._backend.device for memory in memories.values()):
-                raise SandboxUnavailable("it has tensors on another device")
-            pickled_launch = self._pickle(launch)
-            if sum(map(len, memories.values())) > MAX_COPIED_BYTES:
-                raise SandboxUnavailable(
-                    f"its tensors take more than {MAX_COPIED_BYTES // 2**30} GB"
-                )
+            pickled_launch, memories = self._pickle(launch)
+            needed = {address for address in read & memories.keys() if len(memories[address])}
+            sizes = {address: len(memory) for address, memory in memories.items()}
             for _ in range(2):
-                self._send(pickled_launch, memories, read, unchanging)
+                to_keep = needed & unchanging
+                to_send = list(needed - (to_keep & self._kept))
+                self._send(LaunchRequest(pickled_launch, sizes, to_send, to_keep), memories)
                 failure, may_be_chance = self._await_launch()
                 if failure is not None:  # The worker's GPU context or its copies are spoilt.
                     self._stop()
@@ -164,38 +139,31 @@ class Sandbox:
             raise
         return failure
 
-    def _pickle(self, launch: Launch) -> bytes:
-        if (load := self._backend.loader_for(launch)) is None:
-            raise SandboxUnavailable("this launch cannot be rebuilt in another process")
+    def _pickle(self, launch: Launch) -> tuple[bytes, dict[int, torch.Tensor]]:
+        """Return a launch without its tensors' data, and the bytes of each of their allocations."""
+        kernel = self._backend.code_for(launch) or launch.kernel
+        pickler = _ViewPickler(pickled := io.BytesIO())
         try:
-            return _ViewPickler.dumps((load, list(launch.arguments.values())))
+            pickler.dump((kernel, launch.extent, list(launch.arguments.values())))
         except Exception as error:
             raise SandboxUnavailable(describe_error(error)) from error
+        memories = pickler.memories
+        if any(memory.device.type != self._backend.device for memory in memories.values()):
+            raise SandboxUnavailable("it has tensors on another device")
+        if sum(map(len, memories.values())) > MAX_COPIED_BYTES:
+            raise SandboxUnavailable(f"its tensors take more than {MAX_COPIED_BYTES // 2**30} GB")
+        return pickled.getvalue(), memories
 
-    def _send(
-        self,
-        pickled_launch: bytes,
-        memories: Mapping[int, torch.Tensor],
-        read: Collection[int],
-        unchanging: Collection[int],
-    ) -> None:
+    def _send(self, request: LaunchRequest, memories: dict[int, torch.Tensor]) -> None:
         """Send a launch and its data, and wait until the worker is about to run it."""
-        needed = {address for address in read if address in memories and len(memories[address])}
-        to_keep = needed.intersection(unchanging)
-        to_send = needed - (to_keep & self._kept)
-        allocations = [
-            Allocation(address, len(memory), address in to_send, address in to_keep)
-            for address, memory in memories.items()
-        ]
-        contents = [memory for address, memory in memories.items() if address in to_send]
         try:
-            self._pipe.send(LaunchRequest(pickled_launch, allocations))
-            for memory in contents:
-                for chunk in memory.split(CHUNK_BYTES):
+            self._pipe.send(request)
+            for address in request.to_send:
+                for chunk in memories[address].split(CHUNK_BYTES):
                     self._buffer[: len(chunk)].copy_(chunk)
                     self._pipe.send("filled")
                     self._pipe.recv()  # "emptied"
-            self._kept |= to_keep
+            self._kept |= request.to_keep
             self._pipe.recv()  # "started"
         except (EOFError, OSError):
             raise SandboxUnavailable(f"its worker ended with {self._await_exit().cause}") from None
@@ -217,16 +185,46 @@ class Sandbox:
         return SANDBOX_SERVER.exits.pop(self._key, WorkerExit("killed", cause="its server's death"))
 
 
-def serve(backend: SandboxDevice, client: Connection) -> None:
+def serve(backend: Backend, client: Connection) -> None:
     """Serve launch requests. A `set` of addresses ends a search, and names the copies to keep."""
     backend.attach()
     # Load the checking kernels now, while the caller is still compiling.
     _margins_are_intact(_allocate_with_margins(0, backend.device))
     buffer = _map_buffer(recv_handle(client))
     kept: dict[int, torch.Tensor] = {}
+    loaded: dict[object, Any] = {}
+
+    def try_launch(request: LaunchRequest) -> Outcome | None:
+        reused = request.to_keep.difference(request.to_send)
+        copies = {address: kept[address] for address in reused}
+        for address in request.sizes.keys() - reused:
+            copies[address] = _allocate_with_margins(request.sizes[address], backend.device)
+        kept.update({address: copies[address] for address in request.to_keep})
+        for address in request.to_send:
+            for chunk in copies[address][_MARGIN_BYTES:-_MARGIN_BYTES].split(CHUNK_BYTES):
+                client.recv()  # "filled"
+                chunk.copy_(buffer[: len(chunk)])
+                client.send("emptied")
+        kernel, grid, arguments = _ViewUnpickler(request.pickled_launch, copies).load()
+        if isinstance(kernel, triton_api.KernelSource):
+            if kernel.id not in loaded:
+                loaded[kernel.id] = kernel.compile()
+            kernel = loaded[kernel.id]
+        run = kernel[grid]
+        client.send("started")  # A worker that dies sooner says nothing about the config.
+        try:
+            run(*arguments)
+            if (error := backend.fatal_error()) is not None:
+                return Outcome("aborted", error)
+        except Exception as raised:
+            return Outcome("aborted", describe_error(raised))
+        if not all(map(_margins_are_intact, copies.values())):
+            return Outcome("wrong", "it writes outside the tensors that it is given")
+        return None
+
     while True:
         while isinstance(message := client.recv(), LaunchRequest):
-            client.send(_try_launch(message, backend, client, buffer, kept))
+            client.send(try_launch(message))
         kept = {address: kept[address] for address in message}
         torch.cuda.empty_cache()
         if not client.poll(IDLE_SECONDS):
@@ -234,49 +232,18 @@ def serve(backend: SandboxDevice, client: Connection) -> None:
         client.recv()  # "wake"
 
 
-def _try_launch(
-    request: LaunchRequest,
-    backend: SandboxDevice,
-    client: Connection,
-    buffer: torch.Tensor,
-    kept: dict[int, torch.Tensor],
-) -> Outcome | None:
-    copies = {}
-    for allocation in request.allocations:
-        if allocation.is_kept and not allocation.has_contents:
-            memory = kept[allocation.address]
-        else:
-            memory = _allocate_with_margins(allocation.size, backend.device)
-        copies[allocation.address] = memory
-        if allocation.is_kept:
-            kept[allocation.address] = memory
-        if allocation.has_contents:
-            for chunk in memory[_MARGIN_BYTES:-_MARGIN_BYTES].split(CHUNK_BYTES):
-                client.recv()  # "filled"
-                chunk.copy_(buffer[: len(chunk)])
-                client.send("emptied")
-    load, arguments = _ViewUnpickler(request.pickled_launch, copies).load()
-    run = load()
-    client.send("started")  # A worker that dies sooner says nothing about the config.
-    try:
-        run(*arguments)
-        error = backend.fatal_error()
-    except Exception as raised:
-        error = describe_error(raised)
-    if error is not None:
-        return Outcome("aborted", error)
-    if not all(map(_margins_are_intact, copies.values())):
-        return Outcome("wrong", "it writes outside the tensors that it is given")
-    return None
-
-
 class _ViewPickler(KernelPickler):
-    """Pickles each tensor as a view of an allocation, without its data."""
+    """Pickles each tensor as a view of an allocation, and notes that allocation in `memories`."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.memories: dict[int, torch.Tensor] = {}
 
     def persistent_id(self, value: object) -> tuple[object, ...] | None:
         if not isinstance(value, torch.Tensor):
             return None
         address = value.untyped_storage().data_ptr()
+        self.memories[address] = value.new_empty(0, dtype=torch.uint8).set_(value.untyped_storage())
         return address, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
 
 

@@ -1,4 +1,7 @@
-"""Timers, which take samples of several `Arm`s in shuffled turns, in microseconds.
+"""Timing several arms in shuffled turns, in microseconds, and saying which is faster.
+
+An `Arm` is one way to compute something: a config of a kernel, a library's call, or another version
+of the code. Every command that reports one arm's gain over another measures it with `compare`.
 
 `EventTimer` is the default on a GPU: it times single launches with a cold cache, and keeps the
 host's time out. `GraphTimer` times replays of a graph, `WallClockTimer` serves the interpreter, and
@@ -7,6 +10,7 @@ host's time out. `GraphTimer` times replays of a graph, `WallClockTimer` serves 
 
 import math
 import random
+import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
@@ -14,8 +18,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from msgspec import Struct
+
 from autotune.search.bench import CONFIRM_SAMPLES, SWEEP_SAMPLES
-from autotune.search.verdict import LEAST_SAMPLES
+from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, spread
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -30,8 +36,6 @@ GRAPH_CALL = ContextVar("graph_call", default=0)
 
 @dataclass(frozen=True, eq=False)
 class Arm:
-    """One way to compute something, as a timer sees it."""
-
     run: Callable[[], object]
     prepare: Callable[[], object] = lambda: None
     """Runs before each sample, outside the timed span."""
@@ -190,3 +194,56 @@ class CustomTimer(Timer):
         answer = self._do_bench(run, quantiles=(0.5, 0.2, 0.8))
         median = float(answer[0] if isinstance(answer, list | tuple) else answer)
         return lambda: max(median * 1e3, 1e-6)
+
+
+class Timing(Struct, frozen=True):
+    """One arm's samples, in microseconds."""
+
+    name: str
+    samples: list[float]
+
+    @property
+    def us(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        return spread(self.samples)
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    """Arms that were timed in turns, so that their nth samples form a pair."""
+
+    arms: list[Timing] = []
+
+    def arm(self, name: str) -> Timing | None:
+        return next((arm for arm in self.arms if arm.name == name), None)
+
+    def gain(self, name: str, baseline: str = "library") -> Gain | None:
+        """Judge one arm against another. Returns None unless both were timed."""
+        arm, other = self.arm(name), self.arm(baseline)
+        return judge(arm.samples, other.samples, baseline) if arm and other else None
+
+    @property
+    def leaders(self) -> list[Timing]:
+        """The fastest arm, and those that it does not beat beyond the noise."""
+        ranked = sorted(self.arms, key=lambda arm: arm.us) if len(self.arms) > 1 else []
+        return [arm for arm in ranked if judge(ranked[0].samples, arm.samples).verdict != "faster"]
+
+    @property
+    def winner(self) -> str | None:
+        """The name of the only leader, or "tie". A single arm wins nothing."""
+        names = [arm.name for arm in self.leaders]
+        return "tie" if len(names) > 1 else next(iter(names), None)
+
+
+def compare(arms: Mapping[str, Arm], timer: Timer, samples: int | None = None) -> Comparison:
+    """Warm the arms up and time them in turns, by default often enough for the timer's verdict.
+
+    An arm that is given under several names is timed once, so those names tie exactly.
+    """
+    distinct = {arm: arm for arm in arms.values()}
+    for arm in distinct:
+        timer.warm_up(arm)
+    times = timer.measure(distinct, samples or timer.confirm_samples)
+    return Comparison(arms=[Timing(name, list(times[arm])) for name, arm in arms.items()])

@@ -33,7 +33,7 @@ from triton.runtime import Autotuner, driver
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITCallable, JITFunction
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, TuningError
 from autotune.programs import fork_safe_lock
 from autotune.search.bench import Outcome
 from autotune.targets import INTERPRETER, KNOBS, Target
@@ -183,10 +183,8 @@ class KernelSource:
             return triton.compile(source, target=self.target, options=self.options)
 
 
-def specialise(launch: Launch) -> KernelSource | None:
-    """Return what a launch would compile, or None if this Triton lacks the hook that says so."""
-    if not hasattr(launch.kernel, "_do_compile"):
-        return None
+def specialise(launch: Launch) -> KernelSource:
+    """Return what a launch would compile, without compiling it."""
     twin = _uncompiled_twin(launch.kernel)
     try:
         _unpatched_run(twin, *launch.args, grid=(1,), warmup=True, **launch.kwargs)
@@ -196,12 +194,7 @@ def specialise(launch: Launch) -> KernelSource | None:
         return KernelSource(
             key, launch.kernel, target, signature, constants, attributes, vars(options)
         )
-    return None
-
-
-def compile_here(launch: Launch) -> Any:
-    """Compile a launch's kernel in this process, as Triton's public `warmup` does."""
-    return _unpatched_run(launch.kernel, *launch.args, grid=(1,), warmup=True, **launch.kwargs)
+    raise TuningError(f"autotune cannot follow the compiles of Triton {triton.__version__}")
 
 
 class _WouldCompile(Exception):
@@ -240,16 +233,6 @@ def assumed_aligned(source: KernelSource, names: list[str]) -> KernelSource:
     added = {path: [_ALIGNED, *source.attributes.get(path, ())] for path in paths}
     key = f"{source.key} with {names} aligned"
     return dataclasses.replace(source, key=key, attributes=source.attributes | added)
-
-
-_loaded: dict[tuple[str, str, str], Any] = {}
-
-
-def load(source: KernelSource, grid: tuple[int, ...]) -> Any:
-    """Return a function that launches a source on this grid."""
-    if source.id not in _loaded:
-        _loaded[source.id] = source.compile()
-    return _loaded[source.id][grid]
 
 
 def build_launcher(source: KernelSource) -> None:
@@ -415,12 +398,9 @@ def autotuning_listener() -> Callable[..., object] | None:
 
 def replaced_methods(tuner: Any) -> list[str]:
     """Name the steps of tuning that an `Autotuner` or its subclass has overridden."""
-    methods = {name: getattr(tuner, name) for name in ("_bench", "prune_configs")}
-    return [
-        name
-        for name, method in methods.items()
-        if getattr(method, "__func__", method) is not vars(Autotuner)[name]
-    ]
+    steps = ("_bench", "prune_configs")
+    functions = {name: getattr(getattr(tuner, name), "__func__", None) for name in steps}
+    return [name for name in steps if functions[name] is not vars(Autotuner)[name]]
 
 
 def custom_do_bench(tuner: Any) -> Callable[..., Any] | None:

@@ -1,8 +1,13 @@
-"""The bench that turns a kernel's configs into times or failures.
+"""Turns the configs of one call into times or failures, in a way that the caller sees none of.
 
-Each config is built, launched once to be checked, and only then timed. The search drives the
-bench through `take`, `sweep` and `confirm`, which `search.bench.Bench` describes. Code that
-already knows which configs it wants opens one with `checked_arms`.
+A `KernelBench` builds each config, launches it once to have it checked, and only then times it. The
+search drives it through the methods that `search.bench.Bench` describes. Code that already knows
+which configs it wants opens one with `checked_arms`.
+
+`Trials` makes the launches. A config's first trial runs under `FirstRun`, which passes it a private
+copy of whatever it is about to write, and the `Checker` judges what it leaves there. Timed trials
+get those copies as their arguments, so that most need no observer. With isolation, each launch of
+a first trial is first made in a sandbox, since an illegal access would end this process.
 """
 
 import itertools
@@ -10,18 +15,59 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from triton.runtime.errors import OutOfResources
 
 from autotune import settings
+from autotune.checking.checker import (
+    RETURNED,
+    Checker,
+    Observation,
+    ReadInputs,
+    load_checking_kernels,
+)
+from autotune.checking.closeness import nudges
+from autotune.checking.observer import kernel_access, record_launches
+from autotune.checking.tensors import (
+    LiveTensors,
+    allocation_of,
+    argument_of,
+    copy_of,
+    returned_tensors,
+    tensors_in,
+)
+from autotune.checking.trial_memory import (
+    CopiesDropped,
+    FirstRun,
+    HostState,
+    Output,
+    Redirecting,
+    Refused,
+    TrialMemory,
+    Vet,
+)
+from autotune.device.sandbox import Sandbox, SandboxUnavailable
 from autotune.device.timing import Arm, CustomTimer, Timer
-from autotune.device.triton_api import triton_error_for
+from autotune.device.triton_api import LAUNCH_RECEIVER, Launch, triton_error_for
+from autotune.errors import AutotuneError, DeviceLost, TuningError, advise, warn
 from autotune.search.bench import ROUND_SIZE, Figures, Outcome
 from autotune.space.values import Point
-from autotune.tuning.builder import ProgramCounter
+from autotune.store.records import EMPTY
+from autotune.tuning.builder import (
+    Build,
+    Builder,
+    ProgramCounter,
+    dry_run,
+    failure_from,
+    start_configs_used,
+)
 from autotune.tuning.call import BoundCall
-from autotune.tuning.trials import Trials
+from autotune.tuning.tunable import Candidate, call_by_name
 
 SLOW_FACTOR = 1.5
 """A config this many times slower than the best after one sample gets no more."""
@@ -30,6 +76,8 @@ CONFIRMATION_US = 2e5
 FEWEST_CONFIRMATIONS = 11
 LIST_BATCH = 128
 """When all configs will be tried, small batches gain nothing."""
+
+_Tensors = dict[str, torch.Tensor]
 
 
 @contextmanager
@@ -120,7 +168,7 @@ class KernelBench:
                 self._failed[point] = build.failure
                 # If the host code raised, the hooks have seen that already, in the dry run.
                 if not build.error and (error := self._tritons_error(point)):
-                    self.trials.hooks.tell_failure(build.candidate, error)
+                    self.trials.tell_failure(build.candidate, error)
                 continue
             with self._watch(point):
                 if failure := self.trials.first_launch(point, build):
@@ -182,3 +230,290 @@ class KernelBench:
         if (build := self.builder.builds.get(point)) is None:
             return Figures(programs)
         return Figures(programs, build.largest("lds_bytes"), build.largest("registers") or None)
+
+
+class Trials:
+    """The trials of one call. They must all be made inside `open`."""
+
+    def __init__(
+        self, bound: BoundCall, recompile: bool = False, state: HostState | None = None
+    ) -> None:
+        self._bound, self._options = bound, bound.options
+        self.state = state or bound.snapshot()
+        self._memory = TrialMemory(bound.call.tensors, bound.backend.has_room)
+        if bound.options.in_place:
+            self._memory.stop_copying()
+        self._live = LiveTensors()
+        self._inputs = ReadInputs(self._memory)
+        self._sandbox: Sandbox | None = None
+        self._needs_observer: dict[Candidate, bool] = {}
+        """For each config that has run, whether it writes more than its replaceable arguments."""
+        self._call_on_copies, self._copies_in_call = bound, 0
+        # Neither of these may refer back to this object. A cycle would keep the tensors alive.
+        self.builder = Builder(bound, recompile, self.state)
+        options = bound.options
+        self.checker = Checker(bound.call.tensors, options.check, options.tolerance, self._inputs)
+
+    @contextmanager
+    def open(self, isolate: bool = False) -> Iterator[None]:
+        """However the block ends, all that the caller can see is left as it was found."""
+        backend = self._bound.backend
+        with torch.no_grad(), LAUNCH_RECEIVER.installed():
+            self._sandbox = Sandbox.acquire(backend) if isolate else None
+            try:
+                for path, tensor in self._bound.call.tensors.items():
+                    load_checking_kernels(tensor.dtype, tensor.device)
+                    # A function may write these in ways that no observer sees, even in a dry run.
+                    is_protected = argument_of(path) in self._options.protected
+                    if is_protected and self._bound.tunable.kernel is None:
+                        self._memory.save(tensor, in_place=True)
+                yield
+            finally:
+                if self._sandbox is not None:
+                    self._sandbox.release()
+                if backend.fatal_error() is None:
+                    self._finish()
+                self.state.restore()
+
+    def _finish(self) -> None:
+        """Make the call of `pre_hook` that follows the last trial, and restore the tensors."""
+        hook, last = self._options.pre_hook, next(reversed(self._needs_observer), None)
+        try:
+            if hook and last:
+                self._run_protected(lambda bound: bound.call_hook(hook, last, reset_only=True))
+        finally:
+            self._memory.reset(is_final=True)
+
+    def tell_failure(self, candidate: Candidate, error: Exception) -> None:
+        """Show the hooks the error of a config that is known to fail, and so is never launched."""
+
+        def call_both() -> None:
+            self._bound.call_hook(self._options.pre_hook, candidate)
+            self._bound.call_hook(self._options.post_hook, candidate, exception=error)
+
+        if self._options.post_hook is not None:
+            dry_run(self._bound, self.state, call_both)  # Nothing else protects what they write.
+
+    def run_reference(self) -> None:
+        """Give the checker the reference's outputs. This must come before any trial."""
+        options, call = self._options, self._bound.call
+        for name in options.reset_to_zero:
+            if name in call.tensors and call.tensors[name].any():
+                advise(
+                    f"{self._bound.tunable.name}: {name} is in reset_to_zero but arrives non-zero; "
+                    "it is restored between trials and never zeroed, so zero it before each call"
+                )
+        if options.reference is not None:
+            with self.state.restored():
+                self.checker.expect(partial(self._reference_outputs, self._bound))
+
+    def _reference_outputs(self, bound: BoundCall) -> _Tensors:
+        assert self._options.reference is not None
+        returned = call_by_name(self._options.reference, bound.call.named)
+        named = returned if isinstance(returned, Mapping) else {RETURNED: returned}
+        return {
+            self._bound.call.stored_path(path): tensor
+            for name, value in named.items()
+            for path, tensor in returned_tensors(value, name).items()
+        }
+
+    def first_launch(self, point: Point, build: Build) -> Outcome | None:
+        """Launch a build, and hand its outputs to the checker. Returns why it could not run."""
+        with self._catching() as failures:
+            if self._options.check is False:
+                self._run(build)
+            else:
+                self.checker.submit(point, build.matrix_instructions, self.observe, self._nudged)
+        if (fatal := self._bound.backend.fatal_error()) is not None:
+            raise DeviceLost(
+                f"{point} broke this process's GPU context ({fatal}); the next run will skip "
+                "it, and isolate=True survives such configs"
+            )
+        return next(iter(failures), None)
+
+    @contextmanager
+    def _catching(self) -> Iterator[list[Outcome]]:
+        """Catch an error that is the config's fault, and put it in the list."""
+        failures: list[Outcome] = []
+        try:
+            yield failures
+        except Refused as refused:
+            failures.append(refused.args[0])
+        except Exception as error:
+            is_ours = isinstance(error, AutotuneError) and not isinstance(error, OutOfResources)
+            if is_ours or self._bound.tunable.must_raise(error):
+                raise
+            failures.append(failure_from(error, "launch_error"))
+
+    def arm(self, build: Build) -> Arm:
+        """Return what a timer needs to launch a build, which must have had its first launch."""
+        return Arm(partial(self._launch_again, build), partial(self._reset, keep_new=True))
+
+    def observe(self, point: Point) -> Observation:
+        """Return what one launch of a built point leaves in the tensors it writes or returns."""
+        return self._observe(self.builder.builds[point])
+
+    def doubts(self, point: Point) -> list[str]:
+        """Return a note on each of a point's outputs that could not be checked."""
+        doubts = self.checker.doubts(point)
+        doubts |= dict.fromkeys(self._memory.oversized, "the GPU has no room to compare it")
+        return [f"{name} is unchecked: {doubt}" for name, doubt in doubts.items()]
+
+    def flaws(self, build: Build) -> dict[str, str]:
+        """Return what about this call's data keeps a check of a build from being conclusive."""
+        tensors = self._bound.call.tensors
+        empty = {name: EMPTY for name, tensor in tensors.items() if not tensor.numel()}
+        if self._options.check is False or not tensors:
+            return empty
+        with self._catching() as failures:  # That the build fails on this data is conclusive.
+            outputs = self._observe(build).outputs
+        return empty if failures or self._memory.oversized else empty | self._inputs.flaws(outputs)
+
+    def _observe(self, build: Build) -> Observation:
+        memory = self._memory
+        run, returned = self._run(build)
+        again = partial(self._launch_again, build)
+        outputs, overruns = memory.take_outputs(again, run.written, run.read)
+        for name, tensor in returned.items():
+            outputs[name] = Output(tensor, torch.ones_like(tensor, dtype=torch.bool))
+        self._inputs.tensors |= {name: memory.named[name] for name in memory.names_of(run.read)}
+        return Observation(outputs, overruns)
+
+    def _run(self, build: Build) -> tuple[FirstRun, _Tensors]:
+        """Run a build under `FirstRun`. Returns that observer, and the tensors that it returns."""
+        vetted: set[object] = set()
+        is_new = build.candidate not in self._needs_observer
+
+        def vet(launch: Launch) -> Outcome | None:
+            identity = _identity(launch)
+            if identity in vetted:  # Triton's own tuner, inside a function, repeats its launches.
+                return None
+            vetted.add(identity)
+            if build.trace.is_partial and (failure := self.builder.compile_unforeseen(launch)):
+                return failure
+            return self._try_in_sandbox(launch) if is_new else None
+
+        host_code = partial(BoundCall.launch_between_hooks, candidate=build.candidate)
+        run, returned = self._run_protected(host_code, vet)
+        self._needs_observer[build.candidate] = run.has_redirected
+        return run, returned
+
+    def _run_protected(
+        self, host_code: Callable[[BoundCall], Any], vet: Vet = lambda launch: None
+    ) -> tuple[FirstRun, _Tensors]:
+        """Repeat a run until all that it writes was private from its start.
+
+        Code that no observer sees, such as an extension's, reads only the copies that it is given.
+        """
+        memory = self._memory
+        while True:
+            self._reset()
+            for tensor in self.checker.expected_arguments:
+                memory.save(tensor)
+            run, copies = FirstRun(memory, self._live, vet), len(memory.copies)
+            with suppress(CopiesDropped), self.state.restored():
+                returned = self._copy_result(run.run(partial(host_code, self._private_call())))
+                if len(memory.copies) == copies:
+                    return run, returned
+
+    def _try_in_sandbox(self, launch: Launch) -> Outcome | None:
+        if self._sandbox is None:
+            return None
+        arguments = launch.arguments
+        found = kernel_access(launch.kernel, arguments)
+        read = tensors_in([arguments[name] for name in found.reads] if found else arguments)
+        addresses = set(map(allocation_of, read.values()))
+        try:
+            return self._sandbox.vet(launch, addresses, self._memory.unwritten_allocations())
+        except SandboxUnavailable as error:
+            self._sandbox = None
+            warn(f"{launch.kernel.__name__} is tuned without isolation: {error}")
+            return None
+
+    def _launch_again(self, build: Build) -> Any:
+        launch = partial(self._private_call().launch_between_hooks, build.candidate)
+        if self._needs_observer[build.candidate]:
+            return Redirecting(self._memory).run(launch)
+        return launch()
+
+    def _private_call(self) -> BoundCall:
+        """Return the call with private copies in place of the arguments that can be replaced."""
+        if self._copies_in_call != (count := len(self._memory.copies)):
+            moved = {
+                name: self._memory.redirect(value)
+                for name, value in self._bound.call.named.items()
+                if _is_replaceable(value)
+            }
+            self._call_on_copies, self._copies_in_call = self._bound.with_arguments(moved), count
+        return self._call_on_copies
+
+    def _reset(self, keep_new: bool = False) -> None:
+        self._memory.reset()
+        self.state.restore(keep_new)
+
+    def _copy_result(self, returned: Any) -> _Tensors:
+        tensors = returned_tensors(returned, RETURNED)
+        return {name: copy_of(self._memory.redirect(tensor)) for name, tensor in tensors.items()}
+
+    def _nudged(self, point: Point | None) -> Iterator[_Tensors]:
+        """Yield a point's outputs, or for None the reference's, on several sets of nudged inputs.
+
+        Nudging needs private copies of the inputs too, so it has a memory of its own.
+        """
+        twin, builds = Trials(self._bound, state=self.state), self.builder.builds
+        copies = [
+            twin._memory.private_elements(name)
+            for name, tensor in self._bound.call.tensors.items()
+            if name in self._inputs.tensors and tensor.is_floating_point()
+        ]
+        if point is not None:
+            twin._run(builds[point])  # This finds and protects what it writes.
+        instructions = [name for build in builds.values() for name in build.matrix_instructions]
+        try:
+            for nudge in nudges([copy for copy in copies if copy is not None], instructions):
+                twin._reset()
+                nudge()
+                yield twin._outputs_without_reset(None if point is None else builds[point])
+        finally:
+            twin._memory.reset(is_final=True)
+
+    def _outputs_without_reset(self, build: Build | None) -> _Tensors:
+        memory = self._memory
+        with self.state.restored():
+            if build is None:
+                reference = partial(self._reference_outputs, self._private_call())
+                return dict(Redirecting(memory).run(reference))
+            returned = self._copy_result(self._launch_again(build))
+        return {name: memory.redirect(tensor) for name, tensor in memory.named.items()} | returned
+
+
+def launches_made(bound: BoundCall, point: Point) -> list[Launch]:
+    """Return the launches that a config makes for a call, without changing the caller's state."""
+    trials = Trials(bound)
+    if bound.backend.runs:
+        with trials.open():
+            run, _ = trials._run(trials.builder.trace(point))
+        return run.launches
+    if failure := Builder(bound).build([point])[point].failure:
+        raise TuningError(f"{bound.tunable.name} fails with {point}: {failure.reason}")
+    with trials.state.restored(), start_configs_used(bound.backend), record_launches() as launches:
+        bound.launch_between_hooks(bound.candidate(point))
+    return launches
+
+
+def _identity(launch: Launch) -> object:
+    values = (*launch.args, *launch.kwargs.values())
+    places = (value.data_ptr() if torch.is_tensor(value) else id(value) for value in values)
+    return id(launch.kernel), *places
+
+
+def _is_replaceable(argument: Any) -> bool:
+    """Return whether host code could not tell a redirected argument from the real one.
+
+    It could if it appends to a list, or reads a tensor's gradient or attributes.
+    """
+    if isinstance(argument, tuple):
+        return all(map(_is_replaceable, argument))
+    if isinstance(argument, torch.Tensor):
+        return type(argument) is torch.Tensor and not (argument.requires_grad or vars(argument))
+    return not isinstance(argument, list)

@@ -36,6 +36,7 @@ from autotune.targets import MAX_THREADS, Target, Work
 from autotune.tuning.tunable import (
     Call,
     Candidate,
+    Hook,
     Launcher,
     Options,
     Tunable,
@@ -130,6 +131,21 @@ class BoundCall:
         if candidate not in launchers:  # Making the launcher must not be part of a timed launch.
             launchers[candidate] = self.tunable.launcher(candidate, call)
         return launchers[candidate](call.args, call.kwargs, call.grid)
+
+    def launch_between_hooks(self, candidate: Candidate) -> Any:
+        """Launch between the decorator's `pre_hook` and `post_hook`, as Triton's trials do."""
+        self.call_hook(self.options.pre_hook, candidate)
+        try:
+            result = self.launch(candidate)
+        except Exception as error:
+            self.call_hook(self.options.post_hook, candidate, exception=error)
+            raise
+        self.call_hook(self.options.post_hook, candidate, exception=None)
+        return result
+
+    def call_hook(self, hook: Hook | None, candidate: Candidate, **more: object) -> None:
+        if hook is not None:
+            hook(self.tunable.hook_arguments(self.call.args, self.call.kwargs, candidate), **more)
 
     @cached_property
     def _launchers(self) -> dict[Candidate, Launcher]:

@@ -8,14 +8,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from autotune.checking.observer import Observer
@@ -33,8 +32,6 @@ from autotune.tuning.tunable import Call, Tunable
 DEFAULT_LIMIT = 256
 MAX_COMPUTED_BYTES = 256 * MIB
 """A router's inputs are smaller than this. The experts' weights, which no host reads, are not."""
-
-_IS_WITHOUT_MEMORY = ContextVar("is_without_memory", default=False)
 
 
 @dataclass(frozen=True)
@@ -169,15 +166,11 @@ def _probed(point: Point, build: Build) -> ProbedConfig:
 @contextmanager
 def without_memory() -> Iterator[None]:
     """Run code for a GPU on the meta device. A nested use knows the outer one's values."""
-    if _IS_WITHOUT_MEMORY.get():
+    if any(isinstance(mode, _LazyValues) for mode in _get_current_dispatch_mode_stack()):
         yield
-        return
-    token = _IS_WITHOUT_MEMORY.set(True)
-    try:
+    else:
         with OnMeta(), _LazyValues():
             yield
-    finally:
-        _IS_WITHOUT_MEMORY.reset(token)
 
 
 class OnMeta(TorchFunctionMode):
@@ -197,18 +190,8 @@ class OnMeta(TorchFunctionMode):
         return func(*map(moved, args), **kwargs)
 
 
-@dataclass(frozen=True)
-class _MetaView:
-    """A meta tensor as it was when an operator saw it."""
-
-    storage: torch.UntypedStorage
-    dtype: torch.dtype
-    place: tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class _Deferred:
-    """An operation that has run only on the meta device, with its tensors as `_MetaView`s."""
+class _Deferred(NamedTuple):
+    """An operation that has run only on the meta device."""
 
     operator: Any
     arguments: Any
@@ -271,41 +254,41 @@ class _LazyValues(TorchDispatchMode):
         needed: dict[int, _Deferred] = {}
         while storages:
             for number, deferred in self._writers.pop(storages.pop(), {}).items():
-                if number not in needed and _is_small((deferred.arguments, deferred.result)):
+                if number not in needed and _is_small(deferred):
                     needed[number] = deferred
-                    storages += _storages((deferred.arguments, deferred.result))
-        for _, deferred in sorted(needed.items()):
-            (args, kwargs), results = self._on_cpu((deferred.arguments, deferred.result))
+                    storages += _storages(deferred)
+        for number in sorted(needed):
+            operator, (args, kwargs), results = self._on_cpu(needed[number])
             with suppress(RuntimeError):  # The CPU lacks some operators and types.
-                made = deferred.operator(*args, **kwargs)
+                made = operator(*args, **kwargs)
                 for result, values in zip(tree_leaves(results), tree_leaves(made), strict=True):
                     result.copy_(values)
 
     def _on_cpu(self, views: Any) -> Any:
         def moved(value: Any) -> Any:
-            if not isinstance(value, _MetaView):
+            if not _is_meta(value):
                 return torch.device("cpu") if isinstance(value, torch.device) else value
-            if (storage := value.storage) not in self._cpu_memory:
+            if (storage := value.untyped_storage()) not in self._cpu_memory:
                 zeros = torch.zeros(storage.nbytes(), dtype=torch.uint8, device="cpu")
                 self._cpu_memory[storage] = zeros.untyped_storage()
             empty = torch.empty(0, dtype=value.dtype, device="cpu")
-            return empty.set_(self._cpu_memory[storage], *value.place)
+            place = value.storage_offset(), value.shape, value.stride()
+            return empty.set_(self._cpu_memory[storage], *place)
 
         return tree_map(moved, views)
 
 
-def _views(values: Any) -> Any:
-    def view(tensor: torch.Tensor) -> _MetaView | torch.Tensor:
-        place = tensor.storage_offset(), tensor.shape, tensor.stride()
-        if tensor.is_meta:
-            return _MetaView(tensor.untyped_storage(), tensor.dtype, place)
-        return tensor
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
 
-    return tree_map_only(torch.Tensor, view, values)
+
+def _views(values: Any) -> Any:
+    """Replace each meta tensor by a view, which keeps its shape whatever becomes of the tensor."""
+    return tree_map_only(_is_meta, torch.Tensor.detach, values)
 
 
 def _storages(views: Any) -> list[torch.UntypedStorage]:
-    return [leaf.storage for leaf in tree_leaves(views) if isinstance(leaf, _MetaView)]
+    return [leaf.untyped_storage() for leaf in tree_leaves(views) if _is_meta(leaf)]
 
 
 def _is_small(views: Any) -> bool:

@@ -46,6 +46,7 @@ from autotune.tuning.call import BoundCall
 
 RESCALED = 24
 """How many of the fastest configs are judged at another size. Each needs its grid counted."""
+_SOFTWARE = {"torch": torch.__version__, "HIP": torch.version.hip, "CUDA": torch.version.cuda}
 
 
 def search(
@@ -101,7 +102,7 @@ class _Search:
         with bench.open(options.isolate, is_suspect):
             _ = bench.timer  # It takes a while to make, which passes while the workers start.
             for point, too_many in self._bound.unlaunchable().items():
-                bench.trials.hooks.tell_failure(self._bound.candidate(point), too_many)
+                bench.trials.tell_failure(self._bound.candidate(point), too_many)
             voters = self._voters() if options.reference is None and options.check else []
             bench.check(voters)
             try:
@@ -219,11 +220,7 @@ class _Search:
         failure = bench.failure(baseline) if baseline else None
         if has_failed := failure is not None and failure.same_as is None:
             notes.append(f"the baseline, {baseline}, fails: {failure and failure.reason}")
-        versions = {
-            "torch": torch.__version__,
-            "HIP": torch.version.hip,
-            "CUDA": torch.version.cuda,
-        }
+        kernels = {kernel for build in builds.values() for kernel in build.trace.fingerprints}
         return SearchResult(
             config=best.data,
             sizes=self._bound.sizes,
@@ -240,8 +237,8 @@ class _Search:
             trajectory=[*(earlier.trajectory if earlier else ()), *descent.rounds],
             space=self._domain.outline(),
             specialisation=builds[best].trace.specialisation,
-            kernels=sorted({*bench.builder.fingerprints(), *((earlier and earlier.kernels) or ())}),
-            software={name: str(version) for name, version in versions.items() if version},
+            kernels=sorted(kernels.union((earlier and earlier.kernels) or ())),
+            software={name: str(version) for name, version in _SOFTWARE.items() if version},
             baseline=self._bound.baseline_data,
             against="baseline" if baseline and not has_failed else "start",
             checked=list(builds[best].trace.digests(self._bound, best)),

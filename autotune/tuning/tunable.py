@@ -47,6 +47,7 @@ AnyConfig: TypeAlias = triton.Config | Mapping[str, Any]
 Baseline: TypeAlias = AnyConfig | Mapping[Any, AnyConfig] | Callable[..., AnyConfig | None]
 """What the user runs today: one config, a table of configs by size, or a function of the call."""
 Reference = Callable[..., Mapping[str, torch.Tensor] | torch.Tensor]
+Hook = Callable[..., object]
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
 """Launches one config, given a call's positional arguments, its keyword arguments and its grid."""
 
@@ -73,8 +74,8 @@ class Options:
     prune_configs_by: Mapping[str, Any] = field(default_factory=dict)
     reset_to_zero: Sequence[str] = ()
     restore_value: Sequence[str] = ()
-    pre_hook: Callable[..., object] | None = None
-    post_hook: Callable[..., object] | None = None
+    pre_hook: Hook | None = None
+    post_hook: Hook | None = None
     do_bench: Callable[..., Any] | None = None
     graph_calls: int = 0
     """If set, what is timed is the replay of a graph of this many calls."""

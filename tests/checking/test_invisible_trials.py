@@ -218,8 +218,10 @@ def test_a_tensor_that_is_written_both_directly_and_by_address_stays_one_tensor(
 
 @pytest.mark.parametrize(("kernel", "expected"), [(double, 2), (add_into, 4)])
 def test_with_no_room_for_copies_the_result_is_that_of_one_launch(kernel, expected, monkeypatch):
-    for owner in ("backend.Backend", "gpu.Gpu"):
-        monkeypatch.setattr(f"autotune.device.{owner}.has_room", lambda backend, size: False)
+    for owner in ("Backend", "Gpu"):
+        monkeypatch.setattr(
+            f"autotune.device.backend.{owner}.has_room", lambda backend, size: False
+        )
     with pytest.warns(AutotuneWarning, match="no room"):
         autotune(blocks(32, 64))(kernel)[over(N)](ones(), y := 3 * ones(), N)
     assert y.unique().tolist() == [expected]

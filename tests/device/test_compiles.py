@@ -13,9 +13,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from autotune import AutotuneWarning, Space, autotune
-from autotune.device.backend import CompileOnly
+from autotune.device.backend import FLUSH_BLOCK, CompileOnly, flush_kernel, new_zeros
 from autotune.device.fork_server import COMPILE_SERVER
-from autotune.device.gpu import FLUSH_BLOCK, flush_kernel, new_zeros
 from autotune.targets import target_named
 from autotune.tuning.builder import Builder
 from autotune.tuning.call import bind

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from autotune import AutotuneWarning, autotune
-from autotune.device.gpu import current_backend
+from autotune.device.backend import current_backend
 from autotune.device.timing import Arm
 from tests.support import Clock, run_python, stored, write
 from tests.toys import blocks, double, over, run_double
@@ -62,7 +62,7 @@ def test_a_kernel_that_reads_most_of_the_gpus_memory_can_be_tuned(isolate):
 
 
 def test_an_output_with_no_room_for_copies_is_still_restored(monkeypatch):
-    monkeypatch.setattr("autotune.device.gpu.Gpu.has_room", lambda gpu, size: False)
+    monkeypatch.setattr("autotune.device.backend.Gpu.has_room", lambda gpu, size: False)
     x = torch.ones(100, device="cuda")
     with pytest.warns(AutotuneWarning, match="no room"):
         autotune(blocks(16, 32))(double)[over(100)](x, x, 100)

@@ -10,7 +10,7 @@ import triton
 
 from autotune import targets
 from autotune.cli.doctor import check_flush
-from autotune.device.gpu import current_backend, current_target, new_zeros, read_zeros
+from autotune.device.backend import current_backend, current_target, new_zeros, read_zeros
 from autotune.device.timing import Arm
 from autotune.kernels.scaled_gemm import fp8_dtypes
 from autotune.programs import cause_in

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from autotune import AutotuneWarning, autotune
 from autotune.device.fork_server import SANDBOX_SERVER
-from autotune.device.sandbox import Allocation, mark_constant
+from autotune.device.sandbox import Sandbox, mark_constant
 from autotune.targets import INTERPRETER
 from tests.stand_ins.backends import IsolatedInterpreter
 from tests.support import INTERPRETED, Clock, stored
@@ -68,16 +68,16 @@ def test_a_constant_is_copied_once_for_all_searches_and_never_stands_for_another
     kernel = autotune(blocks(32, 64), ["n"], isolate=True, **Clock().options)(hostile)
     memory, copied = numpy.ones(256, "float32"), []
 
-    def init_and_note(allocation, *fields, init=Allocation.__init__):
-        init(allocation, *fields)
-        copied.append(allocation.has_contents)
+    def note_and_send(sandbox, request, memories, send=Sandbox._send):
+        copied.append(len(request.to_send))
+        send(sandbox, request, memories)
 
     def copies(n):
         copied.clear()
         kernel[over(n)](torch.from_numpy(memory), torch.zeros(n), n)
         return sum(copied)
 
-    monkeypatch.setattr(Allocation, "__init__", init_and_note)
+    monkeypatch.setattr(Sandbox, "_send", note_and_send)
     mark_constant(owner := torch.from_numpy(memory))
     assert [copies(100), copies(200)] == [1, 0]
     del owner

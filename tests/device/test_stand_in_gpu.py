@@ -7,7 +7,6 @@ import torch
 import triton
 
 from autotune import AutotuneError, AutotuneWarning, Space, autotune, current_target
-from autotune.device import triton_api
 from autotune.device.backend import SELECTED
 from autotune.device.fork_server import COMPILE_SERVER, stop_helpers
 from autotune.targets import target_named
@@ -76,18 +75,6 @@ def test_a_stored_winner_is_launched_with_no_timing_and_no_helper(gpu, K):
     assert [metadata.num_stages for metadata in gpu.launched] == [
         1
     ] and not COMPILE_SERVER.is_running
-
-
-def test_without_tritons_private_hook_a_search_compiles_in_this_process(gpu, monkeypatch):
-    monkeypatch.setattr(triton_api, "specialise", lambda launch: None)
-    monkeypatch.setattr(COMPILE_SERVER, "submit", None)
-    launch(tuned(Clock(lambda arguments: 1 / arguments["num_stages"]), num_stages=[1, 2, 4]))
-    assert gpu.launched[-1].num_stages == 2
-    assert sorted(measured.status for measured in stored()[0].measurements) == [
-        "ok",
-        "ok",
-        "too_large",
-    ]
 
 
 def test_a_launch_that_the_dry_run_missed_is_compiled_in_a_worker(gpu):

@@ -5,10 +5,9 @@ import torch
 
 from autotune import autotune
 from autotune.checking.observer import record_launches
-from autotune.device.gpu import current_backend
-from autotune.tuning.bench import checked_arms
+from autotune.device.backend import current_backend
+from autotune.tuning.bench import checked_arms, launches_made
 from autotune.tuning.call import bind
-from autotune.tuning.trials import launches_made
 from tests.support import DEVICE
 from tests.toys import blocks, double, over
 

@@ -5,7 +5,6 @@ import torch
 import triton
 
 from autotune import Space, autotune
-from autotune.device import triton_api
 from tests.toys import blocks, double, meta, over, plain_gemm
 
 pytestmark = pytest.mark.compiles
@@ -84,12 +83,6 @@ def test_every_dropped_config_has_its_reason():
     assert [record.status for record in found] == ["compile_error", "ok", "pruned", "pruned"]
     assert "power of 2" in found[0].reason
     assert [record.reason for record in found[2:]] == ["prune_configs_by", "at most 1024 threads"]
-
-
-def test_a_triton_without_the_private_hook_falls_back_on_warmup(monkeypatch):
-    monkeypatch.setattr(triton_api, "specialise", lambda *launch: None)
-    probe = probe_double(space=Space({"BLOCK": [256], "num_stages": [1, 2]}))
-    assert [record.status for record in probe] == ["ok", "duplicate"]
 
 
 def test_a_scaled_dot_that_fell_back_to_bf16_is_named(cli):
