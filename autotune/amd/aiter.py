@@ -2,8 +2,8 @@
 
 aiter's `tuned_gemm` looks each `x @ w.T` up in a CSV table, whose row names a backend and a
 solution. Two of its habits shape this file. Naming a table replaces all that aiter ships, so ours
-must take in their rows (`AiterTable`). And an M with no row is padded to one that has, so a new
-row needs guard rows, which keep the smaller sizes on their present kernels (`Weight`).
+must take in their rows. And an M with no row is padded to one that has, so a new row needs guard
+rows, which keep the smaller sizes on their present kernels (`_Weight`).
 
 aiter itself is never imported, as that needs a GPU and starts a compilation.
 """
@@ -12,8 +12,7 @@ import csv
 import os
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -47,8 +46,18 @@ _CELL_FORMS = {
 }
 _LARGEST_PADDED_M, _WIDE_N = 8192, 4096
 
-Cells = dict[str, str]
+Cells = Mapping[str, str]
 """A row's cells, by their columns' names in lower case."""
+
+
+class _Row(NamedTuple):
+    text: str
+    cells: Cells
+    """Empty for a damaged row."""
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(self.cells.get(name, "").lower() for name in _KEY_COLUMNS)
 
 
 class AiterFile(DeploymentFile):
@@ -66,20 +75,27 @@ class AiterFile(DeploymentFile):
         """Take in the rows of the `replaced` tables. If `padded`, new rows get no guards."""
         self.path, self._gfx, self._cu_count, self._is_padded = path, gfx, cu_count or 0, padded
         self._gpu = {"gfx": gfx, "cu_num": str(cu_count or "")}
-        others = [AiterTable(other, read_text(other, MAX_FILE_BYTES)) for other in replaced]
-        self._table = AiterTable(path, others[0].header if others and not text.strip() else text)
-        own_rows = len(self._table.rows)
-        hidden = sum(map(self._table.take, others))
-        self.has_gained_rows = len(self._table.rows) > own_rows
-        if self.has_gained_rows and hidden:
-            warn(
-                f"{hidden} row(s) of {path} hide one of aiter's with the same key; to start "
-                "from aiter's, export to a new file"
-            )
+        own_columns, rows = _read_table(path, text)
+        others = [_read_table(other, read_text(other, MAX_FILE_BYTES)) for other in replaced]
+        # aiter's columns have changed several times, so those of the files are followed.
+        names = [*own_columns, *(name for columns, _ in others for name in columns)]
+        self._columns = {name.lower(): name for name in names or HEADER.split(",")}
+        if len(self._columns) != len(own_columns):
+            rows = [self._row_of(row.cells) if row.cells else row for row in rows]
+        by_key = {row.key: row for row in rows}
+        taken = (self._row_of(row.cells) for _, theirs in others for row in theirs if row.cells)
+        rows += [row for row in taken if by_key.setdefault(row.key, row) is row]
         self._by_weight: defaultdict[Hashable, dict[int, Cells]] = defaultdict(dict)
-        self.lines = [Line(self._table.header), *map(self._register, self._table.rows)]
+        self.lines = [Line(csv_line(self._columns.values())), *map(self._register, rows)]
 
-    def _register(self, row: "AiterRow") -> Line:
+    def _row_of(self, given: Mapping[str, object]) -> _Row:
+        """Lay cells out in this table's columns, and fill the rest with what aiter assumes."""
+        gfx = "gfx950" if str(given.get("cu_num")) == "256" else "gfx942"
+        filled = {"gfx": gfx, **dict.fromkeys(_FLAG_COLUMNS, False), **given}
+        cells = {name: str(filled.get(name, 0)) for name in self._columns}
+        return _Row(csv_line(cells.values()), cells)
+
+    def _register(self, row: _Row) -> Line:
         """File a row under its weight and its M, if this GPU would use it."""
         if any(ours and row.cells.get(name, ours) != ours for name, ours in self._gpu.items()):
             return Line(row.text)
@@ -100,10 +116,8 @@ class AiterFile(DeploymentFile):
         is_plain = (gemm.alpha, gemm.beta, gemm.activation_type) == (1, 0, "none")
         is_plain &= not (gemm.is_mx or gemm.more.keys() - {"swizzleA"})
         if not (is_linear and is_plain and dtype and output and gemm.a_type == gemm.b_type):
-            raise UnsupportedGemm(
-                "aiter's table holds only plain `x @ w.T` of one input type, unsliced"
-            )
-        if "swizzleA" in gemm.more and "bpreshuffle" not in self._table.columns:
+            raise UnsupportedGemm("aiter takes only a plain, unsliced `x @ w.T` of one input type")
+        if "swizzleA" in gemm.more and "bpreshuffle" not in self._columns:
             raise UnsupportedGemm("this table has no column for shuffled weights")
         return {
             "n": gemm.torch_sizes["N"],
@@ -118,14 +132,11 @@ class AiterFile(DeploymentFile):
     def objection(self, gemm: Gemm, replace: bool) -> str | None:
         M, key = self.key(gemm)
         rows = self._by_weight[key]
-        present = Weight(gemm, self._gfx, self._cu_count).kernel(M, _kernels_in(rows))
+        present = _Weight(gemm, self._gfx, self._cu_count).kernel(M, rows)
         # These two run hipBLASLt's default, which is all that a race's winner has beaten.
         if not replace and present not in (_TORCH, _HEURISTIC):
-            if present.libtype != "hipblaslt":
-                return (
-                    f"aiter runs its {present.libtype} kernel for it, which was not raced; "
-                    "--replace would hide that"
-                )
+            if (libtype := present.libtype) != "hipblaslt":
+                return f"aiter runs its {libtype} kernel, which was not raced; --replace hides that"
             if M in rows:
                 return super().objection(gemm, replace)
         if self._guards(gemm) is None:
@@ -134,35 +145,23 @@ class AiterFile(DeploymentFile):
 
     def rows_for(self, race: Race, winner: Solution) -> list[Line]:
         gemm, us = race.gemm, winner.us or 1
-        cells = self._weight_cells(gemm) | self._gpu | {"m": gemm.torch_sizes["M"]}
-        cells |= {"libtype": "hipblaslt", "solidx": winner.index, "kernelname": winner.name}
+        cells = {"libtype": "hipblaslt", "solidx": winner.index, "kernelname": winner.name}
         cells |= dict.fromkeys(["us", "soltimes"], round(us, 4))  # The column was renamed.
         cells["tflops"] = round(gemm.work.flops / us / 1e6, 2)
         cells["bw"] = round(gemm.work.bytes / us / 1e3, 2)
-        rows = [*(self._guards(gemm) or ()), cells]
-        return [self._register(self._table.row_of(row)) for row in rows]
+        shared = self._weight_cells(gemm) | self._gpu
+        rows = [*sorted((self._guards(gemm) or {}).items()), (gemm.torch_sizes["M"], cells)]
+        return [self._register(self._row_of({**shared, **own, "m": M})) for M, own in rows]
 
-    def _guards(self, gemm: Gemm) -> list[Mapping[str, object]] | None:
-        """Return the guard rows that a new row for this GEMM needs, or None if none would do."""
-        if self._is_padded:
-            return []
-        (M, key), weight = self.key(gemm), Weight(gemm, self._gfx, self._cu_count)
+    def _guards(self, gemm: Gemm) -> dict[int, Cells] | None:
+        M, key = self.key(gemm)
         rows = dict(self._by_weight[key])
         if M in rows and rows[M]["libtype"] == "hipblaslt":
             del rows[M]  # The index that is being replaced may be another build's, so none copy it.
-        if (sizes := weight.sizes_to_guard(M, _kernels_in(rows))) is None:
-            return None
-
-        def guard(size: int) -> Mapping[str, object]:
-            serving = (rows[tried] for tried in weight.sizes_tried(size) if tried in rows)
-            default = self._weight_cells(gemm) | self._gpu | weight.default(size)._asdict()
-            cells: Mapping[str, object] = next(serving, default)
-            return {**cells, "m": size}
-
-        return [guard(size) for size in sizes]
+        return {} if self._is_padded else _Weight(gemm, self._gfx, self._cu_count).guards(M, rows)
 
 
-class AiterKernel(NamedTuple):
+class _Kernel(NamedTuple):
     """The cells of a row that decide what runs, under their columns' names."""
 
     libtype: str
@@ -171,34 +170,28 @@ class AiterKernel(NamedTuple):
     kernelname: str = "default"
 
 
-_TORCH, _HEURISTIC = AiterKernel("torch", "0"), AiterKernel("hipblaslt", "-1")
-_SKINNY, _TRITON = AiterKernel("skinny", "2"), AiterKernel("triton", "0")
-_SHUFFLED = AiterKernel("asm", "0")
+_TORCH, _HEURISTIC = _Kernel("torch", "0"), _Kernel("hipblaslt", "-1")
+_SKINNY, _TRITON = _Kernel("skinny", "2"), _Kernel("triton", "0")
+_SHUFFLED = _Kernel("asm", "0")
 """The default for shuffled weights. aiter passes it no name and no split, which no row can say."""
 
 
-def _kernels_in(rows: Mapping[int, Cells]) -> dict[int, AiterKernel]:
-    return {
-        M: AiterKernel(**{name: cells[name] for name in AiterKernel._fields if name in cells})
-        for M, cells in rows.items()
-    }
-
-
-@dataclass(frozen=True)
-class Weight:
+class _Weight(NamedTuple):
     """aiter's choice of kernel at each M, for the weight matrix of `gemm`. `rows` are by M."""
 
     gemm: Gemm
     gfx: str
     cu_count: int
 
-    def kernel(
-        self, M: int, rows: Mapping[int, AiterKernel], has_flydsl: bool = True
-    ) -> AiterKernel:
-        """Return what aiter runs. It passes over a FlyDSL row unless FlyDSL is installed."""
+    def row(self, M: int, rows: Mapping[int, Cells], has_flydsl: bool = True) -> Cells:
+        """Return the row that aiter uses. It passes over FlyDSL's unless FlyDSL is installed."""
         found = (rows[size] for size in self.sizes_tried(M) if size in rows)
-        usable = (kernel for kernel in found if has_flydsl or kernel.libtype != "flydsl")
-        return next(usable, self.default(M))
+        usable = (cells for cells in found if has_flydsl or cells["libtype"] != "flydsl")
+        return next(usable, self.default(M)._asdict())
+
+    def kernel(self, M: int, rows: Mapping[int, Cells], has_flydsl: bool = True) -> _Kernel:
+        cells = self.row(M, rows, has_flydsl)
+        return _Kernel(**{name: cells[name] for name in _Kernel._fields if name in cells})
 
     def sizes_tried(self, M: int) -> tuple[int, int, int]:
         """Return M and the two padded sizes, in the order in which aiter looks them up."""
@@ -207,7 +200,7 @@ class Weight:
         coarse = _LARGEST_PADDED_M if is_capped else 1 << (M - 1).bit_length()
         return M, -(-M // step) * step, coarse
 
-    def default(self, M: int) -> AiterKernel:
+    def default(self, M: int) -> _Kernel:
         """Return what aiter runs if it finds no row."""
         gemm, N, K = self.gemm, self.gemm.torch_sizes["N"], self.gemm.k
         if "swizzleA" in gemm.more:
@@ -221,103 +214,66 @@ class Weight:
             return _SKINNY
         return _TRITON if self.gfx == "gfx1250" and not (gemm.scaleA or gemm.scaleB) else _TORCH
 
-    def sizes_to_guard(self, M: int, rows: Mapping[int, AiterKernel]) -> list[int] | None:
-        """Return the sizes that need a row to keep their kernel once M has a new one.
-
-        Returns None if no rows can keep every size as it is.
-        """
+    def guards(self, M: int, rows: Mapping[int, Cells]) -> dict[int, Cells] | None:
+        """Return the rows that keep other sizes' kernels once M has a new one, if any rows can."""
         if M == _LARGEST_PADDED_M and self.gemm.torch_sizes["N"] > _WIDE_N:
             return None  # aiter rounds every larger size down to this one.
         if M not in self.sizes_tried(M - 1):
-            return []
+            return {}
         smaller = range(M - 1, M // 2 if M > 16 else 0, -1)  # Above 16, padding at most doubles.
         padded = [size for size in smaller if M in self.sizes_tried(size)]
-        after = {**rows, M: AiterKernel("hipblaslt", "new")}
+        after = {**rows, M: {"libtype": "hipblaslt", "solidx": "new"}}
         guards = {}
         for size in padded:  # Downwards, as a guard at a padded size covers those below it.
             if (before := self.kernel(size, rows)) != self.kernel(size, after):
-                guards[size] = after[size] = before
+                if before == _SHUFFLED:
+                    return None
+                guards[size] = after[size] = self.row(size, rows)
         is_same = all(
             self.kernel(size, rows, has_flydsl=False) == self.kernel(size, after, has_flydsl=False)
             for size in padded
         )
-        return sorted(guards) if is_same and _SHUFFLED not in guards.values() else None
+        return guards if is_same else None
 
 
-class AiterRow(NamedTuple):
-    text: str
-    cells: Cells
-    """Empty for a damaged row."""
-
-    @property
-    def key(self) -> tuple[str, ...]:
-        return tuple(self.cells.get(name, "").lower() for name in _KEY_COLUMNS)
-
-
-class AiterTable:
-    """A table's text. aiter's columns have changed several times, so the file's are followed."""
-
-    def __init__(self, path: Path, text: str) -> None:
-        numbered = [(i, line) for i, line in enumerate(text.splitlines(), 1) if line.strip()]
-        (_, self.header), *lines = numbered or [(1, HEADER)]
-        self.columns = [name.strip().lower() for name in _split(self.header)]
-        if missing := sorted({"m", "n", "k", "libtype", "solidx"} - {*self.columns}):
-            raise InputError(
-                f"aiter could not read {path}: its first line, split at commas, lacks {missing[0]}"
-            )
-        self.rows = list(self._read(path, lines))
-
-    def _read(self, path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[AiterRow]:
-        faults = []
-        firsts: dict[tuple[str, ...], tuple[int, AiterRow]] = {}
-        for number, line in lines:
-            try:
-                row = AiterRow(line, self._cells_of(line))
-            except ValueError as fault:
-                faults.append(f"line {number} {fault}")
-                yield AiterRow(line, {})
-                continue
+def _read_table(path: Path, text: str) -> tuple[list[str], list[_Row]]:
+    """Return a table's columns and its rows, and warn of any that would upset aiter."""
+    numbered = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
+    if not numbered:
+        return [], []
+    names = [name.strip() for name in _split(numbered[0][1])]
+    columns = [name.lower() for name in names]
+    if missing := sorted({"m", "n", "k", "libtype", "solidx"} - {*columns}):
+        raise InputError(f"aiter could not read {path}: its first line has no column {missing[0]}")
+    rows, faults = [], []
+    firsts: dict[tuple[str, ...], tuple[int, _Row]] = {}
+    for number, line in numbered[1:]:
+        try:
+            row = _Row(line, _cells_of(line, columns))
             first_number, first = firsts.setdefault(row.key, (number, row))
             # Before it had this column, aiter allowed several rows with one key.
-            if first.cells != row.cells and "bpreshuffle" in self.columns:
+            if first.cells != row.cells and "bpreshuffle" in columns:
                 faults.append(f"line {number} has the key of line {first_number}")
-            yield row
-        if faults:
-            more = f", and {len(faults) - 1} more row(s) are damaged" if len(faults) > 1 else ""
-            warn(f"{path}: {faults[0]}{more}; aiter may fail on the file, or miss all its rows")
+        except ValueError as fault:
+            row = _Row(line, {})
+            faults.append(f"line {number} {fault}")
+        rows.append(row)
+    if faults:
+        warn(f"aiter may fail on {path}, which has {len(faults)} damaged row(s): {faults[0]}")
+    return names, rows
 
-    def _cells_of(self, line: str) -> Cells:
-        if len(texts := _split(line)) != len(self.columns):
-            raise ValueError(f"has {len(texts)} cells, and the header {len(self.columns)}")
-        cells = dict(zip(self.columns, texts, strict=True))
-        # pandas strips only numbers, and writes 256.0 in a column of integers that has a blank.
-        for name in cells.keys() & _INTEGER_COLUMNS:
-            cells[name] = cells[name].strip().removesuffix(".0")
-        for name, form in _CELL_FORMS.items():
-            if name in cells and not re.fullmatch(form, cells[name], re.ASCII):
-                raise ValueError(f"has {cells[name][:40]!r} as its {name}")
-        return cells
 
-    def row_of(self, given: Mapping[str, object]) -> AiterRow:
-        """Lay cells out in this table's columns, and fill the rest with what aiter assumes."""
-        gfx = "gfx950" if str(given.get("cu_num")) == "256" else "gfx942"
-        filled = {"gfx": gfx, **dict.fromkeys(_FLAG_COLUMNS, False), **given}
-        cells = {name: str(filled.get(name, 0)) for name in self.columns}
-        return AiterRow(csv_line(cells.values()).rstrip("\n"), cells)
-
-    def take(self, other: "AiterTable") -> int:
-        """Add the columns and keys that this table lacks. Returns how many shared keys differ."""
-        for name in map(str.strip, _split(other.header)):
-            if name.lower() not in self.columns:
-                self.header = f"{self.header.rstrip()},{name}"
-                self.columns.append(name.lower())
-                self.rows = [self.row_of(row.cells) if row.cells else row for row in self.rows]
-        ours, differing = {row.key: row for row in self.rows}, 0
-        for row in (self.row_of(theirs.cells) for theirs in other.rows if theirs.cells):
-            if (present := ours.setdefault(row.key, row)) is row:
-                self.rows.append(row)
-            differing += present.cells != row.cells
-        return differing
+def _cells_of(line: str, columns: Sequence[str]) -> Cells:
+    if len(texts := _split(line)) != len(columns):
+        raise ValueError(f"has {len(texts)} cells, and the header {len(columns)}")
+    cells = dict(zip(columns, texts, strict=True))
+    # pandas strips only numbers, and writes 256.0 in a column of integers that has a blank.
+    for name in cells.keys() & _INTEGER_COLUMNS:
+        cells[name] = cells[name].strip().removesuffix(".0")
+    for name, form in _CELL_FORMS.items():
+        if name in cells and not re.fullmatch(form, cells[name], re.ASCII):
+            raise ValueError(f"has {cells[name][:40]!r} as its {name}")
+    return cells
 
 
 def _split(line: str) -> list[str]:
@@ -329,11 +285,8 @@ def _split(line: str) -> list[str]:
 
 def find_aiter(named: Path | None) -> Path | None:
     """Find aiter's package: the folder named, the one within that checkout, or this Python's."""
-    if named is None:
-        spec = find_spec("aiter")
-        parents = [*map(Path, (spec and spec.submodule_search_locations) or ())]
-    else:
-        parents = [named]
+    spec = None if named else find_spec("aiter")
+    parents = [named] if named else map(Path, (spec and spec.submodule_search_locations) or ())
     for parent in parents:
         for folder in (parent / "aiter", parent):
             if (folder / "configs").is_dir() or triton_configs(folder).is_dir():

@@ -6,10 +6,9 @@ compares a second capture with those files, because a library ignores a bad row 
 """
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -40,51 +39,33 @@ from autotune.inputs.logs import read_logs
 from autotune.programs import run_workload
 from autotune.store.store import Store, read_if_usable, write_file
 from autotune.targets import rocm_gpu_at
+from autotune.terminal import progress
 
 # Bit 32 logs a bench command for each call, and bit 2 its workspace size. The shorter summary of
 # bit 64 is written only at a normal exit, which a server's workers seldom reach.
 _LOG_MASK = 32 | 2
 _LAST_EXPORT = f"{RACES}/last_export.json"
-_NETWORK_FILE_SYSTEMS = re.compile(r"nfs.*|cifs|smb.*|lustre|gpfs|ceph|beegfs|wekafs|9p|fuse\..*")
+
+FileFormat = Callable[[Path, str], DeploymentFile]
 
 
 class Capture(NamedTuple):
     demands: list[Demand]
     status: int | None
     """The workload's exit status, or None if the user stopped it."""
-    logs: int
-    """How many of the workload's processes opened a log."""
-
-    @property
-    def why_empty(self) -> str:
-        if self.status:
-            return f"the workload failed with exit status {self.status} before any GEMM"
-        if self.logs:
-            return (
-                "hipBLASLt was loaded but logged no GEMM: it may be older than ROCm 6.1, or the "
-                "GEMMs went to Triton, rocBLAS or aiter's own kernels"
-            )
-        return (
-            "no process called hipBLASLt: it needs an AMD GPU, torch may need "
-            "TORCH_BLAS_PREFER_HIPBLASLT=1, and the environment does not reach into a container, "
-            "sudo or another machine"
-        )
 
 
-def capture(command: Sequence[str], environment: Mapping[str, str]) -> Capture:
-    with TemporaryDirectory(prefix="autotune-") as folder:
-        return capture_into(Path(folder), command, environment)
-
-
-def capture_into(folder: Path, command: Sequence[str], environment: Mapping[str, str]) -> Capture:
-    """Run a workload, and leave each of its processes' logs in the folder."""
-    # %i becomes the process id. Without it, ranks would overwrite each other's log.
-    logging = {"HIPBLASLT_LOG_MASK": str(_LOG_MASK), "HIPBLASLT_LOG_FILE": f"{folder}/%i.log"}
-    environment = {**environment, **logging}
-    environment.pop("HIPBLASLT_LOG_LEVEL", None)  # Any level, even 0, cancels the mask.
-    status = run_workload(command, environment)
-    logs = sorted(folder.iterdir())
-    return Capture(read_logs(logs), status, len(logs))
+def capture(
+    command: Sequence[str], environment: Mapping[str, str], kept_in: Path | None = None
+) -> Capture:
+    """Run a workload with a log for each process. They are deleted, unless `kept_in` a folder."""
+    with nullcontext(kept_in) if kept_in else TemporaryDirectory(prefix="autotune-") as folder:
+        # %i becomes the process id. Without it, ranks would overwrite each other's log.
+        logging = {"HIPBLASLT_LOG_MASK": str(_LOG_MASK), "HIPBLASLT_LOG_FILE": f"{folder}/%i.log"}
+        environment = {**environment, **logging}
+        environment.pop("HIPBLASLT_LOG_LEVEL", None)  # Any level, even 0, cancels the mask.
+        status = run_workload(command, environment)
+        return Capture(read_logs(sorted(Path(folder).iterdir())), status)
 
 
 class SelectedRaces(NamedTuple):
@@ -143,6 +124,10 @@ class Placement:
     index: int | None = None
     reason: str = ""
 
+    @property
+    def is_deployed(self) -> bool:
+        return self.outcome in ("written", "already there")
+
 
 class _LastExport(Struct):
     """Lets `verify` catch the commonest fault: a workload that was never told of the file."""
@@ -151,27 +136,24 @@ class _LastExport(Struct):
 
 
 def export_winners(
-    selected: SelectedRaces,
-    paths: Sequence[Path],
-    file_format: Callable[[Path, str], DeploymentFile],
-    replace: bool,
-) -> tuple[list[Placement], list[Path]]:
-    """Add the winners to all of the files or to none. Also returns the files that changed."""
+    selected: SelectedRaces, paths: Sequence[Path], file_format: FileFormat, replace: bool
+) -> list[Placement]:
+    """Add the winners to all of the files or to none."""
     placements, changed = [], {}
     with locked(*paths):
         for path in paths:
-            file = file_format(path, read_text(path, MAX_FILE_BYTES) if path.exists() else "")
+            before = read_text(path, MAX_FILE_BYTES) if path.exists() else ""
+            file = file_format(path, before)
             placements += (placed := _place_all(file, selected, replace))
-            outcomes = {placement.outcome for placement in placed}
-            if "written" in outcomes or ("already there" in outcomes and file.has_gained_rows):
+            if any(placement.is_deployed for placement in placed) and file.text() != before:
                 changed[path] = file.text()
         write_together(changed)
-    return [*dict.fromkeys(placements)], [*changed]  # Several devices' files mostly say the same.
-
-
-def remember_export(path: Path) -> None:
-    with suppress(OSError):
-        write_file(settings.cache_dir() / _LAST_EXPORT, _LastExport(str(path.absolute())))
+    for path in changed:
+        progress(f"wrote {path}")
+    if any(placement.is_deployed for placement in placements):
+        with suppress(OSError):
+            write_file(settings.cache_dir() / _LAST_EXPORT, _LastExport(str(paths[0].absolute())))
+    return [*dict.fromkeys(placements)]  # Several devices' files mostly say the same.
 
 
 def _place_all(file: DeploymentFile, selected: SelectedRaces, replace: bool) -> list[Placement]:
@@ -212,16 +194,6 @@ def _place_all(file: DeploymentFile, selected: SelectedRaces, replace: bool) -> 
 
     placements = [place(race) for race in selected.races]
     return placements + [Placement(gemm, "not raced") for gemm in selected.unraced]
-
-
-def network_file_system(path: Path, mounts: Path = Path("/proc/mounts")) -> str | None:
-    """Return the kind of file system that a path lies on, if that is reached over a network."""
-    with suppress(OSError):
-        table = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
-        kinds = {Path(fields[1].replace(r"\040", " ")): fields[2] for fields in table}
-        kind = next((kinds[parent] for parent in path.resolve().parents if parent in kinds), "")
-        return kind if _NETWORK_FILE_SYSTEMS.fullmatch(kind) else None
-    return None
 
 
 def exported_files(named: Sequence[Path], command: Sequence[str]) -> list[DeploymentFile]:

@@ -52,8 +52,6 @@ class DeploymentFile(ABC):
 
     path: Path
     lines: list[Line]
-    has_gained_rows = False
-    """Whether it took rows from other files, and so is worth writing with no new winner."""
 
     @abstractmethod
     def key(self, gemm: Gemm) -> Hashable:
@@ -94,7 +92,7 @@ class DeploymentFile(ABC):
         return added[-1]
 
     def text(self) -> str:
-        text = "".join(line.text.rstrip() + "\n" for line in self.lines)
+        text = "".join(line.text.rstrip("\r\n") + "\n" for line in self.lines)
         if len(text.encode()) > MAX_FILE_BYTES:
             raise InputError(f"{self.path} would pass the limit of {MAX_FILE_BYTES // MIB} MiB")
         return text
@@ -119,9 +117,10 @@ class OverrideFile(DeploymentFile):
         self.path, self._git = path, version[1]
         self._is_rocm_7 = library.version >= ROCM_7 if library else "transA," in text
         self._archs = set(re.findall(r",(gfx[0-9a-f]+)", text))
-        text = "\n".join(filter(str.strip, text.lstrip().splitlines()))
-        # A header stays in one piece with its row.
-        self.lines = [*map(self._parse, re.findall(r"(?m)^ *transA,.*\n.*|^.+", text))]
+        rest = "\n".join(filter(None, map(str.rstrip, text[version.end() :].splitlines())))
+        rows = re.findall(r"(?m)^ *transA,.*\n.*|^.+", rest)  # A header is one piece with its row.
+        # Earlier builds look for the space after the colon, even if no version follows it.
+        self.lines = [Line(f"{OVERRIDE_HEADING} {self._git}"), *map(self._parse, rows)]
 
     def _parse(self, text: str) -> Line:
         try:
@@ -135,9 +134,7 @@ class OverrideFile(DeploymentFile):
         if self._is_rocm_7:
             types.append(gemm.b_type)
         elif gemm.compute_type not in DATATYPES:
-            raise UnsupportedGemm(
-                f"ROCm 6.4 cannot read the compute type {gemm.compute_type} from it"
-            )
+            raise UnsupportedGemm(f"ROCm 6.4 cannot read the compute type {gemm.compute_type}")
         sizes = (gemm.batch_count, gemm.m, gemm.n, gemm.k, gemm.transA != "N", gemm.transB != "N")
         return sizes, gemm.compute_type, tuple(name.replace("_fnuz", "") for name in types)
 
@@ -168,10 +165,6 @@ class OverrideFile(DeploymentFile):
         if others := self._archs - {library.gfx}:
             return f"{self.path} is for {min(others)}"
         return None
-
-    def text(self) -> str:
-        # Earlier builds look for the space after the colon, even if no version follows it.
-        return super().text().replace(f"{OVERRIDE_HEADING}\n", f"{OVERRIDE_HEADING} \n", 1)
 
 
 class TunableOpFile(DeploymentFile):
@@ -225,9 +218,8 @@ class TunableOpFile(DeploymentFile):
 
 def signature(gemm: Gemm, arch: str = "", torch: tuple[int, ...] = (2, 7)) -> str:
     """Return a TunableOp row's operator and sizes, as that release of torch writes them."""
-    a, b, d = (
-        datatype_on(name, arch).tunableop for name in (gemm.a_type, gemm.b_type, gemm.d_type)
-    )
+    types = (gemm.a_type, gemm.b_type, gemm.d_type)
+    a, b, d = (datatype_on(name, arch).tunableop for name in types)
     is_scaled = bool(gemm.scaleA or gemm.scaleB)
     is_batched = gemm.batch_count > 1 or gemm.stride_c > 0  # Only `bmm` passes batch strides.
     if gemm.more or gemm.is_mx or None in (a, b, d) or not (is_scaled or a == b == d):

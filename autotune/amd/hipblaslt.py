@@ -9,9 +9,11 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from autotune.errors import InputError, warn
 from autotune.fingerprint import digest
@@ -101,23 +103,33 @@ class Library:
         return f"hipBLASLt {self.version} ({build}) on {self.device or 'a GPU'} ({gpu})"
 
 
-@dataclass(frozen=True)
-class BenchOutput:
-    """What one run of the program printed: a banner, and then a row for each solution."""
+class BenchOutput(NamedTuple):
+    """What one run printed. Only a row shows success, as many failures exit with status 0."""
 
-    library: Library | None
-    device_bytes: float | None
-    offered: int | None
-    """How many solutions it set out to time."""
-    rotated_copies: int | None
+    text: str
     rows: list[BenchRow]
     failure: str | None
     timed_out: bool = False
 
+    def number_after(self, words: str) -> int | None:
+        return int(match[1]) if (match := re.search(rf"{words} (\d+)", self.text)) else None
+
+    def library(self, device: int = 0) -> Library | None:
+        """Read the banner, which shows neither the CU count nor the kernels."""
+        version = self.number_after("hipBLASLt version:")
+        git = re.search(r"hipBLASLt git version: *(\S*)", self.text)
+        gpu = re.search(rf"Device ID {device} :(.*?)(gfx\S+)\s", self.text)
+        if version is None or gpu is None:
+            return None
+        return Library(version, git[1] if git else "", gpu[2], gpu[1].strip())
+
     def row_for(self, index: int) -> BenchRow | None:
-        """Return a solution's row. Only that shows success, as many failures exit with 0."""
         rows = (row for row in self.rows if row.index == index)
         return None if self.failure else next(rows, None)
+
+
+def parse_output(text: str) -> BenchOutput:
+    return BenchOutput(text, parse_bench_rows(text), failure_in(text))
 
 
 class BenchProgram:
@@ -130,18 +142,26 @@ class BenchProgram:
         seconds: float = RUN_SECONDS,
         kernel_folder: Path | None = None,
     ) -> None:
-        self.program = _find_bench(path)
-        self.device = device
-        self.seconds = seconds
+        """Find the program, and learn its library from the banner of a trial run."""
+        if path is not None and path.exists():
+            path = (path / PROGRAM if path.is_dir() else path).absolute()
+        if not (program := find_rocm_program(str(path or PROGRAM))):
+            raise InputError(f"{path or PROGRAM} was not found, or cannot run. {HOW_TO_GET_BENCH}")
+        self.program, self.device, self.seconds = program, device, seconds
         self.kernel_folder = kernel_folder or named_kernel_folder()
+        self._environment = environment_without(*_IGNORED_VARIABLES)
+        if self.kernel_folder:
+            self._environment[KERNELS_VARIABLE] = str(self.kernel_folder)
 
-    @cached_property
-    def library(self) -> Library:
-        library, gpu = self._banner.library, rocm_gpu_at(self.device)
-        assert library is not None
-        folder = self.kernel_folder or _installed_kernel_folder(self.program)
+        banner = self._run(dict.fromkeys("mnk", 128))
+        if (library := banner.library(device)) is None:
+            raise InputError(f"{program} does not work here: {banner.failure or 'no banner'}")
+        gpu, folder = rocm_gpu_at(device), self.kernel_folder or _installed_kernel_folder(program)
         cu_count = gpu.cu_count if gpu and gpu.arch == library.gfx else None
-        return replace(library, cu_count=cu_count, kernels=kernels_digest(folder, library.gfx))
+        kernels = kernels_digest(folder, library.gfx)
+        self.library = replace(library, cu_count=cu_count, kernels=kernels)
+        memory = re.search(rf"Device ID {device} :.*\s+with ([\d.]+) GB", banner.text)
+        self._device_bytes = float(memory[1] if memory else 64) * 1e9
 
     def default(self, gemm: Gemm, workspace: int) -> BenchOutput:
         """Briefly time the solution that the library picks by itself."""
@@ -156,7 +176,8 @@ class BenchProgram:
         timing = self._timing(gemm, workspace, math.ceil(2_000 / us))
         timing["skip_slow_solution_ratio"] = 0.5
         run = self._solve(gemm, workspace, algo_method="heuristic", requested_solution=-1, **timing)
-        if max(len(run.rows), run.offered or 0) > 1 or gemm.is_mx or run.timed_out:
+        offered = run.number_after("Is supported") or 0
+        if max(len(run.rows), offered) > 1 or gemm.is_mx or run.timed_out:
             return run
         wider = self._solve(gemm, workspace, algo_method="all", **timing)
         return wider if len(wider.rows) > len(run.rows) else run
@@ -177,8 +198,7 @@ class BenchProgram:
         The copies fill twice the last-level cache, and the iterations suffice to visit them all.
         """
         size = gemm.work.bytes
-        # The bench gives every copy a workspace of its own.
-        affordable = (self._banner.device_bytes or 64e9) / 4 / (size + workspace)
+        affordable = self._device_bytes / 4 / (size + workspace)  # Each copy has its own workspace.
         cache = family_of(self.library.gfx).cache_bytes
         rotating = int(min(max(2 * cache, 512 * MIB), _LARGEST_ROTATION, affordable * size) / MIB)
         iterations = max(10, min(iterations, 10_000), math.ceil(rotating * MIB / size))
@@ -190,7 +210,7 @@ class BenchProgram:
         if gemm.batch_count > 1:
             options["any_stride"] = "true"  # Otherwise the bench raises a broadcast stride.
         run = self._run(self._adapted(options | {"print_kernel_info": "true"}))
-        return run if run.rows or run.failure else replace(run, failure="it printed no result")
+        return run if run.rows or run.failure else run._replace(failure="it printed no result")
 
     def _adapted(self, options: Mapping[str, object]) -> Mapping[str, object]:
         """Spell options as this build does, since an unknown one would end the run."""
@@ -212,74 +232,26 @@ class BenchProgram:
     @cached_property
     def _takes_value(self) -> dict[str, bool]:
         """This build's options, from its help. Its version number does not tell which it has."""
-        text = run_tool([self.program, "--help"], 60, self._environment()).output
+        text = run_tool([self.program, "--help"], 60, self._environment).output
         lines = re.findall(r"(?m)^(--\w+(?: \|--?\w+)*)( <value>)?", text)
         return {name: bool(value) for names, value in lines for name in re.findall(r"\w+", names)}
-
-    @cached_property
-    def _banner(self) -> BenchOutput:
-        run = self._run(dict.fromkeys("mnk", 128))
-        if run.library is None:
-            cause = run.failure or "it has no banner"
-            raise InputError(f"{self.program} does not work here: {cause}")
-        return run
 
     def _run(self, options: Mapping[str, object]) -> BenchOutput:
         if self.device:
             options = {**options, "device": self.device}
         command = [self.program, *arguments_of(options)]
-        done = run_tool(command, self.seconds, self._environment(), has_result=_has_result)
+        done = run_tool(command, self.seconds, self._environment, has_result=_has_result)
         # A killed run can stop in the middle of a number.
         printed = done.output if done.status == 0 else done.output.rpartition("\n")[0]
-        run = parse_output(f"{printed}\n{done.errors}", self.device)
-        return replace(run, failure=run.failure or done.failure, timed_out=done.status is None)
-
-    def _environment(self) -> dict[str, str]:
-        kernels = {KERNELS_VARIABLE: str(self.kernel_folder)} if self.kernel_folder else {}
-        return environment_without(*_IGNORED_VARIABLES) | kernels
+        text, rows, failure, _ = parse_output(f"{printed}\n{done.errors}")
+        return BenchOutput(text, rows, failure or done.failure, timed_out=done.status is None)
 
 
 def working_bench(path: Path | None) -> BenchProgram | None:
     """Find the bench for a command that can do without it. One that the user names must work."""
-    try:
-        bench = BenchProgram(path, seconds=120)
-        _ = bench.library
-    except InputError:
-        if path is not None:
-            raise
-        return None
-    return bench
-
-
-def _find_bench(path: Path | None) -> str:
-    if path is None:
-        if found := find_rocm_program(PROGRAM):
-            return found
-        raise InputError(f"{PROGRAM} was not found. {HOW_TO_GET_BENCH}")
-    program = path / PROGRAM if path.is_dir() else path
-    if program.is_file() and os.access(program, os.X_OK):
-        return str(program.absolute())
-    if len(path.parts) == 1 and (found := find_rocm_program(str(path))):
-        return found
-    raise InputError(f"there is no {PROGRAM} to run at {path}. {HOW_TO_GET_BENCH}")
-
-
-def parse_output(text: str, device: int | None = None) -> BenchOutput:
-    def found(pattern: str) -> str | None:
-        return match[1] if (match := re.search(pattern, text)) else None
-
-    number = r"\d+" if device is None else device
-    gpu = re.search(rf"Device ID {number} :(.*?)(gfx\S+)\s+(?:with ([\d.]+) GB)?", text)
-    version, git = found(r"hipBLASLt version: (\d+)"), found(r"hipBLASLt git version: *(\S*)")
-    offered, copies = found(r"Is supported (\d+)"), found(r"Needed block count: (\d+)")
-    return BenchOutput(
-        Library(int(version), git or "", gpu[2], gpu[1].strip()) if version and gpu else None,
-        float(gpu[3]) * 1e9 if gpu and gpu[3] else None,
-        int(offered) if offered else None,
-        int(copies) if copies else None,
-        parse_bench_rows(text),
-        failure_in(text),
-    )
+    with nullcontext() if path else suppress(InputError):
+        return BenchProgram(path, seconds=120)
+    return None
 
 
 def _has_result(lines: str) -> bool:

@@ -12,15 +12,15 @@ import math
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from itertools import islice
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from autotune.amd.hipblaslt import BenchProgram, Library, kernels_digest, named_kernel_folder
-from autotune.inputs.bench_text import BenchRow
 from autotune.inputs.gemm import DATATYPES, OPERAND_TYPES, Demand, Gemm
 from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, spread
 from autotune.space.keys import holds_sizes
@@ -33,6 +33,7 @@ from autotune.store.records import (
 )
 from autotune.store.store import Store
 from autotune.targets import family_of
+from autotune.terminal import progress
 
 RACES = "hipblaslt"
 """The races' folder in the store, and the name by which `cache` knows them."""
@@ -44,6 +45,8 @@ _NO_ROW = "the bench gave no time for this index"
 Decision = Literal[
     "adopt", "keep the default", "no correct solution", "nothing to deploy", "failed"
 ]
+Entrant = tuple[BenchProgram, int]
+"""The index of a solution to replay, after the bench that loads its library."""
 
 
 class Solution(Struct, frozen=True):
@@ -122,27 +125,22 @@ def _stem(gemm: Gemm, library: Library) -> str:
 
 
 def race_gemm(
-    demand: Demand,
-    bench: BenchProgram,
-    store: Store,
-    report: Callable[[str], None],
-    workspace: int | None = None,
-    retune: bool = False,
+    demand: Demand, bench: BenchProgram, store: Store, retune: bool = False
 ) -> tuple[Race, bool]:
     """Return a GEMM's race, and whether it was run now rather than found in the store."""
-    workspace = demand.workspace_bytes(workspace)
+    workspace = demand.workspace_bytes()
     # A race whose library lacks a digest matches on the other fields. `_is_current` checks it.
     stems = [_stem(demand.gemm, bench.library), _stem(demand.gemm, bench.library.with_kernels(""))]
     with store.lock_item(stems[0]):  # Whoever races the same GEMM waits, and takes this result.
         stored = next(filter(None, (store.find(Race, stem) for stem in stems)), None)
         if stored and not _is_current(stored, bench):
-            report("hipBLASLt was rebuilt after its stored race")
+            progress("  hipBLASLt was rebuilt after its stored race")
             stored = None
         if stored and stored.decision != "failed" and stored.workspace == workspace and not retune:
             return stored, False
         # A log of a workload that already runs our winner says nothing about the default.
         is_ours = stored and stored.adopted and stored.adopted.index == demand.index
-        race = _Racer(demand.gemm, bench, workspace, report).run(None if is_ours else demand.index)
+        race = _Racer(demand.gemm, bench, workspace).run(None if is_ours else demand.index)
         if not (stored and race.decision == "failed"):
             store.save(race)
     return race, True
@@ -186,18 +184,10 @@ def without_stale(races: Sequence[Race], bench: BenchProgram | None) -> list[Rac
     return sorted(kept, key=lambda race: order[race.gemm.id])
 
 
-class Entrant(NamedTuple):
-    """A solution to replay, with the bench that loads its library."""
-
-    bench: BenchProgram
-    solution_index: int
-    rough_us: float
-
-
 def replay_in_turns(
-    gemm: Gemm, workspace: int, entrants: Sequence[Entrant], turns: int = LEAST_SAMPLES
+    gemm: Gemm, workspace: int, entrants: Sequence[Entrant], us: float, turns: int = LEAST_SAMPLES
 ) -> tuple[dict[Entrant, list[float]], dict[Entrant, str]]:
-    """Time each entrant once a turn, in shuffled order.
+    """Time each entrant once a turn, in shuffled order. `us` is roughly what one call takes.
 
     Returns the samples of those that never failed, and the reason for each of the others.
     """
@@ -205,8 +195,8 @@ def replay_in_turns(
     faults = {}
     for _ in range(turns):
         for entrant in random.Random().sample(list(samples), len(samples)):
-            bench, index, rough_us = entrant
-            output = bench.replay(gemm, workspace, index, rough_us)
+            bench, index = entrant
+            output = bench.replay(gemm, workspace, index, us)
             row = output.row_for(index)
             if row is None or row.us is None:
                 faults[entrant] = output.failure or _NO_ROW
@@ -230,7 +220,6 @@ class _Racer:
     gemm: Gemm
     bench: BenchProgram
     workspace: int
-    report: Callable[[str], None]
     solutions: dict[int, Solution] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     timed: int = 0
@@ -247,34 +236,33 @@ class _Racer:
             if first.failure or first.rows[0].us is None:
                 raise _Undecided(f"the default does not run: {first.failure or 'it has no time'}")
             pick, self.rough_us = first.rows[0], first.rows[0].us
-            ranking = self._time_all()
+            self._time_all()
             # RocRoller, a second generator that makes MX kernels, has negative or hidden indices.
             if self.gemm.is_mx or pick.index is None or pick.index < 0:
-                return self._result("nothing to deploy", _place_of_default(ranking))
-            self.solutions[pick.index] = Solution(pick.index, pick.name, kernel=pick.kernel)
-            for row in ranking:
-                if (index := row.index or 0) > 0:  # No deployment format takes a lower index.
-                    self.solutions[index] = Solution(index, row.name, row.us, kernel=row.kernel)
+                return self._result("nothing to deploy", "no file can name its solutions")
+            self.solutions.setdefault(
+                pick.index, Solution(pick.index, pick.name, kernel=pick.kernel)
+            )
             return self._challenge(self._default(pick.index, logged))
         except _Undecided as cause:
             return self._result("failed", str(cause))
 
-    def _time_all(self) -> list[BenchRow]:
-        self.report("racing every solution")
+    def _time_all(self) -> None:
+        progress("  racing every solution")
         output = self.bench.race(self.gemm, self.workspace, self.rough_us)
         rows = [row for row in output.rows if row.us is not None]
         self.timed = len(rows)
+        for row in rows:
+            if (index := row.index or 0) > 0:  # No deployment format takes a lower index.
+                self.solutions[index] = Solution(index, row.name, row.us, kernel=row.kernel)
         if output.failure and not rows:
             raise _Undecided(f"the race failed: {output.failure}")
         if output.failure:
-            count = f"{len(rows)} of {output.offered}" if output.offered else len(rows)
+            count = f"{len(rows)} of {output.number_after('Is supported') or 'its'}"
             self.notes.append(f"the race ended after {count} solutions: {output.failure}")
-        rotated_bytes = (output.rotated_copies or math.inf) * self.gemm.work.bytes
-        if rotated_bytes < family_of(self.bench.library.gfx).cache_bytes:
-            self.notes.append(
-                "its operands could not be rotated out of the cache, so times are warm"
-            )
-        return rows
+        copies = output.number_after("Needed block count:") or math.inf
+        if copies * self.gemm.work.bytes < family_of(self.bench.library.gfx).cache_bytes:
+            self.notes.append("its operands stayed in the cache, so its times are warm")
 
     def _default(self, pick: int, logged: int | None) -> int:
         """Prefer what the workload really ran to the bench's own pick, if this build has it."""
@@ -292,18 +280,13 @@ class _Racer:
         return logged
 
     def _challenge(self, default: int) -> Race:
-        self.report("checking the default and the fastest against the CPU")
+        progress("  checking the default and the fastest against the CPU")
         baseline = [default] if self._is_correct(default) else []
-        rivals = sorted(
-            self.solutions.keys() - {default},
-            key=lambda index: self.solutions[index].raced_us or math.inf,
-        )[:_MOST_CHECKS]
-        finalists: list[int] = []
-        for index in rivals:
-            if len(finalists) < _FINALISTS and self._is_correct(index):
-                finalists.append(index)
+        by_time = sorted(self.solutions.values(), key=lambda rival: rival.raced_us or math.inf)
+        rivals = [rival.index for rival in by_time if rival.index != default][:_MOST_CHECKS]
+        finalists = list(islice(filter(self._is_correct, rivals), _FINALISTS))
 
-        self.report(f"replaying {len(baseline + finalists)} solutions in turns")
+        progress(f"  replaying {len(baseline + finalists)} solutions in turns")
         first = self._replay(baseline + finalists, _FIRST_REPLAYS)
         ranked = sorted(first.keys() - {default}, key=lambda index: statistics.median(first[index]))
         for challenger in ranked:
@@ -318,8 +301,7 @@ class _Racer:
             return replace(self._result(decision, None, default, challenger), gain=gain)
         if default in first:
             return self._result("keep the default", "it has no correct rival", default)
-        checked = len(rivals) + 1
-        return self._result("no correct solution", f"all {checked} that were checked fail", default)
+        return self._result("no correct solution", "all that were checked fail", default)
 
     def _is_correct(self, index: int) -> bool:
         """Check in a process of its own, where a solution cannot pass on another's output."""
@@ -330,48 +312,24 @@ class _Racer:
         if row is not None and row.error is None:
             raise _Undecided("this bench printed no check against the CPU")
         fault = row.fault(self.gemm) if row else output.failure or _NO_ROW
-        self._update(index, fault=fault)
+        self.solutions[index] = replace(self.solutions[index], fault=fault)
         return fault is None
 
     def _replay(self, indices: list[int], turns: int) -> dict[int, list[float]]:
-        entrants = [Entrant(self.bench, index, self.rough_us) for index in indices]
-        samples, faults = replay_in_turns(self.gemm, self.workspace, entrants, turns)
-        for entrant, fault in faults.items():
-            self._update(entrant.solution_index, fault=fault)
-        for entrant, times in samples.items():
-            self._update(entrant.solution_index, us=statistics.median(times), spread=spread(times))
-        return {entrant.solution_index: times for entrant, times in samples.items()}
+        entrants = [(self.bench, index) for index in indices]
+        samples, faults = replay_in_turns(self.gemm, self.workspace, entrants, self.rough_us, turns)
+        for (_, index), fault in faults.items():
+            self.solutions[index] = replace(self.solutions[index], fault=fault)
+        for (_, index), times in samples.items():
+            median = statistics.median(times)
+            self.solutions[index] = replace(self.solutions[index], us=median, spread=spread(times))
+        return {index: times for (_, index), times in samples.items()}
 
-    def _update(self, index: int, **changes: Any) -> None:
-        self.solutions[index] = replace(self.solutions[index], **changes)
-
-    def _result(
-        self,
-        decision: Decision,
-        note: str | None,
-        default: int | None = None,
-        challenger: int | None = None,
-    ) -> Race:
+    def _result(self, decision: Decision, note: str | None, *indices: int) -> Race:
+        """`indices` are the default's and then the challenger's, as far as they are known."""
         others = dict(self.solutions)
-        return Race(
-            self.gemm,
-            self.bench.library,
-            self.workspace,
-            now(),
-            decision,
-            self.timed,
-            default=None if default is None else others.pop(default),
-            challenger=None if challenger is None else others.pop(challenger),
-            others=[solution for solution in others.values() if solution.us or solution.fault],
-            notes=[*self.notes, note] if note else self.notes,
-        )
-
-
-def _place_of_default(ranking: Sequence[BenchRow]) -> str:
-    """Say how the library's pick did. The bench lists it first."""
-    times = [row.us or math.inf for row in ranking]
-    place = 1 + sum(us < times[0] for us in times)
-    return (
-        f"the library's own pick came {place} of {len(times)} in the race, and these solutions "
-        "have no index that a file could name"
-    )
+        roles = dict(zip(["default", "challenger"], map(others.pop, indices), strict=False))
+        race = Race(self.gemm, self.bench.library, self.workspace, now(), decision, self.timed)
+        tried = [solution for solution in others.values() if solution.us or solution.fault]
+        notes = [*self.notes, note] if note else self.notes
+        return replace(race, **roles, others=tried, notes=notes)

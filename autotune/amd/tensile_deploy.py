@@ -7,7 +7,7 @@ races that library, to see that it picks the winner, and that the winner is righ
 
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import yaml
 from msgspec import Struct
 
 from autotune.amd.hipblaslt import KERNELS_VARIABLE, BenchProgram
-from autotune.amd.race import Entrant, Race, Solution, race_gemm, replay_in_turns
+from autotune.amd.race import Race, Solution, race_gemm, replay_in_turns
 from autotune.amd.tensile_names import decode
 from autotune.amd.tensile_problem import Part
 from autotune.amd.tensile_runner import RUN_SECONDS, Tree
@@ -26,6 +26,7 @@ from autotune.inputs.gemm import Demand, Gemm
 from autotune.programs import run_tool
 from autotune.search.verdict import Gain, judge
 from autotune.store.store import Store, read_file
+from autotune.terminal import progress
 from autotune.yaml_files import TOOL_FILE_LOADER
 
 WINNER_FILE = "winner.json"
@@ -70,18 +71,13 @@ def read_winners(folders: list[Path], force: bool) -> tuple[dict[Path, TensileWi
     return winners, arch
 
 
-class Merged(NamedTuple):
-    winner: TensileWinner
-    file: Path
-    """The logic file that now holds the winner, relative to the folder of them."""
-    is_new: bool
-    """Whether no shipped file had the winner's problem type."""
-
-
 def merge_winners(
     winners: Mapping[Path, TensileWinner], tree: Tree, shipped: Path, logic: Path
-) -> list[Merged]:
-    """Fill `logic` with the winners and their GPU's shipped files, entirely or not at all."""
+) -> list[tuple[Path, bool]]:
+    """Fill `logic` with the winners and their GPU's shipped files, entirely or not at all.
+
+    Returns each winner's file within `logic`, and whether no shipped file had its problem type.
+    """
     if logic.exists() and not (logic / _MARK).exists():
         raise InputError(f"{logic} was not made by `tensile deploy`; name another --output")
     if logic.resolve().is_relative_to(shipped.resolve()):
@@ -106,7 +102,7 @@ def _link(source: str, target: str) -> None:
     Path(target).symlink_to(Path(source).resolve())
 
 
-def _merge_one(search: Path, winner: TensileWinner, tree: Tree, logic: Path) -> Merged:
+def _merge_one(search: Path, winner: TensileWinner, tree: Tree, logic: Path) -> tuple[Path, bool]:
     if winner.logic is None:
         raise InputError(f"the search in {search} has no logic file")
     ours, part = search / winner.logic, winner.part.as_known_to(logic)
@@ -124,7 +120,7 @@ def _merge_one(search: Path, winner: TensileWinner, tree: Tree, logic: Path) -> 
     while target is None and path.exists():
         path = path.with_stem(f"{path.stem}_tuned")
     write_atomically(path, text)
-    return Merged(winner, path.relative_to(logic), target is None)
+    return path.relative_to(logic), target is None
 
 
 def _counterpart(folder: Path, ours: dict[str, Any], gemm: Gemm) -> Path | None:
@@ -182,7 +178,6 @@ def find_library(folder: Path, arch: str) -> Path:
 
 
 class Confirmation(NamedTuple):
-    winner: TensileWinner
     default: Solution | None
     """The rebuilt library's own pick, which should be the winner."""
     objection: str | None
@@ -191,36 +186,30 @@ class Confirmation(NamedTuple):
 
 
 def confirm_winner(
-    winner: TensileWinner,
-    library: Path,
-    in_use: BenchProgram,
-    store: Store,
-    report: Callable[[str], None],
+    winner: TensileWinner, library: Path, in_use: BenchProgram, store: Store
 ) -> Confirmation:
     if in_use.kernel_folder and in_use.kernel_folder.resolve() == library:
-        raise InputError(
-            f"unset {KERNELS_VARIABLE}, so that there is another library to compare with"
-        )
+        raise InputError(f"unset {KERNELS_VARIABLE}, to have another library to compare with")
     if in_use.library.gfx != winner.part.arch:
         raise InputError(f"the kernel is for {winner.part}, but this GPU is {in_use.library.gfx}")
     demand = Demand(winner.gemm, workspace=winner.workspace)
     rebuilt = BenchProgram(Path(in_use.program), in_use.device, kernel_folder=library)
-    race, _ = race_gemm(demand, rebuilt, store, report, retune=True)
+    race, _ = race_gemm(demand, rebuilt, store, retune=True)
     pick = race.default
     if objection := _objection(winner, race):
-        return Confirmation(winner, pick, objection)
-    best = race_gemm(demand, in_use, store, report)[0].winner
-    if not (pick and pick.us and best and best.us):
-        return Confirmation(winner, pick, "the library in use has nothing to compare it with")
+        return Confirmation(pick, objection)
+    best = race_gemm(demand, in_use, store)[0].winner
+    if not (pick and best and best.us):
+        return Confirmation(pick, "the library in use has nothing to compare it with")
 
-    report("replaying the two libraries in turns")
-    new, old = Entrant(rebuilt, pick.index, pick.us), Entrant(in_use, best.index, best.us)
-    samples, faults = replay_in_turns(winner.gemm, winner.workspace, [new, old])
-    for entrant, fault in faults.items():
-        raise TuningError(f"solution {entrant.solution_index} fails: {fault}")
+    progress("  replaying the two libraries in turns")
+    new, old = (rebuilt, pick.index), (in_use, best.index)
+    samples, faults = replay_in_turns(winner.gemm, winner.workspace, [new, old], best.us)
+    for (_, index), fault in faults.items():
+        raise TuningError(f"solution {index} fails: {fault}")
     gain = judge(samples[new], samples[old], "best of the library in use")
     objection = None if gain.verdict == "faster" else f"it does not beat the {gain.baseline}"
-    return Confirmation(winner, pick, objection, gain)
+    return Confirmation(pick, objection, gain)
 
 
 def _objection(winner: TensileWinner, race: Race) -> str | None:

@@ -13,7 +13,7 @@ its gaps from hipBLASLt's logic files, and `pinned` turns it into input for Tens
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,30 +64,27 @@ ALWAYS_NAMED = _words("""
 """)
 """From ROCm 7 every name lists these, whether or not they are at their default."""
 
-_NAMED_LATER = _words("""
-    AdaptiveGemm AdaptiveGemmGSUA AdaptiveGemmNTAB BufferLoad BufferStore ClusterDim
-    CompactLoopStore DirectToLdsA DirectToLdsB DirectToLdsMetadata DirectToVgprMXSA DirectToVgprMXSB
-    DirectToVgprSparseMetadata DtlPlusLdsBuf ExtraLatencyForLR ExtraMiLatencyLeft HalfPLR
-    InitCIterWmma LDSTrInst LdsBlockSizePerPadMXSA LdsBlockSizePerPadMXSB LdsPadMXSA LdsPadMXSB
-    MXLoadInst MXScaleFormat MinGRIncPerMfma NonTemporalE NonTemporalMXSA NonTemporalMXSB
-    NonTemporalWS NonVolatile NonVolatileA NonVolatileB NonVolatileC NonVolatileD NonVolatileE
-    NonVolatileMXSA NonVolatileMXSB NonVolatileMetadata NonVolatileWS PrefetchAcrossPersistent
-    PrefetchGL2 ScheduleGROverBarrier SpaceFillingAlgo StreamKFixupTreeReduction StreamKForceDPOnly
-    StreamKWorkStealing SuppressNoLoadLoop SwInstructionPrefetch SwapGlobalReadOrder TDMInst
-    TDMIterateMode TDMSplit TailloopInNll TemporalHint TemporalHintA TemporalHintB TemporalHintC
-    TemporalHintD TemporalHintE TemporalHintMXSA TemporalHintMXSB TemporalHintMetadata
-    TemporalHintWS TransposeLDSMetadata Use64bShadowLimitMX UseDualFMAC UsePLRPack UseSubtileImpl
+_SOMETIMES_NAMED = _words("""
+    ActivationAlt ActivationFused AdaptiveGemm AdaptiveGemmGSUA AdaptiveGemmNTAB
+    AssertAIGreaterThanEqual AssertAILessThanEqual BufferLoad BufferStore ClusterDim
+    CompactLoopStore DebugStreamK DepthU DirectToLds DirectToLdsA DirectToLdsB DirectToLdsMetadata
+    DirectToVgprMXSA DirectToVgprMXSB DirectToVgprSparseMetadata DtlPlusLdsBuf ExtraLatencyForLR
+    ExtraMiLatencyLeft GlobalReadVectorWidth HalfPLR ISA InitCIterWmma InterleaveAlpha Kernel
+    KernelLanguage LDSTrInst LdsBlockSizePerPadMXSA LdsBlockSizePerPadMXSB LdsPadMXSA LdsPadMXSB
+    LocalSplitU MIWaveTile MXLoadInst MXScaleFormat MagicDivAlg MatrixInstruction MaxLDS
+    MbskPrefetchMethod MbskPrefetchOpt MinGRIncPerMfma NoReject NonTemporalE NonTemporalMXSA
+    NonTemporalMXSB NonTemporalWS NonVolatile NonVolatileA NonVolatileB NonVolatileC NonVolatileD
+    NonVolatileE NonVolatileMXSA NonVolatileMXSB NonVolatileMetadata NonVolatileWS
+    PrefetchAcrossPersistent PrefetchGL2 ScheduleGROverBarrier ScheduleGlobalRead ScheduleLocalWrite
+    SpaceFillingAlgo StreamKAtomic StreamKFixupTreeReduction StreamKForceDPOnly StreamKWorkStealing
+    SuppressNoLoadLoop SwInstructionPrefetch SwapGlobalReadOrder TDMInst TDMIterateMode TDMSplit
+    TailloopInNll TemporalHint TemporalHintA TemporalHintB TemporalHintC TemporalHintD TemporalHintE
+    TemporalHintMXSA TemporalHintMXSB TemporalHintMetadata TemporalHintWS ThreadTile
+    TransposeLDSMetadata Use64bShadowLimitMX UseCustomMainLoopSchedule UseDualFMAC UsePLRPack
+    UseSubtileImpl VectorAtomicWidth VectorWidth WaveSplitK WorkGroupReduction
 """)
 
-_SELDOM_NAMED = _words("""
-    ActivationAlt ActivationFused AssertAIGreaterThanEqual AssertAILessThanEqual DebugStreamK DepthU
-    DirectToLds GlobalReadVectorWidth ISA InterleaveAlpha Kernel KernelLanguage LocalSplitU
-    MIWaveTile MagicDivAlg MatrixInstruction MaxLDS MbskPrefetchMethod MbskPrefetchOpt NoReject
-    ScheduleGlobalRead ScheduleLocalWrite StreamKAtomic ThreadTile UseCustomMainLoopSchedule
-    VectorAtomicWidth VectorWidth WaveSplitK WorkGroupReduction
-""")
-
-KNOWN = (*LAUNCH, *ALWAYS_NAMED, *_NAMED_LATER, *_SELDOM_NAMED)
+KNOWN = (*LAUNCH, *ALWAYS_NAMED, *_SOMETIMES_NAMED)
 
 _NEW_NAMES = _words("PersistentXCCMapping TileProcessingStrategy WorkAssignment WorkQueueStealing")
 """Stream-K's parameters in the newest releases, which still accept the old ones as input."""
@@ -165,9 +162,9 @@ class Decoded:
     arch: str | None
     problem_type: ProblemType
     parameters: Parameters
-    missing: dict[str, list[str]] = field(default_factory=dict)
+    missing: dict[str, list[str]]
     """The parameters that the name does not settle, under the reason why."""
-    unknown: list[str] = field(default_factory=list)
+    unknown: list[str]
     """The tokens that are not understood."""
 
     @property
@@ -197,10 +194,8 @@ class Decoded:
 
 def decode(text: str, arch: str | None = None, logic: Path | None = None) -> Decoded:
     """Read a name, as pasted from any tool. `arch` and `logic` supply what it leaves out."""
-    text = re.sub(
-        r"(?<=\w)\\?\n\s*(?!Cijk)(?=\w)", "", without_colours(text).strip()
-    )  # Wrapped lines.
-    name = re.sub(r"(?i)^-*(solution|kernel)[ _]?name(min)?:", "", text).strip(" \t'\"`,")
+    label = r"(?i)^-*(solution|kernel)[ _]?name(min)?:"
+    name = re.sub(label, "", without_colours(text).strip()).strip(" \t'\"`,")
     match = _match(_CUSTOM_TUNING.sub("", name).removesuffix(".kd"))
     problem, unknown_words = read_prefix(match["prefix"])
     parameters, unknown_tokens = _read_tokens(match["tokens"])
@@ -228,8 +223,6 @@ def _match(name: str) -> re.Match[str]:
         raise InputError("it is a custom kernel: hand-written assembly, whose name is free text")
     if name.endswith("="):
         raise InputError("it is a file's name, whose end is a hash; use the solution's own name")
-    if name.startswith("Cijk_") and "_SE_" in name:
-        raise InputError("it is from rocBLAS's Tensile, which is another generator")
     if not (match := _NAME.fullmatch(name)):
         raise InputError("it is not a whole solution name, such as Cijk_..._MT64x64x32_..._SN_...")
     return match
@@ -271,9 +264,8 @@ def _read_token(token: str) -> tuple[str | None, Any]:
         return None, None
     if name not in LENGTHS:
         return name, values[0]
-    return (
-        (name, values) if all(type(size) is int and size > 0 for size in values) else (None, None)
-    )
+    are_sizes = all(type(size) is int and size > 0 for size in values)
+    return (name, values) if are_sizes else (None, None)
 
 
 def _with_old_names(parameters: Parameters) -> Parameters:
@@ -323,11 +315,7 @@ def _add_instruction(
     parameters["MatrixInstruction"] = instruction_for([m, n, depths[0], blocks], wave_tile, tile)
     if arch is None and len(stated) < 4:
         return {"with no --arch, gfx942's is assumed for": [_INSTRUCTION_K]}
-    if len(depths) > 1:
-        return {
-            f"{depths[0]} is a guess, of {' or '.join(map(str, depths))}, for": [_INSTRUCTION_K]
-        }
-    return {}
+    return {f"the first of {depths} is guessed for": [_INSTRUCTION_K]} if len(depths) > 1 else {}
 
 
 def complete(decoded: Decoded, logic: Path) -> Decoded:

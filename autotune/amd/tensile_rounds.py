@@ -7,7 +7,7 @@ candidates. In its parameters' names, U is the K dimension, and an XCC is a chip
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from autotune.amd.tensile_names import AUTO, Parameters
 from autotune.amd.tensile_problem import (
@@ -18,7 +18,6 @@ from autotune.amd.tensile_problem import (
     stored_types,
 )
 from autotune.amd.tensile_runner import RunSetup
-from autotune.errors import InputError, unknown_name
 from autotune.space.keys import next_pow2
 from autotune.space.values import Point
 from autotune.targets import family_of
@@ -37,8 +36,6 @@ _WIDE_LOCAL_READS = {"ClusterLocalRead": 1}
 _FEW_SCALAR_REGISTERS = {"UseSgprForGRO": 0}
 
 Changes = Iterator[Parameters]
-Screen = Callable[[list[Point]], list[Point]]
-"""Keeps the kernels that TensileLite would take. The first is the best so far."""
 _Tile = tuple[MatrixInstruction, int, int]
 """An instruction, `DepthU` (Triton's BLOCK_K), and `LocalSplitU` (the waves that share K)."""
 
@@ -213,50 +210,7 @@ ROUNDS: dict[str, Callable[[RunSetup, Point], Changes]] = {
 }
 
 
-def rounds_without(skipped: Collection[str]) -> list[str]:
-    names = [name.strip().lower() for listed in skipped for name in listed.split(",")]
-    if unknown_names := [name for name in names if name not in ROUNDS]:
-        raise InputError(unknown_name("round", unknown_names[0], ROUNDS))
-    return [name for name in ROUNDS if name not in names]
-
-
-def with_known_modes(kernels: list[Point], printed: Point | None = None) -> list[Point]:
-    """Screen without a tree to ask: keep the Stream-K modes that surely will not abort a run.
-
-    `printed` is pinned from a name that this TensileLite gave, which shows its age: modes 1 and 2
-    were retired after names began to list StreamKForceDPOnly.
-    """
-    is_old = printed is not None and "StreamKForceDPOnly" not in printed
-    modes = {kernels[0].get("StreamK", 0)} | ({0, 1, 2, 3} if is_old else {0, 3})
-    return [kernel for kernel in kernels if kernel.get("StreamK", 0) in modes]
-
-
-class Rounds:
-    """The rounds as a space for `descend`. Each is one axis, whose values are whole changes."""
-
-    def __init__(
-        self,
-        setup: RunSetup,
-        start: Point,
-        names: Iterable[str] = ROUNDS,
-        screen: Screen = with_known_modes,
-    ) -> None:
-        self.start, self._setup, self._screen = start, setup, screen
-        self.rounds: Mapping[str, tuple[str, ...]] = {name: (name,) for name in names}
-        self.enumerated: dict[str, int] = {}
-        """How many candidates each round had before they were screened."""
-
-    def around(self, centre: Point, axes: Sequence[str] | None = None) -> Iterator[Point]:
-        for name in self.rounds if axes is None else axes:
-            changes = ROUNDS[name](self._setup, centre)
-            points = dict.fromkeys(Point({**centre, **change}) for change in changes)
-            candidates = [point for point in points if point != centre][:_MOST_CANDIDATES]
-            self.enumerated[name] = len(candidates)
-            # The centre goes first, so that a candidate which turns into it is dropped.
-            yield from (point for point in self._screen([centre, *candidates]) if point != centre)
-
-    def rejection(self, point: Point) -> None:
-        return None
-
-    def broken_preferences(self, point: Point) -> int:
-        return 0
+def candidates(setup: RunSetup, best: Point, round_name: str) -> list[Point]:
+    changes = ROUNDS[round_name](setup, best)
+    points = dict.fromkeys(Point({**best, **change}) for change in changes)
+    return [point for point in points if point != best][:_MOST_CANDIDATES]

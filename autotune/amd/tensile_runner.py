@@ -16,9 +16,8 @@ import shlex
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -38,6 +37,7 @@ from autotune.store.records import require_positive
 from autotune.store.store import read_if_usable, write_file
 from autotune.tables import parse_float
 from autotune.targets import MIB, family_of, rocm_gpu_at
+from autotune.terminal import progress
 
 RUN_SECONDS = 3600.0
 LOGIC = "library/src/amd_detail/rocblaslt/src/Tensile/Logic/asm_full"
@@ -207,7 +207,6 @@ class Runner:
     seconds: float = RUN_SECONDS
     client: Path | None = None
     retune: bool = False
-    report: Callable[[str], None] = lambda step: None
     count: int = 0
 
     def run(
@@ -231,18 +230,14 @@ class Runner:
         while folder.exists():
             attempt += 1
             latest, folder = folder, runs / f"{stem}.{attempt}"
-        if latest and not self.retune and (finished := self._finished(latest)):
-            self.report(f"  {stem}: done before")
-            return finished, latest
-        self.report(f"  {stem}: running")
+        if latest and not self.retune and (run := read_if_usable(latest / "run.json", TensileRun)):
+            # A run is repeated if it failed outright, or had less time than is allowed now.
+            is_done = run.stopped_at >= self.seconds if run.stopped_at else run.timings.us
+            if is_done:
+                progress(f"  {stem}: done before")
+                return run, latest
+        progress(f"  {stem}: running")
         return self._launch(config, folder), folder
-
-    def _finished(self, folder: Path) -> TensileRun | None:
-        """Return a stored run, unless it failed outright or had less time than is allowed now."""
-        run = read_if_usable(folder / "run.json", TensileRun)
-        if run is not None and run.stopped_at is not None:
-            return run if run.stopped_at >= self.seconds else None
-        return run if run and run.timings.us else None
 
     def _launch(self, config: str, folder: Path) -> TensileRun:
         folder.mkdir(parents=True)
@@ -320,10 +315,7 @@ class Tree:
         found = (folder for folder in packages if (folder / "Common/ValidParameters.py").is_file())
         package = next(found, None)
         if package is None or not path.exists():
-            raise InputError(
-                f"{path} is not a TensileLite of ROCm 7 or later: it has no "
-                "Common/ValidParameters.py in a package named tensilelite or Tensile"
-            )
+            raise InputError(f"{path} is not a TensileLite of ROCm 7 or later")
         self.package, self.python = package.absolute(), python
         self.home = self.package.parent
 
@@ -346,19 +338,12 @@ class Tree:
         """Return the client to name in a run, or None if the tree builds or finds its own."""
         if not self._mentions("--prebuilt-client", "Tensile.py", "tensilelite.py"):
             if given is not None:
-                bind = [self.python, "-m", "tensilelite_configure_client", "--client"]
-                raise InputError(
-                    "this TensileLite takes no client as an argument; drop --client, and run "
-                    f"`{shlex.join([*bind, str(given.absolute())])}`"
-                )
+                raise InputError("this tree takes no --client; use tensilelite_configure_client")
             return None
         if given is not None or (self.home / _CLIENT).is_file():
             return given or self.home / _CLIENT
         if self._mentions("invoke build-client", "ClientWriter.py"):
-            raise InputError(
-                f"this TensileLite has no client yet; run `cd {shlex.quote(str(self.home))} && "
-                "invoke build-client`, or name one with --client"
-            )
+            raise InputError(f"run `invoke build-client` in {self.home} first, or give --client")
         return None
 
     def _mentions(self, text: str, *modules: str) -> bool:
@@ -366,15 +351,12 @@ class Tree:
         paths = (self.package / module for module in modules)
         return any(path.is_file() and text.encode() in path.read_bytes() for path in paths)
 
-    @cached_property
     def types(self) -> Types:
         """`TYPES`, corrected where this tree insists on another type."""
-        numbers = {"bool": bool, "int": int, "float": float}
-        types = dict(TYPES)
-        for name, allowed in self._ask({"kernels": []})["types"].items():
-            if len(allowed) == 1 and allowed[0] in numbers:
-                types[name] = numbers[allowed[0]]
-        return types
+        numbers = {("bool",): bool, ("int",): int, ("float",): float}
+        allowed = self._ask({"kernels": []})["types"]
+        sole = {name: numbers.get(tuple(kinds)) for name, kinds in allowed.items()}
+        return {**TYPES, **{name: kind for name, kind in sole.items() if kind}}
 
     def require_loadable(self) -> None:
         self._ask({"kernels": []})
@@ -393,14 +375,6 @@ class Tree:
             Screened(Point({name: kernel[name] for name in kernel if name in known}), **verdict)
             for kernel, verdict in zip(kernels, answer["verdicts"], strict=True)
         ]
-
-    def distinct(self, setup: RunSetup, kernels: Sequence[Point]) -> list[Point]:
-        """Keep the kernels that the tree accepts, and only the first of those with one name."""
-        kept: dict[object, Point] = {}
-        for kernel, name, reason in self.screen(setup, kernels):
-            if reason is None:
-                kept.setdefault(name or kernel, kernel)
-        return list(kept.values())
 
     def _ask(self, request: dict[str, Any]) -> Any:
         with TemporaryDirectory() as folder:

@@ -8,25 +8,24 @@ compares the winner with what the library already has.
 import itertools
 import math
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from autotune.amd.race import Race, Solution
-from autotune.amd.tensile_names import TYPES, Decoded, decode, describe, pinned
+from autotune.amd.tensile_names import Decoded, decode, describe, pinned
 from autotune.amd.tensile_problem import Part, fitted
-from autotune.amd.tensile_rounds import Rounds, with_known_modes
-from autotune.amd.tensile_runner import Runner, RunSetup, TensileRun, Tree, is_config
+from autotune.amd.tensile_rounds import candidates
+from autotune.amd.tensile_runner import Runner, RunSetup, TensileRun, Tree
 from autotune.errors import InputError, TuningError, warn
-from autotune.files import require_ours, write_atomically
-from autotune.inputs.gemm import Gemm
+from autotune.files import write_atomically
 from autotune.search.bench import Outcome
 from autotune.search.descent import Budget, Round, descend
 from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, verdict_on
 from autotune.space.values import Point
 from autotune.targets import family_of
+from autotune.terminal import duration, progress
 
 WINNER_CONFIG = "winner.yaml"
 
@@ -36,48 +35,41 @@ _SUSPICIOUS = 1.5  # Two tools that differ by this factor are not measuring the 
 
 
 def pin_starts(
-    names: Sequence[str],
-    gemm: Gemm,
-    part: Part,
-    *,
-    workspace: int,
-    device: int = 0,
-    lean: bool = False,
-    logic: Path | None = None,
-    tree: Tree | None = None,
+    names: Sequence[str], draft: RunSetup, lean: bool, logic: Path | None, tree: Tree | None
 ) -> tuple[RunSetup, list[Point]]:
-    """Pin those of the names that can be. The first of them decides the problem type."""
-    part, types = (part.as_known_to(tree.logic), tree.types) if tree else (part, TYPES)
-    setup, refusals = None, []
-    starts: list[tuple[Decoded, Point]] = []
+    """Pin those of the names that can be. The first of them gives `draft` its problem type."""
+    if tree:
+        draft = replace(draft, part=draft.part.as_known_to(tree.logic), types=tree.types())
+    setup, arch, starts, refusals = None, draft.part.arch, [], []
     for name in names:
         try:
-            decoded = decode(name, part.arch, logic)
-            problem = fitted(decoded.problem_type, gemm, part.arch, lean)
+            decoded = decode(name, arch, logic)
+            problem = fitted(decoded.problem_type, draft.gemm, arch, lean)
+            proposed = setup or replace(draft, problem_type=problem)
+            starts.append(_pin(decoded, proposed, tree))
+            setup = proposed
         except InputError as error:
             refusals.append(f"cannot pin {name[:60]}...: {error}")
-            continue
-        proposed = setup or RunSetup(gemm, problem, part, workspace, device, types)
-        kernel = Point(pinned(decoded, part.arch))
-        if tree is not None:
-            ((kernel, built_name, reason),) = tree.screen(proposed, [kernel])
-            if reason:
-                refusals.append(f"this TensileLite rejects {name[:60]}...: {reason}")
-                continue
-            if built_name and (changes := decode(built_name).changes_from(decoded)):
-                warn(f"this TensileLite derives another kernel from the pin: {changes}")
-        setup = proposed
-        starts.append((decoded, kernel))
     if setup is None:
         raise InputError(refusals[0])
     for refusal in refusals:
         warn(refusal)
-    for decoded, _ in starts:
-        if decoded.arch != part.arch:
-            warn(f"the kernel is for {decoded.arch}, and is pinned for {part.arch}")
-        if decoded.is_partial:
-            warn(f"the pin may not be the very kernel ({'; '.join(decoded.caveats)}); try --logic")
-    return setup, [kernel for _, kernel in starts]
+    return setup, starts
+
+
+def _pin(decoded: Decoded, setup: RunSetup, tree: Tree | None) -> Point:
+    kernel = Point(pinned(decoded, setup.part.arch))
+    if tree is not None:
+        ((kernel, built_name, reason),) = tree.screen(setup, [kernel])
+        if reason:
+            raise InputError(f"this TensileLite rejects it: {reason}")
+        if built_name and (changes := decode(built_name).changes_from(decoded)):
+            warn(f"this TensileLite derives another kernel from the pin: {changes}")
+    if decoded.arch != setup.part.arch:
+        warn(f"the kernel is for {decoded.arch}, and is pinned for {setup.part.arch}")
+    if decoded.is_partial:
+        warn(f"the pin may not be the very kernel ({'; '.join(decoded.caveats)}); try --logic")
+    return kernel
 
 
 @dataclass(frozen=True)
@@ -130,42 +122,30 @@ class Trajectory:
         if self.objection:
             return [f"Do not deploy this kernel: {self.objection}."]
         argument = shlex.quote(str(folder.absolute()))
-        return [
-            f"To deploy it, merge it into the logic in {self.part.logic_folder}:",
-            f"  autotune tensile deploy {argument} --tree YOUR_TENSILELITE",
-            "That prints the steps which build a library with your ROCm, and confirm it by a race.",
-        ]
+        command = f"  autotune tensile deploy {argument} --tree YOUR_TENSILELITE"
+        return [f"To deploy it, merge it into the logic in {self.part.logic_folder}:", command]
 
 
 def search_kernel(
-    runner: Runner,
-    tree: Tree | None,
-    race: Race | None,
-    starts: Sequence[Point],
-    round_names: Sequence[str],
-    report: Callable[[RoundReport], None],
+    runner: Runner, tree: Tree | None, race: Race | None, starts: list[Point], names: list[str]
 ) -> Trajectory:
+    """Descend from the fastest of the starts, through the rounds that have these `names`."""
     bench, setup = TensileBench(runner), runner.setup
     if not (begun := bench.measure("starts", starts)):
         raise TuningError(f"no start can be built and run: {'; '.join(bench.notes)}")
     start = min(begun, key=lambda point: begun[point].time)
-    screen = partial(tree.distinct, setup) if tree else partial(with_known_modes, printed=start)
-    rounds = Rounds(setup, start, round_names, screen)
+    # TensileLite itself named this start, so the name shows how old a release it is.
+    rounds = Rounds(setup, start, names, tree, is_old="StreamKForceDPOnly" not in start)
     steps: list[RoundReport] = []
 
     def record(done: Round) -> None:
-        count = rounds.enumerated.pop(done.name, 0)
-        for name, untried in rounds.enumerated.items():  # The descent had nothing to run in these.
-            steps.append(RoundReport(name, untried, 0, steps[-1].us, False, steps[-1].kernel, []))
-        kernel, notes = describe(done.best or start), list(dict.fromkeys(bench.notes))
-        steps.append(
-            RoundReport(done.name, count, done.tried, done.us, done.adopted, kernel, notes)
-        )
-        rounds.enumerated.clear()
+        count = len(starts) if done.name == "start" else rounds.enumerated.get(done.name, 0)
+        best, notes = describe(done.best or start), list(dict.fromkeys(bench.notes))
+        steps.append(RoundReport(done.name, count, done.tried, done.us, done.adopted, best, notes))
         bench.notes.clear()
-        report(steps[-1])
+        for line in [f"{done.tried} timed; the best is {duration(done.us)}, {best}", *notes]:
+            progress(f"{done.name}: {line}")
 
-    rounds.enumerated["start"] = len(starts)
     record(Round("start", len(begun), start.data, begun[start].time, False))
     doubts = _doubts({bench.names[point]: begun[point].time for point in begun}, race)
     descent = descend(rounds, bench, Budget(), once=True, on_round=record)
@@ -234,18 +214,42 @@ def _write_logic(runner: Runner, best: Point, notes: list[str]) -> str | None:
     return str(kept.relative_to(runner.folder))
 
 
-def write_rounds(
-    setup: RunSetup, start: Point, names: Sequence[str], tree: Tree | None, folder: Path
-) -> Iterator[dict[str, object]]:
-    """Write each round's config as if the start stayed the best, and yield a summary of it."""
-    screen = partial(tree.distinct, setup) if tree else with_known_modes
-    rounds = Rounds(setup, start, names, screen)
-    for name in names:
-        kernels, path = list(rounds.around(start, [name])), folder / f"{name}.yaml"
-        require_ours(path, is_config)
-        write_atomically(path, setup.config([start, *kernels]))
-        candidates = rounds.enumerated[name]
-        yield {"round": name, "candidates": candidates, "kept": len(kernels), "config": str(path)}
+@dataclass
+class Rounds:
+    """The rounds as a space for `descend`. Each is one axis, whose values are whole changes."""
+
+    setup: RunSetup
+    start: Point
+    names: Sequence[str]
+    tree: Tree | None
+    is_old: bool = False
+    """Whether TensileLite surely has Stream-K's modes 1 and 2, which later releases abort on."""
+    enumerated: dict[str, int] = field(default_factory=dict)
+    """How many candidates each round had before they were screened."""
+
+    @property
+    def rounds(self) -> Mapping[str, tuple[str, ...]]:
+        return {name: (name,) for name in self.names}
+
+    def around(self, centre: Point, axes: Sequence[str] | None = None) -> list[Point]:
+        (name,) = axes or ()
+        points = candidates(self.setup, centre, name)
+        self.enumerated[name] = len(points)
+        if self.tree is None:
+            modes = {centre.get("StreamK", 0)} | ({0, 1, 2, 3} if self.is_old else {0, 3})
+            return [point for point in points if point.get("StreamK", 0) in modes]
+        # The centre goes first, so that a candidate which would get its name is dropped.
+        by_name: dict[object, Point] = {}
+        for kernel, built_name, reason in self.tree.screen(self.setup, [centre, *points]):
+            if reason is None:
+                by_name.setdefault(built_name or kernel, kernel)
+        return [kernel for kernel in by_name.values() if kernel != centre]
+
+    def rejection(self, point: Point) -> None:
+        return None
+
+    def broken_preferences(self, point: Point) -> int:
+        return 0
 
 
 class TensileBench:

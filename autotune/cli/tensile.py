@@ -1,58 +1,59 @@
 """The `tensile` commands: decode a solution's name, pin it, tune from it, deploy and confirm."""
 
+import os
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from itertools import chain, starmap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 import yaml
+from filelock import FileLock, Timeout
 
+from autotune import settings
+from autotune.amd import tensile_deploy
 from autotune.amd.hipblaslt import KERNELS_VARIABLE, BenchProgram
-from autotune.amd.tensile_deploy import (
-    Confirmation,
-    confirm_winner,
-    find_library,
-    merge_winners,
-    read_winners,
-)
+from autotune.amd.race import Race, race_gemm
+from autotune.amd.tensile_deploy import WINNER_FILE, TensileWinner
 from autotune.amd.tensile_names import Decoded, arch_of, decode, describe
 from autotune.amd.tensile_problem import arch_named, find_part
-from autotune.amd.tensile_rounds import ROUNDS, rounds_without
-from autotune.amd.tensile_runner import LOGIC, RUN_SECONDS, Tree, is_config
-from autotune.amd.tensile_search import WINNER_CONFIG, Trajectory, pin_starts
+from autotune.amd.tensile_rounds import ROUNDS
+from autotune.amd.tensile_runner import RUN_SECONDS, Runner, RunSetup, Tree, find_command, is_config
+from autotune.amd.tensile_search import WINNER_CONFIG, Rounds, Trajectory, pin_starts, search_kernel
 from autotune.cli import arguments
-from autotune.cli.arguments import Destination
 from autotune.cli.gemm_views import gemm_json
+from autotune.cli.hipblaslt import GemmJob, RunFlags, RunSeconds
 from autotune.cli.view import View, display
-from autotune.errors import InputError, TuningError
-from autotune.files import decode_text, require_folder
+from autotune.errors import InputError, TuningError, unknown_name
+from autotune.files import IsOurs, decode_text, require_folder, require_ours, write_atomically
+from autotune.inputs.bench_text import PROGRAM
 from autotune.inputs.gemm import Demand
 from autotune.inputs.reading import demands_from_rank
-from autotune.jobs.race import GemmFolder, Searched, TensileJob
 from autotune.jobs.run import run_job
 from autotune.search.verdict import Gain
-from autotune.space.values import encode, show
-from autotune.store.store import Store
+from autotune.space.values import Point, show
+from autotune.store.store import Store, write_file
+from autotune.targets import find_rocm_program, rocm_gpu_at
 from autotune.terminal import duration, print_json, print_text, progress, say
 
 MAX_NAMES_BYTES = 32 * 2**20
+_RESULTS: dict[str, IsOurs] = {
+    WINNER_CONFIG: is_config,
+    WINNER_FILE: lambda text: text.startswith('{\n  "format":') and '"objection":' in text,
+    "advice.txt": lambda text: text.startswith(("To deploy it, ", "Do not deploy this kernel")),
+}
+"""How to recognise the files that a search writes into its folder, where the user's may be too."""
 
-Searches = Annotated[
-    list[Path], typer.Argument(metavar="FOLDER...", help="The output of `tensile tune`.")
-]
-RunSeconds = Annotated[float, typer.Option(min=0.1, help="The limit of one run.")]
-OutputFolder = Annotated[Path, typer.Option("--output", "-o", help="A folder.")]
-Force = Annotated[
-    bool, typer.Option("--force", help="Also take winners that were advised against.")
-]
+Searches = Annotated[list[Path], typer.Argument(metavar="FOLDER...", help="`tune`'s output.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Where to write it.")]
+Force = Annotated[bool, typer.Option("--force", help="Take winners that were advised against.")]
+Searched = tuple[Demand, Trajectory]
 
-tensile = typer.Typer(
-    help="Read, pin, tune and deploy TensileLite's kernels.", rich_markup_mode=None
-)
+tensile = typer.Typer(help="Generate new kernels for hipBLASLt.", rich_markup_mode=None)
 
 
 @tensile.command("decode")
@@ -63,7 +64,7 @@ def decode_names(
     diff: Annotated[bool, typer.Option("--diff", help="Show only how the names differ.")] = False,
     json: arguments.Json = False,
 ) -> None:
-    """Read solution names to their problem types and parameters."""
+    """Show the parameters in solutions' names."""
     texts = [text for name in names for text in (_names_on_stdin() if name == "-" else [name])]
     arch = arch and arch_named(arch)
     if logic is not None and not logic.exists():
@@ -121,51 +122,54 @@ def _display_differences(names: Sequence[Decoded], json: bool) -> None:
         name.problem_type | name.parameters | dict.fromkeys(name.unknown, "unknown")
         for name in names
     ]
-    differences, rows = {}, []
-    for field in dict.fromkeys(chain(*given)):
-        values = [fields.get(field) for fields in given]
-        if any(value != values[0] for value in values):
-            differences[field] = values
-            cells = {
-                f"name {i}": None if value is None else show(encode(value))
-                for i, value in enumerate(values, 1)
-            }
-            rows.append({"parameter": field, **cells})
+    columns = {field: [fields.get(field) for fields in given] for field in chain(*given)}
+    differences = {field: row for field, row in columns.items() if row.count(row[0]) < len(row)}
+    rows = [
+        {"parameter": field} | {f"name {i}": value for i, value in enumerate(values, 1)}
+        for field, values in differences.items()
+    ]
     display(json, differences, View(rows=rows), "They differ in nothing that their names give.")
 
 
+@dataclass(frozen=True)
+class PinFlags:
+    """The GEMM, the GPU and the TensileLite that a solution is pinned for."""
+
+    source: arguments.OneGemm = None
+    bench_command: arguments.BenchCommand = None
+    problem: arguments.Rank = 1
+    tp: arguments.Tp = None
+    batch: arguments.Batch = None
+    lean: arguments.Lean = False
+    arch: arguments.Arch = None
+    partition: arguments.Partition = None
+    cu_count: arguments.CuCount = None
+    logic: arguments.Logic = None
+    tree: arguments.TensileTree = None
+    python: arguments.TreePython = sys.executable
+
+    def demands(self) -> list[Demand]:
+        return demands_from_rank(self.source, self.bench_command, self.problem, self.tp, self.batch)
+
+    def find_tree(self) -> Tree | None:
+        return Tree(self.tree, self.python) if self.tree else None
+
+
 @tensile.command()
+@arguments.with_flags
 def pin(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The solution's name.")],
-    source: arguments.OneGemm = None,
-    bench_command: arguments.BenchCommand = None,
-    problem: arguments.Rank = 1,
-    tp: arguments.Tp = None,
-    batch: arguments.Batch = None,
-    lean: arguments.Lean = False,
-    arch: arguments.Arch = None,
-    partition: arguments.Partition = None,
-    cu_count: arguments.CuCount = None,
-    logic: arguments.Logic = None,
-    tree: arguments.TensileTree = None,
-    python: arguments.TreePython = sys.executable,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write it here.")] = None,
+    flags: PinFlags,
+    output: Output = None,
     json: arguments.Json = False,
 ) -> None:
-    """Print the TensileLite config whose space is this one kernel."""
-    destination = Destination(output, is_config) if output else None
-    demand = demands_from_rank(source, bench_command, problem, tp, batch)[0]
-    part = find_part(arch or arch_of(name), partition, cu_count)
-    setup, (start,) = pin_starts(
-        [name],
-        demand.gemm,
-        part,
-        workspace=demand.workspace_bytes(),
-        lean=lean,
-        logic=logic,
-        tree=Tree(tree, python) if tree else None,
-    )
-    config = setup.config([start], logic=True)
+    """Print the TensileLite config that builds one solution."""
+    destination = arguments.Destination(output, is_config) if output else None
+    demand = flags.demands()[0]
+    part = find_part(flags.arch or arch_of(name), flags.partition, flags.cu_count)
+    draft = RunSetup(demand.gemm, {}, part, demand.workspace_bytes())
+    setup, starts = pin_starts([name], draft, flags.lean, flags.logic, flags.find_tree())
+    config = setup.config(starts, logic=True)
     if destination:
         progress(f"wrote {destination.write(config)}")
     if json:
@@ -174,89 +178,153 @@ def pin(
         print_text(config)
 
 
-@tensile.command()
-def tune(
-    source: arguments.OneGemm = None,
-    bench_command: arguments.BenchCommand = None,
-    problem: arguments.Rank = 1,
+@dataclass(frozen=True)
+class TuneFlags:
     top: Annotated[
-        int | None, typer.Option(min=1, help="This many GEMMs from there, each in its own folder.")
-    ] = None,
-    tp: arguments.Tp = None,
-    batch: arguments.Batch = None,
-    start: Annotated[
-        list[str] | None, typer.Option(help="A solution's name. By default, a race's best.")
-    ] = None,
-    skip: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(ROUNDS)}.")] = None,
-    lean: arguments.Lean = False,
-    tree: arguments.TensileTree = None,
-    python: arguments.TreePython = sys.executable,
-    tensile: Annotated[str | None, typer.Option(help="The command, if not the tree's own.")] = None,
-    client: Annotated[Path | None, typer.Option(help="A prebuilt TensileLite client.")] = None,
-    bench: arguments.BenchPath = None,
-    logic: arguments.Logic = None,
-    arch: arguments.Arch = None,
-    partition: arguments.Partition = None,
-    cu_count: arguments.CuCount = None,
-    device: arguments.Device = None,
-    workspace: arguments.Workspace = None,
+        int | None, typer.Option(min=1, help="This many from there, by GPU time or else by calls.")
+    ] = None
+    start: Annotated[list[str] | None, typer.Option(help="By default, a race's best names.")] = None
+    skip: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(ROUNDS)}.")] = None
+    tensile: Annotated[str | None, typer.Option(help="The command, if not the tree's own.")] = None
+    client: Annotated[Path | None, typer.Option(help="A prebuilt TensileLite client.")] = None
+
+
+@dataclass
+class TensileJob(GemmJob[Searched]):
+    pinning: PinFlags
+    tuning: TuneFlags
+    rounds: list[str]
+
+    writes_files = True
+
+    def folder_of(self, demand: Demand) -> Path:
+        """GEMMs of one size may differ in their types or layout, so their folders take ids."""
+        own = f"{_folder_name(demand)}-{demand.gemm.id[:6]}"
+        return self.folder / own if self.tuning.top else self.folder
+
+    def _find_tools(self) -> tuple[list[str], Path | None]:
+        """Return TensileLite's command, and the client to name in it."""
+        tree, client = self.pinning.find_tree(), self.tuning.client
+        command = find_command(self.tuning.tensile, tree)
+        if tree and not self.tuning.tensile:  # Another launcher may bring its own client.
+            client = tree.client(client)
+        if client is not None and not (client.is_file() and os.access(client, os.X_OK)):
+            raise InputError(f"there is no client to run at {client}")
+        return command, client
+
+    def prepare(self) -> None:
+        self._find_tools()
+
+    def run(self, item: Demand) -> Searched:
+        race, device, tree = None, self.flags.device or 0, self.pinning.find_tree()
+        if self.flags.bench or find_rocm_program(PROGRAM):
+            race, _ = race_gemm(item, BenchProgram(self.flags.bench, device), self.store)
+        here = rocm_gpu_at(device)
+        setup, starts = self._pin(item, race, here.arch if here else None)
+        (command, client), retune = self._find_tools(), self.flags.retune or settings.retune()
+        with self.holding(item) as folder:
+            runner = Runner(command, setup, folder, self.seconds, client, retune)
+            return item, search_kernel(runner, tree, race, starts, self.rounds)
+
+    def receive(self, value: Searched) -> None:
+        demand, found = value
+        folder, workspace = self.folder_of(demand), demand.workspace_bytes()
+        write_atomically(folder / "advice.txt", "\n".join(found.advice(folder)) + "\n")
+        outcome = found.part, found.logic, found.objection
+        write_file(
+            folder / WINNER_FILE, TensileWinner(found.winner, demand.gemm, workspace, *outcome)
+        )
+
+    def write_configs(self, item: Demand) -> Iterator[dict[str, object]]:
+        """Write each round's config as if the start stayed the best, and yield a summary of it."""
+        races = [race for _, race in self.store.scan(Race) if race.gemm.id == item.gemm.id]
+        if self.pinning.arch:
+            races = [race for race in races if race.library.gfx == arch_named(self.pinning.arch)]
+        setup, (start, *_) = self._pin(item, max(races, key=lambda race: race.date, default=None))
+        rounds = Rounds(setup, start, self.rounds, self.pinning.find_tree())
+        with self.holding(item) as folder:
+            for name in self.rounds:
+                kernels, path = rounds.around(start, [name]), folder / f"{name}.yaml"
+                require_ours(path, is_config)
+                write_atomically(path, setup.config([start, *kernels]))
+                counts = {"candidates": rounds.enumerated[name], "kept": len(kernels)}
+                yield {"round": name, **counts, "config": str(path)}
+
+    def _pin(
+        self, demand: Demand, race: Race | None, arch_here: str | None = None
+    ) -> tuple[RunSetup, list[Point]]:
+        raced = [solution.name for solution in race.replayed if solution.name] if race else []
+        if not (names := self.tuning.start or raced):
+            raise InputError(f"name a solution with --start, or let {PROGRAM} race for one")
+        flags, device = self.pinning, self.flags.device or 0
+        arch, cu_count = flags.arch, flags.cu_count
+        if race is not None and not (arch or flags.partition):
+            arch, cu_count = race.library.gfx, cu_count or race.library.cu_count
+        arch = arch or arch_here or arch_of(names[0])
+        part = find_part(
+            arch, flags.partition, cu_count, device, race.library.device if race else ""
+        )
+        draft = RunSetup(demand.gemm, {}, part, demand.workspace_bytes(), device)
+        return pin_starts(names, draft, flags.lean, flags.logic, flags.find_tree())
+
+    @contextmanager
+    def holding(self, item: Demand) -> Iterator[Path]:
+        """Make an item's folder, and keep every other search out of it."""
+        (folder := self.folder_of(item)).mkdir(parents=True, exist_ok=True)
+        for name, is_ours in _RESULTS.items():
+            require_ours(folder / name, is_ours)
+        try:
+            lock = FileLock(folder / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"another search is running in {folder}") from None
+        with lock:
+            yield folder
+
+    def files(self, item: Demand | None) -> Iterable[Path]:
+        """List enough to resume and to deploy. The built kernels stay where they were made."""
+        for pattern in (WINNER_CONFIG, "logic-*/*", "runs/*/*", "runs/*/out/3_LibraryLogic/*"):
+            yield from self.folder_of(item).glob(pattern) if item else ()
+
+
+@tensile.command()
+@arguments.with_flags
+def tune(
+    pinning: PinFlags,
+    tuning: TuneFlags,
+    flags: RunFlags,
     seconds: RunSeconds = RUN_SECONDS,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A folder. By default tensile-MxNxK.")
-    ] = None,
-    retune: arguments.Retune = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only write the rounds' configs, with no GPU.")
-    ] = False,
-    ray: arguments.Ray = None,
+    output: Output = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only write the configs.")] = False,
     json: arguments.Json = False,
 ) -> None:
-    """Generate a faster kernel for a GEMM, in six rounds. Run it again to resume."""
-    demands = demands_from_rank(source, bench_command, problem, tp, batch)[: top or 1]
-    if start and len(demands) > 1:
+    """Generate a faster kernel for a GEMM.
+
+    Its files go into tensile-MxNxK by default. Run the same command again to resume.
+    """
+    demands = [*map(flags.with_workspace, pinning.demands()[: tuning.top or 1])]
+    if tuning.start and len(demands) > 1:
         raise InputError("--start names a solution of one GEMM, and --top asks for several")
-    if top is None:
-        folder, items = output or Path(_folder_name(demands[0])), [GemmFolder(demands[0], ".")]
-    else:  # GEMMs of one size may differ in their types or layout, so the names take their ids.
-        folder = output or Path()
-        items = [
-            GemmFolder(demand, f"{_folder_name(demand)}-{demand.gemm.id[:6]}") for demand in demands
-        ]
-    job = TensileJob(
-        folder=folder,
-        starts=start,
-        rounds=rounds_without(skip or []),
-        lean=lean,
-        tree=tree,
-        python=python,
-        command=tensile,
-        client=client,
-        bench=bench,
-        logic=logic,
-        arch=arch,
-        partition=partition,
-        cu_count=cu_count,
-        device=arguments.device_from(device, ray),
-        workspace=arguments.workspace_from(workspace),
-        seconds=seconds,
-        retune=retune,
-    )
+    skipped = [name.strip().lower() for names in tuning.skip or () for name in names.split(",")]
+    if strange := [name for name in skipped if name not in ROUNDS]:
+        raise InputError(unknown_name("round", strange[0], ROUNDS))
+    rounds = [name for name in ROUNDS if name not in skipped]
+    folder = output or Path("" if tuning.top else _folder_name(demands[0]))
+    job = TensileJob(flags, seconds, pinning, tuning, rounds, folder=folder)
+    if dry_run:
+        written = [summary for demand in demands for summary in job.write_configs(demand)]
+        display(json, written, View(title="DRY RUN: nothing was built or timed", rows=written))
+        return
 
     def show_results(results: list[Searched]) -> None:
-        searches = [(item.demand, folder / item.subfolder, found) for item, found in results]
-        listed = list(starmap(_trajectory_json, searches))
-        display(json, listed if top else listed[0], starmap(_trajectory_view, searches))
+        searches = [(demand, job.folder_of(demand), found) for demand, found in results]
+        listed = [_trajectory_json(*search) for search in searches]
+        views = (_trajectory_view(*search) for search in searches)
+        display(json, listed if tuning.top else listed[0], views)
 
-    if dry_run:
-        written = [summary for item in items for summary in job.write_configs(item)]
-        columns = ["round", ">candidates", ">kept", "config"]
-        rows = [{column: summary[column.lstrip(">")] for column in columns} for summary in written]
-        display(json, written, View(title="DRY RUN: nothing was built or timed", rows=rows))
-        return
     with ExitStack() as held:
-        for item in items if ray else ():  # A cluster's workers lock only their own copies.
-            held.enter_context(job.holding(item))
-        run_job(job, items, show_results, ray)
+        for demand in demands if flags.ray else ():  # A cluster's workers lock only their copies.
+            held.enter_context(job.holding(demand))
+        run_job(job, demands, show_results, flags.ray)
 
 
 def _folder_name(demand: Demand) -> str:
@@ -294,8 +362,6 @@ def _trajectory_view(demand: Demand, folder: Path, found: Trajectory) -> View:
         *found.notes,
         f"winner: {found.winner}",
         f"config: {folder / WINNER_CONFIG}",
-        f"logic: {folder / found.logic if found.logic else 'none'}",
-        "",
         *found.advice(folder),
     ]
     return View(intro=[str(demand), str(found.part)], rows=rows, notes=notes)
@@ -312,18 +378,19 @@ def deploy(
     searches: Searches,
     tree: Annotated[Path, typer.Option(help="The tensilelite folder of your hipBLASLt's source.")],
     python: arguments.TreePython = sys.executable,
-    logic: Annotated[
-        Path | None, typer.Option(help="hipBLASLt's asm_full, if it is not beside the tree.")
-    ] = None,
-    output: OutputFolder = Path("tuned-hipblaslt"),
+    logic: Annotated[Path | None, typer.Option(help="asm_full, if not beside the tree.")] = None,
+    output: Output = None,
     force: Force = False,
     json: arguments.Json = False,
 ) -> None:
-    """Merge winners into hipBLASLt's logic, and print the steps that build a library of it."""
-    (winners, arch), source = read_winners(searches, force), Tree(tree, python)
+    """Merge winners into hipBLASLt's logic, ready to build.
+
+    It is written to tuned-hipblaslt by default.
+    """
+    (winners, arch), source = tensile_deploy.read_winners(searches, force), Tree(tree, python)
     if (shipped := logic or source.logic) is None:
-        raise InputError(f"there is no {LOGIC} beside {source.home}; name it with --logic")
-    require_folder(output)
+        raise InputError(f"there is no Logic/asm_full beside {source.home}; name it with --logic")
+    require_folder(output := output or Path("tuned-hipblaslt"))
     new_logic, built = output.absolute() / "logic", output.absolute() / "build"
     build = [*source.command("create-library"), new_logic, built, "HIP", "--architecture", arch]
     check = ["autotune", "tensile", "confirm", *winners, "--library", built]
@@ -331,17 +398,13 @@ def deploy(
         check.append("--force")
     steps = {"build": shlex.join(map(str, build)), "confirm": shlex.join(map(str, check))}
     listed, lines = [], []
-    for winner, file, is_new in merge_winners(winners, source, shipped, new_logic):
+    merged = tensile_deploy.merge_winners(winners, source, shipped, new_logic)
+    for winner, (file, is_new) in zip(winners.values(), merged, strict=True):
         placed = {"winner": winner.name, "file": str(file), "new_file": is_new}
         listed.append(gemm_json(winner.gemm) | placed)
         lines.append(f"{winner.gemm}: {'added as' if is_new else 'merged into'} {file}")
-    lines += [
-        f"The logic is in {new_logic}. The next steps need your ROCm.",
-        "1. Build the library. It compiles every kernel of this GPU, so it is slow:",
-        f"  {steps['build']}",
-        "2. On the GPU, race it against the library in use:",
-        f"  {steps['confirm']}",
-    ]
+    lines += ["1. Build the library with your ROCm, which is slow:", f"  {steps['build']}"]
+    lines += ["2. On the GPU, race it against the library in use:", f"  {steps['confirm']}"]
     display(json, {"logic": str(new_logic), "merged": listed, **steps}, View(notes=lines))
 
 
@@ -354,37 +417,20 @@ def confirm(
     force: Force = False,
     json: arguments.Json = False,
 ) -> None:
-    """Race a rebuilt library, to see that it picks each winner, and that each is faster."""
-    winners, arch = read_winners(searches, force)
-    rebuilt, in_use, store = find_library(library, arch), BenchProgram(bench, device or 0), Store()
-    results = [
-        confirm_winner(winner, rebuilt, in_use, store, progress) for winner in winners.values()
-    ]
-    listed = (_confirmation_json(result, rebuilt) for result in results)
-    display(json, listed, map(_confirmation_view, results))
-    if failed := sum(result.objection is not None for result in results):
-        raise TuningError(f"{failed} of {len(results)} winners are not confirmed")
+    """Check that a rebuilt library runs each winner faster."""
+    winners, arch = tensile_deploy.read_winners(searches, force)
+    rebuilt, in_use = tensile_deploy.find_library(library, arch), BenchProgram(bench, device or 0)
+    listed, views = [], []
+    for winner in winners.values():
+        pick, objection, gain = tensile_deploy.confirm_winner(winner, rebuilt, in_use, Store())
+        fields = gemm_json(winner.gemm) | {"winner": winner.name, "library": str(rebuilt)}
+        fields |= {"default": pick and pick.name, "default_index": pick and pick.index}
+        listed.append(fields | {"gain": gain, "confirmed": not objection, "objection": objection})
+        verdict = f"NOT CONFIRMED: {objection}" if objection else "confirmed"
+        views.append(View(notes=[str(winner.gemm), *_gain_lines(gain), verdict]))
+    display(json, listed, views)
+    if failed := sum(not result["confirmed"] for result in listed):
+        raise TuningError(f"{failed} of {len(listed)} winners are not confirmed")
     if not json:
-        say()
         say(f"To use the library: export {KERNELS_VARIABLE}={shlex.quote(str(rebuilt))}")
         say("Its indices differ, so race and export again any GEMM that a file selects by index.")
-
-
-def _confirmation_json(confirmation: Confirmation, library: Path) -> dict[str, Any]:
-    winner, default, objection, gain = confirmation
-    return gemm_json(winner.gemm) | {
-        "winner": winner.name,
-        "library": str(library),
-        "default": default and default.name,
-        "default_index": default and default.index,
-        "gain": gain,
-        "confirmed": objection is None,
-        "objection": objection,
-    }
-
-
-def _confirmation_view(confirmation: Confirmation) -> View:
-    verdict = "confirmed: the library picks it, it agrees with the CPU, and it is faster"
-    if confirmation.objection:
-        verdict = f"NOT CONFIRMED: {confirmation.objection}"
-    return View(notes=[str(confirmation.winner.gemm), *_gain_lines(confirmation.gain), verdict])

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from autotune.amd.deploy import network_file_system
 from autotune.inputs.gemm import torch_gemm
 from autotune.inputs.reading import read_demands
 from autotune.search.verdict import judge
@@ -226,12 +225,6 @@ def test_an_exported_winner_replaces_the_entry_that_it_has_beaten(cli):
     write(Path("t.json"), '{"2": {"BLOCK": 1}, "4": {"BLOCK": 1}}')
     [table] = cli.json("export", "vllm", "t.json", "--kernel", "theirs")
     assert (table["written"], table["kept"]) == (["2"], ["4"])
-
-
-def test_a_network_file_system_is_recognised(tmp_path):
-    mounts = write(tmp_path / "mounts", "a / ext4\nb /my\\040data nfs4\nc /my\\040data/fast xfs\n")
-    paths = ("/out", "/my data/out", "/my data/fast/out")
-    assert [network_file_system(Path(path), mounts) for path in paths] == [None, "nfs4", None]
 
 
 def test_from_capture_to_verify(cli, bench, monkeypatch):

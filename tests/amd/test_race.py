@@ -167,7 +167,7 @@ def test_rows_amid_a_flood_of_warnings_are_all_read(bench, tmp_path):
     run = program.race(torch_gemm(512, 1024, 2048), 2**25, us=20)
     assert program.library == BenchProgram(bench.path).library
     assert sorted(row.index for row in run.rows) == [DEFAULT, BEST, RIVAL, 300400]
-    assert run.offered == 4 and all(row.name for row in run.rows)
+    assert run.number_after("Is supported") == 4 and all(row.name for row in run.rows)
 
 
 def test_two_commands_race_one_gemm_once(bench):

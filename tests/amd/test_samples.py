@@ -113,7 +113,7 @@ def test_real_commands_and_their_output_name_one_gemm():
         output = parse_output(run["stdout"])
         (row,) = output.rows
         assert row.gemm.id == parse_command(run["command"]).gemm.id
-        assert output.library.gfx == "gfx950" and output.failure is None
+        assert output.library().gfx == "gfx950" and output.failure is None
         assert f"--Solution index: {row.index}\n" in run["stdout"] and row.name.count("Cijk") == 1
 
 

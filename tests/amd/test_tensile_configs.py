@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from autotune.amd import tensile_rounds
 from autotune.amd.tensile_names import decode, pinned
 from autotune.amd.tensile_problem import Part, find_part
-from autotune.amd.tensile_rounds import ROUNDS, Rounds
+from autotune.amd.tensile_rounds import ROUNDS
 from autotune.amd.tensile_runner import RunSetup, Tree
-from autotune.amd.tensile_search import pin_starts
+from autotune.amd.tensile_search import Rounds, pin_starts
 from autotune.errors import AutotuneWarning
 from autotune.inputs.gemm import torch_gemm
 from autotune.space.values import Point
@@ -128,7 +129,12 @@ def candidates(round_name, name=NAME, part=MI300X, gemm=None):
     decoded = decode(name)
     setup = RunSetup(gemm or torch_gemm(512, 1024, 8192), decoded.problem_type, part)
     start = Point(pinned(decoded, part.arch))
-    return list(Rounds(setup, start, screen=list).around(start, [round_name]))
+    return tensile_rounds.candidates(setup, start, round_name)
+
+
+def of_every_round(setup, start):
+    rounds = Rounds(setup, start, [*ROUNDS], None)
+    return [point for name in ROUNDS for point in rounds.around(start, [name])]
 
 
 def values(points, name):
@@ -178,7 +184,7 @@ def test_no_real_start_has_more_than_1800_candidates():
             decoded, part = decode(record["name"], record["arch"]), Part(record["arch"], 256)
             setup = RunSetup(torch_gemm(4096, 1024, 8192), decoded.problem_type, part)
             start = Point(pinned(decoded, part.arch))
-            assert 100 < len(list(Rounds(setup, start).around(start))) <= 1800
+            assert 100 < len(of_every_round(setup, start)) <= 1800
 
 
 def test_a_tree_whose_inner_steps_differ_still_screens_values(tmp_path):
@@ -188,7 +194,9 @@ def test_a_tree_whose_inner_steps_differ_still_screens_values(tmp_path):
     setup = RunSetup(torch_gemm(8, 8, 8), decode(NAME).problem_type, MI300X)
     kernels = [Point({"DepthU": depth, "Newer": 1}) for depth in (32, 48, 64)]
     with pytest.warns(AutotuneWarning) as warned:
-        assert Tree(tmp_path).distinct(setup, kernels) == [{"DepthU": 32}, {"DepthU": 64}]
+        screened = Tree(tmp_path).screen(setup, kernels)
+    kept = [kernel for kernel, _, reason in screened if reason is None]
+    assert kept == [{"DepthU": 32}, {"DepthU": 64}]
     assert "values only" in str(warned[0].message) and "lacks: Newer" in str(warned[1].message)
 
 
@@ -210,11 +218,12 @@ def test_real_tensilelite_gives_each_name_back_and_takes_every_round():
     names = [r["name"] for r in records("solutions-regenerated.jsonl.gz") if r["arch"] == "gfx942"]
     staggered = re.sub(r"_SU\d+_SUM\d_SUS\d+", "_SU0_SUM3_SUS2048", names[0])
     with pytest.warns(AutotuneWarning, match="another kernel.*StaggerUMapping 0 for 3"):
-        pin_starts([staggered], gemm_for(staggered), MI300X, workspace=2**26, tree=tree)
+        pin_starts([staggered], RunSetup(gemm_for(staggered), {}, MI300X), False, None, tree)
     for name in names[::100]:
-        setup, (start,) = pin_starts([name], gemm_for(name), MI300X, workspace=2**26)
-        rounds = Rounds(setup, start, ROUNDS)
-        first, *others = tree.screen(setup, [start, *rounds.around(start)])
+        setup, (start,) = pin_starts(
+            [name], RunSetup(gemm_for(name), {}, MI300X), False, None, None
+        )
+        first, *others = tree.screen(setup, [start, *of_every_round(setup, start)])
         assert first.name == name
         assert not [each.reason for each in others if "abort" in (each.reason or "")]
         assert sum(each.reason is None for each in others) > len(others) / 2

@@ -196,6 +196,8 @@ def test_a_real_logic_file_settles_k():
     assert whole.parameters["WorkGroupMappingXCC"] == 8
 
 
-def test_a_name_pasted_from_a_terminal_may_be_coloured_and_wrapped():
+def test_a_name_pasted_from_a_terminal_may_be_coloured_but_not_wrapped():
     name = a_name()
-    assert decode(f"\x1b[1m{name[:80]}\n{name[80:160]}\\\n  {name[160:]}\x1b[0m\n") == decode(name)
+    assert decode(f"\x1b[1m{name}\x1b[0m\n") == decode(name)
+    with pytest.raises(InputError, match="not a whole solution name"):
+        decode(f"{name[:160]}\n{name[160:]}")

@@ -18,7 +18,7 @@ from autotune.amd.tensile_names import (
     pinned,
 )
 from autotune.amd.tensile_problem import Part, find_part
-from autotune.amd.tensile_rounds import ROUNDS, Rounds
+from autotune.amd.tensile_rounds import ROUNDS, candidates
 from autotune.amd.tensile_runner import Runner, RunSetup, Tree
 from autotune.cli.doctor import check_tensilelite
 from autotune.inputs.gemm import torch_gemm
@@ -69,9 +69,9 @@ def test_every_pin_and_round_has_upstreams_types():
     seen = set()
     for number, (name, arch) in enumerate(reversed(names)):
         setup, start = setup_and_start(name, arch)
-        rounds = Rounds(setup, start, screen=list)
-        for axes in [[], *([each] for each in ROUNDS if number % 50 == 0)]:
-            config = setup.config(with_new_values([start, *rounds.around(start, axes)]))
+        rounds = [candidates(setup, start, name) for name in ROUNDS if number % 50 == 0]
+        for points in [[], *rounds]:
+            config = setup.config(with_new_values([start, *points]))
             seen |= {(parameter, type(value).__name__) for parameter, value in written(config)}
     assert not {(name, kind) for name, kind in seen if kind not in allowed.get(name, [kind])}
     # Upstream checks no type for the first two, and has dropped the last.
@@ -101,7 +101,8 @@ def test_values_from_logic_files_get_exact_types_and_old_names(tmp_path):
 
 def test_a_tree_that_checks_types_gets_its_own_and_screens_them(tmp_path):
     strict, old = (Tree(a_checkout(tmp_path / layout, layout)) for layout in ("newest", "old"))
-    assert strict.types["SwInstructionPrefetch"] is bool and "LocalWritePerMfma" not in strict.types
+    types = strict.types()
+    assert types["SwInstructionPrefetch"] is bool and "LocalWritePerMfma" not in types
     setup, start = setup_and_start(a_name(SwInstructionPrefetch=1))
     assert "cannot be of type int" in strict.screen(setup, [start])[0].reason
     assert old.screen(setup, [start])[0].reason is None
@@ -135,7 +136,7 @@ def test_a_new_kernels_name_does_not_settle_a_fixed_mapping():
 @pytest.mark.parametrize("round_name", ["split-k", "stream-k"])
 def test_no_candidate_keeps_an_option_that_its_mode_refuses(round_name):
     setup, start = setup_and_start(a_name(newest=True, StreamKForceDPOnly=1, **AUTO_MAPPED))
-    points = list(Rounds(setup, start).around(start, [round_name]))
+    points = candidates(setup, start, round_name)
     assert points and not any(point["StreamKForceDPOnly"] for point in points)
     for point in points:
         may_be_derived = point["StreamK"] != 0 and point["StreamKXCCMapping"] == 0

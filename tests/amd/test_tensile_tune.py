@@ -128,10 +128,10 @@ def test_a_kernel_that_was_wrong_once_never_wins(cli, tensile, run):
         assert split == 4 and decode(result["winner"]).parameters["GlobalSplitUAlgorithm"] != wrong
 
 
-def test_a_round_with_nothing_to_try_still_has_its_row(cli, tensile):
+def test_a_round_with_nothing_to_try_is_not_run(cli, tensile):
     skipped = ["--skip", "tile,mapping,reads,stores,stream-k"]
     steps = cli.json("tensile", "tune", "512x1024x64", "--start", START, *skipped)["steps"]
-    assert [(step["round"], step["timed"]) for step in steps[1:]] == [("split-k", 0), ("final", 0)]
+    assert [(step["round"], step["timed"]) for step in steps[1:]] == [("final", 0)]
 
 
 def test_a_killed_search_resumes(cli, tensile):
