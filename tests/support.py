@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 from autotune.amd.hipblaslt import Library
 from autotune.amd.race import Race, Solution
+from autotune.device.triton_api import LAUNCH_RECEIVER
 from autotune.files import write_atomically
 from autotune.store.records import Measurement, Problem, Record, SearchResult
 from autotune.store.store import Store, table_text
@@ -71,19 +73,37 @@ def a_record(problem, **config):
     return Record(problem, [result], [Measurement(config, "ok", "", [10.0])])
 
 
+class Sparing:
+    """Runs a timer's samples, and skips a launch that it has made twice: interpreting is slow."""
+
+    def __init__(self):
+        self._counts = Counter()
+
+    def __call__(self, run):
+        with LAUNCH_RECEIVER.set(self._receive):
+            run()
+
+    def _receive(self, launch):
+        given = launch.kwargs | launch.arguments
+        key = launch.kernel, *(value for value in given.values() if isinstance(value, int | str))
+        self._counts[key] += 1
+        return launch.run() if self._counts[key] <= 2 else None
+
+
 class Clock:
     """Stands in for `do_bench`. It runs the config, and reports the time that a test dictates."""
 
     def __init__(self, cost=lambda arguments: 1 / arguments["BLOCK"]):
         self.cost = cost
         self.timed = []
+        self._sample = Sparing()
         self.options = {"do_bench": self._do_bench, "pre_hook": self._see}
 
     def _see(self, arguments, reset_only=False):
         self._last = arguments
 
     def _do_bench(self, run, quantiles):
-        run()
+        self._sample(run)
         self.timed.append(self._last)
         return [self.cost(self._last)] * len(quantiles)
 

@@ -7,9 +7,13 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from autotune import autotune, patch_triton
-from tests.support import DEVICE, Clock, stored
+from autotune.store.records import Record
+from autotune.store.store import Store
+from tests.support import DEVICE, Clock, Sparing, stored
 from tests.toys import blocks, double, over
 
 pytestmark = pytest.mark.launches
@@ -42,12 +46,28 @@ class Subclass(triton.runtime.Autotuner):
         return super().run(*args, **kwargs)
 
 
+HABITS = [
+    "dropout",
+    "partial sums",
+    "in place",
+    "views",
+    "lazy table",
+    "pruner",
+    "subclass",
+    "heuristics outside",
+    "keywords",
+    "cache cleared",
+    "no grad",
+]
 SIZES_AND_WARPS = (16, 2), (16, 4), (32, 4), (64, 4)
+ZEROINGS = [None, "reset_to_zero", "config hook", "tuner hooks"]
 
 
 def tuner_for(habits, zeroing, key, costs, launched):
+    sample = Sparing()
+
     def timer(run, quantiles):
-        run()
+        sample(run)
         return [costs[launched[-1]["BLOCK"] // 32 + 3 * launched[-1]["BACKWARD"]]] * 3
 
     def zero_total(arguments, reset_only=False):
@@ -69,8 +89,10 @@ def tuner_for(habits, zeroing, key, costs, launched):
         "prune_configs_by": {"early_config_prune": small_enough} if "pruner" in habits else None,
         "do_bench": timer,
     }
-    if zeroing == "tuner hooks":
+    if zeroing == "tuner hooks" and "in place" not in habits:
         options |= {"pre_hook": zero_total, "post_hook": lambda arguments, exception: None}
+    elif zeroing == "tuner hooks":
+        options["reset_to_zero"] = ["total"]
     inner = triton.heuristics(
         {
             "EVEN": lambda arguments: arguments["n"] % arguments["BLOCK"] == 0,
@@ -124,41 +146,20 @@ def program(habits, zeroing, key, calls, costs):
     return observed, {*tuner.cache}
 
 
-# A call is a length, whether it has a bias, and a seed.
-@pytest.mark.parametrize(
-    ("habits", "zeroing", "key", "calls", "costs"),
-    [
-        (
-            {"dropout", "pruner", "lazy table", "heuristics outside", "views", "no grad"},
-            None,
-            [],
-            [(24, False, 7), (40, False, 8)],
-            [3, 1, 2, 4, 6, 5],
-        ),
-        (
-            {"partial sums", "in place", "subclass", "keywords", "cache cleared"},
-            "reset_to_zero",
-            ["n"],
-            [(40, True, 1), (1, True, 2)],
-            [6, 5, 1, 2, 3, 4],
-        ),
-        (
-            {"partial sums", "in place", "subclass", "keywords", "cache cleared"},
-            "config hook",
-            [],
-            [(24, False, 3), (24, False, 4)],
-            [1, 2, 3, 6, 5, 4],
-        ),
-        (
-            {"partial sums", "pruner", "lazy table", "heuristics outside", "views", "no grad"},
-            "tuner hooks",
-            ["n"],
-            [(24, True, 5), (24, False, 6)],
-            [5, 2, 6, 1, 4, 3],
-        ),
-    ],
+@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    habits=st.sets(st.sampled_from(HABITS)),
+    zeroing=st.sampled_from(ZEROINGS),
+    key=st.sampled_from([[], ["n"]]),
+    calls=st.lists(
+        st.tuples(st.sampled_from([1, 24, 32, 40]), st.booleans(), st.integers(0, 99)),
+        min_size=1,
+        max_size=3,
+    ),
+    costs=st.permutations([1.0, 2.0, 3.0, 4.0, 5.0, 6.0]),
 )
-def test_a_program_observes_the_same_with_the_patch(habits, zeroing, key, calls, costs):
+def test_a_random_program_observes_the_same_with_the_patch(habits, zeroing, key, calls, costs):
+    Store().delete(Store().select(Record))
     stock = program(habits, zeroing, key, calls, costs)
     for _ in ("tuned", "found in the store"):
         with patch_triton():
