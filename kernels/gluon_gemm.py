@@ -14,7 +14,7 @@ from autotune.errors import InputError
 from autotune.runtime.decorator import autotune
 from autotune.space.space import Space
 from autotune.spaces import FOLDER
-from autotune.targets import Work
+from autotune.targets import INTERPRETER, Work
 
 _MFMA_VERSIONS = {"gfx942": 3, "gfx950": 4}
 
@@ -101,6 +101,8 @@ def gluon_gemm(
 def linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     """`x @ w.T`, for contiguous matrices of under 2**31 elements."""
     arch = current_target().arch
+    if current_target() is INTERPRETER:
+        raise InputError("Triton's interpreter cannot run Gluon; `autotune probe` needs no GPU")
     if arch not in _MFMA_VERSIONS:
         raise InputError(f"the Gluon GEMM is for {' and '.join(_MFMA_VERSIONS)}, not {arch}")
     if x.ndim != 2 or w.ndim != 2 or x.shape[1] != w.shape[1]:

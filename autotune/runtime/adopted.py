@@ -16,7 +16,7 @@ from autotune.device import triton_api
 from autotune.device.gpu import current_backend
 from autotune.errors import DeviceLost, InputError, describe_error, without_advice
 from autotune.runtime.attributes import CacheKey, CacheSlot
-from autotune.runtime.dispatch import Decision, Dispatcher, Signature, by_specialisation
+from autotune.runtime.dispatch import BY_SPECIALISATION, Decision, Dispatcher, Signature
 from autotune.runtime.lookup import Choice, Policy
 from autotune.runtime.patch import note_for_summary
 from autotune.runtime.resolve import resolve
@@ -119,7 +119,7 @@ class _Adopted(Dispatcher):
     @staticmethod
     def _signature_for(tunable: Tunable) -> Signature:
         exact = {*tunable.options.key, *tunable.constexprs, *tunable.launch_options}
-        return Signature(tunable.parameters, exact, by_specialisation)
+        return Signature(tunable.parameters, exact, BY_SPECIALISATION)
 
     @contextmanager
     def _choosing(self) -> Iterator[None]:

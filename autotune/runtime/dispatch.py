@@ -55,7 +55,8 @@ many calls, the gap between looks grows to the same fraction of the calls so far
 _GEOMETRY = {"shape", "size", "stride", "numel", "len", "dim", "ndim", "nbytes", "is_contiguous"}
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     """How to serve all calls with one signature."""
 
     config: triton.Config
@@ -112,9 +113,8 @@ class Dispatcher:
                 slot = self._attributes.slot_for(self.tunable, call)
                 decision = self._pinned(call, slot) if slot.is_pinned else self._choose(call, slot)
                 plan = self._plan(decision, call, slot, signature)
-        config, launch, _ = plan
-        self._thread.latest = self._latest = config
-        return launch(args, kwargs, grid)
+        self._thread.latest = self._latest = plan.config
+        return plan.launch(args, kwargs, grid)
 
     @property
     def best_config(self) -> triton.Config | None:
@@ -143,11 +143,11 @@ class Dispatcher:
             exact.update(rule.reads)
         if options.static:
             exact.update(tunable.parameters)
-        integer = by_divisors if options.reference or tunable.has_host_code else by_magnitude
+        integers = BY_DIVISORS if options.reference or tunable.has_host_code else BY_MAGNITUDE
         # A kernel is told its sizes and strides as numbers. Only host code can ask a tensor.
         asks_tensors = words_in(tuple(tunable.heuristics.values())) & _GEOMETRY
         geometry = tunable.kernel is None or tunable.has_wrapper or bool(asks_tensors)
-        return Signature(tunable.parameters, exact, integer, geometry, lambda: tunable.names)
+        return Signature(tunable.parameters, exact, integers, geometry, lambda: tunable.names)
 
     @contextmanager
     def _choosing(self) -> Iterator[None]:
@@ -264,18 +264,24 @@ class Dispatcher:
         return launch_or_resolve
 
 
-def by_specialisation(number: int) -> Hashable:
-    """Return what Triton's compiler is told about an integer."""
-    return number == 1, number & 15 == 0
+class IntegerClasses(dict[int, Hashable]):
+    """Maps an integer to what counts about it. Looking one up is quicker than calling Python."""
+
+    def __init__(self, classify: Callable[[int], Hashable]) -> None:
+        self._classify = classify
+
+    def __missing__(self, number: int) -> Hashable:
+        if len(self) >= MOST_REMEMBERED_CALLS:
+            self.clear()
+        self[number] = found = self._classify(number)
+        return found
 
 
-def by_magnitude(number: int) -> Hashable:
-    return number.bit_length(), number & 15 == 0
-
-
-def by_divisors(number: int) -> Hashable:
-    """Return an integer's magnitude, and the largest power of two that divides it."""
-    return number.bit_length(), number & -number
+BY_SPECIALISATION = IntegerClasses(lambda number: (number == 1, number % 16 == 0))
+"""All that Triton's compiler is told about an integer."""
+BY_MAGNITUDE = IntegerClasses(lambda number: (number.bit_length(), number % 16 == 0))
+BY_DIVISORS = IntegerClasses(lambda number: (number.bit_length(), number & -number))
+"""An integer's magnitude, and the largest power of two that divides it."""
 
 
 @dataclass
@@ -285,7 +291,7 @@ class Signature:
     parameters: Sequence[str]
     exact: set[str]
     """The arguments whose very values, shapes and strides count."""
-    integer: Callable[[int], Hashable]
+    integers: IntegerClasses
     """What counts about any other integer."""
     geometry: bool = False
     """Whether the shapes and strides of all tensors count."""
@@ -293,36 +299,35 @@ class Signature:
     """The attributes that count in an object."""
 
     def of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        """Every launch pays for this, so integers and tensors take the shortest way."""
-        exact, integer = self.exact, self.integer
+        """Every launch pays for this, so the commonest arguments do without `_summary`."""
+        exact, integers = self.exact, self.integers
         parts: list[Hashable] = [len(args), *kwargs]
         positional = zip(self.parameters, args)  # noqa: B905 (a keyword makes it slower)
         for name, value in chain(positional, kwargs.items()) if kwargs else positional:
             if type(value) is int:
-                parts.append(value if name in exact else integer(value))
-            elif type(value) is Tensor:
-                parts.append(self._tensor_summary(value, name in exact))
+                parts.append(value if name in exact else integers[value])
+            elif type(value) is Tensor and not (self.geometry or name in exact):
+                parts.append((value.dtype, value.data_ptr() & 15, value.get_device(), None))
             else:
                 parts.append(self._summary(value, name in exact))
         return tuple(parts)
 
-    def _tensor_summary(self, tensor: Tensor, exact: bool) -> Hashable:
-        # Without the alignment, a newly misaligned call would compile at its launch, unchecked.
-        facts = tensor.dtype, tensor.data_ptr() & 15, tensor.get_device()
-        return (facts, tensor.shape, tensor.stride()) if exact or self.geometry else facts
-
     def _summary(self, value: Any, exact: bool) -> Hashable:
         """Return all about an argument that could change the key, a rule's answer or the code."""
-        if value is None or isinstance(value, str):
+        if value is None or type(value) is str:
             return value
-        if type(value) is bool or isinstance(value, Enum):  # Either may equal a number.
-            return id(type(value)), value
+        if type(value) is bool:  # It would equal a number.
+            return bool, value
         if isinstance(value, Tensor):
-            return self._tensor_summary(value, exact)
+            geometry = (value.shape, value.stride()) if exact or self.geometry else None
+            # Without the alignment, a newly misaligned call would compile at its launch, unchecked.
+            return value.dtype, value.data_ptr() & 15, value.get_device(), geometry
         if isinstance(value, float):
             return (float, repr(value)) if exact else float
+        if isinstance(value, Enum):  # It may equal a number, or another's member.
+            return id(type(value)), value
         if type(value) is int or isinstance(value, np.integer):
-            return value if exact else self.integer(int(value))
+            return value if exact else self.integers[int(value)]
         if isinstance(value, tuple | list):
             return tuple([self._summary(item, exact) for item in value])
         if (tensor := tensor_of(value)) is not None and is_leaf(value):

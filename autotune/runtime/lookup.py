@@ -62,7 +62,8 @@ class Policy:
     retune: bool = False
     recompile: bool = False
     """Tune again, and bypass Triton's cache of binaries."""
-    on_round: Callable[[Round], None] = lambda step: None
+    on_round: Callable[[Round], None] | None = None
+    """Shows a search's progress, in place of the line that a terminal gets by default."""
     stale_until: str | None = None
     """A retune keeps the results from after this date. By default it is when the process began."""
 

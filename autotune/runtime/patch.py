@@ -237,7 +237,9 @@ def _summary_text(totals: dict[str, Any]) -> str:
         "{stored} found in the store".format(**totals)
     ]
     if speedup := totals["speedup"]:
-        lines.append(f"winners run at {speedup:.2f}x their lists' first configs (geomean)")
+        lines.append(
+            f"winners are {speedup - 1:.0%} faster than each list's first config on average"
+        )
     if missed := totals["missed"]:
         lines.append(f"{missed} key(s) missed while frozen or capturing a graph, and ran untimed")
     if wrong := [f"{count} of {kernel}" for kernel, count in totals["wrong"].items()]:

@@ -4,8 +4,10 @@
 has the config checked on this call if no earlier check covers it (`checks`).
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -15,10 +17,12 @@ from autotune.errors import TuningError, advise
 from autotune.programs import fork_safe_lock
 from autotune.runtime.checks import can_check_more, check_choice
 from autotune.runtime.lookup import Choice, Finder, Memory, Miss, Policy, record_for
+from autotune.search.descent import Round
 from autotune.space.values import show
 from autotune.store.misses import LookupKind, Use, note_use, why_missed
 from autotune.store.records import Problem, Record
 from autotune.store.store import Store
+from autotune.terminal import duration, printable
 from autotune.tuning.call import BoundCall, problem_of
 from autotune.tuning.search import forget_inconclusive, lapsed, search
 
@@ -46,10 +50,39 @@ def resolve(
     while isinstance(found := resolution.attempt(), Miss):
         with resolution.claim(found.problem) as record:
             if record is not None:
-                search(bound, store, record, policy.retune, policy.recompile, policy.on_round)
+                with _progress(record.problem, policy) as on_round:
+                    search(bound, store, record, policy.retune, policy.recompile, on_round)
     if policy.mode != "predict":
         _tell_verify(found, store)
     return found
+
+
+@contextmanager
+def _progress(problem: Problem, policy: Policy) -> Iterator[Callable[[Round], None]]:
+    """Show a search on one line of a terminal, and erase it afterwards. A log gets nothing."""
+    if policy.on_round is not None or not (sys.stderr and sys.stderr.isatty()):
+        yield policy.on_round or (lambda step: None)
+        return
+    title, tried = f"autotune: tuning {problem.kernel} {show(problem.key)}".strip(), 1  # The start.
+
+    def on_round(step: Round) -> None:
+        nonlocal tried
+        tried += step.tried
+        best = f", the best takes {duration(step.us)}" if step.us else ""
+        _rewrite_line(f"{title}: {tried} configs tried{best}")
+
+    _rewrite_line(title)
+    try:
+        yield on_round
+    finally:
+        _rewrite_line("")
+
+
+def _rewrite_line(text: str) -> None:
+    # The cursor returns to the line's beginning, so that a warning is printed over the text.
+    with suppress(OSError):
+        width = shutil.get_terminal_size().columns - 1
+        print(f"\x1b[K{printable(text)[:width]}", end="\r", file=sys.stderr, flush=True)
 
 
 def _in_force(policy: Policy, bound: BoundCall) -> Policy:

@@ -62,7 +62,8 @@ def differences(stored: Problem, wanted: Problem) -> list[str]:
 def _gpu(problem: Problem) -> str:
     if problem.is_interpreted:
         return "the interpreter"
-    return f"{problem.device or problem.arch} ({problem.cu_count} CUs)"
+    units = "SMs" if problem.arch.startswith("sm_") else "compute units"
+    return f"{problem.device or problem.arch} ({problem.cu_count} {units})"
 
 
 def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -1,4 +1,5 @@
 import inspect
+import sys
 
 import pytest
 import torch
@@ -310,3 +311,21 @@ def test_a_rule_that_reads_a_tensor_sees_each_shape():
         x, y = torch.ones(length, device=DEVICE), torch.ones(length, device=DEVICE)
         kernel[over(8)](x, y, 8)
         assert kernel.best_config.kwargs["BLOCK"] == winner
+
+
+@launches
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_is_shown_a_search_and_the_line_is_erased(is_terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    kernel = autotune(blocks(128, 64), ["n"], **Clock().options)(double)
+    run_double(kernel)
+    shown = capsys.readouterr().err
+    if is_terminal:
+        first, *_, last, erased, rest = shown.split("\r")
+        assert first == "\x1b[Kautotune: tuning double n=100"
+        assert "n=100: 2 configs tried, the best takes 7.8 us" in last
+        assert (erased, rest) == ("\x1b[K", "")
+    else:
+        assert shown == ""
+    run_double(kernel)
+    assert capsys.readouterr().err == ""

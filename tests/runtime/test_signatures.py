@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from autotune.runtime.dispatch import Signature, by_magnitude
+from autotune.runtime.dispatch import BY_MAGNITUDE, Signature
 
 SQUARE = torch.ones(4, 4)
 # A kernel could tell any two of these apart, and so could a key.
@@ -15,7 +15,7 @@ DISTINCT = [
 
 
 def test_calls_that_differ_never_share_a_signature_and_repeats_do():
-    signature = Signature("abcd", {*"abcd"}, by_magnitude)
+    signature = Signature("abcd", {*"abcd"}, BY_MAGNITUDE)
     calls = [((), {})]
     for one in DISTINCT:
         calls += [((one,), {}), ((), {"c": one}), ((), {"d": one})]
@@ -38,12 +38,12 @@ def test_calls_that_differ_never_share_a_signature_and_repeats_do():
     ],
 )
 def test_outside_the_key_only_what_a_kernel_is_told_counts(one, other, is_same_launch):
-    signature = Signature(["x"], set(), by_magnitude)
+    signature = Signature(["x"], set(), BY_MAGNITUDE)
     assert (signature.of((one,), {}) == signature.of((other,), {})) == is_same_launch
 
 
 def test_host_code_can_tell_layouts_apart():
-    signature = Signature(["x"], set(), by_magnitude, geometry=True)
+    signature = Signature(["x"], set(), BY_MAGNITUDE, geometry=True)
     assert signature.of((SQUARE,), {}) != signature.of((SQUARE.T,), {})
 
 
@@ -52,7 +52,7 @@ def test_gpus_are_told_apart():
         def get_device(self):
             return int(self[0])
 
-    signature = Signature(["x"], set(), by_magnitude)
+    signature = Signature(["x"], set(), BY_MAGNITUDE)
     tensors = [torch.tensor([index]).as_subclass(OnPretendedGpu) for index in (0, 1, 0)]
     first, second, third = (signature.of((tensor,), {}) for tensor in tensors)
     assert first == third != second

@@ -29,7 +29,7 @@ def tuned(**differences):
         ({"code": "f" * 16}, "the kernel has been edited, from version ffffffff to 01234567"),
         (
             {"device": "MI308X", "cu_count": 80, "timer": "other"},
-            "it was tuned on MI308X (80 CUs), and this is MI300X (304 CUs)",
+            "it was tuned on MI308X (80 compute units), and this is MI300X (304 compute units)",
         ),
         ({"check": "other"}, "its reference, check or tolerance has changed"),
         ({"operands": {"a": "float32"}}, "a was float32 and is now float16 2D row-major"),
