@@ -1,6 +1,6 @@
 """`autotune model`, and the views of a server's files: their names, their gains, and their use."""
 
-from collections import Counter
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,18 +15,20 @@ from autotune.device.fork_server import start_helpers
 from autotune.errors import InputError, warn
 from autotune.files import require_folder
 from autotune.inputs.reading import batches_from
-from autotune.jobs.job import TuneOptions, load_torch
+from autotune.jobs.job import load_torch
 from autotune.servers.listing import SERVERS, config_in, missed_in_log, wanted_for_model
-from autotune.servers.output import EntryResult, EntryTiming, FileRead, FileResult
+from autotune.servers.output import Cache, EntryResult, EntryTiming, FileRead, FileResult
 from autotune.servers.server import ANY_DEVICE, TunedFile
 from autotune.space.values import show
 from autotune.terminal import duration
 
 
+@arguments.with_flags
 def model(
     source: Annotated[
         Path, typer.Argument(help="A model's config.json or its folder, or a server's log.")
     ],
+    search: arguments.SearchFlags,
     server: Annotated[
         str | None, typer.Option("--for", help=f"One of {', '.join(SERVERS)}. By default vllm.")
     ] = None,
@@ -48,15 +50,11 @@ def model(
     device_name: Annotated[
         str | None, typer.Option(help="For --list: the GPU, such as AMD_Instinct_MI300X.")
     ] = None,
-    space: arguments.SpaceFile = None,
-    budget: arguments.Configs = None,
-    seconds: arguments.Seconds = None,
     retune: arguments.Retune = False,
-    isolate: arguments.Isolate = True,
     ray: arguments.Ray = None,
     json: arguments.Json = False,
 ) -> None:
-    """Tune a server's own kernels for a model, and write the files that it loads."""
+    """Tune a server's own kernels for a model."""
     path = config_in(source)
     if wanted := missed_in_log(path, hidden, topk):
         if tp or ep or device_name or server not in (None, wanted.server):
@@ -78,14 +76,10 @@ def model(
         raise InputError("name a folder for the files with -o, or add --list")
     if device_name is not None:
         raise InputError("--device-name is for --list; when tuning, the server names its GPU")
-    wanted.require_sizes()
     require_folder(output)
-    batches, limits = batches_from(batch), arguments.budget_from(budget, seconds)
-    options = TuneOptions(
-        space=arguments.space_from(space), budget=limits, isolate=isolate, retune=retune
-    )
+    batches, options = batches_from(batch), search.read(retune=retune)
     if ray is None:
-        start_helpers(isolate)
+        start_helpers(search.isolate)
     load_torch()
 
     from autotune.jobs.model import tune_model
@@ -125,33 +119,32 @@ def file_view(result: FileResult) -> View:
 
 
 def _entry_row(found: EntryResult) -> Row:
-    def gain(trial: EntryTiming | None) -> object:
-        return trial and (trial.gain or "today's fails")
-
-    cold, worst = found.at("cold"), found.worst
+    cold, warm = _at_key(found, "cold"), _at_key(found, "warm")
     return {
         ">M": Marked(str(found.M), search=found.problem),
         ">time": duration(cold.us) if cold else "fails",
-        "cold cache": gain(cold),
-        "warm cache": gain(found.at("warm")),
-        "worst in its range": worst and f"{worst.gain} at {worst.M}, {worst.cache}",
+        "cold cache": cold and (cold.gain or "today's fails"),
+        "warm cache": warm and (warm.gain or "today's fails"),
         "entry": Marked(f"new, for {found.reach}" if found.is_new else "kept", found.verdict),
         "config": Marked(show(found.entry).replace("_SIZE", ""), "code"),
     }
 
 
+def _at_key(found: EntryResult, cache: Cache) -> EntryTiming | None:
+    return {(trial.M, trial.cache): trial for trial in found.trials}.get((found.M, cache))
+
+
 def _summary(result: FileResult) -> str:
-    verdicts = Counter(found.verdict for found in result.entries)
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
-    cold, warm = result.geomean("cold"), result.geomean("warm")
-    gains = f"Geomean {cold:.2f}x cold and {warm:.2f}x warm. " if cold and warm else ""
-    unwritten = "" if result.is_written else " Nothing was gained, so no file is written."
-    return f"{gains}Entries: {counts}.{unwritten}"
+    def geomean(cache: Cache) -> str:
+        trials = (_at_key(found, cache) for found in result.entries)
+        speedups = [trial.gain.speedup for trial in trials if trial and trial.gain]
+        return f"{statistics.geometric_mean(speedups):.2f}x" if speedups else "unknown"
+
+    if not result.is_written:
+        return "Nothing was gained, so no file is written."
+    return f"Geomean {geomean('cold')} cold and {geomean('warm')} warm."
 
 
 def reads_view(reads: Sequence[FileRead]) -> View:
-    def row(read: FileRead) -> Row:
-        copy = None if read.opened == read.file else read.opened
-        return {"file": read.file, "status": read.status, "opened as": copy}
-
-    return View(rows=[row(read) for read in reads])
+    rows = [{"file": read.file, "status": read.status, "opened as": read.opened} for read in reads]
+    return View(rows=rows)

@@ -20,10 +20,9 @@ from autotune.jobs.run import run_job
 from autotune.jobs.workload import WorkloadJob
 from autotune.search.descent import Budget
 from autotune.search.ranking import EXPERIENCED
-from autotune.servers.kernel import ServerKernel
+from autotune.servers.kernel import Selection, ServerKernel, finalists
 from autotune.servers.listing import SERVERS, WantedFiles
 from autotune.servers.output import EntryResult, FileResult, FileSurvey, OutputFile
-from autotune.servers.selection import select_entries
 from autotune.servers.server import TunedFile
 from autotune.space.size_table import Reach, SizeTable
 
@@ -147,15 +146,10 @@ class EntryJob(WorkloadJob[EntryToTune, tuple[TunedFile, list[EntryResult]]]):
         choice = self.winner_for(bound)
         assert choice.result is not None
         timed = bound.domain.find_all(self.store.load(choice.problem).fastest_configs())
-        fastest = [*dict.fromkeys([choice.point, *timed])]
-        held = kernel.server.rule.entry_for(key, item.held or {key: kernel.entry_today(key)})
-        results, problem = [], choice.problem.id
-        for found in select_entries(kernel, key, item.reach, fastest, choice.result.us, item.held):
-            is_new = found.winner is not None
-            entry = kernel.entry_of(found.winner) if found.winner else held
-            reach = found.reach if is_new else None
-            results.append(EntryResult(found.tokens, entry, is_new, found.trials, problem, reach))
-        return file, results
+        us = choice.result.us
+        candidates = finalists([*dict.fromkeys([choice.point, *timed])], us)
+        with Selection(kernel, item.held, choice.problem.id, us) as selection:
+            return file, selection.select(key, item.reach, candidates)
 
     def receive(self, value: tuple[TunedFile, list[EntryResult]]) -> None:
         file, results = value

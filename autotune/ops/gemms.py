@@ -1,16 +1,16 @@
 """The GEMM operations, and the choice of one for a GEMM from a log or a list.
 
-`Matmul` is `a @ b + bias` in 16 bits. The others are `x @ w.T` with quantised operands:
-`ScaledMatmul` in fp8 with a scale for each tensor or row, `BlockMatmul` in fp8 with a scale for
-each block, and `Mxfp4Matmul`. The last two get their inputs from a `LinearLayer`, as a server's
-kernels do. `operation_for` finds the operation that computes a logged GEMM, or says why none does.
+`Matmul` is `a @ b + bias` in 16 bits. A `QuantisedMatmul` is `x @ w.T` with scaled operands. Some
+get those from a `LinearLayer`, as a server's kernels do. `operation_for` finds the operation that
+computes a logged GEMM, or says why none does.
 """
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch.nn.functional import pad
@@ -33,7 +33,7 @@ from autotune.kernels.gluon_gemm import linear
 from autotune.kernels.mxfp4_gemm import mxfp4_matmul, mxfp4_reference, why_unsupported
 from autotune.kernels.quantisation import MX_BLOCK, Block, quantise, quantise_mxfp4, uneven_normal
 from autotune.kernels.scaled_gemm import fp8_dtypes, scaled_matmul, scaled_reference
-from autotune.ops.operation import Operation
+from autotune.ops.operation import Arms, Operation
 
 Multiply = Callable[..., object]
 """Takes `a` and `b`, and may take `out` and `bias`."""
@@ -85,12 +85,10 @@ class Matmul(Operation):
             multiply,
         )
 
-    def arms(self) -> dict[str, Callable[[], object]]:
+    def arms(self) -> Arms:
         optional = {name: getattr(self, name) for name in optional_parameters(self.multiply)}
-        return {
-            "triton": partial(self.multiply, self.a, self.b, **optional),
-            "library": self.by_library,
-        }
+        ours = partial(self.multiply, self.a, self.b, **optional)
+        return {"triton": ours, "library": self.by_library}
 
     def by_library(self) -> torch.Tensor:
         is_batch = self.a.ndim == 3
@@ -124,21 +122,78 @@ def optional_parameters(multiply: Multiply) -> list[str]:
     return names
 
 
-def _dtype(gemm: Gemm) -> torch.dtype | None:
-    dtype: torch.dtype | None = getattr(torch, DATATYPES[gemm.a_type].torch or "", None)
-    return dtype
+def _dtype(gemm: Gemm) -> Any:
+    return getattr(torch, DATATYPES[gemm.a_type].torch or "", None)
 
 
 @dataclass
-class ScaledMatmul(Operation):
-    a: torch.Tensor
-    b: torch.Tensor
-    scales: list[torch.Tensor]
+class LinearLayer:
+    """The inputs and the reference of `x @ w.T`. The weights are made once, for all batch sizes."""
+
+    op: Literal["gemm", "block_fp8", "mxfp4"]
+    N: int
+    K: int
+    device: str
+    dtype: torch.dtype
+    block: Block = (1, MX_BLOCK)
+    """The rows and columns of weights that share a scale. In `x`, a block is one row high."""
+
+    tolerance = 2**-5  # Hopper sums a block's products in about 14 bits.
+
+    def inputs(self, tokens: int) -> tuple[Any, Any, Any, Any]:
+        """Return `x`, `w` and their scales, which are None in 16 bits."""
+        (x, x_scale), (w, w_scale) = self._operand(tokens, 1), self._weights
+        return x, w, x_scale, w_scale
+
+    def reference(self, inputs: tuple[Any, Any, Any, Any]) -> torch.Tensor:
+        if self.op == "gemm":
+            return reference(inputs[0], inputs[1].T, None)["c"]
+        if self.op == "mxfp4":
+            return mxfp4_reference(*inputs)["out"]
+        return block_reference(*inputs, *self.block)["out"]
+
+    @cached_property
+    def _weights(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return self._operand(self.N, self.block[0])
+
+    def _operand(self, rows: int, block_rows: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self.op == "gemm":
+            return torch.randn(rows, self.K, dtype=self.dtype, device=self.device), None
+        block = block_rows, self.block[1]
+        values = uneven_normal(rows, self.K, block, self.device)
+        if self.op == "mxfp4":
+            return quantise_mxfp4(values)
+        return quantise(values, block, fp8_dtypes()[0])
+
+
+@dataclass
+class QuantisedMatmul(Operation):
+    x: torch.Tensor
+    w: torch.Tensor
+    x_scale: torch.Tensor
+    w_scale: torch.Tensor
     out: torch.Tensor
+
+    calls_blas = True
+
+    def beside_library(self, ours: Callable[[], object], *operands: Any, **options: Any) -> Arms:
+        """Pair our kernel with `torch._scaled_mm`, unless this torch refuses these arguments."""
+        options |= {"out": self.out, "out_dtype": self.out.dtype}
+        theirs = partial(torch._scaled_mm, *operands, **options)
+        if not self.out.is_meta:
+            with suppress(RuntimeError, ValueError):
+                theirs()
+                return {"triton": ours, "library": theirs}
+        return {"triton": ours}
+
+
+@dataclass
+class ScaledMatmul(QuantisedMatmul):
+    """Each operand is in fp8, with one scale or a scale for each row."""
+
     bias: torch.Tensor | None = None
 
     name = "scaled_gemm"
-    calls_blas = True
     tolerance = 2**-3  # Fast accumulation can lose several percent over a long K.
     fast_accum = False
 
@@ -163,23 +218,18 @@ class ScaledMatmul(Operation):
         """`operands` and `rowwise` each describe `x` first, and then `w`."""
         x = torch.randn(M, K, device=device).to(operands[0])
         w = torch.randn(N, K, device=device).to(operands[1])
-        scales = [
-            0.25 + torch.rand(shape if is_rowwise else (), device=device) / 2
-            for shape, is_rowwise in zip(((M, 1), (1, N)), rowwise, strict=True)
-        ]
+        x_scale = 0.25 + torch.rand((M, 1) if rowwise[0] else (), device=device) / 2
+        w_scale = 0.25 + torch.rand((1, N) if rowwise[1] else (), device=device) / 2
         out = torch.empty(M, N, dtype=result, device=device)
-        return cls(x, w.T, scales, out, torch.randn_like(out[0]) if bias else None)
+        return cls(x, w, x_scale, w_scale, out, torch.randn_like(out[0]) if bias else None)
 
-    def arms(self) -> dict[str, Callable[[], object]]:
-        a, b, (a_scale, b_scale), out, bias = self.a, self.b, self.scales, self.out, self.bias
-        inputs = a, b, a_scale, b_scale, out
-        return {
-            "triton": partial(scaled_matmul, *inputs, bias, out.dtype, self.fast_accum),
-            **library_arm(*inputs, bias=bias, use_fast_accum=self.fast_accum),
-        }
+    def arms(self) -> Arms:
+        operands, out, bias = (self.x, self.w.T, self.x_scale, self.w_scale), self.out, self.bias
+        ours = partial(scaled_matmul, *operands, out, bias, out.dtype, self.fast_accum)
+        return self.beside_library(ours, *operands, bias=bias, use_fast_accum=self.fast_accum)
 
     def reference(self) -> torch.Tensor:
-        return scaled_reference(self.a, self.b, self.bias, *self.scales)["c"]
+        return scaled_reference(self.x, self.w.T, self.bias, self.x_scale, self.w_scale)["c"]
 
 
 class FastScaledMatmul(ScaledMatmul):
@@ -187,89 +237,11 @@ class FastScaledMatmul(ScaledMatmul):
     fast_accum = True
 
 
-def library_arm(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    a_scale: torch.Tensor,
-    b_scale: torch.Tensor,
-    out: torch.Tensor,
-    **options: Any,
-) -> dict[str, Callable[[], object]]:
-    """Return `torch._scaled_mm` as the library's arm, or no arm if this torch refuses the call."""
-    call = partial(
-        torch._scaled_mm, a, b, a_scale, b_scale, out=out, out_dtype=out.dtype, **options
-    )
-    if a.is_meta:
-        return {}
-    try:
-        call()
-    except (RuntimeError, ValueError):
-        return {}
-    return {"library": call}
-
-
-class LinearInputs(NamedTuple):
-    x: torch.Tensor
-    w: torch.Tensor
-    x_scale: Any
-    w_scale: Any
-    """Both scales are tensors, or None in 16 bits."""
-
-
 @dataclass
-class LinearLayer:
-    """The inputs and the reference of `x @ w.T`. The weights are made once, for all batch sizes."""
-
-    op: Literal["gemm", "block_fp8", "mxfp4"]
-    N: int
-    K: int
-    device: str
-    dtype: torch.dtype
-    block: Block | None = None
-    """The rows and columns of fp8 weights that share a scale. In `x`, a block is one row high."""
-
-    tolerance = 2**-5  # Hopper sums a block's products in about 14 bits.
-
-    def inputs(self, tokens: int) -> LinearInputs:
-        (x, x_scale), (w, w_scale) = self._operand(tokens, 1), self._weights
-        return LinearInputs(x, w, x_scale, w_scale)
-
-    def reference(self, inputs: LinearInputs) -> torch.Tensor:
-        if self.op == "gemm":
-            return reference(inputs.x, inputs.w.T, None)["c"]
-        if self.op == "mxfp4":
-            return mxfp4_reference(*inputs)["out"]
-        return block_reference(*inputs, *self._block)["out"]
-
-    @property
-    def _block(self) -> Block:
-        return self.block or (1, MX_BLOCK)
-
-    @cached_property
-    def _weights(self) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return self._operand(self.N, self._block[0])
-
-    def _operand(self, rows: int, block_rows: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        if self.op == "gemm":
-            return torch.randn(rows, self.K, dtype=self.dtype, device=self.device), None
-        block = block_rows, self._block[1]
-        values = uneven_normal(rows, self.K, block, self.device)
-        if self.op == "mxfp4":
-            return quantise_mxfp4(values)
-        return quantise(values, block, fp8_dtypes()[0])
-
-
-@dataclass
-class BlockMatmul(Operation):
-    x: torch.Tensor
-    w: torch.Tensor
-    x_scale: torch.Tensor
-    w_scale: torch.Tensor
-    out: torch.Tensor
+class BlockMatmul(QuantisedMatmul):
     block: Block
 
     name = "block_gemm"
-    calls_blas = True
     tolerance = LinearLayer.tolerance
 
     @classmethod
@@ -287,36 +259,22 @@ class BlockMatmul(Operation):
         inputs = LinearLayer("block_fp8", N, K, device, dtype, block).inputs(M)
         return cls(*inputs, torch.empty(M, N, dtype=dtype, device=device), block)
 
-    def arms(self) -> dict[str, Callable[[], object]]:
-        inputs = self.x, self.w, self.x_scale, self.w_scale, self.block
-        return {
-            "triton": partial(block_matmul, *inputs, self.out, self.out.dtype),
-            **self._library(),
-        }
-
-    def _library(self) -> dict[str, Callable[[], object]]:
-        """cuBLAS takes one size of block, and only on Hopper. hipBLASLt takes none."""
-        if self.block != (128, 128):
-            return {}
+    def arms(self) -> Arms:
+        x, w, x_scale, w_scale = self.x, self.w, self.x_scale, self.w_scale
+        ours = partial(block_matmul, x, w, x_scale, w_scale, self.block, self.out, self.out.dtype)
+        if self.block != (128, 128):  # cuBLAS takes only this, on Hopper. hipBLASLt takes none.
+            return {"triton": ours}
         # cuBLAS reads the scales of `x` by columns, and those of `w` in rows padded to four.
-        blocks = self.w_scale.shape[1]
-        w_scale = pad(self.w_scale, (0, -blocks % 4))[:, :blocks]
-        return library_arm(self.x, self.w.T, self.x_scale.T.contiguous().T, w_scale.T, self.out)
+        blocks = w_scale.shape[1]
+        padded = pad(w_scale, (0, -blocks % 4))[:, :blocks]
+        return self.beside_library(ours, x, w.T, x_scale.T.contiguous().T, padded.T)
 
     def reference(self) -> torch.Tensor:
         return block_reference(self.x, self.w, self.x_scale, self.w_scale, *self.block)["out"]
 
 
-@dataclass
-class Mxfp4Matmul(Operation):
-    x: torch.Tensor
-    w: torch.Tensor
-    x_scale: torch.Tensor
-    w_scale: torch.Tensor
-    out: torch.Tensor
-
+class Mxfp4Matmul(QuantisedMatmul):
     name = "mxfp4_gemm"
-    calls_blas = True
 
     @classmethod
     def from_sizes(
@@ -325,23 +283,16 @@ class Mxfp4Matmul(Operation):
         inputs = LinearLayer("mxfp4", N, K, device, dtype).inputs(M)
         return cls(*inputs, torch.empty(M, N, dtype=dtype, device=device))
 
-    def arms(self) -> dict[str, Callable[[], object]]:
-        inputs = self.x, self.w, self.x_scale, self.w_scale
-        return {
-            "triton": partial(mxfp4_matmul, *inputs, self.out, self.out.dtype),
-            **self._library(),
-        }
-
-    def _library(self) -> dict[str, Callable[[], object]]:
-        """Only hipBLASLt is compared. On NVIDIA, torch wants MXFP4's scales shuffled."""
-        if current_target().vendor != "amd":
-            return {}
-        x, w = (packed.view(torch.float4_e2m1fn_x2) for packed in (self.x, self.w))
-        x_scale, w_scale = (  # torch wants their rows padded to 128.
-            pad(scales, (0, 0, 0, -len(scales) % 128)).view(torch.float8_e8m0fnu)
-            for scales in (self.x_scale, self.w_scale)
-        )
-        return library_arm(x, w.T, x_scale, w_scale, self.out)
+    def arms(self) -> Arms:
+        scales = self.x_scale, self.w_scale
+        ours = partial(mxfp4_matmul, self.x, self.w, *scales, self.out, self.out.dtype)
+        if current_target().vendor != "amd":  # On NVIDIA, torch wants the scales shuffled.
+            return {"triton": ours}
+        x, w = self.x.view(torch.float4_e2m1fn_x2), self.w.view(torch.float4_e2m1fn_x2)
+        # torch wants the scales' rows padded to 128.
+        padded = [pad(scale, (0, 0, 0, -len(scale) % 128)) for scale in scales]
+        typed = [scale.view(torch.float8_e8m0fnu) for scale in padded]
+        return self.beside_library(ours, x, w.T, *typed)
 
     def reference(self) -> torch.Tensor:
         return mxfp4_reference(self.x, self.w, self.x_scale, self.w_scale)["out"]
@@ -425,6 +376,5 @@ def _why_no_quantised_kernel(gemm: Gemm) -> str | None:
     return "it multiplies nothing" if gemm.k == 0 else None
 
 
-def _logged_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, datatype_on(name, current_target().arch).torch or "")
-    return dtype
+def _logged_dtype(name: str) -> Any:
+    return getattr(torch, datatype_on(name, current_target().arch).torch or "")

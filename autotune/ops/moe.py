@@ -5,7 +5,7 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import ClassVar, NamedTuple
@@ -18,7 +18,7 @@ from autotune.inputs.models import USUAL_GROUP_SIZE, Scheme
 from autotune.kernels.moe import SCALE_BLOCK, TOLERANCE, fused_experts, mixture
 from autotune.kernels.quantisation import Block, dequantise
 from autotune.kernels.scaled_gemm import fp8_dtypes
-from autotune.ops.operation import Operation
+from autotune.ops.operation import Arms, Operation
 
 USUAL_SKEW = 0.35
 SKEWS = (0.0, 0.3, 0.6)
@@ -204,14 +204,13 @@ class Moe(Operation):
         x, w1, w2, [routing] = layer.inputs(M, [USUAL_SKEW])
         return cls(x, w1, w2, routing, torch.empty_like(x))
 
-    def arms(self) -> dict[str, Callable[[], object]]:
+    def arms(self) -> Arms:
         w1, w2 = self.w1, self.w2
         inputs = self.x, w1.values, w2.values, *self.routing, w1.scales, w2.scales
-        arms: dict[str, Callable[[], object]] = {"triton": partial(fused_experts, *inputs)}
-        is_aligned = not any(size % 8 for size in w2.values.shape[1:])
-        if w1.values.dtype == torch.bfloat16 and is_aligned:  # torch refuses others.
-            arms["library"] = self.by_library
-        return arms
+        ours = partial(fused_experts, *inputs)
+        if w1.values.dtype != torch.bfloat16 or any(size % 8 for size in w2.values.shape[1:]):
+            return {"triton": ours}  # torch refuses these.
+        return {"triton": ours, "library": self.by_library}
 
     def by_library(self) -> torch.Tensor:
         """Compute the mixture with torch's grouped GEMM."""

@@ -31,6 +31,8 @@ from autotune.inputs.gemm import Gemm
 from autotune.store.store import Store
 from autotune.targets import Target
 
+Arms = dict[str, Callable[[], object]]
+
 _BY_NAME: dict[str, type["Operation"]] = {}
 
 
@@ -52,7 +54,7 @@ class Operation(ABC):
             _BY_NAME[cls.name] = cls
 
     @abstractmethod
-    def arms(self) -> dict[str, Callable[[], object]]:
+    def arms(self) -> Arms:
         """Name the ways to compute it. `triton` calls tuned kernels; `library` is the baseline."""
 
     @abstractmethod

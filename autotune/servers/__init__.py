@@ -1,14 +1,13 @@
 """Tuning the Triton kernels of model servers, and writing the JSON files that they read.
 
 `listing` turns a model's config or a server's log into `TunedFile`s. For each file, `kernel` wraps
-the server's own function so that the search can tune it, `selection` decides which configs earn an
-entry, and `output` writes them. `jobs.model` runs those steps for `autotune model`. `export` writes
-the winners of a user's own kernel in the same layouts.
+the server's own function so that the search can tune it, and decides which configs earn an entry.
+`output` writes them. `jobs.model` runs those steps for `autotune model`.
 
 To add a server:
 1. Write one file like `aiter.py`, with the two subclasses that `server.py` describes: a `Server`,
    which names the files that a model needs, and an `Adapter`, which runs a file's kernel.
    Import torch and Triton only inside functions, because `model --list` loads neither.
 2. Add that `Server` to `SERVERS` in `listing.py`.
-A server that copied vLLM's kernels and file names can subclass `vllm.py`'s, as SGLang does.
+A server that copied vLLM's kernels and file names can subclass those in `vllm_sglang.py`.
 """

@@ -6,11 +6,11 @@ architecture in each name, or in a folder of its own.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 from unittest import mock
 
 from autotune.errors import InputError, warn
@@ -18,9 +18,6 @@ from autotune.servers.server import ANY_DEVICE, Adapter, Deployment, Server, Tun
 from autotune.space.size_table import Bounds, SizeTable
 from autotune.space.values import Data
 from autotune.targets import Target
-
-if TYPE_CHECKING:
-    from autotune.ops.gemms import LinearInputs
 
 _FAMILIES = {"gemm": "GEMM-A16W16", "block_fp8": "GEMM-A8W8_BLOCKSCALE", "mxfp4": "GEMM-AFP4WFP4"}
 _ARCHS = {r"MI3[02]\d|gfx942": "gfx942", r"MI35\d|gfx950": "gfx950", ANY_DEVICE: "<arch>"}
@@ -47,7 +44,7 @@ class AiterGemm(Adapter):
         self._module, self._operator = find(f".ops.triton.gemm.basic.{name}:"), f"{name}_"
         self._add_split_k = find(f"{_LOOKUP}:compute_splitk_params")
 
-    def run(self, inputs: "LinearInputs", entry: Data) -> object:
+    def run(self, inputs: Iterable[object], entry: Data) -> object:
         config = dict(entry)  # aiter edits the config that it is given.
         if self.file.op == "gemm":  # For 16 bits, aiter's own lookup does this.
             config = self._add_split_k(config, self.layer.K)
@@ -61,9 +58,8 @@ class AiterGemm(Adapter):
 
         if not hasattr(torch.ops.aiter, self._operator):
             return nullcontext()
-        on_cpu = torch._C.DispatchKeySet(
-            torch._C.DispatchKey.CPU
-        )  # One function serves all devices.
+        # One function serves all devices, so any dispatch key leads to it.
+        on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
         function = partial(getattr(torch.ops.aiter, self._operator).default.redispatch, on_cpu)
         return mock.patch.object(self._module, self._operator, function)
 
@@ -95,6 +91,7 @@ class AiterGemm(Adapter):
 
 class Aiter(Server):
     package, known_version = "aiter", "of August 2026"
+    device_function = ".ops.triton.utils._triton.arch_info:get_arch"
     rule = Bounds()
     adapters: ClassVar = dict.fromkeys(_FAMILIES, AiterGemm)
 
@@ -105,9 +102,8 @@ class Aiter(Server):
             raise InputError(f"aiter's files are for gfx942 and gfx950, and {device} is neither")
         if model.sparse_layers:
             warn(f"{source}: its routed experts are left out: they are no Triton GEMM")
-        for (name, N, K, _), scheme in deployment.with_schemes(
-            [*model.projections(), *model.head()]
-        ):
+        projections = [*model.projections(), *model.head()]
+        for (name, N, K, _), scheme in deployment.with_schemes(projections):
             if scheme is None:
                 file = _path("gemm", arch, N, K, has_own_folder=False)
                 yield TunedFile("gemm", file, N, K, projections=(name,))
@@ -122,9 +118,6 @@ class Aiter(Server):
                     f"{source}: its {scheme.weights} projections are left out: only 16-bit, "
                     "block fp8 and, on gfx950, MXFP4 are listed for aiter"
                 )
-
-    def device_name(self) -> str:
-        return str(self.find(".ops.triton.utils._triton.arch_info:get_arch")())
 
     def other_backend(self, op: str, target: Target) -> str | None:
         if op == "block_fp8" and target.arch != "gfx942":

@@ -15,8 +15,7 @@ from autotune.inputs.lists import read_model
 from autotune.inputs.models import Model, Quantisation
 from autotune.servers.aiter import Aiter
 from autotune.servers.server import ANY_DEVICE, Deployment, Server, TunedFile
-from autotune.servers.sglang import Sglang
-from autotune.servers.vllm import FILE_NAME, Vllm, files_named_in, server_that_logged
+from autotune.servers.vllm_sglang import FILE_NAME, Sglang, Vllm, files_named_in, server_that_logged
 
 SERVERS: dict[str, Server] = {server.package: server for server in (Vllm(), Sglang(), Aiter())}
 
@@ -37,43 +36,36 @@ class WantedFiles:
         return f"what {self.server} runs today"
 
     def files(self, device: str = ANY_DEVICE) -> list[TunedFile]:
-        if isinstance(self.source, list):
-            files = _merged(self.source)
-        else:
-            dtype = self.source.model.config.get("dtype")
-            activations = dtype if dtype in ("float16", "float32") else "bfloat16"
-            named = SERVERS[self.server].files(self.source, device)
-            files = _merged([structs.replace(file, activations=activations) for file in named])
+        files = self.source
+        if isinstance(files, Deployment):
+            files = _files_of_model(SERVERS[self.server], files, device)
         chosen = [file for file in files if (self.only or "") in f"{file.op} {file.file}"]
         if files and not chosen:
             raise InputError(f"--only {self.only} matches none of {len(files)} files; see --list")
         return chosen
 
     def files_to_tune(self, device: str) -> list[TunedFile]:
-        """Return the files for this GPU, and refuse a log that was written on another."""
+        """Return the files for this GPU. Refuse a log from another, or one that lacks sizes."""
         files = self.files(device)
         # vLLM drops the rest of an H200's name.
         here = {re.sub(r"[\s/]+", "_", device), *re.findall("NVIDIA_H200", device)}
         for file in files if isinstance(self.source, list) else ():
+            if file.E and not (file.K and file.topk):
+                raise InputError("a log lacks some sizes of experts; add --hidden and --topk")
             if (name := FILE_NAME.match(file.file)) and name["device"] not in here:
                 raise InputError(f"the log's GPU is {name['device']}, and this is {device}")
         return files
 
-    def require_sizes(self) -> None:
-        for file in self.files() if isinstance(self.source, list) else ():
-            if file.E and not (file.K and file.topk):
-                raise InputError(
-                    "a log gives no MoE's hidden size or topk; add --hidden and --topk"
-                )
 
-
-def _merged(files: list[TunedFile]) -> list[TunedFile]:
+def _files_of_model(server: Server, deployment: Deployment, device: str) -> list[TunedFile]:
     """Projections of one shape share a file."""
+    dtype = deployment.model.config.get("dtype")
+    activations = dtype if dtype in ("float16", "float32") else "bfloat16"
     by_name: dict[str, TunedFile] = {}
-    for file in files:
+    for file in server.files(deployment, device):
         first = by_name.get(file.file, file)
-        projections = tuple(dict.fromkeys(first.projections + file.projections))
-        by_name[file.file] = structs.replace(first, projections=projections)
+        names = tuple(dict.fromkeys(first.projections + file.projections))
+        by_name[file.file] = structs.replace(first, projections=names, activations=activations)
     return list(by_name.values())
 
 
@@ -98,10 +90,11 @@ def wanted_for_model(path: Path, server: str, tp: int, is_expert_parallel: bool)
 
 def missed_in_log(path: Path, hidden: int | None, topk: int | None) -> WantedFiles | None:
     """Return the files for lack of which vLLM or SGLang used a default config, if there are any."""
-    files, server = dict[TunedFile, None](), ""
+    files, server = dict[str, TunedFile](), ""
     for piece in log_pieces(path, _MISS_MARKERS):
         for line in _MISS.findall(piece):
             for file in files_named_in(line):
-                files[structs.replace(file, K=hidden, topk=topk) if file.E else file] = None
+                sized = structs.replace(file, K=hidden, topk=topk) if file.E else file
+                files.setdefault(file.file, sized)
                 server = server_that_logged(line)
-    return WantedFiles(server, list(files)) if files else None
+    return WantedFiles(server, list(files.values())) if files else None

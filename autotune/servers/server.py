@@ -78,6 +78,8 @@ class Server(ABC):
     """The server's Python package, which is also its name after `--for`."""
     known_version: ClassVar[str]
     """The server's version that the adapters were written for."""
+    device_function: ClassVar[str]
+    """The server's `.module:function` that returns its own name for the current GPU."""
     rule: ClassVar[SizeRule]
     adapters: ClassVar[dict[str, type["Adapter"]]]
     """One for each `op` that `files` can yield."""
@@ -87,12 +89,11 @@ class Server(ABC):
         """Name the files that the server would look for on a GPU, without importing the server."""
 
     @abstractmethod
-    def device_name(self) -> str:
-        """Ask the installed server what it calls the current GPU."""
-
-    @abstractmethod
     def other_backend(self, op: str, target: Target) -> str | None:
         """Say why the server may run another kernel than the one that reads the file, if it may."""
+
+    def device_name(self) -> str:
+        return str(self.find(self.device_function)())
 
     @property
     def version(self) -> str:

@@ -11,7 +11,6 @@ To be changed, a file's content is parsed into a `SizeTable`, whose keys are pla
 import itertools
 import json
 import re
-from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -55,60 +54,16 @@ class Reach(Struct, frozen=True):
         return Reach(self.low, last), Reach(last + 1, self.high)
 
 
-class SizeRule(ABC):
-    """How a server finds a batch's entry."""
-
-    usual_keys: tuple[int, ...]
-    """The batch sizes that are tuned unless the user names others."""
-    takes_any_key: bool
-    """Whether an entry's reach can end at any size."""
-
-    @abstractmethod
-    def key_for(self, tokens: int, keys: Iterable[int]) -> int:
-        """Return the key whose entry serves a batch."""
-
-    @abstractmethod
-    def reach(self, key: int, keys: Iterable[int]) -> Reach: ...
-
-    @abstractmethod
-    def keys_for(self, batches: Iterable[int], present: Iterable[int]) -> list[int]:
-        """Return the keys of a file that has `present` now and is to be tuned for `batches`."""
-
-    @abstractmethod
-    def tabulate(
-        self, entry_at: Callable[[int], Data], keys: Collection[int], sizes: Iterable[int] = ()
-    ) -> SizeTable:
-        """Build a table that serves each batch as `entry_at` does, adding any keys that it needs.
-
-        If two neighbours among `keys` and `sizes` have the same entry, so must all between them.
-        """
-
-    @abstractmethod
-    def parse(self, content: Data) -> SizeTable: ...
-
-    @abstractmethod
-    def content_of(self, table: SizeTable) -> Data: ...
-
-    def entry_for(self, tokens: int, table: SizeTable) -> Data:
-        return table[self.key_for(tokens, table)]
-
-    def with_entry(
-        self, table: SizeTable, keys: Collection[int], entry: Data, reach: Reach
-    ) -> SizeTable:
-        """Return a table in which `entry` serves `reach` and no other batch size has changed."""
-
-        def entry_at(tokens: int) -> Data:
-            return entry if tokens in reach else self.entry_for(tokens, table)
-
-        edges = (end + step for end in (reach.low - 1, reach.high) if end for step in (0, 1))
-        return self.tabulate(entry_at, keys, [*table, *edges])
-
-
-class Nearest(SizeRule):
+class Nearest:
     """The nearest key serves. A tie goes to the first, so keys are written in ascending order."""
 
     usual_keys = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+    """The batch sizes that are tuned unless the user names others."""
     takes_any_key = True
+    """Whether an entry's reach can end at any size."""
+
+    def entry_for(self, tokens: int, table: SizeTable) -> Data:
+        return table[self.key_for(tokens, table)]
 
     def key_for(self, tokens: float, keys: Iterable[int]) -> int:
         return min(keys, key=lambda key: abs(key - tokens))
@@ -120,12 +75,17 @@ class Nearest(SizeRule):
         return Reach(low, high)
 
     def keys_for(self, batches: Iterable[int], present: Iterable[int]) -> list[int]:
+        """Return the keys of a file that has `present` now and is to be tuned for `batches`."""
         return sorted({*batches, *({*present} or self.usual_keys)})
 
     def tabulate(
         self, entry_at: Callable[[int], Data], keys: Collection[int], sizes: Iterable[int] = ()
     ) -> SizeTable:
-        """A change that is not halfway between two keys is marked by a pair, such as 64 and 65."""
+        """Build a table that serves each batch as `entry_at` does.
+
+        A change that is not halfway between two keys is marked by a pair, such as 64 and 65. If two
+        neighbours among `keys` and `sizes` have the same entry, so must all between them.
+        """
         ordered, needed = sorted(keys), {*keys}
         halfways = [[(low + high) // 2] for low, high in itertools.pairwise(ordered)]
         spans = itertools.pairwise(sorted({1, *keys, *sizes, 2 * ordered[-1]}))
@@ -141,7 +101,7 @@ class Nearest(SizeRule):
         return {int(name): entry for name, entry in content.items() if name != VERSION_KEY}
 
     def content_of(self, table: SizeTable) -> Data:
-        return {str(key): table[key] for key in sorted(table)}
+        return {str(key): entry for key, entry in table.items()}
 
 
 def _last_before_changes(entry_at: Callable[[int], Data], low: int, high: int) -> Iterator[int]:
@@ -157,7 +117,7 @@ def _last_before_changes(entry_at: Callable[[int], Data], low: int, high: int) -
 
 
 @dataclass(frozen=True)
-class Bounds(SizeRule):
+class Bounds:
     """The least `M_LEQ_` bound that holds serves, or the greatest `M_GEQ_` one, or else `any`."""
 
     BOUNDS = (1, *(2**power for power in range(2, 14)))
@@ -193,6 +153,9 @@ class Bounds(SizeRule):
         if edge is None or (entry := self.look_up(edge, content)) is None:
             return name, {}
         return name, {f"{side}_{edge}": entry}
+
+    def entry_for(self, tokens: int, table: SizeTable) -> Data:
+        return table[self.key_for(tokens, table)]
 
     def key_for(self, tokens: int, keys: Iterable[int]) -> int:
         return min((key for key in keys if tokens <= key), default=self.ANY)
@@ -230,6 +193,21 @@ class Bounds(SizeRule):
         }
 
 
+SizeRule = Nearest | Bounds
+
+
+def with_entry(
+    rule: SizeRule, table: SizeTable, keys: Collection[int], entry: Data, reach: Reach
+) -> SizeTable:
+    """Return a table in which `entry` serves `reach` and no other batch size has changed."""
+
+    def entry_at(tokens: int) -> Data:
+        return entry if tokens in reach else rule.entry_for(tokens, table)
+
+    edges = (end + step for end in (reach.low - 1, reach.high) if end for step in (0, 1))
+    return rule.tabulate(entry_at, keys, [*table, *edges])
+
+
 def look_up(content: Mapping[str, Any], size: float) -> Any:
     """Return the entry for a size, or None, by the rule that the table's `ENTRY_NAME`s suggest."""
     if by_key := {int(name): entry for name, entry in content.items() if name.isdecimal()}:
@@ -257,7 +235,17 @@ def editing_tables(*paths: Path) -> Iterator[dict[Path, Data]]:
     with locked(*paths):
         contents = {path: read_json_table(path) for path in paths}
         yield contents
-        texts = {path: json.dumps(content, indent=4) + "\n" for path, content in contents.items()}
+        texts = {path: _text_of(content) for path, content in contents.items()}
         if any(len(text) > MAX_FILE_BYTES for text in texts.values()):
             raise InputError(f"a table would pass the limit of {MAX_FILE_BYTES // 2**20} MiB")
         write_together(texts)
+
+
+def _text_of(content: Data) -> str:
+    """Put entries in the order that servers try them: by size, upper bounds first, `any` last."""
+
+    def place(name: str) -> tuple[bool, bool, int]:
+        size = re.search(r"\d{1,9}$", name)
+        return name == "any", name.startswith("M_GEQ_"), int(size[0]) if size else 0
+
+    return json.dumps({name: content[name] for name in sorted(content, key=place)}, indent=4) + "\n"

@@ -124,7 +124,7 @@ def test_aiter_has_a_file_for_each_dense_shape_and_dtype(cli):
 
 def test_a_server_is_listed_once_it_is_registered(cli, monkeypatch):
     class Tiny(Server):
-        device_name = other_backend = None
+        other_backend = None
 
         def files(self, deployment, device):
             for name, N, K, _ in deployment.model.projections():

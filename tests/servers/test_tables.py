@@ -6,8 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune import Space
-from autotune.servers.selection import ends_of
-from autotune.space.size_table import Bounds, Nearest, Reach, editing_tables, read_json_table
+from autotune.servers.kernel import ends_of
+from autotune.space.size_table import (
+    Bounds,
+    Nearest,
+    Reach,
+    editing_tables,
+    read_json_table,
+    with_entry,
+)
 from autotune.spaces import FOLDER
 from autotune.targets import TARGETS, target_named
 from tests.support import outside_data
@@ -37,7 +44,7 @@ def test_a_written_entry_changes_its_reach_and_no_other_size(keys, spans):
     for place, (low, width) in enumerate(spans):
         reach, entry = Reach(low, None if width is None else low + width), {"new": place}
         expected = [entry if size in reach else rule.entry_for(size, table) for size in SIZES]
-        table = rule.with_entry(table, keys, entry, reach)
+        table = with_entry(rule, table, keys, entry, reach)
         assert [rule.entry_for(size, table) for size in SIZES] == expected
 
 
@@ -77,7 +84,7 @@ def test_a_lower_bound_serves_the_size_that_it_names():
 def test_aiters_file_is_read_as_aiter_reads_it_and_a_winner_changes_only_its_reach(names, key):
     rule, content = Bounds(), {name: {"from": name} for name in [*names, "any"]}
     table, reach = rule.parse(content), rule.reach(key, Bounds.BOUNDS)
-    rewritten = rule.content_of(rule.with_entry(table, table, {"new": 1}, reach))
+    rewritten = rule.content_of(with_entry(rule, table, table, {"new": 1}, reach))
     for M in AT_BOUNDS:
         before = as_aiter_serves(content, M)
         assert rule.entry_for(M, table) == as_aiter_serves(rule.content_of(table), M) == before

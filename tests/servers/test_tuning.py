@@ -1,5 +1,6 @@
 """`autotune model` on a stand-in server, whose kernels take the time that a test gives them."""
 
+import itertools
 import json
 import shlex
 import shutil
@@ -9,13 +10,12 @@ from pathlib import Path
 import pytest
 import triton
 
-from autotune.servers.kernel import ServerKernel
+from autotune.servers.kernel import ServerKernel, finalists
 from autotune.servers.listing import wanted_for_model
-from autotune.servers.selection import finalists
 from autotune.space.size_table import Nearest
 from autotune.space.values import Point
 from autotune.tuning.call import problem_of
-from tests.stand_ins.backends import priced_mi355
+from tests.stand_ins.backends import PriceList, priced_mi355
 from tests.stand_ins.server import DEFAULT, DEVICE_NAME, Vllm
 from tests.support import INTERPRETED, write
 
@@ -91,9 +91,13 @@ def test_a_win_is_written_and_every_other_size_keeps_the_default(tune, vllm, cli
 
 
 @priced
-def test_with_nothing_to_gain_no_file_is_written(tune):
+def test_with_nothing_to_gain_no_file_is_written_and_little_time_is_spent(tune, monkeypatch):
+    steps, measure = [], PriceList.measure
+    monkeypatch.setattr(PriceList, "warm_up", lambda timer, arm: steps.append("warm up"))
+    monkeypatch.setattr(PriceList, "measure", lambda *args: steps.append("time") or measure(*args))
     assert "Nothing was gained" in tune({2: 9.97, 4: 12}, batch=1).out
     assert not Path("out").exists()
+    assert "warm up" in steps and ("warm up", "warm up") not in itertools.pairwise(steps)
 
 
 @priced
@@ -207,7 +211,7 @@ def test_another_backend_is_named_and_two_tritons_never_share_a_file(tune, vllm,
     vllm.envs.VLLM_ROCM_USE_AITER = True
     assert "runs aiter's kernel without --linear-backend triton" in tune({4: 5}, batch=1).err
     monkeypatch.setattr(triton, "__version__", "9.9.9")
-    assert "this is 9.9.9; write to another folder" in tune({4: 5}, batch=32, status=2).err
+    assert "not 9.9.9; write to another folder" in tune({4: 5}, batch=32, status=2).err
 
 
 @priced
@@ -235,12 +239,11 @@ def test_a_mixture_named_by_a_log_is_tuned_and_says_its_triton(cli, vllm):
     write(Path("other"), Path("log").read_text().replace("MI355X", "MI300X"))
     write(Path("space.yaml"), SPACE.format(1).replace("M: 64", "M: [16, 64]"))
     options = "-o", "out", "--batch", 2, "--space", "space.yaml"
-    assert "add --hidden and --topk" in cli("model", "log", *options, status=2).err
-    options += "--hidden", 128, "--topk", 1
     with priced_mi355(lambda arguments, is_warm: arguments["BLOCK_M"]).selected():
-        assert (
-            "the log's GPU is AMD_Instinct_MI300X" in cli("model", "other", *options, status=2).err
-        )
+        assert "add --hidden and --topk" in cli("model", "log", *options, status=2).err
+        options += "--hidden", 128, "--topk", 1
+        refusal = cli("model", "other", *options, status=2).err
+        assert "the log's GPU is AMD_Instinct_MI300X" in refusal
         shown = cli("model", "log", *options).out
     written = json.loads(Path("out", name).read_text())
     assert f"export VLLM_TUNED_CONFIG_FOLDER={Path('out').absolute()}" in shown
