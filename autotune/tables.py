@@ -1,8 +1,8 @@
 """Tables of text, as spreadsheets, terminals, Markdown, numpy and pandas leave them.
 
 `find_header` finds the header among titles and comments, and with it the delimiter. A `TextTable`
-then yields the rows below, and refuses one whose cells may have moved to the wrong columns.
-The `parse_` functions at the end read the value in one cell.
+yields the rows below, and refuses one whose cells may have moved to the wrong columns. The `parse_`
+functions at the end read the value in one cell.
 """
 
 import csv
@@ -49,17 +49,6 @@ class TableHeader(NamedTuple):
     delimiter: str
     """A space stands for columns that are aligned with any number of spaces."""
     first_row: str = ""
-
-
-def parse_table(
-    path: Path, text: str, is_header: _IsHeader, wanted: str, max_cells: int
-) -> "TextTable":
-    """Return the table in a file's text. `wanted` describes its header, for the error."""
-    if text.count("\n") > max_cells:  # Blank lines hold no cells, and would each be looked at.
-        raise InputError(f"{path} has more than the limit of {max_cells:,} lines")
-    if (header := find_header(text, is_header)) is None:
-        raise InputError(f"{path}: found no header row with {wanted}")
-    return TextTable(path, text, header, max_cells)
 
 
 def find_header(text: str, is_header: _IsHeader) -> TableHeader | None:
@@ -133,7 +122,7 @@ def _unemphasised(cell: str) -> str:
 
 
 class TextTable:
-    """Yields each row's line number and its cells under `names`.
+    """Yields each row's line number and its cells by the columns' names.
 
     Comments, rules, totals and blank rows are left out. A row that does not line up with the header
     is refused, unless that is harmless. The `numeric` columns, named in lower case, always hold a
@@ -145,11 +134,17 @@ class TextTable:
         self,
         path: Path,
         text: str,
-        header: TableHeader,
+        is_header: _IsHeader,
+        wanted: str,
         max_cells: int,
         numeric: Collection[str] = (),
         word_test: Callable[[str], Callable[[str], object] | None] = lambda name: None,
     ) -> None:
+        """`wanted` describes the header, for the error if there is none."""
+        if text.count("\n") > max_cells:  # Blank lines hold no cells, and would each be looked at.
+            raise InputError(f"{path} has more than the limit of {max_cells:,} lines")
+        if (header := find_header(text, is_header)) is None:
+            raise InputError(f"{path}: found no header row with {wanted}")
         self._path, self._text, self._header, self._max_cells = path, text, header, max_cells
         pieces = header.text.split(header.delimiter.strip(" ") or None, MAX_COLUMNS)
         if len(pieces) > MAX_COLUMNS or len(header.text) > MAX_HEADER_LENGTH:
@@ -168,7 +163,7 @@ class TextTable:
         if repeated := [name for name, times in Counter(self.names).items() if times > 1]:
             raise InputError(f"{path}: the header has two columns called {repeated[0]!r}")
 
-    def __iter__(self) -> _NumberedCells:
+    def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
         path, totals, rows = self._path, _Totals(), self._rows()
         first = list(itertools.islice(rows, 2))
         usual_width = min((len(cells) for _, cells in first), default=0)
@@ -186,7 +181,7 @@ class TextTable:
             elif fault := self._width_fault(cells, usual_width) or self._shift_fault(cells):
                 raise InputError(f"{path}, line {line}: {fault}")
             else:
-                yield line, [padded[i] for i in self._named]
+                yield line, {name: padded[i] for i, name in self._named.items()}
 
     def _rows(self) -> _NumberedCells:
         """Yield every cell of each row that is no comment, rule, blank or repeated header."""

@@ -7,11 +7,10 @@ operand, its m is torch's N, and its n is torch's M. Capital letters always mean
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 from autotune.errors import InputError, unknown_name
@@ -137,17 +136,9 @@ class Gemm:
     @cached_property
     def id(self) -> str:
         """A digest that is the same for one GEMM, whichever kind of log or list it came from."""
-        return digest({name: getattr(self, name) for name in (*self._id_fields, "more")})
-
-    @property
-    def identity(self) -> Hashable:
-        """A key that is equal where `id` is, and much quicker to make."""
-        return attrgetter(*self._id_fields)(self), *sorted(self.more.items())
-
-    @property
-    def _id_fields(self) -> list[str]:
         of_bias = ["bias_type", "bias_source"] if self.bias_vector else []
-        return _ALWAYS_IN_ID + of_bias + (["aux_type"] if "use_e" in self.more else [])
+        names = _ALWAYS_IN_ID + of_bias + (["aux_type"] if "use_e" in self.more else [])
+        return digest({name: getattr(self, name) for name in (*names, "more")})
 
     @property
     def torch_sizes(self) -> dict[str, int]:
@@ -223,11 +214,6 @@ class Gemm:
     def __str__(self) -> str:
         return f"m={self.m} n={self.n} k={self.k} {self.transA}{self.transB} {self.details}"
 
-    def resized(self, M: int, N: int, K: int) -> "Gemm":
-        """Return the same kind of GEMM with other sizes and packed operands."""
-        sizes = {"m": N, "n": M, "k": K, "transA": self.transA, "transB": self.transB}
-        return replace(self, **_packed(sizes | {"batch_count": self.batch_count}))
-
     def options(self) -> dict[str, str]:
         """Return the options from which `gemm_from` would build this GEMM."""
         values = {name: getattr(self, name) for name in _FIELD_TYPES}
@@ -236,7 +222,8 @@ class Gemm:
 
 
 _FIELD_TYPES = {member.name: member.type for member in fields(Gemm) if member.name != "more"}
-_NOT_ALWAYS = ("scale_type", "api_method", "any_stride", "bias_type", "bias_source", "aux_type")
+_OPTIONAL_TYPES = ("scale_type", "bias_type", "aux_type")
+_NOT_ALWAYS = (*_OPTIONAL_TYPES, "api_method", "any_stride", "bias_source")
 _ALWAYS_IN_ID = [name for name in _FIELD_TYPES if name not in _NOT_ALWAYS]
 _OMITTED_IF_UNSET = re.compile(r"scale[A-D]|bias_vector|any_stride|(scale|bias|aux)_type")
 _SCALE_MODES = {"s": TENSOR_SCALE, "v": ROW_SCALE, "true": TENSOR_SCALE, "false": 0}
@@ -285,11 +272,11 @@ class Demand:
 
 def ranked(demands: Iterable[Demand]) -> list[Demand]:
     """Add up the demands for each GEMM, and sort them by GPU time and then by calls."""
-    merged: dict[Hashable, Demand] = {}
+    totals: dict[str, Demand] = {}
     for demand in demands:
-        key = demand.gemm.identity
-        merged[key] = merged[key] + demand if key in merged else demand
-    return sorted(merged.values(), key=lambda demand: (-(demand.gpu_us or 0), -demand.count))
+        key = demand.gemm.id
+        totals[key] = totals[key] + demand if key in totals else demand
+    return sorted(totals.values(), key=lambda demand: (-(demand.gpu_us or 0), -demand.count))
 
 
 def gemm_from(options: Mapping[str, Any]) -> Gemm:
@@ -309,7 +296,13 @@ def gemm_from(options: Mapping[str, Any]) -> Gemm:
     given.setdefault("compute_type", _usual_compute(given["a_type"]))
     if given.get("bias_vector"):
         given.setdefault("bias_type", given["d_type"])
-    return Gemm(**_packed(given), more=more)
+    given = _least_leading(given) | given
+    if given["batch_count"] > 1:  # The strides that are not given are those of packed operands.
+        a_columns = "k" if given["transA"] == "N" else "m"
+        b_columns = "n" if given["transB"] == "N" else "k"
+        for operand, columns in zip("abcd", (a_columns, b_columns, "n", "n"), strict=True):
+            given.setdefault(f"stride_{operand}", given[f"ld{operand}"] * given[columns])
+    return Gemm(**given, more=more)
 
 
 def torch_gemm(
@@ -332,17 +325,6 @@ def quant_options(quant: str) -> dict[str, object]:
     operands, mode = QUANTS[name]
     sums = {"c_type": "i32_r", "d_type": "i32_r"} if name == "int8" else {}
     return {"a_type": operands, "b_type": operands, "scaleA": mode, "scaleB": mode, **sums}
-
-
-def _packed(given: dict[str, Any]) -> dict[str, Any]:
-    """Add the leading dimensions and batch strides that are not given, as for packed operands."""
-    given = _least_leading(given) | given
-    if given["batch_count"] > 1:
-        a_columns = "k" if given["transA"] == "N" else "m"
-        b_columns = "n" if given["transB"] == "N" else "k"
-        for operand, columns in zip("abcd", (a_columns, b_columns, "n", "n"), strict=True):
-            given.setdefault(f"stride_{operand}", given[f"ld{operand}"] * given[columns])
-    return given
 
 
 def _least_leading(given: Mapping[str, Any]) -> dict[str, int]:
@@ -382,9 +364,7 @@ def _parse_field(name: str, text: str) -> Any:
             raise InputError(f"{name} must be N or T, not {text!r}")
         return text.upper()
     # The library prints words such as "non-supported type" for a type that is not set.
-    return (
-        (library_type_name(text) or "") if name in ("bias_type", "aux_type", "scale_type") else text
-    )
+    return (library_type_name(text) or "") if name in _OPTIONAL_TYPES else text
 
 
 def _parse_number(name: str, text: str) -> float:

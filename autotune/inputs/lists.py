@@ -18,7 +18,7 @@ from autotune.files import numbered_lines, open_text, read_text, without_paste_m
 from autotune.inputs.gemm import library_type_name
 from autotune.inputs.models import MODEL_KEYS, ModelConfig, model_rows
 from autotune.inputs.rows import TIMES, ReadOptions, ShapeRow, field_name, row_of, typed_pairs
-from autotune.tables import TableHeader, TextTable, find_header
+from autotune.tables import TextTable, find_header
 from autotune.yaml_files import MAX_VALUES, compose, construct, errors_located, line_of
 
 MAX_LIST_BYTES = 8 * 2**20
@@ -49,6 +49,9 @@ class InputFile:
                     break
         return head
 
+    def shows(self, pattern: str) -> bool:
+        return re.search(pattern, self.head, re.MULTILINE) is not None
+
     @cached_property
     def text(self) -> str:
         """The whole of a list, with `//` comments turned into `#` comments."""
@@ -76,26 +79,20 @@ _TEXT_FIELDS: dict[str, Callable[[str], object]] = {
 _YAML_OR_TYPED_CELL = re.compile(r"(-|=|[^:]+:)( .*)?")
 
 
-def gemm_header(file: InputFile) -> TableHeader | None:
-    return find_header(file.text, _names_a_gemm)
-
-
-def is_delimited(file: InputFile) -> bool:
-    """Return whether the file begins like a table of any sizes, which a log seldom does."""
-    header = find_header(file.head, _are_identifiers)
-    return header is not None and header.delimiter in header.text.replace(" ", "")
+def has_gemm_header(file: InputFile) -> bool:
+    return find_header(file.text, _names_a_gemm) is not None
 
 
 def table_rows(file: InputFile) -> Iterator[ShapeRow]:
-    path, text = file.path, file.text
-    header = gemm_header(file) or find_header(text, _are_identifiers)
-    if header is None:
-        raise InputError(f"{path}: found no header row with the names of the sizes, such as M,N,K")
-    table = TextTable(
-        path, text, header, MAX_CELLS, {*"mnk"}, lambda name: _TEXT_FIELDS.get(field_name(name))
-    )
+    is_header = _names_a_gemm if has_gemm_header(file) else _are_identifiers
+    wanted = "the names of the sizes, such as M,N,K"
+    table = TextTable(file.path, file.text, is_header, wanted, MAX_CELLS, {*"mnk"}, _word_test)
     for line, cells in table:
-        yield row_of(f"{path}, line {line}", zip(table.names, cells, strict=True))
+        yield row_of(f"{file.path}, line {line}", cells.items())
+
+
+def _word_test(column: str) -> Callable[[str], object] | None:
+    return _TEXT_FIELDS.get(field_name(column))
 
 
 def _names_a_gemm(names: list[str]) -> bool:
@@ -183,7 +180,7 @@ def nested_rows(file: InputFile) -> Iterator[ShapeRow]:
 def read_model(path: Path) -> ModelConfig | None:
     """Return a model's config, or None for any other file, however large."""
     file = InputFile(path)
-    document = _parse_document(file) if file.head.lstrip().startswith("{") else None
+    document = _parse_document(file) if file.shows(r"\A\s*\{") else None
     return document if isinstance(document, ModelConfig) else None
 
 

@@ -54,13 +54,13 @@ _WORKSPACE = re.compile(r"workSpaceSizeInBytes=(\d{1,18})\s")
 def read_logs(paths: Iterable[Path]) -> list[Demand]:
     """Return the logs' GEMMs, ranked. Memory grows with their number, not with the logs' size."""
     commands = _Tally(PROGRAM, _ARGUMENTS, parse_logged)
-    profiles = _Tally(_PROFILE, _PAIRS, lambda entry: demand_from(_profile_pairs(entry)))
+    profiles = _Tally(_PROFILE, _PAIRS, _parse_profile)
     traces = _Tally(_TRACE, _TRACED_CALL, _parse_traced_call)
     tallies = [
         commands,
         profiles,
         _Tally(ROCBLAS_PROGRAM, _ARGUMENTS, parse_logged_rocblas),
-        _Tally(_ROCBLAS_PROFILE, _PAIRS, _parse_rocblas_profile),
+        _Tally(_ROCBLAS_PROFILE, _PAIRS, lambda entry: _parse_profile(_ROCBLAS_PROFILE + entry)),
     ]
     workspaces: Counter[str] = Counter()
     for path in paths:
@@ -172,15 +172,12 @@ class _Tally:
         self._unparsed.clear()
 
 
-def _profile_pairs(entry: str) -> dict[str, str]:
+def _parse_profile(entry: str) -> Demand:
     """A profile looks like YAML, but real ones hold empty pairs, which a YAML parser refuses."""
     if not entry.endswith("}"):
         raise InputError("it is cut short")
-    return dict(re.findall(r"""(\w+): +["']?([^\s,}"']+)""", entry))
-
-
-def _parse_rocblas_profile(entry: str) -> Demand:
-    return rocblas_demand_from(_profile_pairs(_ROCBLAS_PROFILE + entry))
+    pairs = dict(re.findall(r"""(\w+): +["']?([^\s,}"']+)""", entry))
+    return rocblas_demand_from(pairs) if "rocblas_function" in pairs else demand_from(pairs)
 
 
 # hipBLASLt's trace lines (mask 2)

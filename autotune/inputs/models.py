@@ -8,9 +8,9 @@ are stored. `model_rows` lists the projections at each batch size.
 import fnmatch
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -205,6 +205,7 @@ def _is_gemma4(config: ModelConfig) -> bool:
 USUAL_GROUP_SIZE = 128
 
 _NEVER_QUANTISED = ("router", "shared_gate", "lm_head", "indexer_k_proj")
+_EXCLUDING = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
 _LAYER_PREFIXES = ("model", "model.language_model", "language_model.model")
 _MLP = ("mlp", "feed_forward")
 _SHARED = ("mlp.shared_experts", "mlp.shared_expert", "feed_forward.shared_expert")
@@ -279,11 +280,6 @@ class _QuantizationConfig(Struct):
     weight_block_size: _Block | None = None
     config_groups: dict[str, _CompressedGroup] | None = None
     global_quant_config: _Quark | None = None
-    modules_to_not_convert: list[str] | None = None
-    ignored_layers: list[str] | None = None
-    ignore: list[str] | None = None
-    exclude: list[str] | None = None
-    exclude_modules: list[str] | None = None
 
 
 class Quantisation:
@@ -291,9 +287,8 @@ class Quantisation:
         fields = config.get("quantization_config") or {}
         try:
             given = msgspec.convert(fields, _QuantizationConfig, strict=False)
-            lists = [given.modules_to_not_convert, given.ignored_layers, given.ignore]
-            lists += [given.exclude, given.exclude_modules]
-            self._ignored = _Modules(name for names in lists for name in names or ())
+            lists = msgspec.convert([fields.get(key) or [] for key in _EXCLUDING], list[list[str]])
+            self._ignored = _Modules(chain(*lists))
             self._rules = list(_rules(given))
         except (msgspec.ValidationError, re.error) as error:
             raise InputError(f"{config.path}, quantization_config: {error}") from None
@@ -414,9 +409,10 @@ class Model:
                 f"{config.path}: model type {config.family} is read as if it were built like "
                 "Llama; any projection besides attention's, the MLP's and the experts' is left out"
             )
-        unread = Counter(layer.mixer for layer in self._layers if not self._reader_of(layer))
-        for mixer, count in unread.items():
-            if mixer is not None:
+        linear = {"linear_attention"} if config.get("linear_num_value_heads") else set()
+        self._known_mixers = _SOFTMAX_ATTENTION | linear
+        for mixer, count in Counter(layer.mixer for layer in self._layers).items():
+            if mixer is not None and mixer not in self._known_mixers:
                 warn(f"{config.path}: the {mixer} part of {count} layers is left out")
 
     def projections(self) -> list[Projection]:
@@ -456,15 +452,11 @@ class Model:
             raise InputError(f"{path}: --tp {self.tp} does not divide its {size} {what}")
         return size // self.tp
 
-    def _reader_of(self, layer: Layer) -> Callable[[Layer], Iterator[_Weight]] | None:
+    def _mixer(self, layer: Layer) -> Iterable[_Weight]:
         if layer.mixer in _SOFTMAX_ATTENTION:
-            return self._latent_attention if self.config.get("kv_lora_rank") else self._attention
-        is_read = layer.mixer == "linear_attention" and self.config.get("linear_num_value_heads")
-        return self._linear_attention if is_read else None
-
-    def _mixer(self, layer: Layer) -> Iterator[_Weight]:
-        if read := self._reader_of(layer):
-            yield from read(layer)
+            is_latent = self.config.get("kv_lora_rank")
+            return self._latent_attention(layer) if is_latent else self._attention(layer)
+        return self._linear_attention(layer) if layer.mixer in self._known_mixers else ()
 
     def _attention(self, layer: Layer) -> Iterator[_Weight]:
         size = layer.config.size

@@ -1,19 +1,19 @@
 """From a command's arguments to the shapes or GEMMs that they name.
 
-An argument is a typed shape, a bench command or a file. A file has the first format in `_FORMATS`
-whose structure it shows, whatever its name. That format's reader gives rows, which `shapes_from`
-converts to shapes and `demands_from` to GEMMs.
+An argument is a typed shape, a bench command or a file. A file has the first format whose structure
+it shows, whatever its name. That format's reader gives rows, which `shapes_from` converts to shapes
+and `demands_from` to GEMMs.
 """
 
 import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 from autotune.errors import InputError, errors_at, warn
 from autotune.files import read_text
@@ -52,7 +52,7 @@ def shapes_from(
         for argument in arguments:
             if path := _path_named(argument):
                 with _opened(path, options) as file:
-                    shapes += shapes_of(_read_rows(file, [*_FORMATS, _OTHER_SIZES]), path)
+                    shapes += shapes_of(_read_rows(file, any_sizes=True), path)
             else:
                 shapes.append(parse_shape(argument))
     return shapes
@@ -97,11 +97,9 @@ def demands_from_rank(
 def read_demands(path: Path, options: ReadOptions | None = None) -> list[Demand]:
     """Return one file's GEMMs, ranked."""
     with _opened(path, options or ReadOptions()) as file:
-        rows = _read_rows(file, _FORMATS)
+        rows = _read_rows(file, any_sizes=False)
         if not any(row.is_gemm for row in rows):  # A log's first entry may come after its head.
             rows = _read_log(file)
-            if rows and lists.is_delimited(file):
-                warn(f"{path}: its table has no M, N and K, so the commands in it are read instead")
     if not rows:
         raise NoGemms(
             f"{path} holds no GEMMs: it should be a profiler's trace, a log of hipBLASLt "
@@ -167,16 +165,16 @@ def _opened(path: Path, options: ReadOptions) -> Iterator[InputFile]:
         yield InputFile(copy, options)
 
 
-_Reader = Callable[[InputFile], list[ShapeRow]]
-
-
-class _Format(NamedTuple):
-    name: str
-    is_shown_by: Callable[[InputFile], object]
-    read: _Reader
-    may_be_a_log: bool = True
-    """Whether the other output that shares a log can look like this format."""
-
+# What the beginning of a file shows in each format
+_TRACE = r'\A\s*(\{(?s:.*)"(traceEvents|deviceProperties)"\s*:\s*\[|\[\s*\{(?s:.{0,2000})"ph"\s*:)'
+_ROCBLAS_OUTPUT = r"^ *(\w+,)*transA,transB,.*rocblas-Gflops"
+_HIPBLASLT_OUTPUT = (
+    r"^ *(\[\d+\]:? *)?transA,transB,.*(Gflops|,us\b)"
+    r"|^ *(hipBLASLt version:|Git Version:|Query device success)"
+)
+_KERNEL_CONFIGS = r'\A\s*\{(?s:.*)"BLOCK_\w+"\s*:'
+_JSON = r"""\A\s*(\{|\[\s*($|[\[\]{"']|\d+ *[,xX]))"""
+_TUNABLEOP = r'^[^:\n]*TunableOp_\w+\W+[nt]{2}_\d|^"?Validator\W'
 
 _LISTED_GEMM = re.compile(
     r"(?i)\b[mnk][\s,;|\"]+[mnk][\s,;|\"]+[mnk]\b"  # A header.
@@ -185,98 +183,62 @@ _LISTED_GEMM = re.compile(
 )
 
 
-def _read_rows(file: InputFile, formats: Sequence[_Format]) -> list[ShapeRow]:
-    for name, is_shown_by, read, may_be_a_log in formats:
-        try:
-            rows = read(file) if is_shown_by(file) else []
-        except InputError as error:
-            # A log can begin with anything at all, so a file that fails may yet be one.
-            if not (may_be_a_log and (rows := _read_log(file))):
-                raise
-            if _lists_gemms(file):
-                warn(f"only the logged calls are read, since as {name}: {error}")
-        if rows:
-            if read is _read_log and _lists_gemms(file):
-                warn(f"{file.path} is a log, so the shapes that it also lists are left out")
-            return rows
-    return []
-
-
-def _lists_gemms(file: InputFile) -> bool:
-    """Return whether a log has, beside the library's own lines, one that belongs in a list."""
-    lines = (line[:1000] for line in file.head.splitlines() if "transA" not in line)
-    return any(map(_LISTED_GEMM.search, lines))
-
-
-def _listed(read: Callable[[InputFile], Iterator[ShapeRow]]) -> _Reader:
-    """Make a reader of a person's list, which must have some shapes and not too many."""
-
-    def read_within_limit(file: InputFile) -> list[ShapeRow]:
-        rows = list(itertools.islice(read(file), MAX_SHAPES + 1))
-        if len(rows) > MAX_SHAPES:
-            raise InputError(f"{file.path} lists more than the limit of {MAX_SHAPES:,} shapes")
-        if not rows:
-            raise InputError(f"{file.path} lists no shapes")
+def _read_rows(file: InputFile, any_sizes: bool) -> list[ShapeRow]:
+    """With `any_sizes`, a file of no other format is a table of any kernel's sizes."""
+    if file.shows(_TRACE):
+        return _recorded(file, profiler.read_trace(file.path))
+    if file.shows(_ROCBLAS_OUTPUT):
+        return _recorded(file, bench_text.read_rocblas_output(file.path, file.options.dtype))
+    if file.shows(logs.ENTRY_LINE) and (rows := _read_log(file)):
         return rows
-
-    return read_within_limit
-
-
-def _recorded(read: Callable[[InputFile], Iterable[Demand]]) -> _Reader:
-    """Make a reader of a tool's file, which gives one row for each GEMM, ranked."""
-    return lambda file: [ShapeRow(str(file.path), demand=demand) for demand in ranked(read(file))]
-
-
-def _head_has(*patterns: str) -> Callable[[InputFile], object]:
-    return lambda file: re.search("|".join(patterns), file.head, re.MULTILINE)
+    try:
+        return _read_unless_log(file, any_sizes)
+    except InputError:
+        # A log can begin with anything at all, so a file that fails may yet be one.
+        if rows := _read_log(file):
+            return rows
+        raise
 
 
-def _refuse_configs(file: InputFile) -> NoReturn:
-    raise InputError(f"{file.path} holds a Triton kernel's configs, and names no GEMM")
+def _read_unless_log(file: InputFile, any_sizes: bool) -> list[ShapeRow]:
+    path = file.path
+    if file.shows(_HIPBLASLT_OUTPUT):
+        return _recorded(file, bench_text.read_output(path))
+    if file.shows(_KERNEL_CONFIGS):
+        raise InputError(f"{path} holds a Triton kernel's configs, and names no GEMM")
+    if file.shows(_JSON):
+        return _listed(file, lists.nested_rows(file))
+    if lists.has_gemm_header(file):
+        return _listed(file, lists.table_rows(file))
+    if file.shows(_TUNABLEOP):
+        rows = _read_log(file) or _recorded(file, logs.tunableop_demands(path, read_text(path)))
+        if rows:
+            return rows
+    if lists.is_typed(file):
+        return _listed(file, lists.typed_rows(file))
+    if lists.is_yaml(file):
+        return _listed(file, lists.nested_rows(file))
+    return _listed(file, lists.table_rows(file)) if any_sizes else []
 
 
-_read_log = _recorded(lambda file: logs.read_logs([file.path]) if file.path.is_file() else [])
-_read_tunableop = _recorded(lambda file: logs.tunableop_demands(file.path, read_text(file.path)))
+def _read_log(file: InputFile) -> list[ShapeRow]:
+    demands = logs.read_logs([file.path]) if file.path.is_file() else []
+    other_lines = (line[:1000] for line in file.head.splitlines() if "transA" not in line)
+    if demands and any(map(_LISTED_GEMM.search, other_lines)):
+        warn(f"{file.path} is read as a log, so the shapes that it also lists are left out")
+    return _recorded(file, demands)
 
-_FORMATS = (
-    _Format(
-        "a profiler's trace",
-        _head_has(
-            r'\A\s*\{(?s:.*)"(traceEvents|deviceProperties)"\s*:\s*\[',
-            r'\A\s*\[\s*\{(?s:.{0,2000})"ph"\s*:',
-        ),
-        _recorded(lambda file: profiler.read_trace(file.path)),
-        may_be_a_log=False,
-    ),
-    _Format(
-        "rocblas-bench's output",
-        _head_has(r"^ *(\w+,)*transA,transB,.*rocblas-Gflops"),
-        _recorded(lambda file: bench_text.read_rocblas_output(file.path, file.options.dtype)),
-        may_be_a_log=False,
-    ),
-    _Format("a log", _head_has(logs.ENTRY_LINE), _read_log),
-    _Format(
-        "hipblaslt-bench's output",
-        _head_has(
-            r"^ *(\[\d+\]:? *)?transA,transB,.*(Gflops|,us\b)",
-            r"^ *(hipBLASLt version:|Git Version:|Query device success)",
-        ),
-        _recorded(lambda file: bench_text.read_output(file.path)),
-    ),
-    _Format("a kernel's configs", _head_has(r'\A\s*\{(?s:.*)"BLOCK_\w+"\s*:'), _refuse_configs),
-    _Format(
-        "JSON",
-        _head_has(r"\A\s*\{", r"""\A\s*\[\s*($|[\[\]{"']|\d+ *[,xX])"""),
-        _listed(lists.nested_rows),
-    ),
-    _Format("a table of GEMMs", lists.gemm_header, _listed(lists.table_rows)),
-    _Format(
-        "a TunableOp file",
-        _head_has(r"^[^:\n]*TunableOp_\w+\W+[nt]{2}_\d", r'^"?Validator\W'),
-        lambda file: _read_log(file) or _read_tunableop(file),
-    ),
-    _Format("typed shapes", lists.is_typed, _listed(lists.typed_rows)),
-    _Format("YAML", lists.is_yaml, _listed(lists.nested_rows)),
-)
-_OTHER_SIZES = _Format("a table of other sizes", lambda file: True, _listed(lists.table_rows))
-"""The last resort when any kernel's sizes are wanted. It gives rows or an error."""
+
+def _recorded(file: InputFile, demands: Iterable[Demand]) -> list[ShapeRow]:
+    """Return a row for each GEMM that a tool has recorded, ranked."""
+    return [ShapeRow(str(file.path), demand=demand) for demand in ranked(demands)]
+
+
+def _listed(file: InputFile, listed: Iterator[ShapeRow]) -> list[ShapeRow]:
+    """Return the rows of a person's list, which must have some shapes and not too many."""
+    rows = list(itertools.islice(listed, MAX_SHAPES + 1))
+    if len(rows) > MAX_SHAPES:
+        raise InputError(f"{file.path} lists more than the limit of {MAX_SHAPES:,} shapes")
+    if not rows:
+        raise InputError(f"{file.path} lists no shapes")
+    return rows

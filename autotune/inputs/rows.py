@@ -19,7 +19,6 @@ from autotune.inputs.gemm import (
     ACTIVATIONS,
     DATATYPES,
     Demand,
-    Gemm,
     library_type_name,
     quant_options,
     torch_gemm,
@@ -181,12 +180,11 @@ def _recorded_shape(demand: Demand) -> Shape:
     return Shape(sizes, demand.name, settings)
 
 
-_SETTING_COLUMNS = {
-    "batch", "bias", "dtype", "outdtype", "layout", "quant", "alpha", "beta", "activation",
-    "scaleab", "bpreshuffle", "q_dtype_w", "q_dtype_a",
+_READ_COLUMNS = {
+    "name", "m", "n", "k", "count", "batch", "bias", "dtype", "outdtype", "layout", "quant",
+    "alpha", "beta", "activation",
+    "scaleab", "bpreshuffle", "q_dtype_w", "q_dtype_a", "libtype", "solidx",
 }  # fmt: skip
-_KIND_COLUMNS = _SETTING_COLUMNS | {"kernelid", "kernelname"}
-_READ_COLUMNS = _SETTING_COLUMNS | {"name", "m", "n", "k", "count", "libtype", "solidx"}
 _TOOL_COLUMNS = {"lda", "libtype", "kernelid", "kernelname"}
 """These mark a table that a tool wrote, whose other unknown columns are measurements."""
 _CHANGES_THE_GEMM = re.compile(
@@ -213,9 +211,8 @@ def demands_of(rows: Sequence[ShapeRow], path: Path, options: ReadOptions) -> li
     for name, column in columns.items() if _TOOL_COLUMNS.isdisjoint(columns.values()) else ():
         if column not in _READ_COLUMNS:
             match = closest_name(column, _READ_COLUMNS, 0.7)
-            warn(
-                f"{path}: column {name} is ignored" + (f"; did you mean {match}?" if match else "")
-            )
+            hint = f"; did you mean {match}?" if match else ""
+            warn(f"{path}: column {name} is ignored{hint}")
     return demands
 
 
@@ -251,19 +248,17 @@ def demand_of(cells: Mapping[str, str], file_name: str = "") -> Demand:
     """Convert cells with lower-case names. The file's name may give aiter's quantisation."""
     M, N, K = (parse_size(cells.get(size, ""), size.upper()) for size in "mnk")
     count = parse_size(cells.get("count", "1"), "count")
-    kind = _gemm_kind(tuple(cell for cell in cells.items() if cell[0] in _KIND_COLUMNS), file_name)
     ran: Counter[int] = Counter()
     if cells.get("solidx") and parse_keyword(cells.get("libtype", "")) == "hipblaslt":
         index = parse_value(cells["solidx"])  # pandas writes 7.0 in a column that has a blank.
         if index != -1:
             ran[index if type(index) is int else parse_size(cells["solidx"], "solidx")] = count
-    return Demand(kind.resized(M, N, K), count, ran, name=cells.get("name", ""))
+    dtype, layout = cells.get("dtype", "bf16"), cells.get("layout", "NT")
+    gemm = torch_gemm(M, N, K, dtype, layout, **_gemm_options(cells, file_name))
+    return Demand(gemm, count, ran, name=cells.get("name", ""))
 
 
-@lru_cache(maxsize=2**10)
-def _gemm_kind(settings: tuple[tuple[str, str], ...], file_name: str) -> Gemm:
-    """Return a GEMM of no particular size. Even a long list has few kinds, so they are cached."""
-    cells = dict(settings)
+def _gemm_options(cells: Mapping[str, str], file_name: str) -> dict[str, object]:
     options: dict[str, object] = {name: cells[name] for name in ("alpha", "beta") if name in cells}
     options["batch_count"] = parse_size(cells.get("batch", "1"), "batch")
     for column, option in (("bias", "bias_vector"), ("bpreshuffle", "swizzleA")):
@@ -276,7 +271,7 @@ def _gemm_kind(settings: tuple[tuple[str, str], ...], file_name: str) -> Gemm:
         raise InputError(unknown_name("activation", activation, ACTIVATIONS))
     options["activation_type"] = activation
     options |= quant_options(cells["quant"]) if "quant" in cells else _aiter_quant(cells, file_name)
-    return torch_gemm(1, 1, 1, cells.get("dtype", "bf16"), cells.get("layout", "NT"), **options)
+    return options
 
 
 _QUANTISED_TABLE = re.compile(

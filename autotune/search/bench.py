@@ -1,4 +1,4 @@
-"""What the search asks of anything that can time configs, and what it gets back."""
+"""A `Bench` is anything that can time configs, and an `Outcome` is what it says of one."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Protocol
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from autotune.errors import InputError, TuningError
 from autotune.search.bench import ROUND_SIZE, Bench, Outcome
@@ -60,10 +60,10 @@ class Budget:
             raise InputError(f"a budget of seconds must be above 0, not {self.seconds!r}")
 
 
-class Round(Struct, frozen=True):
+class Round(Struct, frozen=True, rename={"name": "round"}):
     """One step of a search, with the incumbent that it left."""
 
-    name: str = field(name="round")
+    name: str
     tried: int
     best: Data | None
     us: float | None

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.search.bench import Example, Experience
+from autotune.search.bench import Experience
 from autotune.space.keys import is_number, next_pow2
 from autotune.targets import KNOBS
 
@@ -54,13 +54,12 @@ class Features:
 
     def __init__(self, axes: Mapping[str, Sequence[Any]], problems: Sequence[Experience]) -> None:
         self._axes, self._problems = axes, problems
-        self._examples: list[Example] = [
-            example for problem in problems for example in problem.examples
-        ]
+        examples = [example for problem in problems for example in problem.examples]
         counts = [len(problem.examples) for problem in problems]
         self.owners = np.repeat(np.arange(len(problems)), counts)
         """For each row, the index of its problem."""
-        self._values = {axis: [row.config.get(axis) for row in self._examples] for axis in axes}
+        self._zeros = np.zeros(len(examples))
+        self._values = {axis: [row.config.get(axis) for row in examples] for axis in axes}
         self._logs = {
             axis: _logs(self._values[axis])
             for axis, values in axes.items()
@@ -70,7 +69,7 @@ class Features:
             name: _logs([problem.sizes.get(name) for problem in problems])[self.owners]
             for name in problems[0].sizes
         }
-        figures = np.array([row.figures for row in self._examples], float).reshape(-1, 3)
+        figures = np.array([row.figures for row in examples], float).reshape(-1, 3)
         self._programs, self._lds_bytes, self._registers = np.log2(figures.clip(1)).T
         self._cus = np.array([problem.cus or _USUAL_CUS for problem in problems])[self.owners]
         self._tiles = [axis for axis in self._logs if _is_tile(axis, axes[axis])]
@@ -97,7 +96,7 @@ class Features:
         not known, so both costs count half.
         """
         if not self._has_grid:
-            return self._sum({}, [])
+            return self._zeros
         doublings = (self._padding() + self._edges() - self._area() + self._splits()) / 2
         return np.asarray(np.log(2) * doublings - np.log(_fill(self.loads())))
 
@@ -125,14 +124,14 @@ class Features:
 
     def _of_code(self) -> dict[str, Floats]:
         """Return the features that describe what one program holds."""
-        nothing, area = self._sum({}, []), self._area()
+        area = self._area()
         depth = self._sum(self._logs, [*{*self._tiles} - {*self._grid_tiles}, "num_stages"])
         return {
             "tile": area,
             "tile per warp": area - self._sum(self._logs, ["num_warps"]),
             "bytes staged": self._edges() + depth,
-            "lds_bytes": self._completed(self._lds_bytes, nothing),
-            "registers": self._completed(self._registers, nothing),
+            "lds_bytes": self._completed(self._lds_bytes, self._zeros),
+            "registers": self._completed(self._registers, self._zeros),
         }
 
     def _of_grid(self) -> dict[str, Floats]:
@@ -156,14 +155,12 @@ class Features:
 
     def _edges(self) -> Floats:
         edges = [self._logs[tile] for tile in self._grid_tiles]
-        return np.asarray(np.logaddexp2.reduce([self._sum({}, []), *edges]))
+        return np.asarray(np.logaddexp2.reduce([self._zeros, *edges]))
 
     def _padding(self) -> Floats:
         sizes = [_size_of(tile, self._sizes) or "" for tile in self._tile_counts]
-        covered = self._sum(self._tile_counts, self._tiles) + self._sum(
-            self._logs, [*self._tile_counts]
-        )
-        return covered - self._sum(self._sizes, sizes)
+        counts = self._sum(self._tile_counts, self._tiles)
+        return counts + self._sum(self._logs, [*self._tile_counts]) - self._sum(self._sizes, sizes)
 
     def _find_grid_tiles(self) -> list[str]:
         """Assume that all tiles but K's divide the grid, unless the counted programs disagree."""
@@ -198,7 +195,7 @@ class Features:
         return np.linalg.solve(design @ design.T + np.eye(len(design)), design @ figure[is_known])
 
     def _sum(self, logs: Mapping[str, Floats], names: Sequence[str]) -> Floats:
-        return sum((logs[name] for name in names if name in logs), np.zeros(len(self.owners)))
+        return sum((logs[name] for name in names if name in logs), self._zeros)
 
 
 def _fill(loads: Floats) -> Floats:

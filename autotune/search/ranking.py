@@ -1,27 +1,20 @@
 """Which candidates come first, given all that has been timed for this problem and for others.
 
-`Ranker` gathers a pool of candidates. `GaussianProcess` predicts how far each is from the best
-config, and its `Posterior` orders them by expected improvement.
+`Ranker` gathers a pool of candidates, and fits a Gaussian process that predicts how far each is
+from the best config. The process's `Posterior` orders them by expected improvement.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from autotune.search.bench import (
-    NO_FIGURES,
-    ROUND_SIZE,
-    Example,
-    Experience,
-    Figures,
-    Outcome,
-)
+from autotune.search.bench import NO_FIGURES, ROUND_SIZE, Example, Experience, Figures, Outcome
 from autotune.search.features import INITIAL_WEIGHTS, Features, Floats
 from autotune.space.domain import Domain
 from autotune.space.values import Data, Point, canonical
@@ -42,7 +35,7 @@ _OFFSET, _OWN_OFFSET = 0.05, 1.0
 _LEARNING_STEPS = 4
 _LEARNING_RATE = 0.25
 _LEARNING_ROWS = 192
-
+_TIME = attrgetter("us")
 
 LEADERS = 4
 """Moves start from this many of the fastest points, which may be near different local optima."""
@@ -71,20 +64,20 @@ class Ranker:
     ) -> None:
         self._domain, self._own, self._seed = domain, own or Experience(), seed
         self._count_programs = count_programs
-        self._process = GaussianProcess(domain.axes, others)
+        self._others = [other for other in others if _has_a_time(other)][:NEAREST]
+        self._log_factors: dict[tuple[str, str], float] = {}
+        """For each feature, the logarithm of the learned factor on its first weight."""
         self._random = np.random.default_rng(seed)
         self._examples = {canonical(example.config): example for example in self._own.examples}
         self._programs: dict[Point, int | None] = {}
         self._compiled: dict[Point, Figures] = {}
-        self._point_at = cache(self._make_point)
+        self._point_at = cache(domain.point_at)
         self.expected_gain = math.inf
         """The gain that was expected of the last round, as a share of the time."""
 
     @property
     def is_experienced(self) -> bool:
-        return (
-            sum(other.labels == self._own.labels for other in self._process.others) >= EXPERIENCED
-        )
+        return sum(other.labels == self._own.labels for other in self._others) >= EXPERIENCED
 
     def learn(self, outcomes: Mapping[Point, Outcome]) -> None:
         """Take in a sweep or a confirmation, scaled by any point timed before, to cancel drift."""
@@ -126,7 +119,7 @@ class Ranker:
     def _best_first(
         self, points: Iterable[Point], admits: Callable[[Point], bool]
     ) -> Iterator[Point]:
-        if not (self._process.others or self._fastest()):
+        if not (self._others or self._fastest()):
             return
         new = (point for point in dict.fromkeys(points) if point.text not in self._examples)
         if pool := [*filter(admits, new)]:
@@ -141,26 +134,21 @@ class Ranker:
 
     def predict(self) -> Experience:
         """Rank the allowed configs that ran for other problems. The best's predicted time is 1."""
-        if not (points := self._shortlist(SHORTLIST)):
-            return replace(self._own, examples=[])
-        times = self._guess(points, learn=False).relative_times()
-        return self._with_examples(
-            Example(point.data, time, Figures(self._programs[point]))
-            for point, time in zip(points, times, strict=True)
+        points = self._shortlist(SHORTLIST)
+        costs = self._guess(points, learn=False).costs if points else np.empty(0)
+        examples = (
+            Example(point.data, math.exp(cost) + 1 - NEAR_BEST, Figures(self._programs[point]))
+            for point, cost in zip(points, costs, strict=True)
         )
+        return replace(self._own, examples=sorted(examples, key=_TIME))
 
     @property
     def experience(self) -> Experience:
-        return self._with_examples(self._examples.values())
-
-    def _with_examples(self, examples: Iterable[Example]) -> Experience:
-        return replace(self._own, examples=sorted(examples, key=lambda example: example.us))
+        return replace(self._own, examples=sorted(self._examples.values(), key=_TIME))
 
     def _shortlist(self, count: int) -> list[Point]:
         """Pick the likeliest of other problems' configs. Grids are estimated, to save time."""
-        examples = (
-            example for problem in reversed(self._process.others) for example in problem.examples
-        )
+        examples = (example for problem in reversed(self._others) for example in problem.examples)
         ran = {repr(example.config): example for example in examples if math.isfinite(example.us)}
         candidates = [
             Example(config, math.nan, figures._replace(programs=None))
@@ -169,7 +157,7 @@ class Ranker:
         if not candidates:
             return []
         points: dict[Point, None] = {}
-        for row in self._process.guess(self.experience, candidates, learn=False).costs.argsort():
+        for row in self._fit(candidates, learn=False).costs.argsort():
             if (point := self._domain.find(candidates[row].config)) is not None:
                 # The compiler's figures seldom change with the problem.
                 self._compiled[point] = candidates[row].figures
@@ -185,7 +173,7 @@ class Ranker:
         for point in points:
             figures = self._compiled.get(point, NO_FIGURES)._replace(programs=self._programs[point])
             candidates.append(Example(point.data, math.nan, figures))
-        return self._process.guess(self.experience, candidates, learn)
+        return self._fit(candidates, learn)
 
     @cached_property
     def _known(self) -> list[Point]:
@@ -205,32 +193,19 @@ class Ranker:
         steps = (starts + np.where(is_up < 0.5, 1, -1)).clip(0, lengths - 1)
         moved = np.where(is_step < 0.5, steps, self._random.integers(lengths, size=starts.shape))
         ends = np.where(is_open & (chance * is_open.sum() < 2.5), moved, starts)
-        return [self._point_at(*place) for place in ends.tolist()]
+        return [self._point_at(tuple(place)) for place in ends.tolist()]
 
-    def _make_point(self, *place: int) -> Point:
-        pairs = zip(self._domain.axes.items(), place, strict=True)
-        return Point({axis: values[at] for (axis, values), at in pairs})
-
-
-class GaussianProcess:
-    """Predicts the costs of one problem's configs, from its timings and other problems'."""
-
-    def __init__(self, axes: Mapping[str, Sequence[Any]], others: Sequence[Experience]) -> None:
-        self._axes = axes
-        self.others = [other for other in others if _has_a_time(other)][:NEAREST]
-        self._log_factors: dict[tuple[str, str], float] = {}
-        """For each feature, the logarithm of the learned factor on its first weight."""
-
-    def guess(self, own: Experience, candidates: Sequence[Example], learn: bool) -> "Posterior":
+    def _fit(self, candidates: Sequence[Example], learn: bool) -> "Posterior":
         """Predict the candidates' costs. Some problem must have a time. `learn` refits weights."""
+        own = self.experience
         own = _subsample(own, OWN_MEMORY) if _has_a_time(own) else replace(own, examples=())
         # The more that this problem's own timings say, the less is needed of the others'.
         room = max(LEAST_MEMORY, MEMORY - _OWN_EXAMPLE_WORTH * len(own.examples))
-        others = [_subsample(other, room // len(self.others)) for other in self.others]
+        others = [_subsample(other, room // len(self._others)) for other in self._others]
         problems = [replace(own, examples=[*candidates, *own.examples]), *others]
         costs = np.concatenate([_costs(one) for one in (own, *others) if one.examples])
         with _one_thread():
-            features = Features(self._axes, problems)
+            features = Features(self._domain.axes, problems)
             columns, timed = features.columns(), slice(len(candidates), None)
             owners = features.owners[timed]
             trend = _trend(features, len(candidates))
@@ -275,9 +250,6 @@ class Posterior:
         )
         smoothed = (timed_trend + costs - _NOISE * alpha)[is_own]
         self._to_beat = smoothed.min() if len(smoothed) else self.costs.min()
-
-    def relative_times(self) -> list[float]:
-        return [math.exp(cost) + 1 - NEAR_BEST for cost in self.costs]
 
     def best_first(self) -> Iterator[tuple[int, float]]:
         """Yield each candidate's position and expected gain, by expected improvement.
@@ -370,7 +342,6 @@ def _thread_pools() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-def _one_thread() -> AbstractContextManager[object]:
+def _one_thread() -> Any:
     """Limit BLAS to one thread: its threads would spin for cores that compiles are using."""
-    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1)
-    return limit
+    return _thread_pools().limit(limits=1)

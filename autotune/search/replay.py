@@ -7,21 +7,19 @@ outside the space. The optional columns `info_programs` and `info_cus` give each
 and the GPU's number of CUs.
 """
 
-import csv
-import io
 import itertools
 import math
 import random
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import InputError, TuningError
+from autotune.errors import InputError, TuningError, errors_at
 from autotune.files import read_text, write_atomically
 from autotune.search.bench import (
     CONFIRM_SAMPLES,
@@ -35,8 +33,8 @@ from autotune.search.descent import DEFAULT_CONFIGS, Budget, Descent, descend
 from autotune.search.ranking import Ranker
 from autotune.space.domain import Domain, ProductDomain, axes_of, sample_of
 from autotune.space.keys import WARM_STARTS, distance
-from autotune.space.values import Point, show
-from autotune.tables import parse_table, parse_value
+from autotune.space.values import Data, Point, show
+from autotune.tables import TextTable, csv_line, parse_value
 from autotune.terminal import csv_cell, printable
 
 Timings = dict[Point, tuple[float, ...]]
@@ -44,6 +42,8 @@ Timings = dict[Point, tuple[float, ...]]
 MAX_CELLS = 20_000_000
 
 _PROGRAMS, _CUS = "info_programs", "info_cus"
+_SIZE = re.compile(r"(\w+)=(\d+)")
+"""A problem's name gives its sizes, as in `M=16 N=128`."""
 
 
 @dataclass
@@ -55,35 +55,33 @@ class Recording:
     programs: dict[Point, int] = field(default_factory=dict)
     cus: int | None = None
 
+    def count_programs(self, points: Sequence[Point]) -> list[int | None]:
+        return [self.programs.get(point) for point in points]
+
 
 Landscape = dict[str, Recording]
 
 
 def read_landscape(path: Path) -> Landscape:
-    rows = parse_table(path, read_text(path), _is_header, "the columns problem and us_1", MAX_CELLS)
-    header = rows.names
-    timed = [index for index, name in enumerate(header) if _is_timing(name)]
-    timed.sort(key=lambda index: int(re.sub(r"\D", "", header[index])))
-    own = {n.lower(): i for i, n in enumerate(header) if n.lower() in ("problem", _PROGRAMS, _CUS)}
-    axes = {name: i for i, name in enumerate(header) if i not in (*own.values(), *timed)}
-    if not axes:
+    table = TextTable(path, read_text(path), _is_header, "the columns problem and us_1", MAX_CELLS)
+    timed = sorted(filter(_is_timing, table.names), key=lambda name: int(re.sub(r"\D", "", name)))
+    own = [name for name in table.names if name.lower() in ("problem", _PROGRAMS, _CUS)]
+    if not (axes := [name for name in table.names if name not in own + timed]):
         raise InputError(f"{path} holds no axes")
     landscape: Landscape = {}
-    for line, cells in rows:
-        where, given = f"{path}, line {line}", {n: cells[i] for n, i in own.items() if cells[i]}
-        if "problem" not in given:
-            raise InputError(f"{where}: the row names no problem")
-        for axis, i in axes.items():
-            if cells[i][:1].isdigit() and isinstance(parse_value(cells[i]), str):
-                raise InputError(f"{where}: {axis} is {cells[i]!r}, which is no number")
-        point = Point({axis: parse_value(cells[i]) for axis, i in axes.items() if cells[i]})
-        recording = landscape.setdefault(given["problem"], Recording())
-        samples = tuple(_time(cells[i], where) for i in timed if cells[i])
-        recording.timings[point] = recording.timings.get(point, ()) + samples
-        if _PROGRAMS in given:
-            recording.programs[point] = _count(_PROGRAMS, given[_PROGRAMS], where)
-        if _CUS in given:
-            recording.cus = _count(_CUS, given[_CUS], where)
+    for line, cells in table:
+        with errors_at(f"{path}, line {line}"):
+            given = {name.lower(): cells[name] for name in own if cells[name]}
+            if "problem" not in given:
+                raise InputError("the row names no problem")
+            point = Point({axis: _value(axis, cells[axis]) for axis in axes if cells[axis]})
+            recording = landscape.setdefault(given["problem"], Recording())
+            samples = tuple(_time(cells[name]) for name in timed if cells[name])
+            recording.timings[point] = recording.timings.get(point, ()) + samples
+            if _PROGRAMS in given:
+                recording.programs[point] = _count(_PROGRAMS, given[_PROGRAMS])
+            if _CUS in given:
+                recording.cus = _count(_CUS, given[_CUS])
     if not landscape:
         raise InputError(f"{path} holds no configs")
     return landscape
@@ -96,27 +94,20 @@ def write_landscape(path: Path, landscape: Landscape) -> None:
     most_samples = max([1, *(len(samples) for _, samples in timings)])
     has_grids = any(recording.programs or recording.cus for recording in recordings)
     info = [_PROGRAMS, _CUS] if has_grids else []
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
     time_columns = [f"us_{i + 1}" for i in range(most_samples)]
-    writer.writerow(["problem", *map(csv_cell, axes), *info, *time_columns])
+    rows: list[list[object]] = [["problem", *map(csv_cell, axes), *info, *time_columns]]
     for problem, recording in landscape.items():
         for point, samples in recording.timings.items():
             values = [_cell(point.data[axis]) if axis in point else "" for axis in axes]
             grid = [recording.programs.get(point), recording.cus] if has_grids else []
             times = [f"{sample:.6g}" for sample in samples] + [""] * (most_samples - len(samples))
-            writer.writerow([csv_cell(problem), *values, *grid, *times])
-    write_atomically(path, text.getvalue())
+            rows.append([csv_cell(problem), *values, *grid, *times])
+    write_atomically(path, map(csv_line, rows))
 
 
 def as_recorded(point: Point) -> Point:
     """Return a point as it reads back from a file, where layouts and dtypes are text."""
     return Point({axis: parse_value(_cell(value)) for axis, value in point.data.items()})
-
-
-def sizes_of(problem: str) -> Mapping[str, Any]:
-    """Read the sizes in a problem's name, such as `M=16 N=128`."""
-    return {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", problem)}
 
 
 def _is_timing(name: str) -> bool:
@@ -135,19 +126,25 @@ def _cell(data: Any) -> str:
     return printable(show([data])[1:-1])
 
 
-def _count(column: str, cell: str, where: str) -> int:
+def _value(axis: str, cell: str) -> Any:
+    if isinstance(value := parse_value(cell), str) and cell[0].isdigit():
+        raise InputError(f"{axis} is {cell!r}, which is no number")
+    return value
+
+
+def _count(column: str, cell: str) -> int:
     if type(count := parse_value(cell)) is not int or count < 0:
-        raise InputError(f"{where}: {column} is {cell!r}, which is no count")
+        raise InputError(f"{column} is {cell!r}, which is no count")
     return count
 
 
-def _time(cell: str, where: str) -> float:
+def _time(cell: str) -> float:
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
-        raise InputError(f"{where}: {cell!r} is ambiguous; write times with a point and no commas")
+        raise InputError(f"{cell!r} is ambiguous; write times with a point and no commas")
     with suppress(ValueError):
         if 0 < (time := float(cell.replace(",", "."))) < math.inf:
             return time
-    raise InputError(f"{where}: {cell!r} is not a time in microseconds")
+    raise InputError(f"{cell!r} is not a time in microseconds")
 
 
 @dataclass(frozen=True)
@@ -179,15 +176,14 @@ class Replayer:
 
     def search(self, problem: str, recording: Recording, budget: Budget | None) -> Replay:
         """Search one problem. With no budget, stop early as the decorator's search does."""
-        domain, own = _RecordedSpace(problem, recording.timings), _describe(problem, recording)
-        others, winners = self._nearest(domain, own)
-        ranker = Ranker(domain, own, others, partial(_programs, recording), self._seed)
+        domain = _RecordedSpace(problem, recording.timings)
+        ranker, winners = self._ranker(problem, recording, domain)
         try:
             descent = descend(
                 domain,
                 RecordedBench(recording, self._seed),
                 budget or Budget(DEFAULT_CONFIGS),
-                warm=domain.find_all(point.data for point in winners)[:WARM_STARTS],
+                warm=domain.find_all(winners)[:WARM_STARTS],
                 ranker=ranker,
                 may_stop_early=budget is None,
             )
@@ -198,29 +194,23 @@ class Replayer:
 
     def predict(self, problem: str, recording: Recording) -> Replay:
         """Pick a config with no timing. As on a GPU, a pick that fails gives way to the next."""
-        domain, own = _RecordedSpace(problem, recording.timings), _describe(problem, recording)
-        others = self._nearest(domain, own)[0]
-        guess = Ranker(domain, own, others, partial(_programs, recording)).predict()
-        points = domain.find_all(example.config for example in guess.examples)
+        domain = _RecordedSpace(problem, recording.timings)
+        ranker, _ = self._ranker(problem, recording, domain)
+        points = domain.find_all(example.config for example in ranker.predict().examples)
         for point in itertools.chain(points, [domain.start], recording.timings):
             if recording.timings[point]:
                 return _scored(problem, recording, point, None)
         raise TuningError(f"{problem}: every config failed when it was recorded")
 
-    def _nearest(self, domain: Domain, own: Experience) -> tuple[list[Experience], list[Point]]:
-        """Return the searched problems that have the same axes, and their winners, by distance."""
+    def _ranker(self, name: str, recording: Recording, domain: Domain) -> tuple[Ranker, list[Data]]:
+        """Return a ranker that knows the earlier problems, and their winners, the nearest first."""
+        sizes = {size: int(digits) for size, digits in _SIZE.findall(name)}
+        label = " ".join(word for word in name.split() if not _SIZE.search(word))
         same = [pair for pair in self.searched if pair[1].keys() == domain.axes.keys()]
-        same.sort(key=lambda pair: distance(pair[0].sizes, own.sizes))
-        return [problem for problem, _ in same], [winner for _, winner in same]
-
-
-def _describe(problem: str, recording: Recording) -> Experience:
-    words = " ".join(word for word in problem.split() if not sizes_of(word))
-    return Experience(sizes_of(problem), {"name": words}, recording.cus)
-
-
-def _programs(recording: Recording, points: Sequence[Point]) -> list[int | None]:
-    return [recording.programs.get(point) for point in points]
+        same.sort(key=lambda pair: distance(pair[0].sizes, sizes))
+        own, others = Experience(sizes, {"name": label}, recording.cus), [pair[0] for pair in same]
+        ranker = Ranker(domain, own, others, recording.count_programs, self._seed)
+        return ranker, [winner.data for _, winner in same]
 
 
 def _scored(problem: str, recording: Recording, pick: Point, descent: Descent | None) -> Replay:
@@ -270,7 +260,7 @@ class _RecordedSpace(ProductDomain):
     def rejection(self, point: Any) -> str | None:
         return None if point in self._timings else "not recorded"
 
-    @property
+    @cached_property
     def start(self) -> Point:
         recorded = self.allowed(self.around(self.declared_start))
         return next(recorded, next(iter(self._timings)))

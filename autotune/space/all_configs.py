@@ -10,7 +10,6 @@ import triton
 from numpy.typing import NDArray
 
 from autotune.space.domain import MAX_LISTED, ProductDomain, list_points, to_config
-from autotune.space.values import Point
 from autotune.targets import Target
 
 MAX_PRODUCT = 50_000_000
@@ -53,16 +52,11 @@ class _LazyConfigs(Sequence[triton.Config]):
         if isinstance(position, range):
             return [self[i] for i in position]
         part = bisect.bisect_right(self._firsts, position) - 1
-        number = int(self._numbers[part][position - self._firsts[part]])
-        return to_config(_point_numbered(self._domains[part], number), self._target)
-
-
-def _point_numbered(domain: ProductDomain, number: int) -> Point:
-    chosen = dict.fromkeys(domain.axes)
-    for axis, values in reversed([*domain.axes.items()]):
-        number, position = divmod(number, len(values))
-        chosen[axis] = values[position]
-    return Point(chosen)
+        number, config = int(self._numbers[part][position - self._firsts[part]]), {}
+        for axis, values in reversed([*self._domains[part].axes.items()]):
+            number, at = divmod(number, len(values))
+            config[axis] = values[at]
+        return to_config(dict(reversed(config.items())), self._target)
 
 
 def _allowed(domain: ProductDomain) -> Mask:
@@ -73,7 +67,8 @@ def _allowed(domain: ProductDomain) -> Mask:
         holds = np.array(mask.any(unread, keepdims=True))
         for place in np.argwhere(holds).tolist():
             pairs = zip(domain.axes.items(), place, strict=True)
-            holds[tuple(place)] = domain.holds(rule, {axis: row[at] for (axis, row), at in pairs})
+            config = {axis: values[at] for (axis, values), at in pairs}
+            holds[tuple(place)] = rule.holds({**domain.scope, **config})
         mask &= holds
     return mask
 

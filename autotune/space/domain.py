@@ -27,7 +27,6 @@ from autotune.targets import Target
 if TYPE_CHECKING:
     import triton
 
-
 SCAN_LIMIT = 4096
 """The most points that one look around a centre visits, so that no space is built in full."""
 COUNT_LIMIT = 50_000
@@ -57,17 +56,15 @@ class RuleShares:
 class Domain(ABC):
     """A set of points, some of which its rules reject."""
 
-    regime: str | None = None
+    size: int
+    """The number of points, before any rule."""
+    regime: str | None
+    rounds: Mapping[str, tuple[str, ...]]
 
     @property
     @abstractmethod
     def axes(self) -> Mapping[str, Sequence[Any]]:
         """Each axis's values, in order."""
-
-    @property
-    @abstractmethod
-    def size(self) -> int:
-        """The number of points, before any rule."""
 
     @property
     @abstractmethod
@@ -83,10 +80,6 @@ class Domain(ABC):
         """The start, and then other points that are known to be good for similar calls."""
         return [self.start]
 
-    @property
-    def rounds(self) -> Mapping[str, tuple[str, ...]]:
-        return {}
-
     @cached_property
     def positions(self) -> dict[str, dict[str, int]]:
         """For each axis, where each value stands on it, by the value's text."""
@@ -98,6 +91,10 @@ class Domain(ABC):
     def place_of(self, point: Point) -> list[int]:
         """Return where each of a point's values stands on its axis."""
         return [at[canonical(point.data.get(axis))] for axis, at in self.positions.items()]
+
+    def point_at(self, place: Iterable[int]) -> Point:
+        pairs = zip(self.axes.items(), place, strict=True)
+        return Point({axis: values[at] for (axis, values), at in pairs})
 
     def choices(self) -> dict[str, int]:
         return {axis: len(values) for axis, values in self.axes.items()}
@@ -139,8 +136,10 @@ class Domain(ABC):
 
     def find_all(self, configs: Iterable[Mapping[str, Any]]) -> list[Point]:
         """Return the distinct allowed points that stored configs stand for, in their order."""
-        points = map(self.find, configs)
-        return list(dict.fromkeys(point for point in points if point is not None))
+        return list(dict.fromkeys(self._found(configs)))
+
+    def _found(self, configs: Iterable[Mapping[str, Any]]) -> Iterator[Point]:
+        return (point for point in map(self.find, configs) if point is not None)
 
     def allowed(self, points: Iterable[Point]) -> Iterator[Point]:
         return (point for point in points if self.rejection(point) is None)
@@ -173,14 +172,10 @@ class ListDomain(Domain):
         rules: str,
         regime: str | None = None,
     ) -> None:
-        self.regime = regime
+        self.size, self.regime, self.rounds = len(reasons), regime, {}
         self._reasons = reasons
         self._outline = {"list": sorted(digest(point.text) for point in listed), "rules": [rules]}
         self._by_text = {point.text: point for point in self.allowed(reasons)}
-
-    @property
-    def size(self) -> int:
-        return len(self._reasons)
 
     @property
     def start(self) -> Point:
@@ -209,9 +204,7 @@ class ListDomain(Domain):
 
     def rule_shares(self) -> RuleShares:
         counts = Counter(filter(None, self._reasons.values()))
-        return RuleShares(
-            self.size, {reason: count / self.size for reason, count in counts.items()}
-        )
+        return RuleShares(self.size, {reason: counts[reason] / self.size for reason in counts})
 
     def outline(self) -> dict[str, Any]:
         return self._outline
@@ -276,52 +269,38 @@ class ProductDomain(Domain):
         proposed: Callable[[], Iterable[Data]] = tuple,
         regime: str | None = None,
     ) -> None:
-        self._axes = axes
-        self.regime = regime
+        self._axes, self.size, self.regime = axes, math.prod(map(len, axes.values())), regime
         self._starts, self._proposals = starts, proposed
-        self.constraints = constraints
-        self.preferences = preferences
-        self._scope = scope or {}
+        self.constraints, self.preferences = constraints, preferences
+        self.scope = scope or {}
         self.given_rounds = rounds or {}
+        open_axes = [axis for axis, values in axes.items() if len(values) > 1]
+        self.rounds = complete_rounds(self.given_rounds, open_axes)
         self._verdicts: dict[tuple[Any, ...], bool] = {}
-        declared = Point(
-            {axis: _middle(values) for axis, values in axes.items()} | dict(start or {})
-        )
-        self.declared_start = Point(
-            {axis: axes[axis][self._position(axis, declared)] for axis in axes}
-        )
-
-    def _position(self, axis: str, point: Point) -> int:
-        return self.positions[axis][canonical(point.data[axis])]
+        middle = {axis: _middle(values) for axis, values in axes.items()}
+        self.declared_start = self.point_at(self.place_of(Point({**middle, **(start or {})})))
 
     @property
     def axes(self) -> Mapping[str, Sequence[Any]]:
         return self._axes
 
-    @property
-    def size(self) -> int:
-        return math.prod(map(len, self.axes.values()))
-
     @cached_property
     def start(self) -> Point:
         given = itertools.chain(self._all_proposed(), self._starts)
-        return next(self._allowed(given), None) or self._own_start
+        return next(self._found(given), None) or self._own_start
 
     @cached_property
     def proposed(self) -> Sequence[Point]:
-        return [*itertools.islice(self._allowed(self._all_proposed()), MOST_PROPOSED)]
+        return [*itertools.islice(self._found(self._all_proposed()), MOST_PROPOSED)]
 
     @property
     def starts(self) -> Sequence[Point]:
-        nearest = itertools.islice(self._allowed(self._starts), WARM_STARTS)
+        nearest = itertools.islice(self._found(self._starts), WARM_STARTS)
         return [*dict.fromkeys([*self.proposed, *nearest, self._own_start])]
 
     def _all_proposed(self) -> Iterator[Data]:
         """Yield the author's proposals, except those that name another regime's axes."""
         return (config for config in self._proposals() if config.keys() <= self.axes.keys())
-
-    def _allowed(self, configs: Iterable[Data]) -> Iterator[Point]:
-        return filter(None, map(self.find, configs))
 
     @cached_property
     def _own_start(self) -> Point:
@@ -343,7 +322,20 @@ class ProductDomain(Domain):
         """Yield the allowed values of the axes that constraints read. This may raise GaveUp."""
         moves = {axis: self._moves(axis, self.declared_start) for axis in self.axes}
         nearest_first = {axis: [value for _, value in moves[axis]] for axis in moves}
-        return Solver(nearest_first, self.constraints, self._scope).solutions()
+        return Solver(nearest_first, self.constraints, self.scope).solutions()
+
+    def few_points(self) -> list[Point]:
+        """List the points that the solver leaves, or refuse if they may be too many."""
+        free = [axis for axis in self.axes if axis not in self._constrained]
+        most = MAX_LISTED // math.prod(len(self.axes[axis]) for axis in free)
+        with suppress(GaveUp):
+            if len(solved := list(itertools.islice(self.solutions(), most + 1))) <= most:
+                rows = (values | rest for values in solved for rest in self._product(free))
+                return [Point({axis: row[axis] for axis in self.axes}) for row in rows]
+        raise InputError(
+            f"the space has {self.size:,} points, too many to list unless its constraints are "
+            f"found to leave at most {MAX_LISTED:,}; narrow it, or let @autotune(space=) search it"
+        )
 
     @cached_property
     def _solved(self) -> tuple[list[dict[str, Any]], bool]:
@@ -358,11 +350,6 @@ class ProductDomain(Domain):
         guesses = itertools.chain(itertools.islice(corners, SCAN_LIMIT), self._draws([*self.axes]))
         found += itertools.islice(itertools.filterfalse(self.rejection, guesses), MOST_SOLVED)
         return found, False
-
-    @cached_property
-    def rounds(self) -> Mapping[str, tuple[str, ...]]:
-        open_axes = [axis for axis, values in self.axes.items() if len(values) > 1]
-        return complete_rounds(self.given_rounds, open_axes)
 
     def sample(self, count: int, seed: int) -> Iterable[Point]:
         return map(Point, self._draws(list(self.axes), count, seed))
@@ -379,20 +366,13 @@ class ProductDomain(Domain):
             seen.add(point)
             yield point
         if axes is None and self.size > limit and self.constraints:
-            yield from (point for point in self._beyond(centre) if point not in seen)
+            yield from (point for point in self._solved_points(centre) if point not in seen)
 
-    def _beyond(self, centre: Point) -> Iterable[Point]:
-        """List the solver's solutions, nearest first, and then again as the free axes vary."""
-        costs = {
-            (axis, text_of(value)): cost
-            for axis in self.axes
-            for cost, value in self._moves(axis, centre)
-        }
+    def _solved_points(self, centre: Point) -> list[Point]:
+        """List the solver's solutions, nearest first. The other axes keep the centre's values."""
+        here = self.place_of(centre)
         solved = [Point({**centre, **values}) for values in self._solved[0]]
-        solved.sort(key=lambda point: sum(costs[axis, text_of(point[axis])] for axis in point))
-        free = [axis for axis in self.axes if axis not in self._constrained]
-        varied = (self._scan(point, free, SCAN_LIMIT // len(solved)) for point in solved)
-        return dict.fromkeys(itertools.chain(solved, *varied))
+        return sorted(solved, key=lambda point: sum(map(_move_cost, here, self.place_of(point))))
 
     @cached_property
     def _constrained(self) -> list[str]:
@@ -416,24 +396,21 @@ class ProductDomain(Domain):
                     heapq.heappush(frontier, (cost + extra, advanced, i))
 
     def _moves(self, axis: str, centre: Point) -> list[tuple[float, Any]]:
-        """List an axis's values, cheapest move first. One long move costs less than two short."""
-        here = self._position(axis, centre)
-        costs = [
-            (0.0 if index == here else 0.75 + abs(index - here) / 4, value)
-            for index, value in enumerate(self.axes[axis])
-        ]
-        return sorted(costs, key=lambda move: move[0])
+        """List an axis's values with the costs of moving to them, the cheapest first."""
+        here = self.positions[axis][canonical(centre.data[axis])]
+        moves = [(_move_cost(here, there), value) for there, value in enumerate(self.axes[axis])]
+        return sorted(moves, key=lambda move: move[0])
 
     def rejection(self, point: Mapping[str, Any]) -> str | None:
-        return next((rule.name for rule in self.constraints if not self.holds(rule, point)), None)
+        return next((rule.name for rule in self.constraints if not self._holds(rule, point)), None)
 
     def broken_preferences(self, point: Point) -> int:
-        return sum(not self.holds(rule, point) for rule in self.preferences)
+        return sum(not self._holds(rule, point) for rule in self.preferences)
 
-    def holds(self, rule: Rule, point: Mapping[str, Any]) -> bool:
+    def _holds(self, rule: Rule, point: Mapping[str, Any]) -> bool:
         key = (rule, repr([point[name] for name in rule.reads if name in self.axes]))
         if key not in self._verdicts:
-            self._verdicts[key] = rule.holds({**self._scope, **point})
+            self._verdicts[key] = rule.holds({**self.scope, **point})
         return self._verdicts[key]
 
     def find(self, data: Mapping[str, Any]) -> Point | None:
@@ -451,10 +428,8 @@ class ProductDomain(Domain):
         read = self._constrained
         exact = math.prod(len(self.axes[axis]) for axis in read) <= COUNT_LIMIT
         reasons = Counter(map(self.rejection, self._product(read) if exact else self._draws(read)))
-        names = [rule.name for rule in self.constraints]
-        return RuleShares(
-            self.size, {name: reasons[name] / reasons.total() for name in names}, exact
-        )
+        removed = {rule.name: reasons[rule.name] / reasons.total() for rule in self.constraints}
+        return RuleShares(self.size, removed, exact)
 
     def _product(self, axes: list[str]) -> Iterator[dict[str, Any]]:
         combinations = itertools.product(*(self.axes[axis] for axis in axes))
@@ -478,12 +453,13 @@ class ProductDomain(Domain):
         return (
             axes.keys() == point.keys()
             and all(value in axes[axis] for axis, value in point.data.items())
-            and set(outline.get("rules", ())) <= self._rule_codes
+            and set(outline.get("rules", ())) <= {rule.code for rule in self.constraints}
         )
 
-    @cached_property
-    def _rule_codes(self) -> set[str]:
-        return {rule.code for rule in self.constraints}
+
+def _move_cost(here: int, there: int) -> float:
+    """Return the cost of a move along one axis. One long move costs less than two short."""
+    return 0.0 if there == here else 0.75 + abs(there - here) / 4
 
 
 def _middle(values: Sequence[Any]) -> Any:
@@ -492,32 +468,12 @@ def _middle(values: Sequence[Any]) -> Any:
 
 def list_points(domain: Domain) -> list[Point]:
     """List the allowed points in the product's order. A huge product must allow only a few."""
-    if domain.size <= MAX_LISTED:
-        return list(domain.allowed(domain.points()))
-    if isinstance(domain, ProductDomain):
-        with suppress(GaveUp):
-            if (points := _few_points(domain)) is not None:
-                return points
-    raise InputError(
-        f"the space has {domain.size:,} points, too many to list unless its constraints are found "
-        f"to leave at most {MAX_LISTED:,}; narrow it, or let @autotune(space=...) search it"
-    )
+    if domain.size > MAX_LISTED and isinstance(domain, ProductDomain):
+        return sorted(domain.allowed(domain.few_points()), key=domain.place_of)
+    return list(domain.allowed(domain.points()))
 
 
-def _few_points(domain: ProductDomain) -> list[Point] | None:
-    choices, count = [], 0
-    for solution in domain.solutions():
-        choices.append(
-            [[solution[axis]] if axis in solution else domain.axes[axis] for axis in domain.axes]
-        )
-        if (count := count + math.prod(map(len, choices[-1]))) > MAX_LISTED:
-            return None
-    rows = (row for values in choices for row in itertools.product(*values))
-    points = domain.allowed(Point(dict(zip(domain.axes, row, strict=True))) for row in rows)
-    return sorted(points, key=domain.place_of)
-
-
-def to_config(point: Point, target: Target) -> "triton.Config":
+def to_config(point: Mapping[str, Any], target: Target) -> "triton.Config":
     import triton
 
     fields = {"num_stages": target.default_stages}

@@ -61,11 +61,11 @@ def distance(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
     """Count the doublings between two keys. Any other difference counts as one doubling."""
     total = 0.0
     for name in one.keys() | other.keys():
-        a, b = one.get(name), other.get(name)
-        if is_number(a) and is_number(b) and a > 0 and b > 0:
-            total += abs(math.log2(a / b))
+        ours, theirs = one.get(name), other.get(name)
+        if is_number(ours) and is_number(theirs) and ours > 0 and theirs > 0:
+            total += abs(math.log2(ours / theirs))
         else:
-            total += a != b
+            total += ours != theirs
     return total
 
 

@@ -10,12 +10,12 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import simpleeval
 
-from autotune.errors import InputError, describe_error, unknown_name
+from autotune.errors import InputError, describe_error, errors_at, unknown_name
 from autotune.fingerprint import fingerprint
 from autotune.space.keys import cdiv, next_pow2
 from autotune.targets import MAX_THREADS
@@ -45,23 +45,19 @@ class Rule:
 
     def __init__(self, condition: Condition, name: str | None = None) -> None:
         self._test: Callable[..., object]
+        self.text: str | None = None
+        """The expression, unless the rule is a function."""
         if isinstance(condition, str):
-            self._test = expression = _Expression(condition)
-            self.reads = expression.reads
-            self.name = name or expression.text
+            self.text, tree = _parse_expression(condition)
+            self._test, self.reads = partial(_evaluate, self.text, tree), _names_in(tree)
+            self.name = name or self.text
         elif callable(condition):
-            self._test = condition
-            self.reads = required_parameters(condition)
+            self._test, self.reads = condition, required_parameters(condition)
             own_name = getattr(condition, "__name__", "<lambda>")
             anonymous = f"rule on {', '.join(self.reads)}"
             self.name = name or (anonymous if own_name == "<lambda>" else own_name)
         else:
             raise InputError(f"a rule is an expression or a function, not {condition!r}")
-
-    @property
-    def text(self) -> str | None:
-        """The expression, unless the rule is a function."""
-        return self._test.text if isinstance(self._test, _Expression) else None
 
     @cached_property
     def code(self) -> str:
@@ -107,42 +103,39 @@ def required_parameters(function: Callable[..., object]) -> tuple[str, ...]:
     return tuple(parameter.name for parameter in parameters if parameter.default is parameter.empty)
 
 
-class _Expression:
-    """Arithmetic and comparisons. Other syntax is refused when the text is read."""
-
-    def __init__(self, text: str) -> None:
-        if len(text) > MAX_EXPRESSION_LENGTH:
-            raise InputError(f"a rule is longer than {MAX_EXPRESSION_LENGTH} characters")
-        try:
-            self._tree = ast.parse(" ".join(text.split()), mode="eval").body
-            self.text = ast.unparse(self._tree)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            raise InputError(f"rule {text!r} is not an expression") from None
-        nodes = list(ast.walk(self._tree))
-        for node in nodes:
-            if fault := _fault(node):
-                raise InputError(f"rule {text!r}: {fault}")
-        called = [node.func for node in nodes if isinstance(node, ast.Call)]
-        names = [node.id for node in nodes if isinstance(node, ast.Name) and node not in called]
-        self.reads = tuple(dict.fromkeys(names))
-
-    def __call__(self, /, **names: Any) -> object:
-        evaluator = _THREAD.evaluator
-        evaluator.names = names
-        try:
-            return evaluator.eval(self.text, previously_parsed=self._tree)
-        finally:
-            evaluator.names = {}  # They may be the caller's tensors.
+def _parse_expression(text: str) -> tuple[str, ast.expr]:
+    """Return an expression's usual spelling and its tree. Only arithmetic and the like passes."""
+    if len(text) > MAX_EXPRESSION_LENGTH:
+        raise InputError(f"a rule is longer than {MAX_EXPRESSION_LENGTH} characters")
+    try:
+        tree = ast.parse(" ".join(text.split()), mode="eval").body
+        spelling = ast.unparse(tree)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise InputError(f"rule {text!r} is not an expression") from None
+    with errors_at(f"rule {text!r}"):
+        for node in ast.walk(tree):
+            if not isinstance(node, _SYNTAX):
+                raise InputError(f"{type(node).__name__} syntax is not allowed")
+            if isinstance(node, ast.Call) and ast.unparse(node.func) not in FUNCTIONS:
+                raise InputError(unknown_name("function", ast.unparse(node.func), FUNCTIONS))
+            if isinstance(node, ast.Attribute) and node.attr not in TENSOR_ATTRIBUTES:
+                raise InputError(unknown_name("attribute", node.attr, TENSOR_ATTRIBUTES))
+    return spelling, tree
 
 
-def _fault(node: ast.AST) -> str | None:
-    if not isinstance(node, _SYNTAX):
-        return f"{type(node).__name__} syntax is not allowed"
-    if isinstance(node, ast.Call) and ast.unparse(node.func) not in FUNCTIONS:
-        return unknown_name("function", ast.unparse(node.func), FUNCTIONS)
-    if isinstance(node, ast.Attribute) and node.attr not in TENSOR_ATTRIBUTES:
-        return unknown_name("attribute", node.attr, TENSOR_ATTRIBUTES)
-    return None
+def _names_in(tree: ast.expr) -> tuple[str, ...]:
+    called = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    read = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node not in called]
+    return tuple(dict.fromkeys(node.id for node in read))
+
+
+def _evaluate(text: str, tree: ast.expr, /, **names: Any) -> object:
+    evaluator = _THREAD.evaluator
+    evaluator.names = names
+    try:
+        return evaluator.eval(text, previously_parsed=tree)
+    finally:
+        evaluator.names = {}  # They may be the caller's tensors.
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -151,15 +144,12 @@ def _power(base: Any, exponent: Any) -> Any:
     return operator.pow(base, exponent)
 
 
-def _shift(value: Any, bits: Any) -> Any:
-    return value * _power(2, bits)
-
-
 class _PerThread(threading.local):
     """One evaluator for each thread: it holds the names being read, and is slow to build."""
 
     def __init__(self) -> None:
-        operators = simpleeval.DEFAULT_OPERATORS | {ast.Pow: _power, ast.LShift: _shift}
+        bounded = {ast.Pow: _power, ast.LShift: lambda value, bits: value * _power(2, bits)}
+        operators = simpleeval.DEFAULT_OPERATORS | bounded
         self.evaluator = simpleeval.EvalWithCompoundTypes(operators, dict(FUNCTIONS))
 
 

@@ -28,13 +28,12 @@ from autotune.space.rules import (
     rules_from,
 )
 from autotune.space.values import Data, Point, decode, distinct, encode, show, text_of
-from autotune.tables import parse_table, parse_value
+from autotune.tables import TextTable, parse_value
 from autotune.targets import FACTS, KNOBS, Target, target_named
 from autotune.yaml_files import Dumper, compose, construct, errors_located
 
 if TYPE_CHECKING:
     import triton
-
 
 MAX_SPACE_BYTES = 2**20
 MAX_CELLS = 1_000_000
@@ -43,8 +42,8 @@ MAX_VALUES = 100_000
 
 _FIELDS = ("axes", "constraints", "prefer", "rounds", "start")
 
-Propose = Callable[..., Iterable[Mapping[str, Any]]]
-
+Row = Mapping[str, Any]
+Propose = Callable[..., Iterable[Row]]
 
 _KNOB_DEFAULTS = {
     "num_warps": 4,
@@ -76,7 +75,7 @@ class Regime:
     ) -> None:
         self.name = name
         self.when = Rule(when)
-        self.axes = {axis: _values(axis, v) for axis, v in _mapping("axes", axes).items()}
+        self.axes = {axis: _values(axis, given) for axis, given in _mapping("axes", axes).items()}
         self.constraints = rules_from(constraints)
         self.prefer = rules_from(prefer)
         self.rounds = named_rounds(rounds)
@@ -109,7 +108,7 @@ class Space:
         rounds: Rounds = (),
         start: Mapping[str, Any] | None = None,
         regimes: Iterable[Regime] = (),
-        starts: Iterable[Mapping[str, Any]] = (),
+        starts: Iterable[Row] = (),
         propose: Propose | None = None,
     ) -> None:
         self._base = Regime(
@@ -154,9 +153,8 @@ class Space:
 
     @property
     def rules(self) -> list[Rule]:
-        return [
-            rule for part in self._parts for rule in (part.when, *part.constraints, *part.prefer)
-        ]
+        by_part = ((part.when, *part.constraints, *part.prefer) for part in self._parts)
+        return list(itertools.chain(*by_part))
 
     def check_names(self, arguments: Collection[str], tunable: Collection[str] | None) -> None:
         """Refuse misspelt names. `tunable` lists the possible axes, or is None to allow any."""
@@ -283,12 +281,7 @@ class Starts:
     target for which that config won.
     """
 
-    def __init__(
-        self,
-        rows: Iterable[Mapping[str, Any]],
-        axes: Collection[str],
-        propose: Propose | None = None,
-    ) -> None:
+    def __init__(self, rows: Iterable[Row], axes: Collection[str], propose: Propose | None) -> None:
         given = list(rows) if isinstance(rows, Iterable) else [rows]
         if not all(isinstance(row, Mapping) for row in given):
             raise InputError("starts must be a list of mappings of names to values")
@@ -298,7 +291,7 @@ class Starts:
         self._reads = required_parameters(propose) if propose else ()
         self._rows = [
             (
-                Point({name: value for name, value in row.items() if name in axes}).data,
+                {name: encode(value) for name, value in row.items() if name in axes},
                 {name: _plain(value) for name, value in row.items() if name not in axes},
             )
             for row in given
@@ -333,26 +326,20 @@ class Starts:
 
 
 def read_starts(path: Path, axes: set[str]) -> list[dict[str, Any]]:
-    def is_header(cells: list[str]) -> bool:
-        return not axes.isdisjoint(cells)
-
+    text = read_text(path, MAX_SPACE_BYTES)
     wanted = f"an axis of the space ({', '.join(sorted(axes))})"
-    table = parse_table(path, read_text(path, MAX_SPACE_BYTES), is_header, wanted, MAX_CELLS)
-    rows = {line: dict(zip(table.names, cells, strict=True)) for line, cells in table}
+    table = TextTable(path, text, lambda names: not axes.isdisjoint(names), wanted, MAX_CELLS)
+    rows = {line: {name: cell for name, cell in cells.items() if cell} for line, cells in table}
     if not rows:
         raise InputError(f"{path} holds no configs")
-    numeric = {name for row in rows.values() for name in row if row[name][:1].isdigit()}
+    numeric = {name for row in rows.values() for name in row if row[name][0].isdigit()}
     for line, row in rows.items():
-        for name in filter(numeric.__contains__, row):
-            if _is_unclear_number(row[name]):
-                raise InputError(f"{path}, line {line}: {name} is {row[name]!r}, no plain number")
-    return [{n: parse_value(cell) for n, cell in row.items() if cell} for row in rows.values()]
-
-
-def _is_unclear_number(cell: str) -> bool:
-    """Whether a cell is text or is ambiguous: a spreadsheet may write 2880 as 2.880."""
-    is_bare_text = cell != "" and parse_value(cell) == cell
-    return is_bare_text or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) is not None
+        for name, cell in row.items():
+            # A spreadsheet may write 2880 as 2.880.
+            is_unclear = parse_value(cell) == cell or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell)
+            if name in numeric and is_unclear:
+                raise InputError(f"{path}, line {line}: {name} is {cell!r}, no plain number")
+    return [{name: parse_value(cell) for name, cell in row.items()} for row in rows.values()]
 
 
 def _plain(value: Any) -> float | str:
@@ -388,15 +375,16 @@ def space_text(domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> 
             decode(values)
         except InputError:
             raise InputError(f"the values of {axis} cannot be written as YAML") from None
-    rounds = {
-        name: [axis for axis in group if axis in axes]
-        for name, group in domain.given_rounds.items()
-    }
+    for rule in (*domain.constraints, *domain.preferences):
+        if rule.text is None:
+            warn(f"rule {rule.name!r} is a Python function, so it is left out of the YAML")
+    constraints = [rule for rule in domain.constraints if rule not in LAUNCH_RULES]
+    rounds = domain.given_rounds.items()
     fields = {
         "axes": axes,
-        "constraints": _expressions(domain.constraints),
-        "prefer": _expressions(domain.preferences),
-        "rounds": rounds,
+        "constraints": {rule.name: rule.text for rule in constraints if rule.text},
+        "prefer": {rule.name: rule.text for rule in domain.preferences if rule.text},
+        "rounds": {name: [axis for axis in group if axis in axes] for name, group in rounds},
         "start": domain.start.data,
     }
     return _dumped({name: field for name, field in fields.items() if field})
@@ -412,13 +400,6 @@ def is_space_text(text: str) -> bool:
 
 def _dumped(fields: Mapping[str, Any]) -> str:
     return yaml.dump(fields, Dumper=Dumper, default_flow_style=None, sort_keys=False)
-
-
-def _expressions(rules: Sequence[Rule]) -> dict[str, str]:
-    for rule in rules:
-        if rule.text is None:
-            warn(f"rule {rule.name!r} is a Python function, so it is left out of the YAML")
-    return {rule.name: rule.text for rule in rules if rule.text and rule not in LAUNCH_RULES}
 
 
 def _section(what: str, data: Any, known: Collection[str]) -> dict[str, Any]:
