@@ -96,7 +96,7 @@ def test_a_released_table_is_compiled_for_its_own_gpu(command, monkeypatch):
     record.results = [replace(record.results[0], config=huge)]
     write_table(Path("table.json"), [record])
     (row,) = command.json(*recheck, status=1)
-    assert row["status"] == "broken" and "bytes of LDS" in row["reasons"][0]
+    assert row["status"] == "broken" and "and the limit is" in row["reasons"][0]
 
 
 def test_a_servers_kernels_are_probed_for_each_file_and_batch_size(cli, tmp_path, monkeypatch):
