@@ -74,7 +74,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     """
     header = [printable(column.lstrip(">")) for column in columns]
     body = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(_width, cells)) for cells in zip(header, *body, strict=True)]
+    widths = [max(map(len, cells)) for cells in zip(header, *body, strict=True)]
     gaps = len(_COLUMN_GAP) * (len(columns) - 1)
     if sys.stdout and sys.stdout.isatty():
         widths = _narrowed(widths, shutil.get_terminal_size().columns - gaps)
@@ -102,16 +102,7 @@ def _folded(cell: str, width: int) -> list[str]:
 
 
 def _padded(cell: str, width: int, column: str) -> str:
-    padding = " " * (width - _width(cell))
-    return padding + cell if column.startswith(">") else cell + padding
-
-
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len  # Imported late, since it is slow and few tables need it.
-
-    return cell_len(text)
+    return cell.rjust(width) if column.startswith(">") else cell.ljust(width)
 
 
 def printable(text: str) -> str:

@@ -1,12 +1,13 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from autotune.cli import doctor
 from autotune.store.store import Store
 from tests.support import a_problem, a_record, write
 
-ROCM = {"version": "2.9", "runtime": "7.0", "is_rocm": True, "gpus": ["MI300X, 304 CUs"] * 8}
-CUDA = ROCM | {"runtime": "12.8", "is_rocm": False, "gpus": []}
-TRITON = {"version": "3.6.0", "backends": ["amd", "nvidia"]}
+MI300X = SimpleNamespace(name="MI300X", multi_processor_count=304)
 
 
 def problems(findings):
@@ -14,29 +15,71 @@ def problems(findings):
 
 
 @pytest.fixture
-def amd_machine(tmp_path, monkeypatch):
+def check_builds(tmp_path, monkeypatch):
+    """Runs the check on a pretended AMD machine, which is sound unless an argument breaks it."""
     monkeypatch.setattr(doctor, "AMD_DRIVER", write(tmp_path / "kfd", ""))
     monkeypatch.setattr(doctor, "NVIDIA_DRIVER", tmp_path / "absent")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "9")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+    def check(hip="7.0", gpus=8, triton="3.6.0", backend="amd", flushed=19, broken=None):
+        cuda = SimpleNamespace(
+            is_available=lambda: gpus > 0,
+            device_count=lambda: gpus,
+            get_device_properties=lambda index: MI300X,
+        )
+        runtime = SimpleNamespace(hip=hip, cuda=None if hip else "12.8")
+        gpu = SimpleNamespace(read_times=lambda: {"warm": 9, "flushed": flushed, "cold": 20})
+        modules = {
+            "torch": SimpleNamespace(__version__="2.9", version=runtime, cuda=cuda),
+            "triton": SimpleNamespace(__version__=triton),
+            "triton.backends": SimpleNamespace(backends=[backend]),
+            "autotune.device.triton_api": SimpleNamespace(device_limits=str),
+            "autotune.device.gpu": SimpleNamespace(gpu_at=lambda index: gpu),
+        }
+        with monkeypatch.context() as patch:
+            for name, module in modules.items():
+                patch.setitem(sys.modules, name, None if name == broken else module)
+            return [*doctor.check_builds()]
+
+    return check
 
 
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"torch": CUDA}, "install torch for ROCm"),
-        ({"torch": ROCM | {"gpus": []}}, "unset HIP_VISIBLE_DEVICES"),
-        ({"torch": {"error": "SIGSEGV"}}, "does not load: SIGSEGV"),
-        ({"triton": TRITON | {"version": "3.4.0+rocm"}}, "3.6 or later"),
-        ({"triton": TRITON | {"backends": ["nvidia"]}}, "comes with your torch"),
-        ({"driver": {"error": "Python.h: No such file"}}, "Python's headers"),
-        ({"flush": {"warm": 9, "flushed": 10, "cold": 20}}, "leaves the cache warm"),
+        ({"hip": None, "gpus": 0}, "install torch for ROCm"),
+        ({"gpus": 0}, "unset HIP_VISIBLE_DEVICES"),
+        ({"broken": "torch"}, "from pytorch.org"),
+        ({"triton": "3.4.0+rocm"}, "3.6 or later"),
+        ({"backend": "nvidia"}, "comes with your torch"),
+        ({"broken": "autotune.device.triton_api"}, "Python's headers"),
+        ({"flushed": 10}, "leaves the cache warm"),
     ],
 )
-def test_each_broken_build_has_its_remedy(amd_machine, monkeypatch, change, expected):
-    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "9")
-    sound = {"torch": ROCM, "triton": TRITON}
-    assert problems(doctor.check_builds(sound)) == []
-    (problem,) = problems(doctor.check_builds(sound | change))
+def test_each_broken_build_has_its_remedy(check_builds, change, expected):
+    sound = check_builds()
+    assert [found.status for found in sound] == ["ok"] * 4
+    assert sound[1].text == "8 x MI300X, 304 compute units"
+    (problem,) = problems(check_builds(**change))
     assert expected in problem
+
+
+def test_a_torch_that_crashes_is_a_problem(tmp_path, monkeypatch):
+    write(tmp_path / "torch.py", "import os; os.kill(os.getpid(), 9)")
+    monkeypatch.syspath_prepend(tmp_path)
+    (problem,) = problems(doctor.check_builds_apart())
+    assert "SIGKILL" in problem
+
+
+def test_a_dependency_that_is_missing_or_too_old_is_named(tmp_path, monkeypatch):
+    needs = ["chardet>=999", "absent", "msgspec>=0.19", "numpy", 'other>=2; extra == "ray"']
+    (info := tmp_path / "autotune-0.2.dist-info").mkdir()
+    lines = ["Name: autotune", "Version: 0.2", *(f"Requires-Dist: {need}" for need in needs)]
+    write(info / "METADATA", "\n".join(lines))
+    monkeypatch.syspath_prepend(tmp_path)
+    old, missing = problems(doctor.check_packages())
+    assert old.endswith("pip install 'chardet>=999'") and "none is installed" in missing
 
 
 @pytest.mark.parametrize(
@@ -56,7 +99,7 @@ def test_two_tritons_in_one_folder_are_found(tmp_path, monkeypatch):
             info / "RECORD", f"{'tritonclient' if 'client' in name else 'triton'}/__init__.py,,\n"
         )
     monkeypatch.syspath_prepend(tmp_path)
-    (problem,) = problems(doctor.check_builds({"torch": ROCM, "triton": TRITON}))
+    (problem,) = problems(doctor.check_packages())
     assert "pip uninstall pytorch-triton-rocm triton," in problem
 
 
@@ -70,7 +113,7 @@ def test_a_sound_machine_passes(cli, bench, tmp_path):
 
 
 def test_all_that_is_wrong_is_told_at_once(cli, monkeypatch, tmp_path, store_folder):
-    monkeypatch.setattr(doctor, "inspect_builds", lambda: {"torch": ROCM, "triton": TRITON})
+    monkeypatch.setattr(doctor, "check_builds_apart", list)
     monkeypatch.setenv("AMD_SERIALIZE_KERNEL", "3")
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "0")
     monkeypatch.setenv("HIPBLASLT_TUNING_MODE", "cache")

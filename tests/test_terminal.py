@@ -6,11 +6,11 @@ from autotune.terminal import print_json, print_table
 
 
 def test_columns_line_up_whatever_they_hold(capsys):
-    print_table(["name", ">time", "note"], [("漢字漢", 5, None), ("[b]\x1b", "10 us", "x")])
+    print_table(["name", ">time", "note"], [("né", 5, None), ("[b]\x1b", "10 us", "x")])
     assert capsys.readouterr().out.splitlines() == [
         "name       time   note",
         "──────────────────────",
-        "漢字漢        5   -",
+        "né            5   -",
         "[b]\\x1b   10 us   x",
     ]
 

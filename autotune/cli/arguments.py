@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from autotune.amd.race import RACES
+from autotune.amd.race import RACES, Race
 from autotune.errors import InputError, unknown_name, warn
 from autotune.files import (
     Content,
@@ -244,14 +244,16 @@ def _numbered(path: Path) -> Iterator[Path]:
         yield path.with_name(f"{path.name.removesuffix(suffix)}-{number}{suffix}")
 
 
-OTHER_RESULTS: list[type[Stored]] = [
-    StoredComparison,
-    FileResult,
-    ShapeDiff,
-    Explanation,
-    Rechecked,
-]
-"""The kinds of result that commands store about a kernel, other than its searches."""
+KINDS: dict[str, type[Stored]] = {
+    "searches": Record,
+    "comparisons": StoredComparison,
+    "races": Race,
+    "files": FileResult,
+    "diffs": ShapeDiff,
+    "explanations": Explanation,
+    "rechecks": Rechecked,
+}
+"""All that commands store, by the names under which `report` counts it."""
 
 
 def stored_items(
@@ -263,10 +265,9 @@ def stored_items(
         is_empty = False
         yield found
     if issubclass(kind, Record) and is_empty and kernel not in (None, RACES):
-        kernels = {record.kernel for _, record in store.scan(Record)}
-        kernels |= {item.kernel for other in OTHER_RESULTS for _, item in store.scan(other)}
+        kernels = {item.kernel for other in KINDS.values() for _, item in store.scan(other)}
         if kernels and kernel not in kernels:
-            raise InputError(unknown_name("kernel", kernel, [*sorted(kernels), RACES]))
+            raise InputError(unknown_name("kernel", kernel, sorted({*kernels, RACES})))
 
 
 def _sizes_in(shape: str) -> dict[str, int]:

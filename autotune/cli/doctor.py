@@ -1,34 +1,34 @@
 """`autotune doctor`: checks the GPUs, torch, Triton, AMD's tools, the store and the environment.
 
-Each check gives a `Diagnosis` or several. torch and Triton are inspected in another process, by
-`inspect_machine`, because importing a broken build may crash.
+Each check gives a `Diagnosis` or several. To check torch and Triton, this file runs as a script in
+another process, because importing a broken build may crash.
 """
 
-import json
 import os
 import re
 import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, Literal
+
+import msgspec
 
 from autotune import settings
 from autotune.amd.hipblaslt import HOW_TO_GET_BENCH, BenchProgram
 from autotune.amd.race import Race
 from autotune.amd.tensile_runner import Tree, find_command
 from autotune.cli import arguments
+from autotune.cli.view import View, display
 from autotune.device.fork_server import child_environment
-from autotune.errors import AutotuneError, TuningError
+from autotune.errors import AutotuneError, TuningError, describe_error
 from autotune.inputs.bench_text import PROGRAM
 from autotune.programs import run_tool
 from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.targets import find_rocm_program
-from autotune.terminal import print_json, say
 
 Status = Literal["ok", "note", "problem"]
 
@@ -38,15 +38,22 @@ LEAST_CACHE_GAIN = 1.05
 """If an uncached read is not this much slower than a cached one, the flush cannot be judged."""
 
 _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+_GET_TORCH = "install the build of torch for your GPU, from pytorch.org"
+_TRY_IDLE = "try again on an idle GPU"
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(msgspec.Struct, frozen=True):
     topic: str
     status: Status
     """A note limits what can be done here. A problem breaks tuning, or spoils its times."""
     text: str
     remedy: str = ""
+
+    def lines(self) -> Iterator[str]:
+        status = self.status.upper() if self.status == "problem" else self.status
+        yield f"{status:<8}{self.topic}: {self.text}"
+        if self.remedy:
+            yield f"{'':<8}Remedy: {self.remedy}"
 
 
 def doctor(
@@ -56,88 +63,104 @@ def doctor(
     json: arguments.Json = False,
 ) -> None:
     """Check the GPUs, torch, Triton, the vendor's tools, the store and the environment."""
-    findings = [*check_builds(inspect_builds()), check_bench(bench)]
+    findings = [*check_builds_apart(), *check_packages(), check_bench(bench)]
     findings += [check_tensilelite(tree, python), *check_store(), *check_environment()]
-    if json:
-        print_json([asdict(finding) for finding in findings])
-    else:
-        for finding in findings:
-            status = finding.status.upper() if finding.status == "problem" else finding.status
-            say(f"{status:<8}{finding.topic}: {finding.text}")
-            if finding.remedy:
-                say(f"{'':<8}Remedy: {finding.remedy}")
+    display(json, findings, View(notes=[line for finding in findings for line in finding.lines()]))
     if problems := sum(finding.status == "problem" for finding in findings):
         raise TuningError(f"found {problems} {'problem' if problems == 1 else 'problems'}")
 
 
-def inspect_builds() -> dict[str, Any]:
-    """Return the answers of `inspect_machine`, by topic. One that failed has the key `error`."""
-    command = [sys.executable, "-m", "autotune.cli.inspect_machine"]
-    done = run_tool(command, 180, child_environment())
-    answers = {name: {"error": done.failure} for name in ("torch", "triton")}
-    for line in re.findall(r'(?m)^\{"(?:torch|triton|driver|flush)".*', done.output):
-        answers |= json.loads(line)
-    return answers
+def check_builds_apart() -> Iterator[Diagnosis]:
+    done = run_tool([sys.executable, "-m", __name__], 180, child_environment())
+    for line in re.findall(r'(?m)^\{"topic".*', done.output):
+        yield msgspec.json.decode(line, type=Diagnosis)
+    if done.failure:
+        text = f"the process that checks torch and Triton failed: {done.failure}"
+        yield Diagnosis("torch", "problem", text, _GET_TORCH)
 
 
-def check_builds(answers: dict[str, Any]) -> Iterator[Diagnosis]:
-    torch, triton = answers["torch"], answers["triton"]
-    if "error" in torch:
-        remedy = "install the build of torch for your GPU, from pytorch.org"
-        yield Diagnosis("torch", "problem", f"it does not load: {torch['error']}", remedy)
-    else:
-        runtime = f"{'ROCm' if torch['is_rocm'] else 'CUDA'} {torch['runtime']}"
-        built_for = runtime if torch["runtime"] else "the CPU"
-        yield Diagnosis("torch", "ok", f"{torch['version']}, built for {built_for}")
-        yield _check_gpus(torch)
-    yield _check_triton(triton, torch)
-    yield from _check_overlaid_tritons()
-    if error := answers.get("driver", {}).get("error"):
-        text = f"it cannot load the GPU's driver: {error}"
-        needs = "a C compiler and Python's headers, and the Triton that torch was built for"
-        yield Diagnosis("Triton", "problem", text, f"install {needs}")
-    times = answers.get("flush", {})
-    if error := times.get("error"):
-        yield Diagnosis(
-            "flush", "note", f"it was not measured: {error}", "try again on an idle GPU"
-        )
-    elif times:
-        yield check_flush(**times)
+def check_builds() -> Iterator[Diagnosis]:
+    """Load torch, Triton and then the GPU's driver, up to the first that fails."""
+    try:
+        topic, remedy = "torch", _GET_TORCH
+        import torch
+
+        hip, cuda = torch.version.hip, torch.version.cuda
+        built_for = f"ROCm {hip}" if hip else f"CUDA {cuda}" if cuda else "the CPU"
+        yield Diagnosis(topic, "ok", f"{torch.__version__}, built for {built_for}")
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        gpus = [torch.cuda.get_device_properties(i) for i in range(count)]
+        yield _list_gpus(gpus, bool(hip)) if gpus else _why_no_gpu(hip, cuda)
+
+        topic, remedy = "Triton", "install the Triton that comes with your torch, 3.6 or later"
+        version, backends = import_module("triton").__version__, import_module("triton.backends")
+        text = f"{version}, with backends for {' and '.join(sorted(backends.backends))}"
+        lacks_backend = gpus and ("amd" if hip else "nvidia") not in backends.backends
+        if lacks_backend or _release(version) < OLDEST_TRITON:
+            yield Diagnosis(topic, "problem", text, remedy)
+            return
+        yield Diagnosis(topic, "ok", text)
+
+        if gpus:  # The driver is a C extension, which Triton builds when it is first used.
+            remedy = "install a C compiler, Python's headers, and the Triton made for your torch"
+            import_module("autotune.device.triton_api").device_limits(0)
+            if not settings.interpreting():
+                yield _measure_flush()
+    except Exception as error:
+        yield Diagnosis(topic, "problem", f"it does not load: {describe_error(error)}", remedy)
 
 
-def _check_gpus(torch: dict[str, Any]) -> Diagnosis:
-    def problem(text: str, remedy: str) -> Diagnosis:
-        return Diagnosis("GPU", "problem", text, remedy)
+def _list_gpus(gpus: list[Any], is_amd: bool) -> Diagnosis:
+    units = "compute units" if is_amd else "SMs"
+    models = Counter(f"{gpu.name or gpu.gcnArchName}, {gpu.multi_processor_count}" for gpu in gpus)
+    listed = "; ".join(f"{count} x {model} {units}" for model, count in models.items())
+    if len(models) == 1:
+        return Diagnosis("GPU", "ok", listed)
+    remedy = "a shape is tuned on one of them only; choose one model with CUDA_VISIBLE_DEVICES"
+    return Diagnosis("GPU", "note", listed, remedy)
 
-    if gpus := Counter(torch["gpus"]):
-        listed = "; ".join(f"{count} x {name}" for name, count in gpus.items())
-        if len(gpus) == 1:
-            return Diagnosis("GPU", "ok", listed)
-        remedy = "a shape is tuned on one of them only; choose one model with CUDA_VISIBLE_DEVICES"
-        return Diagnosis("GPU", "note", listed, remedy)
+
+def _why_no_gpu(hip: str | None, cuda: str | None) -> Diagnosis:
     if not (AMD_DRIVER.exists() or NVIDIA_DRIVER.exists()):
         remedy = "in a container, pass the GPU in; else use probe, replay or TRITON_INTERPRET=1"
         return Diagnosis("GPU", "note", "there is none", remedy)
-    if not torch["runtime"] or not (AMD_DRIVER if torch["is_rocm"] else NVIDIA_DRIVER).exists():
-        needed = "ROCm" if AMD_DRIVER.exists() else "CUDA"
-        return problem("this torch is not built for it", f"install torch for {needed}")
-    if torch["is_rocm"] and not os.access(AMD_DRIVER, os.R_OK | os.W_OK):
-        return problem(f"you may not open {AMD_DRIVER}", "join the groups render and video")
-    if chosen := [name for name in _VISIBILITY if name in os.environ]:
-        return problem("torch sees none", f"correct or unset {' and '.join(chosen)}")
-    return problem("torch sees none", f"update the driver to one that runs {torch['runtime']}")
+    if not (hip or cuda) or not (AMD_DRIVER if hip else NVIDIA_DRIVER).exists():
+        remedy = f"install torch for {'ROCm' if AMD_DRIVER.exists() else 'CUDA'}"
+    elif hip and not os.access(AMD_DRIVER, os.R_OK | os.W_OK):
+        remedy = f"join the groups render and video, so that you may open {AMD_DRIVER}"
+    elif chosen := [name for name in _VISIBILITY if name in os.environ]:
+        remedy = f"correct or unset {' and '.join(chosen)}"
+    else:
+        remedy = f"update the driver to one that runs {hip or cuda}"
+    return Diagnosis("GPU", "problem", "there is one, but torch sees none", remedy)
 
 
-def _check_triton(triton: dict[str, Any], torch: dict[str, Any]) -> Diagnosis:
-    remedy = "install the Triton that comes with your torch, 3.6 or later"
-    if "error" in triton:
-        return Diagnosis("Triton", "problem", f"it does not load: {triton['error']}", remedy)
-    text = f"{triton['version']}, with backends for {' and '.join(triton['backends'])}"
-    is_old = tuple(map(int, re.findall(r"\d+", triton["version"])[:2])) < OLDEST_TRITON
-    backend = "amd" if torch.get("is_rocm") else "nvidia"
-    if is_old or (torch.get("gpus") and backend not in triton["backends"]):
-        return Diagnosis("Triton", "problem", text, remedy)
-    return Diagnosis("Triton", "ok", text)
+def _measure_flush() -> Diagnosis:
+    try:
+        from autotune.device.gpu import gpu_at
+
+        return check_flush(**gpu_at(0).read_times())
+    except Exception as error:
+        return Diagnosis("flush", "note", f"not measured: {describe_error(error)}", _TRY_IDLE)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def check_packages() -> Iterator[Diagnosis]:
+    """Find dependencies that are missing or too old, as after `pip install --no-deps`."""
+    on_path = reversed([*metadata.distributions()])  # The first of a name is the one imported.
+    versions = {str(found.metadata["Name"]).lower(): found.version for found in on_path}
+    requirements = metadata.requires("autotune") if "autotune" in versions else None
+    for requirement in requirements or ():
+        name, _, floor = requirement.partition(">=")
+        if ";" in requirement or name == "triton":  # It is optional, or may go by another name.
+            continue
+        if name not in versions or _release(versions[name]) < _release(floor):
+            text = f"{requirement} is needed, and {versions.get(name, 'none')} is installed"
+            yield Diagnosis("packages", "problem", text, f"pip install '{requirement}'")
+    yield from _check_overlaid_tritons()
 
 
 def _check_overlaid_tritons() -> Iterator[Diagnosis]:
@@ -158,7 +181,7 @@ def check_flush(warm: float, flushed: float, cold: float) -> Diagnosis:
     """Judge whether the timer's flush empties the cache, from the times of `Gpu.read_times`."""
     times = f"a read takes {warm:.1f} us warm, {flushed:.1f} flushed and {cold:.1f} uncached"
     if cold < LEAST_CACHE_GAIN * warm:
-        return Diagnosis("flush", "note", f"cannot tell, as {times}", "try again on an idle GPU")
+        return Diagnosis("flush", "note", f"cannot tell, as {times}", _TRY_IDLE)
     if flushed < (warm + cold) / 2:
         remedy = "give kernels a do_bench that empties the cache, and report this GPU's model to us"
         return Diagnosis("flush", "problem", f"it leaves the cache warm: {times}", remedy)
@@ -228,8 +251,8 @@ _DISTORTING = {
     "AMD_SERIALIZE_KERNEL": _SERIAL,
     "AMD_LOG_LEVEL": "every launch is logged",
     "HSA_TOOLS_LIB": "a profiler or debugger intercepts launches",
-    "HSA_CU_MASK": "only some CUs are used",
-    "ROC_GLOBAL_CU_MASK": "only some CUs are used",
+    "HSA_CU_MASK": "only some compute units are used",
+    "ROC_GLOBAL_CU_MASK": "only some compute units are used",
     "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "only some SMs are used",
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "every allocation waits for the GPU",
     "PYTORCH_NO_HIP_MEMORY_CACHING": "every allocation waits for the GPU",
@@ -259,3 +282,8 @@ def check_environment() -> list[Diagnosis]:
         except AutotuneError as error:
             findings.append(Diagnosis("environment", "problem", str(error), "correct or unset it"))
     return findings or [Diagnosis("environment", "ok", f"{settings.workers()} compile workers")]
+
+
+if __name__ == "__main__":
+    for diagnosis in check_builds():  # A library may have left a line unfinished.
+        print("\n" + msgspec.json.encode(diagnosis).decode(), flush=True)

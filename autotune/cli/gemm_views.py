@@ -180,23 +180,11 @@ def engagement_json(engagement: Engagement) -> dict[str, Any]:
 
 
 def comparison_views(comparisons: Sequence[StoredComparison]) -> Iterator[View]:
-    """Yield a table for each kernel and GPU, and after each table the configs that were timed."""
-    for group in grouped(comparisons, lambda comparison: comparison.setup):
-        yield comparison_view(group)
-        timed = []
-        for comparison in group:
-            timed += [
-                f"{_label(comparison)}: triton {show(config)}" for config in comparison.configs
-            ]
-            if raced := comparison.solution:
-                timed.append(
-                    f"{_label(comparison)}: raced {raced.index} {solution_tile(raced.name) or ''}"
-                )
-        yield View(notes=timed)
+    """Yield a table for each kernel, library and GPU."""
+    return map(_comparison_view, grouped(comparisons, lambda comparison: comparison.setup))
 
 
-def comparison_view(comparisons: Sequence[StoredComparison]) -> View:
-    """Return the table of comparisons that share a kernel, a library and a GPU."""
+def _comparison_view(comparisons: Sequence[StoredComparison]) -> View:
     setup, arms = comparisons[0].setup, _arm_names(comparisons, "triton", "library")
     shown_as = {arm: arm for arm in arms} | {"library": setup.library}
     has_names = any(comparison.name for comparison in comparisons)
@@ -220,33 +208,30 @@ def comparison_view(comparisons: Sequence[StoredComparison]) -> View:
     summary = tally(comparison.gain("triton") for comparison in comparisons)
     if total := sum(comparison.default_us for comparison in comparisons):
         saved = sum(comparison.saved_us for comparison in comparisons)
-        savings = f"The winners save {duration(saved)} of {duration(total)} ({saved / total:.1%})."
-        summary.append(f" {savings}" if summary else savings)
+        summary += (
+            f" The winners save {duration(saved)} of {duration(total)} ({saved / total:.1%})."
+        )
     return View(
         title=f"Triton against {setup.library}",
         where=f"{setup.kernel}, {provenance(setup)}",
         rows=[row_of(comparison) for comparison in comparisons],
-        summary=summary,
+        summary=summary.strip(),
         notes=[
-            f"{_label(comparison)}: {remark}"
+            f"{comparison.name} {_shape_text(comparison)}: {remark}".lstrip()
             for comparison in comparisons
             for remark in comparison.remarks
         ],
     )
 
 
-def tally(gains: Iterable[Gain | None]) -> list[str | Marked]:
-    """Return the pieces of a line that gives the mean speed-up, and a count of each verdict."""
+def tally(gains: Iterable[Gain | None]) -> str:
+    """Give the mean speed-up, and a count of each verdict."""
     if not (known := [gain for gain in gains if gain]):
-        return []
-    verdicts = Counter(gain.verdict for gain in known)
-    return [
-        Marked(f"{statistics.geometric_mean(gain.speedup for gain in known):.2f}x", "figure"),
-        " geomean: ",
-        Marked(f"{verdicts['faster']} faster, ", "faster"),
-        Marked(f"{verdicts['tie']} tied, ", "tie"),
-        Marked(f"{verdicts['slower']} slower.", "slower"),
-    ]
+        return ""
+    mean = statistics.geometric_mean(gain.speedup for gain in known)
+    count = Counter(gain.verdict for gain in known)
+    verdicts = f"{count['faster']} faster, {count['tie']} tied, {count['slower']} slower"
+    return f"Triton runs at {mean:.2f}x the library's speed (geomean): {verdicts}."
 
 
 def _arm_names(comparisons: Sequence[StoredComparison], *always: str) -> list[str]:
@@ -257,10 +242,6 @@ def _arm_names(comparisons: Sequence[StoredComparison], *always: str) -> list[st
 def _shape_text(comparison: StoredComparison) -> str:
     gemm = comparison.gemm
     return f"{_torch_shape(gemm)} {gemm.details}" if gemm else show(comparison.shape)
-
-
-def _label(comparison: StoredComparison) -> str:
-    return f"{comparison.name} {_shape_text(comparison)}".strip()
 
 
 def comparison_json(

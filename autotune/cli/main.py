@@ -24,8 +24,8 @@ TASKS = {
         "tensile": "tensile",
     },
     "See results, and check the machine": {
-        "cache": "cache",
-        "report": "report",
+        "cache": "store",
+        "report": "store",
         "doctor": "doctor",
     },
 }

@@ -16,6 +16,7 @@ from typing import Annotated, Any
 
 import typer
 
+from autotune import settings
 from autotune.cli import arguments, gemm_views, tuning_views
 from autotune.cli.arguments import Destination, GemmFlags, SearchFlags, ShapeFlags, with_flags
 from autotune.cli.view import View, display
@@ -25,7 +26,7 @@ from autotune.inputs.gemm import Demand
 from autotune.inputs.models import DEFAULT_BATCHES
 from autotune.inputs.reading import batches_from, read_baseline
 from autotune.inputs.rows import Shape
-from autotune.jobs.job import TuneOptions, load_torch, start_helpers_if_needed
+from autotune.jobs.job import TuneOptions, load_torch
 from autotune.jobs.results import TOLERANCE, Diff, Explanation, Rechecked
 from autotune.jobs.run import run_and_join, run_job
 from autotune.ops.comparison import StoredComparison
@@ -35,7 +36,8 @@ from autotune.servers.listing import SERVERS, config_in, wanted_for_model
 from autotune.space.domain import ProductDomain
 from autotune.space.space import is_space_text, space_text
 from autotune.spaces import FOLDER
-from autotune.store.store import read_table
+from autotune.store.records import Record
+from autotune.store.store import Store, read_table
 from autotune.targets import target_named
 from autotune.terminal import progress
 
@@ -73,7 +75,7 @@ def tune(
     elif baseline is not None:
         options = replace(options, baseline=read_baseline(Path(baseline)))
     if ray is None:
-        start_helpers_if_needed(kernel, [shape.sizes for shape in items], options)
+        _start_helpers_if_needed(kernel, [shape.sizes for shape in items], options)
     load_torch()
 
     from autotune.jobs.tune import TunedShape, TuneJob
@@ -106,7 +108,7 @@ def compare(
     destination = Destination(csv, gemm_views.is_comparisons_csv) if csv else None
     if ray is None:
         sizes = [item.sizes if isinstance(item, Shape) else item.gemm.torch_sizes for item in items]
-        start_helpers_if_needed(kernel, sizes, options)
+        _start_helpers_if_needed(kernel, sizes, options)
     load_torch()
 
     from autotune.jobs.tune import CompareJob
@@ -337,3 +339,16 @@ def recheck(
 def _options(shapes: ShapeFlags, search: SearchFlags, target: str | None = None) -> TuneOptions:
     gpu = target_named(target) if target else None
     return search.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu)
+
+
+def _start_helpers_if_needed(
+    kernel: str, sizes: list[dict[str, int]], options: TuneOptions
+) -> None:
+    """Start the compile and sandbox servers early, if the store's file names foretell a search."""
+    names = " ".join(path.name for path in Store().paths(Record.PATTERN))
+    # The bundled kernels' keys hold N and K as they are. A user's key could be anything.
+    exact = [] if ":" in kernel else [shape for shape in sizes if shape.keys() >= {"N", "K"}]
+    is_new = not names or any("N={N},K={K}".format(**shape) not in names for shape in exact)
+    retunes = options.retune or options.recompile or settings.retune()
+    if not settings.frozen() and (retunes or (is_new and not settings.table())):
+        start_helpers(bool(options.isolate))

@@ -17,6 +17,7 @@ from autotune.cli.view import (
     REPLAY,
     Marked,
     Row,
+    Time,
     View,
     json_fields,
     markdown,
@@ -31,6 +32,7 @@ from autotune.jobs.results import (
     Margin,
     Rechecked,
     ShapeDiff,
+    ShapeResult,
     terms_for,
 )
 from autotune.search.replay import Replay
@@ -44,6 +46,10 @@ if TYPE_CHECKING:  # These load torch and Triton.
 
 COMPUTE_BOUND = 100
 """The operations per byte above which a rate is shown in TFLOPS rather than GB/s."""
+_WHY_EMULATED = (
+    "tl.dot_scaled fell back to bf16. Only gfx950 and Blackwell have scaled instructions, and "
+    "gfx950's take a tile of at least 16x16x128, or 32x32x64 with matrix_instr_nonkdim=32."
+)
 
 
 def _code_cells(code: Any, arch: str) -> Row:
@@ -60,21 +66,18 @@ def _code_cells(code: Any, arch: str) -> Row:
 def tuned_views(shapes: Sequence["TunedShape"]) -> Iterator[View]:
     """Yield a table of the winners' times, and then one of their configs."""
     has_several_kernels = len({tuned.problem.kernel for tuned in shapes}) > 1
-    against = min((tuned.result.against for tuned in shapes), default="start")
     times: list[Row] = []
     winners: list[Row] = []
     notes = []
     for tuned in shapes:
         result, library = tuned.result, tuned.result.library
         label = f"{tuned.problem.kernel} {tuned.shape}" if has_several_kernels else str(tuned.shape)
-        gain = result.gain if result.against == against else f"{result.gain} (vs {result.against})"
         times.append(
             {
                 "shape": label,
-                ">time": duration(result.us),
-                ">spread": f"{result.spread:.1%}",
+                ">time": Time(result.us, result.spread),
                 ">rate": _rate_text(tuned),
-                f"vs {against}": gain if result.gain else "start fails",
+                f"vs {result.against}": result.gain or "start fails",
                 ">library": library and duration(library.baseline_us),
                 "vs library": library,
                 ">tuned in": f"{result.seconds:.1f} s" if tuned.is_fresh else "stored",
@@ -135,9 +138,8 @@ def probe_views(shape: Shape, probe: "Probe") -> Iterator[View]:
         return
 
     first, notes = probe[0].point.data, []
-    if emulated := [probed for probed in probe if probed.scaled_dot == "emulated"]:
-        cause = _why_emulated(arch)
-        notes.append(f"In {len(emulated)} config(s) tl.dot_scaled fell back to bf16: {cause}.")
+    if any(probed.scaled_dot == "emulated" for probed in probe):
+        notes.append(_WHY_EMULATED)
     if not probe.knobs:
         notes += [f"{knob} never changed the code" for knob in probe.inert_knobs]
     statuses = Counter(probed.status for probed in probe).most_common()
@@ -167,17 +169,6 @@ def probe_views(shape: Shape, probe: "Probe") -> Iterator[View]:
             for axis, knob in probe.knobs.items()
         ]
     )
-
-
-def _why_emulated(arch: str) -> str:
-    if arch == "gfx950":
-        return (
-            "the scaled instructions need operands of 8 bits or fewer, and a tile of at least "
-            "16x16x128, or 32x32x64 with matrix_instr_nonkdim=32"
-        )
-    if arch in ("sm_100", "sm_120"):
-        return "no scaled instruction takes this tile and these types"
-    return f"{arch} has no scaled matrix instructions"
 
 
 def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
@@ -248,19 +239,13 @@ def diff_view(diff: Diff) -> View:
         for shape in diff
     ]
     verdicts = _counts_text(Counter(shape.verdict or "compiled" for shape in diff))
-    common_notes = [note for note in diff[0].notes if all(note in shape.notes for shape in diff)]
-    own_notes = [
-        f"{shape.label}: {note}"
-        for shape in diff
-        for note in [shape.failure, *shape.notes]
-        if note and note not in common_notes
-    ]
+    failures = [f"{shape.label}: {shape.failure}" for shape in diff if shape.failure]
     return View(
         title=f"{diff[0].new.name} against {diff[0].old.name}",
         where=provenance(*diff),
         rows=rows,
-        summary=f"Overall: {diff.gain or diff.verdict or 'no verdict'} ({verdicts})",
-        notes=list(dict.fromkeys(own_notes + common_notes)),
+        summary=f"Overall: {diff.gain or diff.verdict or 'no verdict'}. Shapes: {verdicts}.",
+        notes=failures + _counted_notes(diff),
     )
 
 
@@ -368,13 +353,12 @@ def recheck_view(winners: Sequence[Rechecked]) -> View:
     outcomes: Counter[str] = Counter(winner.status for winner in winners)
     outcomes.update(winner.update for winner in winners if winner.update)
     passed = sum(winner.passes for winner in winners)
-    notes = Counter(note for winner in winners for note in winner.notes)
     return View(
         title=f"Recheck of {winners[0].table}",
         where=provenance(*winners),
         rows=[_recheck_row(winner) for winner in winners],
         summary=f"{passed} of {len(winners)} pass ({_counts_text(outcomes)})",
-        notes=[f"For {count} of {len(winners)}: {note}" for note, count in notes.items()],
+        notes=_counted_notes(winners),
     )
 
 
@@ -384,10 +368,6 @@ def _recheck_row(winner: Rechecked) -> Row:
             return None
         stored = f" (was {margin.stored:.2f}x)" if margin.stored else ""
         return f"{margin.now.speedup:.2f}x{stored}"
-
-    def most(name: str) -> int | None:
-        figures = (getattr(launch, name) for launch in winner.launches)
-        return max((figure for figure in figures if figure is not None), default=None)
 
     library = next((margin for margin in winner.margins if margin.rival == "library"), None)
     runners_up = (margin for margin in winner.margins if margin is not library)
@@ -402,8 +382,7 @@ def _recheck_row(winner: Rechecked) -> Row:
         "status": status if winner.passes else Marked(status, "failed"),
         "vs runner-up": lead(closest),
         "vs library": lead(library),
-        ">registers": most("registers"),
-        ">spills": most("spills"),
+        ">spills": sum(launch.spills or 0 for launch in winner.launches),
         "why": "; ".join(reasons),
     }
 
@@ -417,6 +396,11 @@ def is_recheck_markdown(text: str) -> bool:
     """Return whether the text is a summary that `recheck` wrote, with nothing added to it."""
     table, note = r"\n.*\n\n(\| .*\n)+", r"\n?- For \d+ of .*\n"
     return bool(re.fullmatch(rf"## .*: \d+ of \d+ pass .*\n({table})+({note})*", text))
+
+
+def _counted_notes(results: Sequence[ShapeResult]) -> list[str]:
+    notes = Counter(note for result in results for note in dict.fromkeys(result.notes))
+    return [f"For {count} of {len(results)}: {note}" for note, count in notes.items()]
 
 
 def _counts_text(counts: Counter[Any]) -> str:

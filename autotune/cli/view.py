@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import msgspec
 
 from autotune.jobs.results import terms_for
-from autotune.search.verdict import Gain
 from autotune.space.values import show
 from autotune.targets import INTERPRETER
 from autotune.terminal import duration, print_json, print_table, printable, say
@@ -49,8 +48,6 @@ class Marked(msgspec.Struct, frozen=True):
     """A class in page.css, such as `code`, or a verdict for its colour."""
     search: str | None = None
     """The id of a problem. The text links to its search, if that is on the page."""
-    gain: Gain | None = None
-    """Drawn as a bar beside the text."""
 
     def __str__(self) -> str:
         return self.text
@@ -66,8 +63,7 @@ class View:
     intro: Sequence[str | Marked] = ()
     """Lines above the table."""
     rows: Sequence[Row] = ()
-    summary: Sequence[str | Marked] = ""
-    """One line that sums the table up: a string, or the pieces of one."""
+    summary: str = ""
     notes: Sequence[str] = ()
     """Lines below the table."""
 
@@ -75,14 +71,8 @@ class View:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(itertools.chain.from_iterable(self.rows)))
 
-    @property
-    def columns_with_spreads(self) -> set[str]:
-        return {name for row in self.rows for name, cell in row.items() if isinstance(cell, Time)}
-
-    @property
-    def columns_with_gains(self) -> set[str]:
-        cells = ((name, cell) for row in self.rows for name, cell in row.items())
-        return {name for name, cell in cells if isinstance(getattr(cell, "gain", cell), Gain)}
+    def columns_holding(self, kind: type) -> set[str]:
+        return {name for row in self.rows for name, cell in row.items() if isinstance(cell, kind)}
 
 
 def display(json: bool, data: object, views: View | Iterable[View], if_empty: str = "") -> None:
@@ -108,13 +98,11 @@ def print_view(view: View) -> None:
     for line in filter(None, [_joined(view.title, view.where), *view.intro]):
         say(str(line))
     if columns := view.columns:
-        timed = view.columns_with_spreads
+        timed = view.columns_holding(Time)
         headings = [f"{column} (spread)" if column in timed else column for column in columns]
         print_table(headings, ([*map(row.get, columns)] for row in view.rows))
-    if view.summary:
-        say("".join(map(str, view.summary)))
-    for note in view.notes:
-        say(note)
+    for line in filter(None, [view.summary, *view.notes]):
+        say(line)
 
 
 def markdown(view: View) -> str:
@@ -129,7 +117,7 @@ def markdown(view: View) -> str:
         *(table_line(map(row.get, columns)) for row in view.rows),
     ]
     paragraphs = [
-        "## " + _joined(_escaped(view.title), "".join(map(_escaped, view.summary))),
+        "## " + _joined(_escaped(view.title), _escaped(view.summary)),
         *map(_escaped, [view.where, *view.intro]),
         "\n".join(table) if columns else "",
         "\n".join(f"- {_escaped(note)}" for note in view.notes),

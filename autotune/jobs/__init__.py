@@ -5,8 +5,7 @@ process, in a process for each GPU, or on a Ray cluster (cluster.py).
 
 A job that runs Triton kernels is a `WorkloadJob` (workload.py), with the command's `TuneOptions`:
 - tune.py has `tune` and `compare`, survey.py has `probe` and `record`, and model.py has `model`.
-- diff.py, explain.py and recheck.py serve a kernel's author. They share calls.py, and what they
-  return and store is in results.py.
+- diff.py, explain.py and recheck.py serve a kernel's author, and share calls.py.
 
-The jobs in race.py run AMD's own programs, and need neither torch nor Triton.
+results.py has what they store. The jobs in race.py run AMD's own programs, without torch or Triton.
 """

@@ -5,10 +5,10 @@ any config, time it, or read the machine code of its launches. With a target the
 """
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 from msgspec import structs
@@ -16,7 +16,7 @@ from msgspec import structs
 from autotune.device.backend import Backend
 from autotune.device.compile import Binary
 from autotune.device.triton_api import LAUNCH_RECEIVER, KernelSource, Launch
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, TuningError
 from autotune.inputs.reading import shapes_from
 from autotune.inputs.rows import Shape
 from autotune.jobs.job import TuneOptions
@@ -27,10 +27,10 @@ from autotune.search.bench import ROUND_SIZE
 from autotune.search.descent import Budget
 from autotune.space.domain import ListDomain
 from autotune.space.keys import cdiv
-from autotune.space.space import Space
 from autotune.space.values import Data, Point, canonical
 from autotune.store.records import SHORTLIST, Problem, Record
 from autotune.targets import KIB, Target, target_named
+from autotune.tuning.bench import KernelBench, checked_arms
 from autotune.tuning.builder import Builder
 from autotune.tuning.call import BoundCall, problem_of
 from autotune.tuning.trials import launches_made
@@ -50,20 +50,10 @@ def read_shapes(given: Shapes) -> list[Shape]:
     return shapes or shapes_from([], None, None, None)  # With none, this raises the usual error.
 
 
-def read_options(
-    target: str | None,
-    space: Space | None,
-    dtype: str | None,
-    layout: str | None,
-    budget: Budget | int | None,
-    isolate: bool,
-) -> TuneOptions:
+def read_options(target: str | None, budget: Budget | int | None, **others: Any) -> TuneOptions:
     """Convert the keywords that the three public functions share."""
     limit = Budget(budget) if isinstance(budget, int) else budget
-    gpu = target_named(target) if target else None
-    return TuneOptions(
-        target=gpu, space=space, dtype=dtype, layout=layout, budget=limit, isolate=isolate
-    )
+    return TuneOptions(target=target_named(target) if target else None, budget=limit, **others)
 
 
 def result_fields(job: WorkloadJob[Any, Any], shape: Shape, kernel: str) -> dict[str, Any]:
@@ -182,14 +172,9 @@ def best_config(job: WorkloadJob[Any, Any], bound: BoundCall) -> TunedCall:
 def origin_of(call: TunedCall) -> str:
     """Say where `best_config` found a config when nothing could run."""
     if call.record is None:
-        is_start = call.point == call.bound.domain.start
-        config = "its start config" if is_start else "the first config that fits"
-        return f"{call.bound.tunable.name} has no stored winner here, so this is {config}"
+        return f"{call.bound.tunable.name} has no stored winner; this is the first config that fits"
     stored = call.record.problem
-    return (
-        f"the config won on {stored.device}, with Triton {stored.triton} and version "
-        f"{stored.version} of {stored.kernel}"
-    )
+    return f"the config won on {stored.device}, in version {stored.version} of {stored.kernel}"
 
 
 def is_same_call(one: Problem, other: Problem) -> bool:
@@ -220,6 +205,20 @@ def shortlisted(bound: BoundCall, configs: Iterable[Data]) -> BoundCall:
     reasons: dict[Point, str | None] = dict.fromkeys(points)
     domain = ListDomain(reasons, reasons, SHORTLIST, bound.domain.regime)
     return replace(bound, domain=domain, tunable=bound.tunable.with_options(budget=Budget()))
+
+
+class WrongResult(TuningError):
+    """A config ran, and failed its own check."""
+
+
+@contextmanager
+def bench_with(bound: BoundCall, point: Point) -> Iterator[KernelBench]:
+    """Open a bench on which one config is ready to be timed, or raise why it cannot be."""
+    with checked_arms(bound, [point]) as bench:
+        if failure := bench.failure(point):
+            kind = WrongResult if failure.status == "wrong" else TuningError
+            raise kind(f"{point} fails: {failure.reason}")
+        yield bench
 
 
 def without_check(bound: BoundCall) -> BoundCall:
@@ -282,13 +281,8 @@ _NVIDIA_SLOTS = {
 """The most warps, and the most programs, that an SM holds."""
 
 
-class Occupancy(NamedTuple):
-    programs: int
-    capped_by: str
-
-
-def occupancy(binary: Binary, target: Target) -> Occupancy | None:
-    """Count the programs that a CU holds at once, if the architecture's limits are known here."""
+def occupancy(binary: Binary, target: Target) -> tuple[int, str] | None:
+    """Return how many programs a CU holds and what caps that, if its limits are known here."""
     warps, lds_bytes = binary.warps, binary.lds_bytes
     if not warps or not binary.registers:
         return None
@@ -311,7 +305,7 @@ def occupancy(binary: Binary, target: Target) -> Occupancy | None:
     else:
         return None
     cap = min(limits, key=limits.__getitem__)
-    return Occupancy(limits[cap], cap)
+    return limits[cap], cap
 
 
 def _rounded_up(count: int, step: int) -> int:

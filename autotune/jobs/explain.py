@@ -5,7 +5,7 @@ from each launch's grid and machine code, and from where the winner lies in its 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,10 +19,9 @@ from autotune.device.backend import Backend
 from autotune.device.comparison import compare
 from autotune.device.timing import Arm
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
-from autotune.errors import TuningError
 from autotune.inputs.rows import Shape
 from autotune.jobs import calls
-from autotune.jobs.calls import CompiledLaunch, Shapes, StopWorkload, TunedCall
+from autotune.jobs.calls import CompiledLaunch, Shapes, StopWorkload, TunedCall, read_options
 from autotune.jobs.results import Explanation, Finding, LaunchFigures, Roofline, terms_for
 from autotune.jobs.run import run_and_join
 from autotune.jobs.workload import WorkloadJob, running_on
@@ -33,7 +32,6 @@ from autotune.space.space import Space
 from autotune.space.values import Point, show
 from autotune.store.records import Knob, knobs_of
 from autotune.targets import AMD_KNOBS, MAX_THREADS, Target, peak_rates
-from autotune.tuning.bench import checked_arms
 from autotune.tuning.call import BoundCall, problem_of
 
 WIDEST_LOAD_BYTES = 16
@@ -52,17 +50,15 @@ def explain(
     layout: str | None = None,
     budget: Budget | int | None = None,
     isolate: bool = True,
-    show: Callable[[list[Explanation]], None] = lambda found: None,
 ) -> list[Explanation]:
     """Tune a kernel if need be, and say what limits its winner for each tuned call of each shape.
 
     Args:
         kernel: A bundled kernel, or `FILE.py:FUNCTION`.
         target: An architecture to compile for. Nothing then runs, and no GPU is needed.
-        show: Is given the shapes that were done, even if an error or Ctrl-C follows.
     """
-    options = calls.read_options(target, space, dtype, layout, budget, isolate)
-    return run_and_join(ExplainJob(kernel, options), calls.read_shapes(shapes), show)
+    options = read_options(target, budget, space=space, dtype=dtype, layout=layout, isolate=isolate)
+    return run_and_join(ExplainJob(kernel, options), calls.read_shapes(shapes), lambda found: None)
 
 
 class ExplainJob(WorkloadJob[Shape, list[Explanation]]):
@@ -105,9 +101,7 @@ class ExplainJob(WorkloadJob[Shape, list[Explanation]]):
 
 def _timed_launches(bound: BoundCall, point: Point) -> tuple[list[CompiledLaunch], float]:
     """Return a call's launches, each with the time that it takes alone, and the call's own time."""
-    with checked_arms(bound, [point]) as bench:
-        if failure := bench.failure(point):
-            raise TuningError(f"the stored config {point} fails here: {failure.reason}")
+    with calls.bench_with(bound, point) as bench:
         launches, arm = calls.launches_of(bound, point), bench.arms[point]
         arms = {"whole": arm} | {str(i): _launch_alone(arm, i) for i in range(len(launches))}
         whole, *parts = compare(arms, bound.backend.new_timer()).arms

@@ -8,7 +8,7 @@ import gc
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -16,14 +16,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from autotune import settings
-from autotune.device.fork_server import start_helpers
 from autotune.errors import AutotuneError, DeviceLost, TuningError, describe_error
 from autotune.search.descent import Budget
 from autotune.space.space import Space
-from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.targets import Target
-from autotune.terminal import progress
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -68,10 +65,6 @@ class Job(ABC, Generic[Item, Value]):
 
     def plan(self, items: Sequence[Item]) -> None:
         """Look over all items before any runs on this machine, so that a bad one fails early."""
-
-    def announce(self, item: Item, counter: str) -> None:
-        """Say that an item is about to run in the caller's process."""
-        progress(f"{counter} {item}")
 
     def receive(self, value: Value) -> None:
         """Keep a value as soon as it arrives. This runs in the caller's process."""
@@ -138,30 +131,11 @@ def reply_to(job: Job[Any, Any], item: object | None) -> Reply:
                 job.prepare()
             else:
                 value = job.run(item)
+        except AutotuneError as raised:
+            error = raised
         except Exception as raised:  # Only our own errors are sure to pickle.
-            error = (
-                raised if isinstance(raised, AutotuneError) else TuningError(describe_error(raised))
-            )
+            error = TuningError(describe_error(raised))
     return Reply(value, error, tuple(str(warning.message) for warning in caught))
-
-
-def start_helpers_if_needed(
-    kernel: str, shapes: Iterable[Mapping[str, int]], options: TuneOptions
-) -> None:
-    """Start the compile and sandbox servers early, if the store's file names foretell a search."""
-    if settings.frozen():
-        return
-    names = " ".join(path.name for path in Store().paths(Record.PATTERN))
-    # The bundled kernels' keys hold N and K as they are. A user's key could be anything.
-    exact = [] if ":" in kernel else [sizes for sizes in shapes if sizes.keys() >= {"N", "K"}]
-    is_new = not names or any("N={N},K={K}".format(**sizes) not in names for sizes in exact)
-    if (
-        options.retune
-        or options.recompile
-        or settings.retune()
-        or (is_new and not settings.table())
-    ):
-        start_helpers(bool(options.isolate))
 
 
 def load_torch() -> None:

@@ -23,7 +23,7 @@ from autotune.errors import DeviceLost, InputError, TuningError
 from autotune.files import locked, require_writable, write_atomically
 from autotune.inputs.rows import Shape
 from autotune.jobs import calls
-from autotune.jobs.calls import Shapes, StopWorkload, TunedCall
+from autotune.jobs.calls import Shapes, StopWorkload, TunedCall, read_options
 from autotune.jobs.job import TuneOptions
 from autotune.jobs.results import TOLERANCE, LaunchFigures, Margin, Rechecked, Status
 from autotune.jobs.run import run_job
@@ -71,21 +71,20 @@ def recheck(
     layout: str | None = None,
     budget: Budget | int | None = None,
     isolate: bool = True,
-    show: Callable[[list[Rechecked]], None] = lambda found: None,
 ) -> list[Rechecked]:
     """Check each of a table's winners for a kernel. There is a regression unless each `passes`.
 
     Args:
         kernel: A bundled kernel, or `FILE.py:FUNCTION`.
         shapes: By default, all that the table was tuned for.
-        update: Replace the table's records that do not pass, racing only those that need it.
+        update: Replace the table's records that do not pass, tuning only those that need it.
         tolerance: The share of a stored margin that may be lost, beyond the noise.
         target: An architecture to compile for. Nothing then runs, and no GPU is needed.
-        show: Is given the shapes that were done, even if an error or Ctrl-C follows.
     """
-    options = calls.read_options(target, space, dtype, layout, budget, isolate)
+    options = read_options(target, budget, space=space, dtype=dtype, layout=layout, isolate=isolate)
     named = calls.read_shapes(shapes) if shapes else None
-    return run_recheck(RecheckJob(kernel, options, Path(table), named, tolerance, update), show)
+    job = RecheckJob(kernel, options, Path(table), named, tolerance, update)
+    return run_recheck(job, lambda rows: None)
 
 
 def run_recheck(job: "RecheckJob", show: Callable[[list[Rechecked]], None]) -> list[Rechecked]:
@@ -322,11 +321,6 @@ class ShippedTable:
         is_found = isinstance(found, Choice) and part in (found.problem, record.problem)
         return replace(found, problem=part) if is_found else Miss(part)
 
-    def why_missed(self, problem: Problem, record: Record | None) -> str:
-        if record is None:
-            return why_missed(problem, self.store.summaries(problem.kernel))
-        return ", and ".join(differences(record.problem, problem))
-
 
 @dataclass(frozen=True)
 class Lead:
@@ -363,8 +357,10 @@ class ShippedWinner:
         self.points = _contenders(bound, record) if record else []
         """The config that serves this call, and then its runners-up."""
         self.miss: str | None = None
-        if isinstance(found, Miss):
-            self.miss = shipped.why_missed(found.problem, record)
+        if isinstance(found, Miss) and record:
+            self.miss = ", and ".join(differences(record.problem, found.problem))
+        elif isinstance(found, Miss):
+            self.miss = why_missed(found.problem, shipped.store.summaries(found.problem.kernel))
         elif not is_tuned_size:
             self.points = [*dict.fromkeys([found.point, *self.points])]
         elif not self.points:

@@ -112,7 +112,7 @@ def _run_anywhere(
 def _run_here(job: Job[Any, Any], items: Sequence[Any]) -> Iterator[Done]:
     job.prepare()
     for position, item in enumerate(items):
-        job.announce(item, f"[{position + 1}/{len(items)}]")
+        progress(f"[{position + 1}/{len(items)}] {item}")
         try:
             reply = Reply(job.run(item))
         except DeviceLost:

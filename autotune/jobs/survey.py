@@ -59,10 +59,6 @@ class ProbeJob(WorkloadJob[Shape | ServerCall, list[tuple[Shape, Probe]]]):
     def prepare(self) -> None:
         """`plan` has loaded the workload in this process, and a server has none."""
 
-    def announce(self, item: Shape | ServerCall, counter: str) -> None:
-        text = item.text if isinstance(item, Shape) else item
-        progress(f"compiling {self.workload_name} {text} for {self.backend.target.arch}")
-
     def run(self, item: Shape | ServerCall) -> list[tuple[Shape, Probe]]:
         # One context covers the workload and the probes, which may read the workload's values.
         with running_on(self.backend):

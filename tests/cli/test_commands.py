@@ -93,7 +93,7 @@ def workload(tmp_path):
 )
 def test_bad_input_gets_one_line_and_status_2(cli, arguments, cause):
     out, err = cli(*arguments.split(), status=2)
-    (line,) = [line for line in err.splitlines() if not line.startswith("compiling")]
+    (line,) = [line for line in err.splitlines() if not line.startswith("[1/1]")]
     assert line.startswith("autotune: ") and cause in line and not out
 
 
@@ -215,7 +215,7 @@ def test_a_users_kernel_is_tuned_then_stored_then_retuned(cli, monkeypatch):
 )
 def test_helpers_start_early_only_for_what_is_surely_new(cli, monkeypatch, arguments, starts):
     started = []
-    monkeypatch.setattr("autotune.jobs.job.start_helpers", started.append)
+    monkeypatch.setattr("autotune.cli.tune.start_helpers", started.append)
     monkeypatch.setattr("autotune.jobs.run._run_anywhere", lambda *arguments: (done for done in ()))
     Store().save(a_record(a_problem(B=1, M=16, N=64, K=32)))
     cli(*arguments.split())

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from autotune.cli.report import dropped_configs
 from autotune.device.comparison import Timing
 from autotune.inputs.gemm import torch_gemm
 from autotune.ops.comparison import ComparisonSetup, StoredComparison
@@ -76,9 +75,10 @@ def test_knobs_are_ranked_by_what_their_best_value_is_worth():
     assert [(knob.name, knob.cost_without_best) for knob in knobs] == [("A", 1.3), ("B", 1)]
 
 
-def test_reasons_that_differ_in_their_numbers_are_one_cause():
-    drops = [(count, cause) for count, cause, _ in dropped_configs(a_search())]
-    assert drops == [(2, "too large for the GPU"), (1, "the same code as another")]
+def test_dropped_configs_are_counted_by_cause(cli):
+    a_search()
+    cli("report")
+    assert "1 duplicate" in Page().text and "2 too large Such as A=4 B=0 : needs" in Page().text
 
 
 def test_the_page_shows_comparisons_ties_searches_and_races_and_needs_nothing_else(cli):

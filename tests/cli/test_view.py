@@ -21,7 +21,7 @@ VIEW = View(
         },
         {"name": "@c", ">time": None},
     ],
-    summary=[Marked("1", "figure"), " of 2"],
+    summary="1 of 2",
     notes=["[a](note)"],
 )
 

@@ -203,7 +203,9 @@ def test_a_bad_side_gets_one_line(project, command, old, said):
 
 def test_the_report_shows_it_and_keeps_names_as_text(project, command):
     Path("<i>.py").write_text(KERNEL.replace("FACTOR, COST, **", "FACTOR, 2.0, **"))
-    assert "Overall: 2.00x slower (1 slower)" in command("diff", RUN, "<i>.py:run", "n=60").out
+    assert (
+        "Overall: 2.00x slower. Shapes: 1 slower" in command("diff", RUN, "<i>.py:run", "n=60").out
+    )
     assert command.json("report")["diffs"] == 1
     page = Path("report.html").read_text()
     assert "&lt;i&gt;.py:run against scale.py:run" in page and "2.00x slower" in page
