@@ -35,7 +35,6 @@ from autotune.space.space import Space
 from autotune.store.records import Record
 from autotune.store.store import Item, Store, Stored
 from autotune.tables import parse_size
-from autotune.targets import MIB
 from autotune.terminal import progress
 
 Kernel = Annotated[
@@ -46,39 +45,16 @@ Kernel = Annotated[
         "shape's sizes, makes inputs and calls your kernel.",
     ),
 ]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="SHAPE...",
-        help="MxNxK, NAME=SIZE,NAME=SIZE, a list of shapes, or a model's config.json.",
-    ),
-]
 SpaceFile = Annotated[
     Path | None, typer.Option("--space", help="A YAML space to use in place of the kernel's own.")
 ]
-Dtype = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32; passed to the function.")]
-Layout = Annotated[str | None, typer.Option(help="NT (x @ w.T), NN, TN or TT; passed likewise.")]
 Isolate = Annotated[bool, typer.Option(help="Try each config's first launch in another process.")]
 Command = Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The workload.")]
-Gemms = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="GEMMS...",
-        help="hipBLASLt logs, TunableOp or aiter files, or shapes as `tune` takes them.",
-    ),
-]
-ListDtype = Annotated[
-    str | None, typer.Option(help="For shapes that name none. By default a model's own, or bf16.")
-]
 Tp = Annotated[int | None, typer.Option(min=1, help="For a model: its tensor-parallel size.")]
 Ep = Annotated[bool, typer.Option("--ep", help="For a model: each GPU holds whole experts.")]
 Batch = Annotated[
     list[str] | None,
     typer.Option(metavar="N,N...", help="For a model: tokens a step. By default 1,16,256,2048."),
-]
-ListLayout = Annotated[str, typer.Option(help="Likewise: NT (x @ w.T), NN, TN or TT.")]
-Top = Annotated[
-    int | None, typer.Option(min=1, help="Only this many: the first by GPU time, or else by calls.")
 ]
 Key = Annotated[str | None, typer.Option("--shape", help="Only this shape: MxNxK or NAME=SIZE.")]
 Device = Annotated[int | None, typer.Option(min=0, help="Only this one of the visible GPUs.")]
@@ -122,11 +98,21 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 class ShapeFlags:
     """The shapes that a kernel's workload is run for."""
 
-    shapes: Shapes = None
+    shapes: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SHAPE...",
+            help="MxNxK, NAME=SIZE,NAME=SIZE, a list of shapes, or a model's config.json.",
+        ),
+    ] = None
     tp: Tp = None
     batch: Batch = None
-    dtype: Dtype = None
-    layout: Layout = None
+    dtype: Annotated[
+        str | None, typer.Option(help="bf16, fp16 or fp32; passed to the function.")
+    ] = None
+    layout: Annotated[
+        str | None, typer.Option(help="NT (x @ w.T), NN, TN or TT; passed likewise.")
+    ] = None
 
     def read(self) -> list[Shape]:
         return shapes_from(self.shapes, self.tp, self.batch, self.dtype)
@@ -136,12 +122,24 @@ class ShapeFlags:
 class GemmFlags:
     """A workload's GEMMs."""
 
-    sources: Gemms
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="GEMMS...",
+            help="hipBLASLt logs, TunableOp or aiter files, or shapes as `tune` takes them.",
+        ),
+    ]
     tp: Tp = None
     batch: Batch = None
-    dtype: ListDtype = None
-    layout: ListLayout = "NT"
-    top: Top = None
+    dtype: Annotated[
+        str | None,
+        typer.Option(help="For shapes that name none. By default a model's own, or bf16."),
+    ] = None
+    layout: Annotated[str, typer.Option(help="Likewise: NT (x @ w.T), NN, TN or TT.")] = "NT"
+    top: Annotated[
+        int | None,
+        typer.Option(min=1, help="Only this many: the first by GPU time, or else by calls."),
+    ] = None
 
     def read(self) -> list[Demand]:
         return demands_from(self.sources, self.tp, self.batch, self.dtype, self.layout)[: self.top]
@@ -191,16 +189,6 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def budget_from(configs: int | None, seconds: float | None) -> Budget | None:
     return None if configs is None and seconds is None else Budget(configs, seconds)
-
-
-def workspace_from(mebibytes: int | None) -> int | None:
-    return None if mebibytes is None else mebibytes * MIB
-
-
-def device_from(device: int | None, ray: str | None) -> int | None:
-    if device is not None and ray is not None:
-        raise InputError("--device names a GPU of this machine, and --ray lets the cluster choose")
-    return device
 
 
 def space_from(path: Path | None) -> Space | None:

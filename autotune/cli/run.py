@@ -82,9 +82,7 @@ def verify(
         _require_hits(uses)
     _require_files_used(gemms, reads)
     if not (reads or used_a_winner):
-        cause = (
-            "every key missed" if uses else "it called no kernel that has configs to choose from"
-        )
+        cause = "every key missed" if uses else "it called no kernel with configs to choose from"
         no_gemm = ", and no exported GEMM" if gemms else ""
         raise TuningError(f"the workload used no tuned config: {cause}{no_gemm}")
 
