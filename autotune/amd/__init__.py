@@ -7,6 +7,6 @@ workload reads, in a format from `deployment_files` or `aiter`, and checks that 
 
 TensileLite is the generator that made those solutions, and it can make new ones. `tensile_names`
 and `tensile_problem` recover a solution's parameters from its name. `tensile_search` improves on
-them with the candidates from `tensile_rounds`, which `tensile_runner` has TensileLite build and
-time. `tensile_deploy` merges the winner into hipBLASLt's source, and checks the rebuilt library.
+them with candidates that `tensile_runner` has TensileLite build and time. `tensile_deploy` merges
+the winner into hipBLASLt's source, and checks the rebuilt library.
 """

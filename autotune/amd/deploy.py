@@ -17,19 +17,9 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from autotune import settings
+from autotune.amd import deployment_files as formats
 from autotune.amd.aiter import AITER_VARIABLE, AiterFile
-from autotune.amd.deployment_files import (
-    MAX_FILE_BYTES,
-    OVERRIDE_HEADING,
-    OVERRIDE_VARIABLE,
-    TUNABLEOP_VARIABLE,
-    DeploymentFile,
-    OverrideFile,
-    TunableOpFile,
-    UnsupportedGemm,
-    tunableop_path,
-    validators_in,
-)
+from autotune.amd.deployment_files import MAX_FILE_BYTES, DeploymentFile, UnsupportedGemm
 from autotune.amd.hipblaslt import KERNELS_VARIABLE, BenchProgram, Library, named_kernel_folder
 from autotune.amd.race import RACES, Race, Solution, without_stale
 from autotune.errors import InputError, warn
@@ -46,6 +36,7 @@ from autotune.terminal import progress
 _LOG_MASK = 32 | 2
 _LAST_EXPORT = f"{RACES}/last_export.json"
 
+Outcome = Literal["written", "already there", "kept", "collision", "unfit", "no gain", "not raced"]
 FileFormat = Callable[[Path, str], DeploymentFile]
 
 
@@ -88,10 +79,9 @@ def select_races(
             stored.append(race)
     if not stored:
         raise InputError(f"no such race is stored in {store.root}; run `autotune race` first")
-    wanted = wanted or {race.gemm.id: race.gemm for race in stored}
-    races = without_stale(stored, bench)
+    races, known = without_stale(stored, bench), {race.gemm.id: race.gemm for race in stored}
     raced = {race.gemm.id for race in races}
-    if stale := {race.gemm.id for race in stored} - raced:
+    if stale := known.keys() - raced:
         message = (
             f"hipBLASLt was rebuilt, so the races of {len(stale)} GEMM(s) are stale and left out; "
             f"race them again, or give the --bench and the {KERNELS_VARIABLE} that they had"
@@ -106,11 +96,9 @@ def select_races(
     if bench and not bench.library.is_rebuild_of(library):
         warn(f"the races ran on {library}, and their indices do not fit {bench.library} here")
     elif not (bench or library.is_committed or named_kernel_folder()):
-        warn(
-            f"{library} may have been rebuilt since the races, which would move its indices; "
-            "name its bench with --bench to check"
-        )
-    return SelectedRaces(library, races, [gemm for gemm in wanted.values() if gemm.id not in raced])
+        warn(f"{library} may have been rebuilt since the races; give --bench to check")
+    unraced = [gemm for gemm in (wanted or known).values() if gemm.id not in raced]
+    return SelectedRaces(library, races, unraced)
 
 
 @dataclass(frozen=True)
@@ -118,9 +106,7 @@ class Placement:
     """What an export did about one GEMM."""
 
     gemm: Gemm
-    outcome: Literal[
-        "written", "already there", "kept", "collision", "unfit", "no gain", "not raced"
-    ]
+    outcome: Outcome
     index: int | None = None
     reason: str = ""
 
@@ -158,10 +144,7 @@ def export_winners(
 
 def _place_all(file: DeploymentFile, selected: SelectedRaces, replace: bool) -> list[Placement]:
     if cause := file.mismatch(selected.library):
-        raise InputError(
-            f"{cause}, but the races ran on {selected.library}; an index means something else in "
-            "every other build"
-        )
+        raise InputError(f"{cause}, but the races' indices are only for {selected.library}")
     winners = [(race.gemm, race.winner) for race in selected.races]
     winners += [(gemm, None) for gemm in selected.unraced]
     by_key: defaultdict[Hashable, list[tuple[Gemm, Solution | None]]] = defaultdict(list)
@@ -198,33 +181,31 @@ def _place_all(file: DeploymentFile, selected: SelectedRaces, replace: bool) -> 
 
 def exported_files(named: Sequence[Path], command: Sequence[str]) -> list[DeploymentFile]:
     """Open the files named, else those in the workload's environment, else the last export."""
-    return [_open(path) for path in named or _named_by_variables(command) or _last_export()]
+    if paths := named or _named_by_variables(command):
+        return [_open(path) for path in paths]
+    last = read_if_usable(settings.cache_dir() / _LAST_EXPORT, _LastExport)
+    return [_open(Path(last.path))] if last and Path(last.path).exists() else []
 
 
 def _named_by_variables(command: Sequence[str]) -> list[Path]:
     # The command may set variables itself, as in `env NAME=VALUE python serve.py`.
     environment = dict(os.environ) | dict(word.partition("=")[::2] for word in command)
     paths = [Path(path) for path in environment.get(AITER_VARIABLE, "").split(":") if path]
-    if name := environment.get(OVERRIDE_VARIABLE):
+    if name := environment.get(formats.OVERRIDE_VARIABLE):
         paths.append(Path(name))
-    if name := environment.get(TUNABLEOP_VARIABLE):
-        paths.append(tunableop_path(Path(name), 0))
+    if name := environment.get(formats.TUNABLEOP_VARIABLE):
+        paths.append(formats.tunableop_path(Path(name), 0))
     for absent in (path for path in paths if not path.exists()):
         warn(f"the environment names {absent}, which does not exist")
     return [path for path in paths if path.exists()]
 
 
-def _last_export() -> list[Path]:
-    last = read_if_usable(settings.cache_dir() / _LAST_EXPORT, _LastExport)
-    return [Path(last.path)] if last and Path(last.path).exists() else []
-
-
 def _open(path: Path) -> DeploymentFile:
     text = read_text(path, MAX_FILE_BYTES)
-    if text.lstrip().startswith(OVERRIDE_HEADING):
-        return OverrideFile(path, text)
-    if validators_in(text):
-        return TunableOpFile(path, text)
+    if text.lstrip().startswith(formats.OVERRIDE_HEADING):
+        return formats.OverrideFile(path, text)
+    if formats.validators_in(text):
+        return formats.TunableOpFile(path, text)
     if "solidx" in text:
         gpu = rocm_gpu_at(0)
         return AiterFile(path, text, gpu.arch, gpu.cu_count) if gpu else AiterFile(path, text)

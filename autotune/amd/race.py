@@ -180,8 +180,7 @@ def without_stale(races: Sequence[Race], bench: BenchProgram | None) -> list[Rac
             current = [race for race in raced if race.library.kernels == kernels]
         library = build.with_kernels(kernels)
         kept += {race.gemm.id: replace(race, library=library) for race in current}.values()
-    order = {race.gemm.id: place for place, race in enumerate(races)}
-    return sorted(kept, key=lambda race: order[race.gemm.id])
+    return kept
 
 
 def replay_in_turns(

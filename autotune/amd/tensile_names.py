@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import yaml
@@ -173,13 +174,8 @@ class Decoded:
 
     @property
     def caveats(self) -> list[str]:
-        caveats = []
-        for reason, names in self.missing.items():
-            more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-            caveats.append(f"{reason}: {', '.join(names[:4])}{more}")
-        if self.unknown:
-            caveats.append(f"unknown tokens: {', '.join(self.unknown)}")
-        return caveats
+        doubts = self.missing | ({"unknown tokens": self.unknown} if self.unknown else {})
+        return [f"{reason}: {shorten(', '.join(names), 160)}" for reason, names in doubts.items()]
 
     def changes_from(self, asked: "Decoded") -> str:
         """List how two names differ in what both give. Empty means they can be one solution's."""

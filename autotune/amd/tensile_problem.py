@@ -147,10 +147,8 @@ def bias_type(gemm: Gemm, arch: str) -> str:
 def fitted(problem: ProblemType, gemm: Gemm, arch: str, lean: bool = False) -> ProblemType:
     """Check that a problem type can serve a GEMM. If `lean`, give it just the epilogue needed."""
     problem, needs = spelt_for(arch, problem), _epilogue_of(gemm, arch)
-    if gemm.scale_block:
-        raise InputError("TensileLite takes no float32 scales for blocks")
-    if gemm.is_mx or gemm.is_grouped:
-        raise InputError("MX and grouped GEMMs cannot be pinned")
+    if gemm.is_mx or gemm.is_grouped or gemm.scale_block:
+        raise InputError("no kernel is pinned for a grouped GEMM, or one with scales for blocks")
     layout = "".join("NT"[problem[f"Transpose{side}"]] for side in "AB")
     types = [datatype_on(name, arch).tensile for name in (gemm.a_type, gemm.b_type, gemm.d_type)]
     for aspect, has, wants in [

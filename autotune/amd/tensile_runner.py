@@ -5,6 +5,7 @@ the config describes, and has a C++ program, its client, check and time them on 
 
 `RunSetup` writes such configs, `Runner` runs them and reuses finished runs, and `read_timings`
 reads the results. `Tree` is the user's copy of TensileLite, whose layout varies between releases.
+`pin_starts` turns solutions' names into a setup and its kernels.
 """
 
 import csv
@@ -25,8 +26,8 @@ from typing import Any, NamedTuple
 import yaml
 from msgspec import Struct
 
-from autotune.amd.tensile_names import LOOSE_TYPES, TYPES, Types, typed
-from autotune.amd.tensile_problem import Part, ProblemType, bias_type
+from autotune.amd.tensile_names import LOOSE_TYPES, TYPES, Decoded, Types, decode, pinned, typed
+from autotune.amd.tensile_problem import Part, ProblemType, bias_type, fitted
 from autotune.errors import InputError, warn
 from autotune.files import read_text, write_atomically
 from autotune.fingerprint import digest
@@ -407,3 +408,41 @@ def find_command(text: str | None, tree: Tree | None) -> list[str]:
         f"{program} was not found. TensileLite is projects/hipblaslt/tensilelite in "
         "ROCm/rocm-libraries; name that folder with --tree, or its launcher with --tensile"
     )
+
+
+def pin_starts(
+    names: Sequence[str], draft: RunSetup, lean: bool, logic: Path | None, tree: Tree | None
+) -> tuple[RunSetup, list[Point]]:
+    """Pin those of the names that can be. The first of them gives `draft` its problem type."""
+    if tree:
+        draft = replace(draft, part=draft.part.as_known_to(tree.logic), types=tree.types())
+    setup, arch, starts, refusals = None, draft.part.arch, [], []
+    for name in names:
+        try:
+            decoded = decode(name, arch, logic)
+            problem = fitted(decoded.problem_type, draft.gemm, arch, lean)
+            proposed = setup or replace(draft, problem_type=problem)
+            starts.append(_pin(decoded, proposed, tree))
+            setup = proposed
+        except InputError as error:
+            refusals.append(f"cannot pin {name[:60]}...: {error}")
+    if setup is None:
+        raise InputError(refusals[0])
+    for refusal in refusals:
+        warn(refusal)
+    return setup, starts
+
+
+def _pin(decoded: Decoded, setup: RunSetup, tree: Tree | None) -> Point:
+    kernel = Point(pinned(decoded, setup.part.arch))
+    if tree is not None:
+        ((kernel, built_name, reason),) = tree.screen(setup, [kernel])
+        if reason:
+            raise InputError(f"this TensileLite rejects it: {reason}")
+        if built_name and (changes := decode(built_name).changes_from(decoded)):
+            warn(f"this TensileLite derives another kernel from the pin: {changes}")
+    if decoded.arch != setup.part.arch:
+        warn(f"the kernel is for {decoded.arch}, and is pinned for {setup.part.arch}")
+    if decoded.is_partial:
+        warn(f"the pin may not be the very kernel ({'; '.join(decoded.caveats)}); try --logic")
+    return kernel

@@ -1,28 +1,32 @@
 """One GEMM's search for a new kernel, from the best shipped solutions to advice on deploying.
 
-`pin_starts` turns solutions' names into kernels to start from. `search_kernel` then runs the same
-descent as for a Triton kernel, with `Rounds` as its space and `TensileBench` as its bench. Last, it
-compares the winner with what the library already has.
+`search_kernel` runs the same descent as for a Triton kernel, with `TensileBench` as its bench and
+`Rounds` as its space. Last, it compares the winner with what the library already has.
+
+A kernel has about a hundred parameters. Each round varies one mechanism of the best kernel so far,
+and sets what depends on that mechanism to `AUTO`, since TensileLite would otherwise reject most
+candidates. In its parameters' names, U is the K dimension, and an XCC is a chiplet.
 """
 
 import itertools
 import math
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from autotune.amd import tensile_problem as problems
 from autotune.amd.race import Race, Solution
-from autotune.amd.tensile_names import Decoded, decode, describe, pinned
-from autotune.amd.tensile_problem import Part, fitted
-from autotune.amd.tensile_rounds import candidates
+from autotune.amd.tensile_names import AUTO, Parameters, decode, describe, pinned
+from autotune.amd.tensile_problem import MatrixInstruction, Part, bytes_of, is_rdna
 from autotune.amd.tensile_runner import Runner, RunSetup, TensileRun, Tree
 from autotune.errors import InputError, TuningError, warn
 from autotune.files import write_atomically
 from autotune.search.bench import Outcome
 from autotune.search.descent import Budget, Round, descend
 from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, verdict_on
+from autotune.space.keys import next_pow2
 from autotune.space.values import Point
 from autotune.targets import family_of
 from autotune.terminal import duration, progress
@@ -32,44 +36,22 @@ WINNER_CONFIG = "winner.yaml"
 _CONFIRM_ATTEMPTS, _MOST_HALVINGS = 2, 3
 _TOOL_GAP = 0.15  # TensileLite's client has timed a kernel 12% faster than hipblaslt-bench did.
 _SUSPICIOUS = 1.5  # Two tools that differ by this factor are not measuring the same thing.
+_MOST_CANDIDATES = 400  # Of one round. Those nearest to the best kernel come first.
+_WIDEST_LOAD_BYTES, _MOST_ACCUMULATORS, _LONGEST_SIDE, _SIMDS = 16, 256, 512, 4
+_POWERS = (1, 2, 4, 8, 16)
 
+_READS = ("GlobalReadVectorWidthA", "GlobalReadVectorWidthB", "LocalReadVectorWidth")
+_STORES = ("VectorWidthA", "VectorWidthB", "StoreVectorWidth")
+_PADS = ("LdsPadA", "LdsPadB")
+_PAD_BLOCKS = ("LdsBlockSizePerPadA", "LdsBlockSizePerPadB")
+# Wide reads from LDS need this. TensileLite turns it off again where a loop is too short for it.
+_WIDE_LOCAL_READS = {"ClusterLocalRead": 1}
+# Left to choose, TensileLite runs out of scalar registers on a third of a Stream-K kernel's tiles.
+_FEW_SCALAR_REGISTERS = {"UseSgprForGRO": 0}
 
-def pin_starts(
-    names: Sequence[str], draft: RunSetup, lean: bool, logic: Path | None, tree: Tree | None
-) -> tuple[RunSetup, list[Point]]:
-    """Pin those of the names that can be. The first of them gives `draft` its problem type."""
-    if tree:
-        draft = replace(draft, part=draft.part.as_known_to(tree.logic), types=tree.types())
-    setup, arch, starts, refusals = None, draft.part.arch, [], []
-    for name in names:
-        try:
-            decoded = decode(name, arch, logic)
-            problem = fitted(decoded.problem_type, draft.gemm, arch, lean)
-            proposed = setup or replace(draft, problem_type=problem)
-            starts.append(_pin(decoded, proposed, tree))
-            setup = proposed
-        except InputError as error:
-            refusals.append(f"cannot pin {name[:60]}...: {error}")
-    if setup is None:
-        raise InputError(refusals[0])
-    for refusal in refusals:
-        warn(refusal)
-    return setup, starts
-
-
-def _pin(decoded: Decoded, setup: RunSetup, tree: Tree | None) -> Point:
-    kernel = Point(pinned(decoded, setup.part.arch))
-    if tree is not None:
-        ((kernel, built_name, reason),) = tree.screen(setup, [kernel])
-        if reason:
-            raise InputError(f"this TensileLite rejects it: {reason}")
-        if built_name and (changes := decode(built_name).changes_from(decoded)):
-            warn(f"this TensileLite derives another kernel from the pin: {changes}")
-    if decoded.arch != setup.part.arch:
-        warn(f"the kernel is for {decoded.arch}, and is pinned for {setup.part.arch}")
-    if decoded.is_partial:
-        warn(f"the pin may not be the very kernel ({'; '.join(decoded.caveats)}); try --logic")
-    return kernel
+Changes = Iterator[Parameters]
+_Tile = tuple[MatrixInstruction, int, int]
+"""An instruction, `DepthU` (Triton's BLOCK_K), and `LocalSplitU` (the waves that share K)."""
 
 
 @dataclass(frozen=True)
@@ -179,10 +161,8 @@ def _doubts(us_by_name: Mapping[str, float], race: Race | None) -> list[str]:
     # A start that was rebuilt under another name should still be near the library's best.
     for ours, theirs in pairs or [(min(us_by_name.values()), rivals[0].us)]:
         if theirs and max(ours / theirs, theirs / ours) > _SUSPICIOUS:
-            doubts.append(
-                f"THE BASELINE IS IN DOUBT: {ours:.1f} us in TensileLite and {theirs:.1f} us "
-                "in hipblaslt-bench; the GPU may be shared, or the pin another kernel"
-            )
+            times = f"{ours:.1f} us in TensileLite and {theirs:.1f} us in hipblaslt-bench"
+            doubts.append(f"THE BASELINE IS IN DOUBT: {times}; the GPU may be shared")
             warn(doubts[-1])
     return doubts
 
@@ -212,44 +192,6 @@ def _write_logic(runner: Runner, best: Point, notes: list[str]) -> str | None:
     kept.parent.mkdir(exist_ok=True)
     write_atomically(kept, runner.setup.part.with_header(made.read_text()))
     return str(kept.relative_to(runner.folder))
-
-
-@dataclass
-class Rounds:
-    """The rounds as a space for `descend`. Each is one axis, whose values are whole changes."""
-
-    setup: RunSetup
-    start: Point
-    names: Sequence[str]
-    tree: Tree | None
-    is_old: bool = False
-    """Whether TensileLite surely has Stream-K's modes 1 and 2, which later releases abort on."""
-    enumerated: dict[str, int] = field(default_factory=dict)
-    """How many candidates each round had before they were screened."""
-
-    @property
-    def rounds(self) -> Mapping[str, tuple[str, ...]]:
-        return {name: (name,) for name in self.names}
-
-    def around(self, centre: Point, axes: Sequence[str] | None = None) -> list[Point]:
-        (name,) = axes or ()
-        points = candidates(self.setup, centre, name)
-        self.enumerated[name] = len(points)
-        if self.tree is None:
-            modes = {centre.get("StreamK", 0)} | ({0, 1, 2, 3} if self.is_old else {0, 3})
-            return [point for point in points if point.get("StreamK", 0) in modes]
-        # The centre goes first, so that a candidate which would get its name is dropped.
-        by_name: dict[object, Point] = {}
-        for kernel, built_name, reason in self.tree.screen(self.setup, [centre, *points]):
-            if reason is None:
-                by_name.setdefault(built_name or kernel, kernel)
-        return [kernel for kernel in by_name.values() if kernel != centre]
-
-    def rejection(self, point: Point) -> None:
-        return None
-
-    def broken_preferences(self, point: Point) -> int:
-        return 0
 
 
 class TensileBench:
@@ -309,9 +251,8 @@ class TensileBench:
         self._wrong |= wrong
         if wrong:
             self.notes.append(f"{len(wrong)} kernel(s) gave wrong results and were dropped")
-        if run.failure and not (wrong and run.failure == "exit status 1"):
-            kept = f"; {len(run.timings.us)} timed kernel(s) were kept" if run.timings.us else ""
-            self.notes.append(f"{run.failure}{kept}; see {folder / 'tensile.log'}")
+        if run.failure:
+            self.notes.append(f"{run.failure}; see {folder / 'tensile.log'}")
         return run
 
     def _outcomes(
@@ -367,3 +308,219 @@ class TensileBench:
 def _instruction_without_k(kernel: Mapping[str, Any]) -> list[int]:
     instruction = list(kernel.get("MatrixInstruction", []))
     return instruction[:2] + instruction[3:]
+
+
+@dataclass
+class Rounds:
+    """The rounds as a space for `descend`. Each is one axis, whose values are whole changes."""
+
+    setup: RunSetup
+    start: Point
+    names: Sequence[str]
+    tree: Tree | None
+    is_old: bool = False
+    """Whether TensileLite surely has Stream-K's modes 1 and 2, which later releases abort on."""
+    enumerated: dict[str, int] = field(default_factory=dict)
+    """How many candidates each round had before they were screened."""
+
+    @property
+    def rounds(self) -> Mapping[str, tuple[str, ...]]:
+        return {name: (name,) for name in self.names}
+
+    def around(self, centre: Point, axes: Sequence[str] | None = None) -> list[Point]:
+        (name,) = axes or ()
+        points = candidates(self.setup, centre, name)
+        self.enumerated[name] = len(points)
+        if self.tree is None:
+            modes = {centre.get("StreamK", 0)} | ({0, 1, 2, 3} if self.is_old else {0, 3})
+            return [point for point in points if point.get("StreamK", 0) in modes]
+        # The centre goes first, so that a candidate which would get its name is dropped.
+        by_name: dict[object, Point] = {}
+        for kernel, built_name, reason in self.tree.screen(self.setup, [centre, *points]):
+            if reason is None:
+                by_name.setdefault(built_name or kernel, kernel)
+        return [kernel for kernel in by_name.values() if kernel != centre]
+
+    def rejection(self, point: Point) -> None:
+        return None
+
+    def broken_preferences(self, point: Point) -> int:
+        return 0
+
+
+def _tiles(setup: RunSetup, best: Point) -> Changes:
+    """Vary the tile, and how the waves share it."""
+    if "MatrixInstruction" not in best:
+        return
+    own, wave_size = MatrixInstruction(*best["MatrixInstruction"]), best["WavefrontSize"]
+    freed = _freed(best, *_READS, *_STORES, *_PADS, *_PAD_BLOCKS, "1LDSBuffer", "StaggerUStride")
+    freed |= {"NumLoadsCoalescedA": 1, "NumLoadsCoalescedB": 1, "StoreRemapVectorWidth": 0}
+    freed |= {"MIArchVgpr": False, "WaveSeparateGlobalReadA": 0, "WaveSeparateGlobalReadB": 0}
+    freed |= _WIDE_LOCAL_READS | _FEW_SCALAR_REGISTERS
+
+    def distance(tile: _Tile) -> float:
+        mma, depth, local_split = tile
+        sizes = zip((*mma.macro_tile, depth), (*own.macro_tile, best["DepthU"]), strict=True)
+        idle_simds = math.log2(_SIMDS / (mma.waves_m * mma.waves_n * local_split))
+        return sum(abs(math.log2(new / old)) for new, old in sizes) + idle_simds
+
+    for mma, depth, local_split in sorted(_tiles_that_fit(setup, best), key=distance):
+        tile: Parameters = {"MatrixInstruction": list(mma), "DepthU": depth}
+        widths = _local_read_widths(mma, depth // local_split, wave_size)
+        if widths[-1] * bytes_of(setup.problem_type["DataType"]) < _WIDEST_LOAD_BYTES:
+            tile["LocalReadVectorWidth"] = widths[0]
+        tile["WorkGroup"] = [mma.m * mma.waves_m, mma.waves_n * wave_size // mma.m, local_split]
+        yield freed | tile
+
+
+def _tiles_that_fit(setup: RunSetup, best: Point) -> Iterator[_Tile]:
+    """List powers of two and the best kernel's sizes, within the GEMM, the registers and LDS."""
+    gemm, arch, own = setup.gemm, setup.part.arch, MatrixInstruction(*best["MatrixInstruction"])
+    most_staged = family_of(arch).lds_bytes / bytes_of(setup.problem_type["DataType"])
+    # TensileLite lets through an instruction that the GPU lacks, which then fails to assemble.
+    offered = {
+        side: problems.instruction_depths(arch, setup.problem_type, side) for side in (16, 32)
+    }
+    k_by_side = {side: depths[0] for side, depths in offered.items() if depths}
+    if own.blocks == 1:
+        k_by_side[own.m] = own.k
+    for (side, k), (waves_m, waves_n, local_split), tile_m, tile_n, depth in itertools.product(
+        k_by_side.items(),
+        [waves for waves in itertools.product((1, 2, 4), repeat=3) if math.prod(waves) <= _SIMDS],
+        sorted({*_POWERS, own.tile_m}),
+        sorted({*_POWERS, own.tile_n}),
+        sorted({32, 64, 128, 256, 512, best["DepthU"]}),
+    ):
+        mma = MatrixInstruction(side, side, k, 1, 1, tile_m, tile_n, waves_m, waves_n)
+        rows, columns = mma.macro_tile
+        if (
+            rows <= min(_LONGEST_SIDE, max(16, next_pow2(gemm.m)))
+            and columns <= min(_LONGEST_SIDE, max(16, next_pow2(gemm.n)))
+            and depth <= max(32, k, next_pow2(gemm.k))
+            and depth % (k * local_split) == 0
+            and side * side * tile_m * tile_n <= _MOST_ACCUMULATORS * best["WavefrontSize"]
+            and (rows + columns) * depth <= most_staged
+        ):
+            yield mma, depth, local_split
+
+
+def _local_read_widths(mma: MatrixInstruction, depth: int, wave_size: int) -> range:
+    """Return the widths from a thread's share of one instruction to its share of one iteration.
+
+    TensileLite accepts a wider read from LDS, and even derives one, but then divides by zero.
+    """
+    share = max(1, mma.m * mma.k * mma.blocks // wave_size)
+    return range(share, share * max(1, depth // mma.k) + 1)
+
+
+def _splits(setup: RunSetup, best: Point) -> Changes:
+    """Vary split-K, whose partial sums go to the workspace, and the kernel that adds them up."""
+    gemm = setup.gemm
+    sum_bytes = gemm.m * gemm.n * gemm.batch_count * bytes_of(setup.problem_type["ComputeDataType"])
+    # Stream-K would reset the split to 0, and leave this round nothing to try.
+    plain = {"StreamK": 0} | _without_stream_k_options(best)
+    plain |= _fixed_mapping(best, math.gcd(setup.part.chiplets, setup.part.cu_count, 32))
+    yield plain | {"GlobalSplitU": 1, "GlobalSplitUAlgorithm": "MultipleBuffer"}
+    for split in (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64):
+        if split * max(32, best["DepthU"]) <= gemm.k and split * sum_bytes <= setup.workspace:
+            for algorithm in ("MultipleBuffer", "MultipleBufferSingleKernel"):
+                yield plain | {"GlobalSplitU": split, "GlobalSplitUAlgorithm": algorithm}
+
+
+def _mappings(setup: RunSetup, best: Point) -> Changes:
+    """Vary the order of tiles (Triton's GROUP_M), their chiplets, and where in K each starts."""
+    # A kernel whose count does not divide the CUs is built, and refused only at run time.
+    chiplets = [count for count in (*_POWERS, 32) if setup.part.cu_count % count == 0]
+    for change in _grid(
+        best,
+        WorkGroupMapping=(*_POWERS, 6, 32),
+        WorkGroupMappingXCC=chiplets if family_of(setup.part.arch).cus_per_chiplet else [1],
+        StaggerU=(0, 4, 8, 16, 32),
+    ):
+        if best.get("WorkGroupMappingXCCGroup", 0) % change["WorkGroupMappingXCC"]:
+            change["WorkGroupMappingXCCGroup"] = AUTO
+        yield change
+
+
+def _reads(setup: RunSetup, best: Point) -> Changes:
+    """Vary how many elements a thread reads at once, from global memory and from LDS."""
+
+    def widths(datatype: str) -> list[int]:
+        # A wider read can crash TensileLite instead of being rejected.
+        return [width for width in _POWERS if width * bytes_of(datatype) <= _WIDEST_LOAD_BYTES]
+
+    a, b, _ = map(widths, problems.stored_types(setup.problem_type))
+    local = widths(setup.problem_type["DataType"])
+    if "MatrixInstruction" in best:
+        mma = MatrixInstruction(*best["MatrixInstruction"])
+        depth = best["DepthU"] // best.get("WorkGroup", [1])[-1]
+        legal = _local_read_widths(mma, depth, best["WavefrontSize"])
+        local = [width for width in local if width in legal]
+    for change in _grid(best, **dict(zip(_READS, (a, b, local), strict=True))):
+        yield _freed(best, *_PADS, *_PAD_BLOCKS) | _WIDE_LOCAL_READS | change
+
+
+def _stores(setup: RunSetup, best: Point) -> Changes:
+    """Vary how many results a thread holds and stores together, and the padding of LDS."""
+    if "MatrixInstruction" not in best:
+        return
+    mma, widths = MatrixInstruction(*best["MatrixInstruction"]), (1, 2, 4, 8)
+    a, b = ([width for width in widths if tile % width == 0] for tile in (mma.tile_m, mma.tile_n))
+    pads = [{name: best.get(name, AUTO) for name in (*_PADS, *_PAD_BLOCKS)}]
+    pads += [_freed(best, *_PAD_BLOCKS) | dict.fromkeys(_PADS, pad) for pad in (AUTO, 0, 4, 8, 16)]
+    for change in _grid(best, **dict(zip(_STORES, (a, b, widths), strict=True))):
+        if not best.get("SourceSwap") or change["StoreVectorWidth"] <= change["VectorWidthA"]:
+            yield from (change | pad for pad in pads)
+
+
+def _streams(setup: RunSetup, best: Point) -> Changes:
+    """Try Stream-K, in which persistent workgroups share all the tiles' iterations evenly."""
+    if is_rdna(setup.part.arch) or "MatrixInstruction" not in best:
+        return
+    unsplit = {"GlobalSplitU": 0, "GlobalSplitUAlgorithm": "MultipleBuffer"}
+    unsplit |= _FEW_SCALAR_REGISTERS | _without_stream_k_options(best)
+    remaps = sorted({0, setup.part.chiplets} - {1})
+    # Mode 1 has no grid to remap. Asking for that passes every check, and fails in the assembler.
+    # No release has all five modes. The screening leaves those of the one in use.
+    for mode, remap in [(1, 0), *itertools.product((2, 3), remaps), (4, 0), (5, 0)]:
+        mapping = _fixed_mapping(best, 1) if remap else {}
+        yield unsplit | mapping | {"StreamK": mode, "StreamKXCCMapping": remap}
+
+
+def _without_stream_k_options(best: Point) -> Parameters:
+    """Turn off the options that only some of Stream-K's modes accept."""
+    return {name: 0 for name in ("StreamKForceDPOnly", "StreamKWorkStealing") if name in best}
+
+
+def _fixed_mapping(best: Point, chiplets: int) -> Parameters:
+    """Replace a mapping left to run time, which needs Stream-K without a mapping of its own."""
+    return {"WorkGroupMappingXCC": chiplets} if best.get("WorkGroupMappingXCC") == AUTO else {}
+
+
+def _grid(best: Point, **axes: Sequence[int]) -> list[Parameters]:
+    """Combine some values and the best kernel's own in every way, the smallest changes first."""
+    values = [sorted({*axes[name], best.get(name, AUTO)} - {AUTO}) or [AUTO] for name in axes]
+    changes = [dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*values)]
+    return sorted(changes, key=lambda change: sum(best.get(name) != change[name] for name in axes))
+
+
+def _freed(best: Point, *names: str) -> Parameters:
+    # A hand-written schedule fits only one kernel, so it is freed with anything else.
+    schedule = best.keys() & {"UseCustomMainLoopSchedule"}
+    return dict.fromkeys([*names, *schedule], AUTO)
+
+
+ROUNDS: dict[str, Callable[[RunSetup, Point], Changes]] = {
+    "tile": _tiles,
+    "split-k": _splits,
+    "mapping": _mappings,
+    "reads": _reads,
+    "stores": _stores,
+    "stream-k": _streams,
+}
+
+
+def candidates(setup: RunSetup, best: Point, round_name: str) -> list[Point]:
+    changes = ROUNDS[round_name](setup, best)
+    points = dict.fromkeys(Point({**best, **change}) for change in changes)
+    return [point for point in points if point != best][:_MOST_CANDIDATES]

@@ -15,16 +15,10 @@ from typing import Annotated, TypeVar
 import typer
 
 from autotune import settings
-from autotune.amd import deploy
+from autotune.amd import deploy, hipblaslt
 from autotune.amd import deployment_files as formats
 from autotune.amd.aiter import AITER_VARIABLE, AiterFile, find_aiter, tables_replaced_by
-from autotune.amd.hipblaslt import (
-    KERNELS_VARIABLE,
-    RUN_SECONDS,
-    BenchProgram,
-    named_kernel_folder,
-    working_bench,
-)
+from autotune.amd.hipblaslt import KERNELS_VARIABLE, RUN_SECONDS, BenchProgram, working_bench
 from autotune.amd.race import Race, race_gemm
 from autotune.cli import arguments, gemm_views
 from autotune.cli.arguments import Destination
@@ -36,7 +30,7 @@ from autotune.inputs.reading import NoGemms, demands_from
 from autotune.jobs.job import Gpus, Job
 from autotune.jobs.run import run_job
 from autotune.programs import STOP_SIGNALS, signals_held
-from autotune.servers.export import Merge, for_aiter, for_vllm, write_config_files
+from autotune.servers.output import Merge, for_aiter, for_vllm, write_config_files
 from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.targets import MIB, visible_rocm_gpus
@@ -194,11 +188,11 @@ class RaceExport:
 
     out: Annotated[Path, typer.Argument(metavar="OUT", help="Rows that it has are kept.")]
     only: Annotated[
-        list[str] | None, typer.Argument(metavar="[GEMMS]...", help="Only these logs' or lists'.")
+        list[str] | None, typer.Argument(metavar="[GEMMS]...", help="Export only these GEMMs.")
     ] = None
     tp: arguments.Tp = None
     batch: arguments.Batch = None
-    build: Annotated[str | None, typer.Option(help="A hash or a gfx name, among several.")] = None
+    build: Annotated[str | None, typer.Option(help="Which raced build: a hash or gfx name.")] = None
     bench: arguments.BenchPath = None
     replace: Replace = False
     json: arguments.Json = False
@@ -209,13 +203,9 @@ class RaceExport:
         return deploy.select_races(Store(), gemms, self.build, working_bench(self.bench))
 
     def write(
-        self,
-        file_format: deploy.FileFormat,
-        variable: str,
-        paths: Sequence[Path] = (),
-        also: str = "",
+        self, file_format: deploy.FileFormat, variable: str, paths: Sequence[Path] = ()
     ) -> None:
-        """Write OUT, or else `paths`. A workload reads them given `variable`, and `also` this."""
+        """Write OUT, or else the `paths`, which a workload reads if `variable` names OUT."""
         paths = paths or [self.out]
         placements = deploy.export_winners(self.selected, paths, file_format, self.replace)
         listed = map(gemm_views.placement_json, placements)
@@ -223,11 +213,12 @@ class RaceExport:
         if not any(placement.is_deployed for placement in placements):
             progress("nothing was written")
             return
-        named = {KERNELS_VARIABLE: named_kernel_folder(), variable: self.out}
-        words = [
-            f"{name}={shlex.quote(str(path.absolute()))}" for name, path in named.items() if path
-        ]
-        progress(f"check it with: {also}{' '.join(words)} autotune verify -- CMD")
+        setting = f"{variable}={shlex.quote(str(self.out.absolute()))}"
+        if variable == formats.TUNABLEOP_VARIABLE:
+            setting += " PYTORCH_TUNABLEOP_ENABLED=1 PYTORCH_TUNABLEOP_TUNING=0"
+        if folder := hipblaslt.named_kernel_folder():
+            setting += f" {KERNELS_VARIABLE}={shlex.quote(str(folder.absolute()))}"
+        progress(f"check it, and time the whole workload: {setting} autotune verify -- CMD")
 
 
 @export.command("override")
@@ -246,8 +237,10 @@ def export_override(flags: RaceExport) -> None:
 def export_tunableop(
     flags: RaceExport,
     python: Annotated[str, typer.Option(help="The workload's, to ask its torch.")] = sys.executable,
-    validators: Annotated[Path | None, typer.Option(help="Or a results file of its.")] = None,
-    devices: Annotated[int | None, typer.Option(min=1, help="By default, all here, or 8.")] = None,
+    validators: Annotated[Path | None, typer.Option(help="Or a file that its torch wrote.")] = None,
+    devices: Annotated[
+        int | None, typer.Option(min=1, help="By default the GPUs here, or 8.")
+    ] = None,
 ) -> None:
     """Write a PyTorch TunableOp file for each device.
 
@@ -255,10 +248,9 @@ def export_tunableop(
     """
     count = devices or len(visible_rocm_gpus()) or 8
     paths = [formats.tunableop_path(flags.out.absolute(), device) for device in range(count)]
-    torchs = formats.find_validators(validators, python)
-    switches = "PYTORCH_TUNABLEOP_ENABLED=1 PYTORCH_TUNABLEOP_TUNING=0 "
-    file_format = partial(formats.TunableOpFile, validators=torchs)
-    flags.write(file_format, formats.TUNABLEOP_VARIABLE, paths, switches)
+    versions = formats.find_validators(validators, python)
+    file_format = partial(formats.TunableOpFile, validators=versions)
+    flags.write(file_format, formats.TUNABLEOP_VARIABLE, paths)
 
 
 @export.command("aiter")

@@ -5,7 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,15 +15,14 @@ import yaml
 from filelock import FileLock, Timeout
 
 from autotune import settings
-from autotune.amd import tensile_deploy
+from autotune.amd import tensile_deploy, tensile_runner
 from autotune.amd.hipblaslt import KERNELS_VARIABLE, BenchProgram
 from autotune.amd.race import Race, race_gemm
 from autotune.amd.tensile_deploy import WINNER_FILE, TensileWinner
 from autotune.amd.tensile_names import Decoded, arch_of, decode, describe
 from autotune.amd.tensile_problem import arch_named, find_part
-from autotune.amd.tensile_rounds import ROUNDS
-from autotune.amd.tensile_runner import RUN_SECONDS, Runner, RunSetup, Tree, find_command, is_config
-from autotune.amd.tensile_search import WINNER_CONFIG, Rounds, Trajectory, pin_starts, search_kernel
+from autotune.amd.tensile_runner import RUN_SECONDS, Runner, RunSetup, Tree, is_config, pin_starts
+from autotune.amd.tensile_search import ROUNDS, WINNER_CONFIG, Rounds, Trajectory, search_kernel
 from autotune.cli import arguments
 from autotune.cli.gemm_views import gemm_json
 from autotune.cli.hipblaslt import GemmJob, RunFlags, RunSeconds
@@ -154,6 +153,20 @@ class PinFlags:
     def find_tree(self) -> Tree | None:
         return Tree(self.tree, self.python) if self.tree else None
 
+    def pin(
+        self, names: list[str], demand: Demand, race: Race | None = None, device: int = 0
+    ) -> tuple[RunSetup, list[Point]]:
+        """Pin the names, or else the race's best, for the GPU in the flags, the race or a name."""
+        raced = [solution.name for solution in race.replayed if solution.name] if race else []
+        if not (names := names or raced):
+            raise InputError(f"name a solution with --start, or let {PROGRAM} race for one")
+        arch, cu_count, product = self.arch, self.cu_count, race.library.device if race else ""
+        if race is not None and not (arch or self.partition):
+            arch, cu_count = race.library.gfx, cu_count or race.library.cu_count
+        part = find_part(arch or arch_of(names[0]), self.partition, cu_count, device, product)
+        draft = RunSetup(demand.gemm, {}, part, demand.workspace_bytes(), device)
+        return pin_starts(names, draft, self.lean, self.logic, self.find_tree())
+
 
 @tensile.command()
 @arguments.with_flags
@@ -165,10 +178,7 @@ def pin(
 ) -> None:
     """Print the TensileLite config that builds one solution."""
     destination = arguments.Destination(output, is_config) if output else None
-    demand = flags.demands()[0]
-    part = find_part(flags.arch or arch_of(name), flags.partition, flags.cu_count)
-    draft = RunSetup(demand.gemm, {}, part, demand.workspace_bytes())
-    setup, starts = pin_starts([name], draft, flags.lean, flags.logic, flags.find_tree())
+    setup, starts = flags.pin([name], flags.demands()[0])
     config = setup.config(starts, logic=True)
     if destination:
         progress(f"wrote {destination.write(config)}")
@@ -181,10 +191,13 @@ def pin(
 @dataclass(frozen=True)
 class TuneFlags:
     top: Annotated[
-        int | None, typer.Option(min=1, help="This many from there, by GPU time or else by calls.")
+        int | None,
+        typer.Option(
+            min=1, help="This many GEMMs from --problem on, ranked by GPU time or else by calls."
+        ),
     ] = None
-    start: Annotated[list[str] | None, typer.Option(help="By default, a race's best names.")] = None
-    skip: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(ROUNDS)}.")] = None
+    start: Annotated[list[str] | None, typer.Option(help="A solution's name to start at.")] = None
+    skip: Annotated[list[str] | None, typer.Option(help=f"Rounds: {', '.join(ROUNDS)}.")] = None
     tensile: Annotated[str | None, typer.Option(help="The command, if not the tree's own.")] = None
     client: Annotated[Path | None, typer.Option(help="A prebuilt TensileLite client.")] = None
 
@@ -198,14 +211,14 @@ class TensileJob(GemmJob[Searched]):
     writes_files = True
 
     def folder_of(self, demand: Demand) -> Path:
-        """GEMMs of one size may differ in their types or layout, so their folders take ids."""
+        # GEMMs of one size may differ in their types or layout, so the names take their ids.
         own = f"{_folder_name(demand)}-{demand.gemm.id[:6]}"
         return self.folder / own if self.tuning.top else self.folder
 
     def _find_tools(self) -> tuple[list[str], Path | None]:
         """Return TensileLite's command, and the client to name in it."""
         tree, client = self.pinning.find_tree(), self.tuning.client
-        command = find_command(self.tuning.tensile, tree)
+        command = tensile_runner.find_command(self.tuning.tensile, tree)
         if tree and not self.tuning.tensile:  # Another launcher may bring its own client.
             client = tree.client(client)
         if client is not None and not (client.is_file() and os.access(client, os.X_OK)):
@@ -216,31 +229,33 @@ class TensileJob(GemmJob[Searched]):
         self._find_tools()
 
     def run(self, item: Demand) -> Searched:
-        race, device, tree = None, self.flags.device or 0, self.pinning.find_tree()
+        race, device, pinning = None, self.flags.device or 0, self.pinning
         if self.flags.bench or find_rocm_program(PROGRAM):
             race, _ = race_gemm(item, BenchProgram(self.flags.bench, device), self.store)
-        here = rocm_gpu_at(device)
-        setup, starts = self._pin(item, race, here.arch if here else None)
+        if (here := rocm_gpu_at(device)) and not pinning.arch and (pinning.partition or not race):
+            pinning = replace(pinning, arch=here.arch)  # The start may be another GPU's kernel.
+        setup, starts = pinning.pin(self.tuning.start or [], item, race, device)
         (command, client), retune = self._find_tools(), self.flags.retune or settings.retune()
         with self.holding(item) as folder:
             runner = Runner(command, setup, folder, self.seconds, client, retune)
-            return item, search_kernel(runner, tree, race, starts, self.rounds)
+            return item, search_kernel(runner, pinning.find_tree(), race, starts, self.rounds)
 
     def receive(self, value: Searched) -> None:
         demand, found = value
         folder, workspace = self.folder_of(demand), demand.workspace_bytes()
         write_atomically(folder / "advice.txt", "\n".join(found.advice(folder)) + "\n")
-        outcome = found.part, found.logic, found.objection
-        write_file(
-            folder / WINNER_FILE, TensileWinner(found.winner, demand.gemm, workspace, *outcome)
+        winner = TensileWinner(
+            found.winner, demand.gemm, workspace, found.part, found.logic, found.objection
         )
+        write_file(folder / WINNER_FILE, winner)
 
     def write_configs(self, item: Demand) -> Iterator[dict[str, object]]:
         """Write each round's config as if the start stayed the best, and yield a summary of it."""
         races = [race for _, race in self.store.scan(Race) if race.gemm.id == item.gemm.id]
         if self.pinning.arch:
             races = [race for race in races if race.library.gfx == arch_named(self.pinning.arch)]
-        setup, (start, *_) = self._pin(item, max(races, key=lambda race: race.date, default=None))
+        last, device = max(races, key=lambda race: race.date, default=None), self.flags.device or 0
+        setup, (start, *_) = self.pinning.pin(self.tuning.start or [], item, last, device)
         rounds = Rounds(setup, start, self.rounds, self.pinning.find_tree())
         with self.holding(item) as folder:
             for name in self.rounds:
@@ -249,23 +264,6 @@ class TensileJob(GemmJob[Searched]):
                 write_atomically(path, setup.config([start, *kernels]))
                 counts = {"candidates": rounds.enumerated[name], "kept": len(kernels)}
                 yield {"round": name, **counts, "config": str(path)}
-
-    def _pin(
-        self, demand: Demand, race: Race | None, arch_here: str | None = None
-    ) -> tuple[RunSetup, list[Point]]:
-        raced = [solution.name for solution in race.replayed if solution.name] if race else []
-        if not (names := self.tuning.start or raced):
-            raise InputError(f"name a solution with --start, or let {PROGRAM} race for one")
-        flags, device = self.pinning, self.flags.device or 0
-        arch, cu_count = flags.arch, flags.cu_count
-        if race is not None and not (arch or flags.partition):
-            arch, cu_count = race.library.gfx, cu_count or race.library.cu_count
-        arch = arch or arch_here or arch_of(names[0])
-        part = find_part(
-            arch, flags.partition, cu_count, device, race.library.device if race else ""
-        )
-        draft = RunSetup(demand.gemm, {}, part, demand.workspace_bytes(), device)
-        return pin_starts(names, draft, flags.lean, flags.logic, flags.find_tree())
 
     @contextmanager
     def holding(self, item: Demand) -> Iterator[Path]:
@@ -299,7 +297,8 @@ def tune(
 ) -> None:
     """Generate a faster kernel for a GEMM.
 
-    Its files go into tensile-MxNxK by default. Run the same command again to resume.
+    It starts from a race's best solutions and writes into tensile-MxNxK, unless told otherwise.
+    Run the same command again to resume.
     """
     demands = [*map(flags.with_workspace, pinning.demands()[: tuning.top or 1])]
     if tuning.start and len(demands) > 1:
@@ -350,8 +349,7 @@ def _trajectory_view(demand: Demand, folder: Path, found: Trajectory) -> View:
             ">candidates": step.candidates,
             ">timed": step.timed,
             ">best": duration(step.us),
-            "": "adopted" if step.adopted else "",
-            "kernel": step.kernel,
+            "adopted": step.kernel if step.adopted else None,
         }
         for step in found.steps
     ]

@@ -28,7 +28,7 @@ def export(cli, tmp_path, monkeypatch):
             a_race(torch_gemm(M, N, 4096), winner)
         folder = an_aiter(tmp_path, {MODEL: a_table(*rows)})
         placed = cli.json("export", "aiter", "out.csv", "--aiter", folder, *options)
-        return {each["M"]: each["outcome"] for each in placed}
+        return {entry["M"]: entry["outcome"] for entry in placed}
 
     return export
 
@@ -41,7 +41,7 @@ def served(sizes, N=8192):
     """The libtype and index that each size gets."""
     rows = {int(row["M"]): row for row in csv.DictReader(lines()) if row["N"] == str(N)}
     tried = ([M, padded_m(M, N, 0, 0), padded_m(M, N, 0, 1)] for M in sizes)
-    found = (next((rows[M] for M in each if M in rows), None) for each in tried)
+    found = (next((rows[M] for M in order if M in rows), None) for order in tried)
     return {(row["libtype"], int(row["solidx"])) if row else ("torch", 0) for row in found}
 
 

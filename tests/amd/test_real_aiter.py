@@ -14,7 +14,7 @@ import pytest
 
 from autotune.amd.aiter import AITER_VARIABLE, find_aiter, triton_configs
 from autotune.inputs.gemm import torch_gemm
-from autotune.servers.export import for_aiter
+from autotune.servers.output import for_aiter
 from autotune.space.size_table import Bounds, read_json_table
 from tests.amd import real_aiter
 from tests.support import MI355, a_problem, a_race, a_record

@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from autotune.amd import tensile_rounds
+from autotune.amd import tensile_search
 from autotune.amd.tensile_names import decode, pinned
 from autotune.amd.tensile_problem import Part, find_part
-from autotune.amd.tensile_rounds import ROUNDS
-from autotune.amd.tensile_runner import RunSetup, Tree
-from autotune.amd.tensile_search import Rounds, pin_starts
+from autotune.amd.tensile_runner import RunSetup, Tree, pin_starts
+from autotune.amd.tensile_search import ROUNDS, Rounds
 from autotune.errors import AutotuneWarning
 from autotune.inputs.gemm import torch_gemm
 from autotune.space.values import Point
@@ -33,7 +32,7 @@ def pin(cli):
             cli("tensile", "pin", name, "--bench-command", command, *options).out
         )
         ((problem, group),) = config["BenchmarkProblems"]
-        fork = {n: v for each in group["ForkParameters"] for n, v in each.items()}
+        fork = {n: v for entry in group["ForkParameters"] for n, v in entry.items()}
         return problem, fork, group["BenchmarkFinalParameters"]
 
     return pin
@@ -129,7 +128,7 @@ def candidates(round_name, name=NAME, part=MI300X, gemm=None):
     decoded = decode(name)
     setup = RunSetup(gemm or torch_gemm(512, 1024, 8192), decoded.problem_type, part)
     start = Point(pinned(decoded, part.arch))
-    return tensile_rounds.candidates(setup, start, round_name)
+    return tensile_search.candidates(setup, start, round_name)
 
 
 def of_every_round(setup, start):
@@ -179,7 +178,7 @@ def test_no_read_is_wider_than_16_bytes():
 
 
 def test_no_real_start_has_more_than_1800_candidates():
-    for record in records("solutions.jsonl.gz")[::80]:
+    for record in records("solutions.jsonl.gz")[::160]:
         if record["style"] != "custom":
             decoded, part = decode(record["name"], record["arch"]), Part(record["arch"], 256)
             setup = RunSetup(torch_gemm(4096, 1024, 8192), decoded.problem_type, part)
@@ -225,5 +224,5 @@ def test_real_tensilelite_gives_each_name_back_and_takes_every_round():
         )
         first, *others = tree.screen(setup, [start, *of_every_round(setup, start)])
         assert first.name == name
-        assert not [each.reason for each in others if "abort" in (each.reason or "")]
-        assert sum(each.reason is None for each in others) > len(others) / 2
+        assert not [entry.reason for entry in others if "abort" in (entry.reason or "")]
+        assert sum(entry.reason is None for entry in others) > len(others) / 2

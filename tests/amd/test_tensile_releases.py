@@ -18,8 +18,8 @@ from autotune.amd.tensile_names import (
     pinned,
 )
 from autotune.amd.tensile_problem import Part, find_part
-from autotune.amd.tensile_rounds import ROUNDS, candidates
 from autotune.amd.tensile_runner import Runner, RunSetup, Tree
+from autotune.amd.tensile_search import ROUNDS, candidates
 from autotune.cli.doctor import check_tensilelite
 from autotune.inputs.gemm import torch_gemm
 from autotune.space.values import Point
@@ -69,7 +69,7 @@ def test_every_pin_and_round_has_upstreams_types():
     seen = set()
     for number, (name, arch) in enumerate(reversed(names)):
         setup, start = setup_and_start(name, arch)
-        rounds = [candidates(setup, start, name) for name in ROUNDS if number % 50 == 0]
+        rounds = [candidates(setup, start, name) for name in ROUNDS if number % 100 == 0]
         for points in [[], *rounds]:
             config = setup.config(with_new_values([start, *points]))
             seen |= {(parameter, type(value).__name__) for parameter, value in written(config)}

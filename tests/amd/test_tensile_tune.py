@@ -38,7 +38,7 @@ def configs(tensile):
 
 def first_kernel(config):
     fork = config["BenchmarkProblems"][0][1]["ForkParameters"]
-    shared = {name: values[0] for each in fork for name, values in each.items()}
+    shared = {name: values[0] for entry in fork for name, values in entry.items()}
     return shared | shared.pop("Groups", [{}])[0]
 
 
