@@ -94,7 +94,7 @@ class Vllm:
         table = self.fp8.get_w8a8_block_fp8_configs(N, K, *block_size)
         entry, C = _nearest(table, M) if table else DEFAULT, A.new_empty(M, N, dtype=output_dtype)
         grid = triton.cdiv(M, entry["BLOCK_SIZE_M"]), triton.cdiv(N, entry["BLOCK_SIZE_N"])
-        block_gemm[grid](A.half(), B.half(), As, Bs, C, M, N, K, **entry)
+        block_gemm[grid](A.float(), B.float(), As, Bs, C, M, N, K, **entry)
         return C
 
     def _fused_experts(
