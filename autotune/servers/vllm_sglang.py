@@ -337,7 +337,8 @@ class Sglang(VllmFamily):
             if dtype == "int4_w4a16":
                 N //= 2  # The file's name counts bytes.
             is_per_channel = scheme and scheme.is_per_channel and scheme.quantises_inputs
-            block, suffix = scheme.block if scheme else None, _PER_CHANNEL if is_per_channel else ""
+            suffix = _PER_CHANNEL if is_per_channel else ""
+            block = scheme.block if scheme else None
             E, K, topk = E + fused, model.hidden, experts.topk + fused
             file = f"E={E},N={N},{self.labels(device, dtype, block)}{suffix}.json"
             yield TunedFile("moe", file, N, K, E, topk, dtype, block, ("experts",), mixture)

@@ -57,7 +57,7 @@ def doubling(tmp_path, monkeypatch):
 @pytest.mark.compiles
 def test_it_is_probed(cli):
     (probe,) = cli.json("probe", "doubling", "length=4096")
-    assert [each["status"] for each in probe["configs"]] == ["ok", "ok"]
+    assert [config["status"] for config in probe["configs"]] == ["ok", "ok"]
 
 
 @pytest.mark.launches

@@ -26,7 +26,7 @@ def on(arch, gemm):
 @pytest.mark.compiles
 def test_a_real_log_keeps_its_types_and_bias():
     log = outside_data("hipblaslt/logs/mask32_fp8_bias-and-mixed.log")
-    biased, mixed = (on("gfx942", each.gemm) for each in demands_from([str(log)], None, None))
+    biased, mixed = (on("gfx942", demand.gemm) for demand in demands_from([str(log)], None, None))
     assert (biased.bias.shape, biased.out.dtype, mixed.bias) == ((4096,), torch.float16, None)
     assert (mixed.x.dtype, mixed.w.dtype) == (torch.float8_e5m2fnuz, torch.float8_e4m3fnuz)
 

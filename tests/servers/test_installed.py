@@ -94,8 +94,8 @@ def bare(server, quantisation, *arguments, **environment):
 @pytest.mark.parametrize(
     ("server", "quantisation"),
     [
-        *((server, each) for server in ("vllm", "sglang") for each in (None, BLOCK_FP8, INT4)),
-        *(("aiter", each) for each in (BLOCK_FP8, MXFP4)),
+        *((server, method) for server in ("vllm", "sglang") for method in (None, BLOCK_FP8, INT4)),
+        *(("aiter", method) for method in (BLOCK_FP8, MXFP4)),
     ],
     ids=lambda value: value.get("quant_method") if isinstance(value, dict) else value,
 )
@@ -103,7 +103,7 @@ def test_its_kernels_compile(cli, server, quantisation, target):
     options = "--target", target, "--batch", 64, "--limit", 1, "--json"
     shown = bare(server, quantisation, "autotune", "probe", server, "config.json", *options)
     starts = [probe["configs"][0] for probe in json.loads(shown)]
-    assert starts and all(each["matrix_instruction"].startswith("v_mfma") for each in starts)
+    assert starts and all(start["matrix_instruction"].startswith("v_mfma") for start in starts)
 
 
 @pytest.mark.parametrize("server", ["vllm", "sglang", "aiter"])
@@ -114,7 +114,7 @@ def test_its_lookups_find_and_accept_our_files(cli, server):
     options = "--for", server, "--batch", 4, "--space", "space.yaml", "-o", "out", "--json"
     shown = bare(server, BLOCK_FP8, "tune", "model", "config.json", *options, TRITON_INTERPRET="1")
     results = json.loads(shown)
-    assert len(results) >= 3 and all(each["is_written"] for each in results)
+    assert len(results) >= 3 and all(file["is_written"] for file in results)
     if server == "aiter":
         for default in Path(find_spec(server).origin).parent.rglob("gfx950-GEMM-A*[6E].json"):
             shutil.copy(default, "out/gemm")
@@ -122,4 +122,4 @@ def test_its_lookups_find_and_accept_our_files(cli, server):
     variables = dict.fromkeys(["VLLM_TUNED_CONFIG_FOLDER", "SGLANG_MOE_CONFIG_DIR"], "out")
     lines = bare(server, BLOCK_FP8, "look_up", server, "AMD_Instinct_MI355X", **variables)
     found = [json.loads(line[5:]) for line in lines.splitlines() if line.startswith("entry")]
-    assert found == [each["entries"][0]["entry"] for each in results]
+    assert found == [file["entries"][0]["entry"] for file in results]

@@ -34,7 +34,7 @@ def compressed(kind, bits, inputs, strategy="channel"):
 
 def test_published_models_give_the_names_of_the_files_that_are_shipped_for_them(cli):
     models = json.loads(outside_data("serving/models.json").read_text())
-    cases = [(each["config"], case) for each in models for case in (each, *each["variants"])]
+    cases = [(model["config"], case) for model in models for case in (model, *model["variants"])]
     assert len(cases) > 10
     for config, case in cases:
         server, shipped = case.get("engine", "vllm"), case["moe_file"] or {}

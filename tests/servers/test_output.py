@@ -39,7 +39,7 @@ def blocks(output):
     """In the file, and in the stored result."""
     table = Nearest().parse(read_json_table(output.path))
     (result,) = Store().select(FileResult).values()
-    assert {each.M: each.entry for each in result.entries} == table
+    assert {found.M: found.entry for found in result.entries} == table
     return [entry["BLOCK_SIZE_M"] for entry in table.values()]
 
 

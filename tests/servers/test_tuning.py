@@ -220,7 +220,7 @@ def test_verify_tells_which_copy_a_server_read(tune, vllm, cli, monkeypatch):
         reader = "import sys, glob; print(sys.mark); [*map(open, glob.glob('vllm/configs/*'))]"
         shown = cli("verify", "--json", "--", sys.executable, "-c", reader, status=status)
         assert "the user's" in shown.err
-        return [each["status"] for each in json.loads(shown.out)]
+        return [read["status"] for read in json.loads(shown.out)]
 
     tune({4: 5}, batch=1)
     write(Path("sitecustomize.py"), 'import sys; sys.mark = "the user\'s"')
@@ -264,4 +264,4 @@ def test_experts_divided_between_gpus_are_timed_in_graphs(cli, vllm):
     options = "--tp", 2, "--ep", "--batch", 32, "--budget", 4, "-o", "out"
     [found] = cli.json("model", "config.json", *options)
     [entry] = found["entries"]
-    assert len(entry["trials"]) == 6 and all(1 < each["us"] < 1000 for each in entry["trials"])
+    assert len(entry["trials"]) == 6 and all(1 < trial["us"] < 1000 for trial in entry["trials"])
