@@ -172,7 +172,8 @@ class ListDomain(Domain):
         rules: str,
         regime: str | None = None,
     ) -> None:
-        self.size, self.regime, self.rounds = len(reasons), regime, {}
+        self.size, self.regime = len(reasons), regime
+        self.rounds = {}
         self._reasons = reasons
         self._outline = {"list": sorted(digest(point.text) for point in listed), "rules": [rules]}
         self._by_text = {point.text: point for point in self.allowed(reasons)}
@@ -269,7 +270,8 @@ class ProductDomain(Domain):
         proposed: Callable[[], Iterable[Data]] = tuple,
         regime: str | None = None,
     ) -> None:
-        self._axes, self.size, self.regime = axes, math.prod(map(len, axes.values())), regime
+        self._axes, self.regime = axes, regime
+        self.size = math.prod(map(len, axes.values()))
         self._starts, self._proposals = starts, proposed
         self.constraints, self.preferences = constraints, preferences
         self.scope = scope or {}
@@ -368,11 +370,14 @@ class ProductDomain(Domain):
         if axes is None and self.size > limit and self.constraints:
             yield from (point for point in self._solved_points(centre) if point not in seen)
 
-    def _solved_points(self, centre: Point) -> list[Point]:
-        """List the solver's solutions, nearest first. The other axes keep the centre's values."""
+    def _solved_points(self, centre: Point) -> Iterable[Point]:
+        """List the solver's solutions, nearest first, and then again as the free axes vary."""
         here = self.place_of(centre)
         solved = [Point({**centre, **values}) for values in self._solved[0]]
-        return sorted(solved, key=lambda point: sum(map(_move_cost, here, self.place_of(point))))
+        solved.sort(key=lambda point: sum(map(_move_cost, here, self.place_of(point))))
+        free = [axis for axis in self.axes if axis not in self._constrained]
+        varied = (self._scan(point, free, SCAN_LIMIT // len(solved)) for point in solved)
+        return dict.fromkeys(itertools.chain(solved, *varied))
 
     @cached_property
     def _constrained(self) -> list[str]:

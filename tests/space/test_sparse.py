@@ -44,6 +44,13 @@ def test_the_few_points_are_started_from_probed_and_listed(constraints):
     assert values(config.kwargs for config in configs) == values(list_points(domain)) == wanted
 
 
+def test_the_few_points_are_listed_with_every_value_of_an_axis_that_no_rule_reads():
+    domain = bound(CHAIN, {"G": [1, 2], **AXES})
+    wanted = [(1, 38), (1, 39), (2, 38), (2, 39)]
+    assert [point[:2] for point in values(list_points(domain))] == wanted
+    assert {*domain.allowed(domain.around(domain.start))} == {*list_points(domain)}
+
+
 @pytest.mark.launches
 def test_tuning_reaches_a_far_point_that_is_faster():
     space = Space(AXES, constraints=["A in (0, 39)", *(f"{axis} == A" for axis in "BCDEF")])
