@@ -30,7 +30,7 @@ from autotune.checking.closeness import (
     tolerance_for,
 )
 from autotune.checking.tensors import MX_DTYPES, argument_of, bits, comparable, copy_of
-from autotune.checking.trial_memory import Output, TrialMemory
+from autotune.checking.trial_memory import Observation, Output, TrialMemory
 from autotune.errors import InputError, unknown_name
 from autotune.space.values import Data, Point, outvotes, tiles_in
 from autotune.store.records import EMPTY
@@ -51,14 +51,6 @@ Tolerance = float | Mapping[str, float] | None
 """One relative error for all outputs, or one for each named output."""
 
 
-class Observation(NamedTuple):
-    """What one trial of a config did."""
-
-    outputs: dict[str, Output]
-    overruns: bool
-    """Whether it wrote beside a view that it was given."""
-
-
 class _Reruns(NamedTuple):
     """How a judge can have its output computed again."""
 
@@ -69,16 +61,12 @@ class _Reruns(NamedTuple):
 
 class Checker:
     def __init__(
-        self,
-        tensors: Mapping[str, torch.Tensor],
-        chosen: bool | Collection[str],
-        tolerance: Tolerance,
-        inputs: "ReadInputs",
+        self, memory: TrialMemory, chosen: bool | Collection[str], tolerance: Tolerance
     ) -> None:
-        """`tensors` are the call's. `chosen` and `tolerance` are `check=` and `tolerance=`."""
-        self._tensors, self._chosen, self._tolerance = tensors, chosen, tolerance
-        self._inputs = inputs
-        self._judges: dict[str, _ReferenceJudge | _VoteJudge] = {}
+        """`chosen` and `tolerance` are the decorator's `check=` and `tolerance=`."""
+        self._memory, self._chosen, self._tolerance = memory, chosen, tolerance
+        self.judged: dict[str, _ReferenceJudge | _VoteJudge] = {}
+        """The outputs that the reference names, or else that are voted on, with their judges."""
         self._has_reference = False
         self._overruns: dict[Point, bool] = {}
         self.expected_arguments: list[torch.Tensor] = []
@@ -86,7 +74,7 @@ class Checker:
 
     def expect(self, reference: Callable[[], Mapping[str, torch.Tensor]]) -> None:
         """Run the reference, and from now on judge by its outputs instead of by a vote."""
-        tensors = self._tensors
+        tensors = self._memory.arguments
         versions = {
             name: tensor._version for name, tensor in tensors.items() if not tensor.is_inference()
         }
@@ -98,16 +86,15 @@ class Checker:
             raise InputError("the reference must return {argument name: expected tensor}")
         for name, tensor in expected.items():
             if name not in tensors and argument_of(name) != RETURNED:
-                raise InputError(
-                    f"the reference returns an {unknown_name('tensor', name, tensors)}"
-                )
+                unknown = unknown_name("tensor", name, tensors)
+                raise InputError(f"the reference returns an {unknown}")
             argument = tensors.get(name, tensor)
             tensor = mx_stored_as(argument.dtype, tensor)
             if tensor.shape != argument.shape:
                 shapes = f"{list(tensor.shape)}, and the argument's is {list(argument.shape)}"
                 raise InputError(f"the reference's {name} has shape {shapes}")
             # Copy it, since the reference may return one of the arguments that trials overwrite.
-            self._judges[name] = _ReferenceJudge(copy_of(tensor).to(argument.device))
+            self.judged[name] = _ReferenceJudge(copy_of(tensor).to(argument.device))
         self._has_reference = True
         self.expected_arguments = [tensors[name] for name in expected if name in tensors]
 
@@ -120,14 +107,14 @@ class Checker:
     ) -> None:
         """Observe a config, whose code has these matrix `instructions`, and judge its outputs."""
         seen, observe_again = observe(point), functools.lru_cache(maxsize=1)(observe)
-        missing = map(argument_of, self._judges.keys() - seen.outputs.keys())
+        missing = map(argument_of, self.judged.keys() - seen.outputs.keys())
         if self._has_reference and RETURNED in missing:
             raise InputError(
                 "the reference gives a result that the kernel does not return; "
                 "for outputs among the arguments, return {argument name: expected tensor}"
             )
         self._overruns[point] = seen.overruns
-        operands = {tensor.dtype for tensor in self._tensors.values()}
+        operands = {tensor.dtype for tensor in self._memory.arguments.values()}
 
         def judge(name: str, output: Output) -> None:
             given = given_tolerance(self._tolerance, name)
@@ -138,19 +125,14 @@ class Checker:
 
             usual = tolerance_for(output.values.dtype, operands, instructions)
             reruns = _Reruns(lambda other: observe_again(other).outputs[name], nudged)
-            self._judges[name].submit(point, output, usual if given is None else given, reruns)
+            self.judged[name].submit(point, output, usual if given is None else given, reruns)
 
         for name, output in seen.outputs.items():
             is_chosen = self._chosen is True or argument_of(name) in (self._chosen or ())
-            if is_chosen and not self._has_reference and name not in self._judges:
-                self._judges[name] = _VoteJudge(self._inputs)
-            if name in self._judges:
+            if is_chosen and not self._has_reference and name not in self.judged:
+                self.judged[name] = _VoteJudge(self._memory)
+            if name in self.judged:
                 judge(name, output)
-
-    @property
-    def judged(self) -> Collection[str]:
-        """The outputs that the reference names, or else that are voted on."""
-        return self._judges.keys()
 
     def fault(self, point: Point) -> str | None:
         """Return why a config must not win, as far as the configs seen so far can tell."""
@@ -163,14 +145,14 @@ class Checker:
         return None
 
     def _output_fault(self, point: Point) -> str | None:
-        faults = ((name, judge.fault(point)) for name, judge in self._judges.items())
+        faults = ((name, judge.fault(point)) for name, judge in self.judged.items())
         return next((f"{name} {fault}" for name, fault in faults if fault), None)
 
     def doubts(self, point: Point) -> dict[str, str]:
         """Return the outputs on which the vote could not check a config, with the reasons."""
         return {
             name: doubt
-            for name, judge in self._judges.items()
+            for name, judge in self.judged.items()
             if isinstance(judge, _VoteJudge) and (doubt := judge.doubt(point))
         }
 
@@ -247,8 +229,8 @@ class _Group:
 class _VoteJudge:
     """The result that the most distinct tiles give is right, in whatever order they come."""
 
-    def __init__(self, inputs: "ReadInputs") -> None:
-        self._inputs = inputs
+    def __init__(self, memory: TrialMemory) -> None:
+        self._memory = memory
         self._groups: list[_Group] = []
         self._group_of: dict[Point, _Group] = {}
         self._leader: _Group | None = None
@@ -290,7 +272,7 @@ class _VoteJudge:
         for other in (other for other in self._groups if bool(other.nans) != bool(group.nans)):
             with_nan, without = (group, other) if group.nans else (other, group)
             is_outvoted = with_nan.votes > without.votes
-            if is_outvoted and (without.written < with_nan.written or self._inputs.hold_nan()):
+            if is_outvoted and (without.written < with_nan.written or self._memory.reads_nan()):
                 if group is without:
                     return f"lacks the {with_nan.nans:,} NaN that more configs compute"
             elif group is with_nan:
@@ -315,9 +297,7 @@ class _VoteJudge:
         others = (other for other in self._groups if other is not group)
         if all(outvotes(group.configs, other.configs) for other in others):
             return None
-        return (
-            "configs fill it differently, and no majority of their tiles writes the same elements"
-        )
+        return "configs fill it differently, and no majority of tiles writes the same elements"
 
 
 def differences(output: Output, other: Output, tolerance: float) -> torch.Tensor:
@@ -347,42 +327,24 @@ def _dissent(outvoted: Output, leading: Output, tolerance: float) -> str | None:
     return None
 
 
-class ReadInputs:
-    """The arguments that trials have read, which is where flaws can matter."""
+def flaws_in(memory: TrialMemory, outputs: Mapping[str, Output]) -> dict[str, str]:
+    """Return the flaws of the inputs that trials read, by name, and of the outputs that they gave.
 
-    def __init__(self, memory: TrialMemory) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
-        self._memory = memory
-        self._hold_nan: bool | None = None
-        """This stays None unless configs disagree about NaN."""
-
-    def hold_nan(self) -> bool:
-        """Return whether an input holds NaN or +inf, which soon gives NaN. -inf is only a mask."""
-        if self._hold_nan is None:
-            self._memory.reset()
-            floats = (tensor for tensor in self.tensors.values() if tensor.is_floating_point())
-            largest = (comparable(tensor).amax() for tensor in floats if tensor.numel())
-            self._hold_nan = any(not value < torch.inf for value in largest)
-        return self._hold_nan
-
-    def flaws(self, outputs: Mapping[str, Output]) -> dict[str, str]:
-        """Return the flaws of the inputs, by name, and of the `outputs` that they gave.
-
-        An accumulator starts as zeros, and unread padding may hold NaN, so neither counts.
-        """
-        self._memory.reset()
-        nans = {name: comparable(output.values).isnan() for name, output in outputs.items()}
-        nan_matters = self._hold_nan or any(mask.any() for mask in nans.values())
-        flaws = {
-            name: flaw
-            for name, tensor in sorted(self.tensors.items())
-            if (flaw := flaw_of(tensor)) and (nan_matters if flaw == NAN else name not in outputs)
-        }
-        if any((nans[name] & output.written).any() for name, output in outputs.items()):
-            flaws[_ALL_OUTPUTS] = NAN
-        elif all(map(is_blank, outputs.values())):
-            flaws[_ALL_OUTPUTS] = ZEROS
-        return flaws
+    An accumulator starts as zeros, and unread padding may hold NaN, so neither counts.
+    """
+    memory.reset()
+    nans = {name: comparable(output.values).isnan() for name, output in outputs.items()}
+    nan_matters = memory.has_read_nan or any(mask.any() for mask in nans.values())
+    flaws = {
+        name: flaw
+        for name, tensor in sorted(memory.inputs.items())
+        if (flaw := flaw_of(tensor)) and (nan_matters if flaw == NAN else name not in outputs)
+    }
+    if any((nans[name] & output.written).any() for name, output in outputs.items()):
+        flaws[_ALL_OUTPUTS] = NAN
+    elif all(map(is_blank, outputs.values())):
+        flaws[_ALL_OUTPUTS] = ZEROS
+    return flaws
 
 
 def flaw_of(tensor: torch.Tensor) -> str | None:
@@ -410,7 +372,7 @@ def load_checking_kernels(dtype: torch.dtype, device: torch.device) -> None:
         tensor = torch.ones(64, 64, dtype=dtype, device=device)
         memory = TrialMemory({"": tensor}, lambda size: True)
         memory.save(tensor)
-        output = memory.take_outputs(lambda: None, [tensor], [])[0][""]
+        output = memory.take_outputs(lambda: None, [tensor], []).outputs[""]
         mismatches(output.values, tensor, 0.1).any()
         is_blank(output)
         flaw_of(tensor)

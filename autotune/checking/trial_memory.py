@@ -17,21 +17,22 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autotune.checking.observer import Observer, kernel_access
 from autotune.checking.tensors import (
     LiveTensors,
+    Observer,
     Span,
     allocation_of,
     bits,
     comparable,
     copy_of,
     is_leaf,
+    kernel_access,
     rebased,
     tensor_of,
     tensors_in,
@@ -68,6 +69,14 @@ class Output:
     """How many elements kept a stale value, which could be right by luck. None if unknowable."""
 
 
+class Observation(NamedTuple):
+    """What one trial of a config did."""
+
+    outputs: dict[str, Output]
+    overruns: bool
+    """Whether it wrote beside a view that it was given."""
+
+
 class _PrivateCopy:
     """The bytes of one allocation: the caller's own, as they arrived, and as trials leave them."""
 
@@ -76,7 +85,6 @@ class _PrivateCopy:
         self.pristine, self.working = self._clone(), self._clone()
         self.is_covered = False
         """Whether one view takes up all of it, so that nothing can be written beside that view."""
-        self.was_overrun = False
 
     def _clone(self) -> torch.Tensor:
         real, padding = self.real, self.real.data_ptr() % _ALIGNMENT
@@ -118,10 +126,16 @@ class _SavedView:
 class TrialMemory:
     """`save` a tensor before it is written, `redirect` to its copy, and `reset` between trials."""
 
-    def __init__(self, named: Mapping[str, torch.Tensor], has_room: Callable[[int], bool]) -> None:
-        """`named` holds the arguments' tensors by path. Others are protected, but not checked."""
-        self.named = {name: tensor for name, tensor in named.items() if tensor.numel()}
+    def __init__(self, arguments: dict[str, torch.Tensor], has_room: Callable[[int], bool]) -> None:
+        self.arguments = arguments
+        self.named = {name: tensor for name, tensor in arguments.items() if tensor.numel()}
+        """The tensors that can be checked, by path. Others are only protected."""
+        self.inputs: dict[str, torch.Tensor] = {}
+        """Those of them that trials have read."""
+        self.has_read_nan: bool | None = None
+        """This stays None unless configs disagree about NaN."""
         self.copies: list[_PrivateCopy] = []
+        self._overrun: set[_PrivateCopy] = set()
         self._may_copy = True
         self._has_room = has_room
         self._saved: dict[object, _SavedView] = {}
@@ -164,16 +178,15 @@ class TrialMemory:
 
     def stop_copying(self) -> None:
         """Drop the private copies. From now on trials write the real tensors."""
-        self._may_copy, self.copies = False, []
+        self._may_copy, self.copies, self._overrun = False, [], set()
         self._saved = {place: saved for place, saved in self._saved.items() if not saved.private}
         self._outputs = {name: saved for name, saved in self._outputs.items() if not saved.private}
 
     def private_elements(self, name: str) -> torch.Tensor | None:
         """Return a copy of an argument that trials read, and that may be edited until a reset."""
         tensor = self.named[name]
-        if not self._has_room(_WORKING_COPIES * tensor.nbytes):
-            return None
-        if not (self._copy_for(tensor) or self._new_copy(tensor)):
+        fits = self._has_room(_WORKING_COPIES * tensor.nbytes)
+        if not (fits and (self._copy_for(tensor) or self._new_copy(tensor))):
             return None
         return self._save(tensor, is_read=True, in_place=False).bits.view(tensor.dtype)
 
@@ -215,6 +228,14 @@ class TrialMemory:
         spans = [Span.of(self._real(tensor)) for tensor in tensors]
         return {name for name, own in self.named.items() if any(map(Span.of(own).overlaps, spans))}
 
+    def reads_nan(self) -> bool:
+        """Return whether an input holds NaN or +inf, which soon gives NaN. -inf is only a mask."""
+        if self.has_read_nan is None:
+            self.reset()
+            floats = (tensor for tensor in self.inputs.values() if tensor.is_floating_point())
+            self.has_read_nan = any(not comparable(tensor).amax() < torch.inf for tensor in floats)
+        return self.has_read_nan
+
     def unwritten_allocations(self) -> set[int]:
         written = {allocation_of(self._real(saved.values)) for saved in self._saved.values()}
         return set(map(allocation_of, self.named.values())) - written
@@ -227,9 +248,8 @@ class TrialMemory:
     def reset(self, is_final: bool = False) -> None:
         """Undo a trial. A backup on the host is slow to bring back, so it waits for `is_final`."""
         self._reset_views(is_final)
-        for private in self.copies:
-            if private.was_overrun:
-                private.working.copy_(private.pristine)
+        for private in self._overrun:
+            private.working.copy_(private.pristine)
         for tensor, original in self._reshaped.values():
             tensor.data = original
 
@@ -240,13 +260,14 @@ class TrialMemory:
                 saved.bits.copy_(saved.backup)
 
     def take_outputs(
-        self, run_again: Callable[[], object], written: Sequence[Any], read: Sequence[Any]
-    ) -> tuple[dict[str, Output], bool]:
+        self, run_again: Callable[[], object], written: list[Any], read: list[Any]
+    ) -> Observation:
         """Return what a trial has just left in the arguments, and whether it wrote beside them.
 
         An output often holds the right answer already, from an earlier call. So where the trial
         never reads an output, a second run over marked memory finds the elements that it skips.
         """
+        self.inputs |= {name: self.named[name] for name in self.names_of(read)}
         saved = {name: view for name, view in self._outputs.items() if view.fits}
         values = {name: copy_of(view.values) for name, view in saved.items()}
         overruns = self._reset_and_compare({private: private.pristine for private in self.copies})
@@ -267,7 +288,7 @@ class TrialMemory:
             for private in filled:
                 private.working.copy_(private.pristine)
         outputs = {name: Output(values[name], changed[name], skipped.get(name)) for name in saved}
-        return outputs, overruns
+        return Observation(outputs, overruns)
 
     def _fill_beside_views(self, but_not: Sequence[Any]) -> dict[_PrivateCopy, torch.Tensor]:
         """Put a pattern around the views, to show stray writes that repeat what memory held."""
@@ -283,8 +304,7 @@ class TrialMemory:
         self._reset_views()
         guarded = (private for private in before if private.is_guarded)
         overrun = [private for private in guarded if not private.working.equal(before[private])]
-        for private in overrun:
-            private.was_overrun = True
+        self._overrun.update(overrun)
         self.reset()
         return bool(overrun)
 

@@ -12,17 +12,17 @@ import hashlib
 import io
 import pickle
 import re
+import statistics
 import struct
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import cloudpickle
 import triton
@@ -36,7 +36,6 @@ from autotune.fingerprint import dotted_names, is_library, scope_of
 from autotune.programs import fork_safe_lock
 from autotune.search.bench import Outcome
 
-Item = TypeVar("Item")
 ScaledDot = Literal["native", "emulated"]
 
 
@@ -218,8 +217,8 @@ def summarise(compiled: Any) -> Binary:
         lds_bytes=metadata.shared,
         registers=_number_in(usage, r"(?:\.vgpr_count|REG):\s*(\d+)"),
         spills=amd_spills if stack_bytes is None else stack_bytes // 4,
-        matrix_instruction=_commonest(_MATRIX_INSTRUCTION.findall(assembly)),
-        load_bytes=_commonest(_load_widths(assembly)),
+        matrix_instruction=statistics.mode(_MATRIX_INSTRUCTION.findall(assembly) or [None]),
+        load_bytes=statistics.mode(widths) if (widths := _load_widths(assembly)) else None,
         scaled_dot=_scaled_dot(asm.get("ttir", ""), asm.get("ttgir", "")),
         has_dot=bool(_DOT.search(asm.get("ttir", ""))),
         warps=metadata.num_warps,
@@ -252,10 +251,6 @@ def _amd_load_width(suffix: str) -> int:
     if bits := re.search(r"[biu](\d+)", suffix):
         return int(bits[1]) // 8
     return 1 if "byte" in suffix else 2
-
-
-def _commonest(items: list[Item]) -> Item | None:
-    return Counter(items).most_common(1)[0][0] if items else None
 
 
 def _number_in(text: str, pattern: str) -> int | None:

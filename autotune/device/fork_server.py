@@ -26,7 +26,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from autotune import settings
 from autotune.errors import TuningError
@@ -46,7 +46,7 @@ class Subprocess:
     `multiprocessing` would run the user's script again, and a fork would inherit its GPU context.
     """
 
-    _command_prefix: ClassVar[tuple[str, ...]] = ()
+    _command_prefix: tuple[str, ...] = ()
     _connection: Connection
 
     def __init__(self, function: str, variables: dict[str, str] | None = None) -> None:

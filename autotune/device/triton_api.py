@@ -33,7 +33,7 @@ from triton.runtime import Autotuner, driver
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITCallable, JITFunction
 
-from autotune.errors import AutotuneError, TuningError
+from autotune.errors import AutotuneError
 from autotune.programs import fork_safe_lock
 from autotune.search.bench import Outcome
 from autotune.targets import INTERPRETER, KNOBS, Target
@@ -184,17 +184,18 @@ class KernelSource:
 
 
 def specialise(launch: Launch) -> KernelSource:
-    """Return what a launch would compile, without compiling it."""
+    """Return what a launch would compile. A Triton that lacks our hook compiles it here first."""
     twin = _uncompiled_twin(launch.kernel)
     try:
-        _unpatched_run(twin, *launch.args, grid=(1,), warmup=True, **launch.kwargs)
+        made = _unpatched_run(twin, *launch.args, grid=(1,), warmup=True, **launch.kwargs)
     except _WouldCompile as request:
-        key, signature, _, constants, options, attributes, *_ = request.args
-        target = driver.active.get_current_target()
-        return KernelSource(
-            key, launch.kernel, target, signature, constants, attributes, vars(options)
-        )
-    raise TuningError(f"autotune cannot follow the compiles of Triton {triton.__version__}")
+        key, signature, _, constants, parsed, attributes, *_ = request.args
+        options = vars(parsed)
+    else:
+        key, options = made.hash, made.metadata._asdict()
+        signature, constants, attributes = made.src.signature, made.src.constants, made.src.attrs
+    target = driver.active.get_current_target()
+    return KernelSource(key, launch.kernel, target, signature, constants, attributes, options)
 
 
 class _WouldCompile(Exception):

@@ -24,27 +24,22 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from autotune import settings
-from autotune.checking.checker import (
-    RETURNED,
-    Checker,
-    Observation,
-    ReadInputs,
-    load_checking_kernels,
-)
+from autotune.checking.checker import RETURNED, Checker, flaws_in, load_checking_kernels
 from autotune.checking.closeness import nudges
-from autotune.checking.observer import kernel_access, record_launches
 from autotune.checking.tensors import (
     LiveTensors,
     allocation_of,
     argument_of,
     copy_of,
-    returned_tensors,
+    kernel_access,
+    record_launches,
     tensors_in,
 )
 from autotune.checking.trial_memory import (
     CopiesDropped,
     FirstRun,
     HostState,
+    Observation,
     Output,
     Redirecting,
     Refused,
@@ -55,6 +50,7 @@ from autotune.device.sandbox import Sandbox, SandboxUnavailable
 from autotune.device.timing import Arm, CustomTimer, Timer
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch, triton_error_for
 from autotune.errors import AutotuneError, DeviceLost, TuningError, advise, warn
+from autotune.fingerprint import EVERY_FIELD
 from autotune.search.bench import ROUND_SIZE, Figures, Outcome
 from autotune.space.values import Point
 from autotune.store.records import EMPTY
@@ -106,7 +102,8 @@ class KernelBench:
         self.count_programs = ProgramCounter(bound, self.trials.state)
         self.arms: dict[Point, Arm] = {}
         """The points that have been launched. The vote may still hold that one is wrong."""
-        self._failed: dict[Point, Outcome] = {}
+        self.failed: dict[Point, Outcome] = {}
+        """The points that are out for good. One that is put here is never compiled or launched."""
         self._last_us: dict[Point, float] = {}
         self._fastest_possible = 0.0
         if bound.options.work is not None and bound.options.do_bench is None:
@@ -134,9 +131,9 @@ class KernelBench:
             return list(itertools.islice(candidates, LIST_BATCH))
         count = min(most, ROUND_SIZE)
         window = list(itertools.islice(candidates, min(most, count + settings.workers())))
-        wanted = [point for point in (incumbent, *window) if point not in self._failed]
+        wanted = [point for point in (incumbent, *window) if point not in self.failed]
         ready = self.builder.compile_ahead(wanted, count + 1, deadline)
-        return [point for point in window if point in ready or point in self._failed][:count]
+        return [point for point in window if point in ready or point in self.failed][:count]
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:
         """Time each point once, and then the incumbent and the promising ones a few times more."""
@@ -160,32 +157,28 @@ class KernelBench:
 
     def check(self, points: Sequence[Point], deadline: float = math.inf) -> list[Point]:
         """Build and check the points that are new. Returns all but those that missed `deadline`."""
-        wanted = [point for point in points if point not in self._failed]
+        wanted = [point for point in points if point not in self.failed]
         for point, build in self.builder.build_each(wanted, deadline):
             if point in self.arms or (point != points[0] and time.monotonic() > deadline):
                 continue
             if build.failure:
-                self._failed[point] = build.failure
+                self.failed[point] = build.failure
                 # If the host code raised, the hooks have seen that already, in the dry run.
                 if not build.error and (error := self._tritons_error(point)):
                     self.trials.tell_failure(build.candidate, error)
                 continue
             with self._watch(point):
-                if failure := self.trials.first_launch(point, build):
-                    self._failed[point] = failure
+                if isinstance(launched := self.trials.first_launch(point, build), Arm):
+                    self.arms[point] = launched
                 else:
-                    self.arms[point] = self.trials.arm(build)
-        return [point for point in points if point in self.arms or point in self._failed]
-
-    def exclude(self, failures: Mapping[Point, Outcome]) -> None:
-        """Take these points' failures as known, and neither compile nor launch them."""
-        self._failed |= failures
+                    self.failed[point] = launched
+        return [point for point in points if point in self.arms or point in self.failed]
 
     def failure(self, point: Point) -> Outcome | None:
         """Return why a point that was tried is out. Later votes can change the answer."""
-        if point not in self._failed and (fault := self.trials.checker.fault(point)):
+        if point not in self.failed and (fault := self.trials.checker.fault(point)):
             return Outcome("wrong", fault)
-        return self._failed.get(point)
+        return self.failed.get(point)
 
     def arm(self, point: Point) -> Arm | None:
         """Return a checked point's arm, or None if it failed. A duplicate gets its original's."""
@@ -195,12 +188,12 @@ class KernelBench:
 
     def errors(self) -> list[Exception]:
         """Return what Triton would have raised for the configs that cannot be built or launched."""
-        return list(filter(None, map(self._tritons_error, self._failed)))
+        return list(filter(None, map(self._tritons_error, self.failed)))
 
     def _tritons_error(self, point: Point) -> Exception | None:
         if (build := self.builder.builds.get(point)) and build.error:
             return build.error
-        return triton_error_for(self._failed[point], self._bound.backend.target.lds_bytes)
+        return triton_error_for(self.failed[point], self._bound.backend.target.lds_bytes)
 
     def _sample(
         self, points: Sequence[Point], count: int, is_warm: bool = False
@@ -217,7 +210,7 @@ class KernelBench:
             self._last_us[point] = median = statistics.median(times)
             if median < self._fastest_possible:  # It cannot have done all its work.
                 least = f"the {self._fastest_possible:.1f} us that the hardware's peak allows"
-                self._failed[point] = Outcome("wrong", f"took {median:.1f} us, less than {least}")
+                self.failed[point] = Outcome("wrong", f"took {median:.1f} us, less than {least}")
         return {
             point: replace(
                 self.failure(point) or Outcome(samples=samples[point]), figures=self._figures(point)
@@ -244,15 +237,13 @@ class Trials:
         if bound.options.in_place:
             self._memory.stop_copying()
         self._live = LiveTensors()
-        self._inputs = ReadInputs(self._memory)
         self._sandbox: Sandbox | None = None
         self._needs_observer: dict[Candidate, bool] = {}
         """For each config that has run, whether it writes more than its replaceable arguments."""
         self._call_on_copies, self._copies_in_call = bound, 0
         # Neither of these may refer back to this object. A cycle would keep the tensors alive.
         self.builder = Builder(bound, recompile, self.state)
-        options = bound.options
-        self.checker = Checker(bound.call.tensors, options.check, options.tolerance, self._inputs)
+        self.checker = Checker(self._memory, bound.options.check, bound.options.tolerance)
 
     @contextmanager
     def open(self, isolate: bool = False) -> Iterator[None]:
@@ -314,11 +305,11 @@ class Trials:
         return {
             self._bound.call.stored_path(path): tensor
             for name, value in named.items()
-            for path, tensor in returned_tensors(value, name).items()
+            for path, tensor in tensors_in(value, name, EVERY_FIELD).items()
         }
 
-    def first_launch(self, point: Point, build: Build) -> Outcome | None:
-        """Launch a build, and hand its outputs to the checker. Returns why it could not run."""
+    def first_launch(self, point: Point, build: Build) -> Arm | Outcome:
+        """Launch a build, and hand its outputs to the checker. Returns its arm, or its failure."""
         with self._catching() as failures:
             if self._options.check is False:
                 self._run(build)
@@ -329,7 +320,8 @@ class Trials:
                 f"{point} broke this process's GPU context ({fatal}); the next run will skip "
                 "it, and isolate=True survives such configs"
             )
-        return next(iter(failures), None)
+        arm = Arm(partial(self._launch_again, build), partial(self._reset, keep_new=True))
+        return failures[0] if failures else arm
 
     @contextmanager
     def _catching(self) -> Iterator[list[Outcome]]:
@@ -344,10 +336,6 @@ class Trials:
             if is_ours or self._bound.tunable.must_raise(error):
                 raise
             failures.append(failure_from(error, "launch_error"))
-
-    def arm(self, build: Build) -> Arm:
-        """Return what a timer needs to launch a build, which must have had its first launch."""
-        return Arm(partial(self._launch_again, build), partial(self._reset, keep_new=True))
 
     def observe(self, point: Point) -> Observation:
         """Return what one launch of a built point leaves in the tensors it writes or returns."""
@@ -367,17 +355,16 @@ class Trials:
             return empty
         with self._catching() as failures:  # That the build fails on this data is conclusive.
             outputs = self._observe(build).outputs
-        return empty if failures or self._memory.oversized else empty | self._inputs.flaws(outputs)
+        if failures or self._memory.oversized:
+            return empty
+        return empty | flaws_in(self._memory, outputs)
 
     def _observe(self, build: Build) -> Observation:
-        memory = self._memory
         run, returned = self._run(build)
-        again = partial(self._launch_again, build)
-        outputs, overruns = memory.take_outputs(again, run.written, run.read)
+        seen = self._memory.take_outputs(partial(self._launch_again, build), run.written, run.read)
         for name, tensor in returned.items():
-            outputs[name] = Output(tensor, torch.ones_like(tensor, dtype=torch.bool))
-        self._inputs.tensors |= {name: memory.named[name] for name in memory.names_of(run.read)}
-        return Observation(outputs, overruns)
+            seen.outputs[name] = Output(tensor, torch.ones_like(tensor, dtype=torch.bool))
+        return seen
 
     def _run(self, build: Build) -> tuple[FirstRun, _Tensors]:
         """Run a build under `FirstRun`. Returns that observer, and the tensors that it returns."""
@@ -452,7 +439,7 @@ class Trials:
         self.state.restore(keep_new)
 
     def _copy_result(self, returned: Any) -> _Tensors:
-        tensors = returned_tensors(returned, RETURNED)
+        tensors = tensors_in(returned, RETURNED, EVERY_FIELD)
         return {name: copy_of(self._memory.redirect(tensor)) for name, tensor in tensors.items()}
 
     def _nudged(self, point: Point | None) -> Iterator[_Tensors]:
@@ -464,7 +451,7 @@ class Trials:
         copies = [
             twin._memory.private_elements(name)
             for name, tensor in self._bound.call.tensors.items()
-            if name in self._inputs.tensors and tensor.is_floating_point()
+            if name in self._memory.inputs and tensor.is_floating_point()
         ]
         if point is not None:
             twin._run(builds[point])  # This finds and protects what it writes.

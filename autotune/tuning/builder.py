@@ -30,8 +30,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import Autotuner
 from triton.runtime.errors import OutOfResources
 
-from autotune.checking.observer import Observer, kernel_access
-from autotune.checking.tensors import allocation_of, tensor_of, tensors_in
+from autotune.checking.tensors import Observer, allocation_of, kernel_access, tensor_of, tensors_in
 from autotune.checking.trial_memory import HostState
 from autotune.device.backend import Backend
 from autotune.device.compile import Binary
@@ -344,31 +343,18 @@ class Rehearsal(Observer):
         to_host = operator is torch.ops.aten._to_copy.default and str(given.get("device")) == "cpu"
         if to_host or not _READS_DATA.isdisjoint(operator.tags):
             self._on_host_read(given)
-        if self.callers(self.outputs(operator, given)):
-            return self.skip(operator, given, run)
-        result, is_computed = run(), self._uncomputed.isdisjoint(_allocations(given))
-        return self._add_step(operator, given, run, result, is_computed)
-
-    def skip(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
-        """Return what an operator would, without writing to its arguments."""
-        outputs, returns = self.outputs(operator, given), operator._schema.returns
-        if not returns:
-            result = None
-        elif all(returned.alias_info for returned in returns):
-            result = outputs[0] if len(returns) == 1 else tuple(outputs)
-        else:  # It also computes something new, so it has to run, on copies.
-            result = run(tree_map_only(torch.Tensor, lambda tensor: tensor.clone(), given))
-        return self._add_step(operator, given, run, result, is_computed=False)
-
-    def _add_step(
-        self, operator: Any, given: dict[str, Any], run: Any, result: Any, is_computed: bool
-    ) -> Any:
-        writes = _allocations([self.outputs(operator, given), result])
-        if not is_computed:
+        outputs = self.outputs(operator, given)
+        is_skipped = self._skips(operator, outputs)
+        result = _as_if_run(operator, given, outputs, run) if is_skipped else run()
+        writes = _allocations([outputs, result])
+        if is_skipped or self._uncomputed & _allocations(given):
             self._uncomputed |= writes
         carry_out = partial(_run_into, run, result)
         self._steps.append(_Step(operator, _tensors([given, result]), writes, carry_out))
         return result
+
+    def _skips(self, operator: Any, outputs: list[Any]) -> bool:
+        return bool(self.callers(outputs))
 
     def _on_host_read(self, value: Any) -> None:
         if self._uncomputed & _allocations(value):
@@ -380,7 +366,7 @@ class Rehearsal(Observer):
         self.is_partial = True
         raise _StopRehearsal
 
-    def undone(self) -> AbstractContextManager[object]:
+    def _undone(self) -> AbstractContextManager[object]:
         """Return a context that undoes what a run does to attributes and random generators."""
         return self.state.restored()
 
@@ -388,7 +374,7 @@ class Rehearsal(Observer):
         is_on_cpu = self.bound.backend.device == "cpu"
         cpu_reads = _CpuReads(self._on_host_read) if is_on_cpu else nullcontext()
         timing = _TRITONS_TIMING.set(self._on_tritons_timing)
-        with self.undone(), timing, cpu_reads, suppress(_StopRehearsal):
+        with self._undone(), timing, cpu_reads, suppress(_StopRehearsal):
             return self.run(host_code)
         return None
 
@@ -522,7 +508,7 @@ class _UntilLaunch(Rehearsal):
         self._axes = point.keys()
         self.programs: int | None = None
 
-    def undone(self) -> ExitStack:
+    def _undone(self) -> ExitStack:
         # Reading the generators' states is slow, so the counter does that once for many runs.
         undo = ExitStack()
         undo.callback(self.state.restore)
@@ -536,12 +522,10 @@ class _UntilLaunch(Rehearsal):
         if is_tuned:
             raise _StopRehearsal
 
-    def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
-        if self.touches_no_data(operator):
-            return run()
+    def _skips(self, operator: Any, outputs: list[Any]) -> bool:
         # Operations in place can be skipped, such as `out.zero_()` or a sort of tokens by expert.
-        if len(self.outputs(operator, given)) == 1 or not operator._schema.returns:
-            return self.skip(operator, given, run)
+        if len(outputs) == 1 or not operator._schema.returns:
+            return True
         raise _StopRehearsal
 
 
@@ -556,6 +540,16 @@ class _CpuReads(TorchFunctionMode):
         if func in _READS_ON_THE_CPU:
             self._on_read(args[0])
         return func(*args, **(kwargs or {}))
+
+
+def _as_if_run(operator: Any, given: dict[str, Any], outputs: list[Any], run: Any) -> Any:
+    """Return what an operator would, without writing to its `outputs`."""
+    if not (returns := operator._schema.returns):
+        return None
+    if all(returned.alias_info for returned in returns):
+        return outputs[0] if len(returns) == 1 else tuple(outputs)
+    # It also computes something new, so it has to run, on copies.
+    return run(tree_map_only(torch.Tensor, lambda tensor: tensor.clone(), given))
 
 
 def _run_into(run: Callable[[], Any], result: Any) -> None:

@@ -12,8 +12,7 @@ import enum
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -58,6 +57,9 @@ class BoundCall:
     """The user's own `Config` objects, which carry hooks that no store could hold."""
     baseline: Point | None = None
     """The config that the user runs today. It may lie outside the domain."""
+    dry_runs: dict[Point, Any] = field(default_factory=dict, init=False, compare=False)
+    """Builders share their dry runs here, since several look at a config before it serves."""
+    _launchers: dict[Candidate, Launcher] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def options(self) -> Options:
@@ -146,15 +148,6 @@ class BoundCall:
     def call_hook(self, hook: Hook | None, candidate: Candidate, **more: object) -> None:
         if hook is not None:
             hook(self.tunable.hook_arguments(self.call.args, self.call.kwargs, candidate), **more)
-
-    @cached_property
-    def _launchers(self) -> dict[Candidate, Launcher]:
-        return {}
-
-    @cached_property
-    def dry_runs(self) -> dict[Point, Any]:
-        """Builders share their dry runs here, since several look at a config before it serves."""
-        return {}
 
 
 def bind(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:

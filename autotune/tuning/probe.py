@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from autotune.checking.observer import Observer
+from autotune.checking.tensors import Observer
 from autotune.device.backend import CompileOnly
 from autotune.device.compile import ScaledDot
 from autotune.errors import InputError

@@ -86,13 +86,17 @@ class _Search:
     def __init__(self, bound: BoundCall, store: Store, record: Record, history: "History") -> None:
         self._bound, self._store, self._record, self._history = bound, store, record, history
         self._domain, self._options = bound.domain, bound.options
+        self._continued = None
+        """The stored search that this one goes on from, with a larger budget."""
+        if history.unspent is not None:
+            self._continued = record.result_for(bound.domain.outline(), bound.baseline_data)
 
     def run(self, recompile: bool, on_round: Callable[[Round], None]) -> SearchResult:
         began, history, options = time.monotonic(), self._history, self._options
         if self._bound.backend.compiles:
             self._bound.backend.compile_pool.start()
         bench = KernelBench(self._bound, recompile, self._launching)
-        bench.exclude(history.rejected())  # Else the start would be launched, however old.
+        bench.failed |= history.rejected()  # Else the start would be launched, however old.
 
         def on_sweep(outcomes: Mapping[Point, Outcome]) -> None:
             self._record_outcomes(bench, outcomes)
@@ -156,13 +160,6 @@ class _Search:
         # A killed search has spent part of its budget, and must still time the best that it saw.
         least = min(budget.configs, WARM_STARTS + 1)
         return replace(budget, configs=max(budget.configs - len(self._history.measured), least))
-
-    @cached_property
-    def _continued(self) -> SearchResult | None:
-        """The stored search that this one goes on from, with a larger budget."""
-        if self._history.unspent is None:
-            return None
-        return self._record.result_for(self._domain.outline(), self._bound.baseline_data)
 
     @cached_property
     def _nearest(self) -> list[RecordSummary]:

@@ -11,7 +11,6 @@ import itertools
 import re
 import traceback
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -322,7 +321,7 @@ def constexprs_of(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(name for name in parameters if "constexpr" in str(parameters[name].annotation))
 
 
-class Tunable(ABC):
+class Tunable:
     """A kernel or a function, with the decorator's options. The defaults are a function's."""
 
     knobs: Collection[str] | None = None
@@ -458,8 +457,8 @@ class Tunable(ABC):
 
         return launch_after_hook
 
-    @abstractmethod
-    def _launcher(self, candidate: Candidate, call: Call) -> Launcher: ...
+    def _launcher(self, candidate: Candidate, call: Call) -> Launcher:
+        return lambda args, kwargs, grid: self.fn(*args, **kwargs, config=candidate.launched)
 
 
 class TunableKernel(Tunable):
@@ -550,6 +549,3 @@ class TunableFunction(Tunable):
         self.parameters.remove("config")
         self.defaults.pop("config", None)
         options.validate(self.name, self.parameters, self.knobs)
-
-    def _launcher(self, candidate: Candidate, call: Call) -> Launcher:
-        return lambda args, kwargs, grid: self.fn(*args, **kwargs, config=candidate.launched)

@@ -2,7 +2,7 @@ import pytest
 import triton
 import triton.language as tl
 
-from autotune.checking.observer import kernel_access
+from autotune.checking.tensors import kernel_access
 from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm
 from autotune.kernels.gluon_gemm import gluon_gemm
 from autotune.kernels.warpgroup_kernel import warpgroup_gemm

@@ -77,6 +77,15 @@ def test_a_stored_winner_is_launched_with_no_timing_and_no_helper(gpu, K):
     ] and not COMPILE_SERVER.is_running
 
 
+def test_without_tritons_private_hook_a_search_compiles_in_this_process(gpu, monkeypatch):
+    monkeypatch.setattr("autotune.device.triton_api._uncompiled_twin", lambda kernel: kernel)
+    launch(tuned(Clock(lambda arguments: 1 / arguments["num_stages"]), num_stages=[1, 2, 4]))
+    compiled_here, *_ = plain_gemm.device_caches["gfx942"]
+    assert len(compiled_here) == 3 and gpu.launched[-1].num_stages == 2
+    statuses = sorted(measured.status for measured in stored()[0].measurements)
+    assert statuses == ["ok", "ok", "too_large"]
+
+
 def test_a_launch_that_the_dry_run_missed_is_compiled_in_a_worker(gpu):
     configs = [triton.Config({"HOW": how}) for how in ("abort", "one", "another")]
 

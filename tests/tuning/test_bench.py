@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autotune import autotune
-from autotune.checking.observer import record_launches
+from autotune.checking.tensors import record_launches
 from autotune.device.backend import current_backend
 from autotune.tuning.bench import checked_arms, launches_made
 from autotune.tuning.call import bind

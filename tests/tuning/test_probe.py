@@ -85,6 +85,12 @@ def test_every_dropped_config_has_its_reason():
     assert [record.reason for record in found[2:]] == ["prune_configs_by", "at most 1024 threads"]
 
 
+def test_a_triton_without_the_private_hook_falls_back_on_warmup(monkeypatch):
+    monkeypatch.setattr("autotune.device.triton_api._uncompiled_twin", lambda kernel: kernel)
+    probe = probe_double(space=Space({"BLOCK": [256], "num_stages": [1, 2]}))
+    assert [record.status for record in probe] == ["ok", "duplicate"]
+
+
 def test_a_scaled_dot_that_fell_back_to_bf16_is_named(cli):
     axes = "{BLOCK_M: [32], BLOCK_N: [32], BLOCK_K: [64, 128], matrix_instr_nonkdim: [16]}"
     Path("space.yaml").write_text(f"axes: {axes}")
