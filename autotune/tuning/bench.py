@@ -278,12 +278,12 @@ class Trials:
     def tell_failure(self, candidate: Candidate, error: Exception) -> None:
         """Show the hooks the error of a config that is known to fail, and so is never launched."""
 
-        def call_both() -> None:
+        def call_both(candidate: Candidate) -> None:
             self._bound.call_hook(self._options.pre_hook, candidate)
             self._bound.call_hook(self._options.post_hook, candidate, exception=error)
 
-        if self._options.post_hook is not None:
-            dry_run(self._bound, self.state, call_both)  # Nothing else protects what they write.
+        if self._options.post_hook is not None:  # Only a dry run protects what they write.
+            dry_run(self._bound, self.state, candidate, call_both)
 
     def run_reference(self) -> None:
         """Give the checker the reference's outputs. This must come before any trial."""
@@ -376,7 +376,7 @@ class Trials:
             if identity in vetted:  # Triton's own tuner, inside a function, repeats its launches.
                 return None
             vetted.add(identity)
-            if build.trace.is_partial and (failure := self.builder.compile_unforeseen(launch)):
+            if build.is_partial and (failure := self.builder.compile_unforeseen(launch)):
                 return failure
             return self._try_in_sandbox(launch) if is_new else None
 

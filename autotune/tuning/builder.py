@@ -17,7 +17,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -64,9 +64,10 @@ _kernel_fingerprint = functools.lru_cache(maxsize=1024)(fingerprint)
 
 
 @dataclass
-class DryRunTrace:
-    """What a dry run saw. It holds none of the caller's tensors."""
+class Build:
+    """What a config's dry run saw, and then its binaries. It holds none of the caller's tensors."""
 
+    candidate: Candidate
     launches: list[tuple[Any, tuple[int, ...], dict[str, Any]]] = field(default_factory=list)
     """Each launch's kernel, its grid, and its arguments other than tensors."""
     sources: list[KernelSource] = field(default_factory=list)
@@ -75,6 +76,31 @@ class DryRunTrace:
     """Each launch's grid and each torch operation, with their run-time arguments."""
     is_partial: bool = False
     """Whether a real run may make other launches, since the host needed an uncomputed value."""
+    binaries: Sequence[Binary] = ()
+    failure: Outcome | None = None
+    error: Exception | None = None
+    """What the host code raised in the dry run."""
+
+    @property
+    def trace(self) -> "Build":
+        return self
+
+    @property
+    def identity(self) -> str | None:
+        """A digest that builds share if they launch the same machine code in the same way."""
+        is_broken = self.failure is not None and self.failure.status != "duplicate"
+        if is_broken or self.is_partial or not self.binaries:
+            return None
+        return digest([[binary.digest for binary in self.binaries], self.steps])
+
+    @property
+    def matrix_instructions(self) -> list[str | None]:
+        return [binary.matrix_instruction for binary in self.binaries]
+
+    def largest(self, figure: str) -> int | None:
+        """Return the most that any of its kernels has of a figure of `Binary`, such as spills."""
+        values = (getattr(binary, figure) for binary in self.binaries)
+        return max((value for value in values if value is not None), default=None)
 
     @property
     def specialisation(self) -> str:
@@ -101,33 +127,6 @@ class DryRunTrace:
         return code, digest([code, point.text, bound.sizes, encode(derived)])
 
 
-@dataclass(frozen=True)
-class Build:
-    candidate: Candidate
-    trace: DryRunTrace = field(default_factory=DryRunTrace)
-    binaries: Sequence[Binary] = ()
-    failure: Outcome | None = None
-    error: Exception | None = None
-    """What the host code raised in the dry run."""
-
-    @property
-    def identity(self) -> str | None:
-        """A digest that builds share if they launch the same machine code in the same way."""
-        is_broken = self.failure is not None and self.failure.status != "duplicate"
-        if is_broken or self.trace.is_partial or not self.binaries:
-            return None
-        return digest([[binary.digest for binary in self.binaries], self.trace.steps])
-
-    @property
-    def matrix_instructions(self) -> list[str | None]:
-        return [binary.matrix_instruction for binary in self.binaries]
-
-    def largest(self, figure: str) -> int | None:
-        """Return the most that any of its kernels has of a figure of `Binary`, such as spills."""
-        values = (getattr(binary, figure) for binary in self.binaries)
-        return max((value for value in values if value is not None), default=None)
-
-
 class Builder:
     """Builds the points of one call, each once."""
 
@@ -148,7 +147,7 @@ class Builder:
             bound = self._bound
             candidate, state = bound.candidate(point), self._state or bound.snapshot()
             try:
-                build = Build(candidate, dry_run(bound, state, partial(self._launch, candidate)))
+                build = dry_run(bound, state, candidate, self._launch)
             except Exception as error:
                 if bound.tunable.must_raise(error):
                     raise
@@ -206,27 +205,27 @@ class Builder:
 
     def _prepare(self, points: Sequence[Point]) -> list[KernelSource]:
         """Start building the points' launchers, and return the sources that need compiling."""
+        sources = []
         for point in points:
-            self._launcher_builds(point)
-        return [source for point in points for source in self.trace(point).trace.sources]
-
-    def _launcher_builds(self, point: Point) -> list[Future[None]]:
-        sources = self.trace(point).trace.sources
-        return list(filter(None, map(self._bound.backend.prepare_launches, sources)))
+            for source in self.trace(point).sources:
+                self._bound.backend.prepare_launches(source)
+                sources.append(source)
+        return sources
 
     def _is_compiled(self, point: Point) -> bool:
-        return all(source.id in self._pool.compiled for source in self.trace(point).trace.sources)
+        return all(source.id in self._pool.compiled for source in self.trace(point).sources)
 
     def _failure(self, made: Binary | Outcome) -> Outcome | None:
         if isinstance(made, Binary) and made.lds_bytes > self._lds_bytes:
-            needs = f"needs {made.lds_bytes:,} bytes of LDS, and the limit is {self._lds_bytes:,}"
+            kind = "LDS" if self._bound.backend.target.vendor == "amd" else "shared memory"
+            needs = f"needs {made.lds_bytes:,} bytes of {kind}; the limit is {self._lds_bytes:,}"
             return Outcome("too_large", needs, figures=Figures(lds_bytes=made.lds_bytes))
         return made if isinstance(made, Outcome) else None
 
     def _finish(self, point: Point) -> Build:
-        wait(self._launcher_builds(point))
         build = self.trace(point)
-        made = [self._pool.compiled[source.id] for source in build.trace.sources]
+        wait(filter(None, map(self._bound.backend.prepare_launches, build.sources)))
+        made = [self._pool.compiled[source.id] for source in build.sources]
         binaries = [binary for binary in made if isinstance(binary, Binary)]
         failure = next(filter(None, map(self._failure, made)), build.failure)
         build = replace(build, binaries=binaries, failure=failure)
@@ -271,11 +270,13 @@ def _is_inert(axis: str, choices: int, identities: dict[Point, str]) -> bool:
     )
 
 
-def dry_run(bound: BoundCall, state: HostState, host_code: Callable[[], object]) -> DryRunTrace:
-    """Return what host code would launch. Its other effects are undone by restoring `state`."""
+def dry_run(
+    bound: BoundCall, state: HostState, candidate: Candidate, run: Callable[[Candidate], object]
+) -> Build:
+    """Note what `run(candidate)` would launch. Its other effects are undone through `state`."""
     with start_configs_used(bound.backend):
-        tracer, _ = rehearse(partial(_Tracer, bound, state), host_code)
-    return replace(tracer.trace, is_partial=tracer.is_partial)
+        tracer, _ = rehearse(partial(_Tracer, bound, state, candidate), partial(run, candidate))
+    return replace(tracer.build, is_partial=tracer.is_partial)
 
 
 @contextmanager
@@ -314,10 +315,8 @@ class _Step(NamedTuple):
 class Rehearsal(Observer):
     """Skips every launch, and every torch operation that would write to the caller's memory."""
 
-    def __init__(
-        self, bound: BoundCall, fill: float | None = 0, state: HostState | None = None
-    ) -> None:
-        super().__init__(fill)  # Zero is a safe index, where a skipped kernel would write one.
+    def __init__(self, bound: BoundCall, fill: int | None, state: HostState | None = None) -> None:
+        super().__init__(fill)
         self.bound, self.state = bound, state or bound.snapshot()
         self.is_real = bound.backend.runs
         """Whether its tensors have values, so that its steps can be carried out."""
@@ -446,9 +445,9 @@ def rehearse(
 
 
 class _Tracer(Rehearsal):
-    def __init__(self, bound: BoundCall, state: HostState) -> None:
-        super().__init__(bound, state=state)
-        self.trace = DryRunTrace()
+    def __init__(self, bound: BoundCall, state: HostState, candidate: Candidate) -> None:
+        super().__init__(bound, fill=0, state=state)  # Zero is safe if it is used as an index.
+        self.build = Build(candidate)
 
     def run(self, host_code: Callable[[], Any]) -> Any:
         try:
@@ -461,14 +460,14 @@ class _Tracer(Rehearsal):
         super().on_launch(launch)
         arguments, extent = launch.arguments, launch.extent
         plain = {name: value for name, value in arguments.items() if _has_no_tensor(value)}
-        self.trace.launches.append((launch.kernel, extent, plain))
+        self.build.launches.append((launch.kernel, extent, plain))
         if source := self.bound.backend.code_for(launch):
             run_time = (param.name for param in launch.kernel.params if not param.is_constexpr)
-            self.trace.sources.append(source)
-            self.trace.steps.append([extent, _geometry([arguments[name] for name in run_time])])
+            self.build.sources.append(source)
+            self.build.steps.append([extent, _geometry([arguments[name] for name in run_time])])
 
     def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:
-        self.trace.steps.append([str(operator), _geometry(list(given.values()))])
+        self.build.steps.append([str(operator), _geometry(list(given.values()))])
         return super().on_operation(operator, given, run)
 
 

@@ -217,7 +217,7 @@ class _Search:
         failure = bench.failure(baseline) if baseline else None
         if has_failed := failure is not None and failure.same_as is None:
             notes.append(f"the baseline, {baseline}, fails: {failure and failure.reason}")
-        kernels = {kernel for build in builds.values() for kernel in build.trace.fingerprints}
+        kernels = {kernel for build in builds.values() for kernel in build.fingerprints}
         return SearchResult(
             config=best.data,
             sizes=self._bound.sizes,
@@ -233,12 +233,12 @@ class _Search:
             inert_knobs=bench.builder.inert_knobs(),
             trajectory=[*(earlier.trajectory if earlier else ()), *descent.rounds],
             space=self._domain.outline(),
-            specialisation=builds[best].trace.specialisation,
+            specialisation=builds[best].specialisation,
             kernels=sorted(kernels.union((earlier and earlier.kernels) or ())),
             software={name: str(version) for name, version in _SOFTWARE.items() if version},
             baseline=self._bound.baseline_data,
             against="baseline" if baseline and not has_failed else "start",
-            checked=list(builds[best].trace.digests(self._bound, best)),
+            checked=list(builds[best].digests(self._bound, best)),
         )
 
 

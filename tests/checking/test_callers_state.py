@@ -161,7 +161,7 @@ def test_a_method_is_bound_and_its_objects_tensors_are_checked():
     with pytest.warns(AutotuneWarning, match=r"FAULT=edge.*self\.y differs"):
         first.run()
     torch.compile(lambda: second.run(), backend="eager")()
-    assert [each.y.unique().tolist() for each in (first, second)] == [[6], [10]]
+    assert [doubler.y.unique().tolist() for doubler in (first, second)] == [[6], [10]]
     assert Doubler.run.best_config.kwargs == first.run.best_config.kwargs == {"BLOCK": 64}
 
 
@@ -206,8 +206,8 @@ def test_tensors_are_freed_with_no_help_from_the_garbage_collector(code, referen
     tuned = autotune(configs, ["n"], reference=reference)(code)
     gc.disable()
     request.addfinalizer(gc.enable)
-    for n, fill in [(100, 1.0), (100, 1.0), (200, 0.0), (200, 1.0)]:
-        assert [each() for each in call(n, fill)] == [None, None]
+    for n, fill in [(20, 1.0), (20, 1.0), (30, 0.0), (30, 1.0)]:
+        assert [alive() for alive in call(n, fill)] == [None, None]
 
 
 CACHE = {}
@@ -307,10 +307,10 @@ def test_tensors_behind_a_table_of_addresses_are_restored():
 
     @autotune(blocks(1, 2), **Clock().options)
     def for_each(tensors, config):
-        addresses = torch.tensor([each.data_ptr() for each in tensors], device=DEVICE)
+        addresses = torch.tensor([tensor.data_ptr() for tensor in tensors], device=DEVICE)
         increment_all[len(tensors),](addresses, **config.kwargs)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*never changed the code")
         for_each(tensors := [torch.ones(1, device=DEVICE) for _ in range(3)])
-    assert [each.item() for each in tensors] == [2, 2, 2]
+    assert [tensor.item() for tensor in tensors] == [2, 2, 2]

@@ -66,7 +66,7 @@ def test_an_argument_is_judged_though_it_holds_the_answer(dtype, fault, referenc
     kernel, x = tuned(fault, reference)(copy_bytes), codes(dtype)
     y = as_bytes(x).clone().view(dtype)
     with pytest.warns(AutotuneWarning, match=f"FAULT={fault}.*y "):
-        kernel[over(N)](*(triton.reinterpret(each, tl.uint8) for each in (x, y)), N)
+        kernel[over(N)](*(triton.reinterpret(data, tl.uint8) for data in (x, y)), N)
     assert kernel.best_config.kwargs == {"BLOCK": 64} and torch.equal(as_bytes(y), as_bytes(x))
 
 

@@ -108,7 +108,9 @@ def quantise(x, q, copy, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
 def quantised(configs, dtype=torch.float32, **options):
     x = 6 * torch.randn(1024, generator=torch.Generator().manual_seed(0))
     x[7], x[1023] = 0.5, 2.1
-    outputs = (torch.zeros(1024, dtype=each, device=DEVICE) for each in (torch.int8, torch.float32))
+    outputs = (
+        torch.zeros(1024, dtype=dtype, device=DEVICE) for dtype in (torch.int8, torch.float32)
+    )
     kernel = autotune(configs, **Clock().options, **options)(quantise)
     kernel[over(1024)](x.to(DEVICE, dtype), *outputs)
     return {(m.config["BLOCK"], m.status) for m in stored()[0].measurements}

@@ -61,10 +61,10 @@ def main() -> int:
     double[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, y, len(x))
     print(f"tuned in {time.perf_counter() - began:.1f} s; the winner is {double.best_config}")
     (record,) = Store().select(Record).values()
-    for each in record.measurements:
-        name = each.config["FAULT"] or each.config["BLOCK"]
-        print(f"  {name}: {each.status} {each.time or each.reason}")
-    rejected = {each.config["FAULT"] for each in record.measurements if each.status != "ok"}
+    for tried in record.measurements:
+        name = tried.config["FAULT"] or tried.config["BLOCK"]
+        print(f"  {name}: {tried.status} {tried.time or tried.reason}")
+    rejected = {tried.config["FAULT"] for tried in record.measurements if tried.status != "ok"}
     return not (double.best_config is BEST and rejected == set(FAULTS) and torch.equal(y, 2 * x))
 
 

@@ -96,6 +96,6 @@ def test_a_scaled_dot_that_fell_back_to_bf16_is_named(cli):
     Path("space.yaml").write_text(f"axes: {axes}")
     command = ["probe", "mxfp4_gemm", "32x32x256", "--target", "gfx950", "--space", "space.yaml"]
     (probe,) = cli.json(*command)
-    found = {each["config"]["BLOCK_K"]: each["scaled_dot"] for each in probe["configs"]}
+    found = {row["config"]["BLOCK_K"]: row["scaled_dot"] for row in probe["configs"]}
     assert found == {64: "emulated", 128: "native"}
     assert "In 1 config(s) tl.dot_scaled fell back to bf16" in cli(*command).out

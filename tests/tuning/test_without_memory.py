@@ -36,8 +36,8 @@ ROUTED = """
 def test_a_workload_that_routes_on_the_host_is_probed(cli):
     write(Path("routed.py"), ROUTED)
     (probe,) = cli.json("probe", "routed.py:workload", "tokens=64")
-    assert [(each["status"], each["reason"]) for each in probe["configs"]] == [("ok", "")] * 2
-    assert all(each["registers"] for each in probe["configs"])
+    assert [(row["status"], row["reason"]) for row in probe["configs"]] == [("ok", "")] * 2
+    assert all(row["registers"] for row in probe["configs"])
 
 
 def test_the_host_reads_the_values_that_a_gpu_would_hold():
