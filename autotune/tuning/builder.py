@@ -218,8 +218,9 @@ class Builder:
     def _failure(self, made: Binary | Outcome) -> Outcome | None:
         if isinstance(made, Binary) and made.lds_bytes > self._lds_bytes:
             kind = "LDS" if self._bound.backend.target.vendor == "amd" else "shared memory"
-            needs = f"needs {made.lds_bytes:,} bytes of {kind}; the limit is {self._lds_bytes:,}"
-            return Outcome("too_large", needs, figures=Figures(lds_bytes=made.lds_bytes))
+            needs = f"needs {made.lds_bytes:,} bytes of {kind}"
+            reason = f"{needs}, and the limit is {self._lds_bytes:,}"
+            return Outcome("too_large", reason, figures=Figures(lds_bytes=made.lds_bytes))
         return made if isinstance(made, Outcome) else None
 
     def _finish(self, point: Point) -> Build:
