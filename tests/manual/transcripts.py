@@ -94,8 +94,8 @@ def follow(page, shell):
 def stable_parts(text):
     """Return the words and sizes of each line of output. Times, winners and verdicts vary."""
     outputs = "".join(body for language, body in BLOCK.findall(text) if language == "console")
-    # In a diff's table, what follows "agree" is how the two winners differ.
-    outputs = re.sub(r"\b(faster|slower|tie)\b|(?<= agree ).*", "", outputs)
+    # After "agree", a diff says how the winners differ. A newer Triton prints more of a config.
+    outputs = re.sub(r"\b(faster|slower|tie)\b|(?<= agree ).*|, num_ctas: .*", "", outputs)
     return [re.findall(r"\b[MNK]=\d+|\b[A-Za-z]{3,}\b", line) for line in outputs.splitlines()]
 
 
