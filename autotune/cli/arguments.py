@@ -61,8 +61,6 @@ Device = Annotated[int | None, typer.Option(min=0, help="Only this one of the vi
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster: auto, or HOST:PORT.")
 ]
-Configs = Annotated[int | None, typer.Option(help="Configs to try for each shape.")]
-Seconds = Annotated[float | None, typer.Option(help="Seconds to search each shape.")]
 Retune = Annotated[bool, typer.Option("--retune", help="Measure again, whatever is stored.")]
 BenchPath = Annotated[Path | None, typer.Option("--bench", help="Where hipblaslt-bench is.")]
 Workspace = Annotated[
@@ -151,15 +149,15 @@ class GemmFlags:
 @dataclass(frozen=True)
 class SearchFlags:
     space: SpaceFile = None
-    budget: Configs = None
-    seconds: Seconds = None
+    budget: Annotated[int | None, typer.Option(help="Configs to try for each shape.")] = None
+    seconds: Annotated[float | None, typer.Option(help="Seconds to search each shape.")] = None
     isolate: Isolate = True
 
     def read(self, **more: Any) -> TuneOptions:
-        budget = budget_from(self.budget, self.seconds)
-        return TuneOptions(
-            space=space_from(self.space), budget=budget, isolate=self.isolate, **more
-        )
+        is_limited = self.budget is not None or self.seconds is not None
+        budget = Budget(self.budget, self.seconds) if is_limited else None
+        space = None if self.space is None else Space.load(self.space)
+        return TuneOptions(space=space, budget=budget, isolate=self.isolate, **more)
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -185,14 +183,6 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = Signature(by_keyword)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return run
-
-
-def budget_from(configs: int | None, seconds: float | None) -> Budget | None:
-    return None if configs is None and seconds is None else Budget(configs, seconds)
-
-
-def space_from(path: Path | None) -> Space | None:
-    return None if path is None else Space.load(path)
 
 
 class Destination:

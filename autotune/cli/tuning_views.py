@@ -138,8 +138,8 @@ def probe_views(shape: Shape, probe: "Probe") -> Iterator[View]:
         return
 
     first, notes = probe[0].point.data, []
-    if any(probed.scaled_dot == "emulated" for probed in probe):
-        notes.append(_WHY_EMULATED)
+    if emulated := sum(probed.scaled_dot == "emulated" for probed in probe):
+        notes.append(f"In {emulated} config(s) {_WHY_EMULATED}")
     if not probe.knobs:
         notes += [f"{knob} never changed the code" for knob in probe.inert_knobs]
     statuses = Counter(probed.status for probed in probe).most_common()
