@@ -104,10 +104,9 @@ class Subprocess:
         self._owner_pid = None
         self._group.close()
         self._log.seek(0)
-        return self._describe_exit(self._log.read().decode(errors="replace"))
-
-    def _describe_exit(self, log: str) -> str:
-        return describe_exit(self._process.returncode, log)
+        status, log = self._process.returncode, self._log.read().decode(errors="replace")
+        # The shell that starts a `ForkServer` has no failure of its own to report.
+        return describe_exit(status, log) if status else cause_in(log) or "no message"
 
     def _close(self) -> None:
         if self._owner_pid == os.getpid():
@@ -189,9 +188,6 @@ class ForkServer(Subprocess):
             self._group.release()
             self._group.close()  # This reaps the shell.
             self._connection.send(self._preload)
-
-    def _describe_exit(self, log: str) -> str:
-        return cause_in(log) or "no message"  # Only a parent can learn an exit status.
 
     @property
     def pending(self) -> set[Hashable]:

@@ -327,7 +327,8 @@ class Rehearsal(Observer):
         self._steps: list[_Step] = []
         self._uncomputed: set[int] = set()
         """The allocations that lack what a skipped step would have written."""
-        self._misses_before = {cache: cache.cache_info().misses for cache in bound.tunable.caches}
+        caches = bound.tunable.summary.caches
+        self._misses_before = {cache: cache.cache_info().misses for cache in caches}
 
     def on_launch(self, launch: Launch) -> None:
         arguments = launch.arguments

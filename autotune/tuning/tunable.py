@@ -358,14 +358,14 @@ class Tunable:
         return twin
 
     @cached_property
-    def _summary(self) -> CodeSummary:
+    def summary(self) -> CodeSummary:
         # This waits for the first call, when the helpers below the kernel have been defined.
         return deep_fingerprint(self.fn)
 
     @property
     def code(self) -> str:
         """A digest of the function's code, and of all the user's code that it reaches."""
-        return self._summary.digest
+        return self.summary.digest
 
     @cached_property
     def shallow_code(self) -> str:
@@ -373,14 +373,9 @@ class Tunable:
         return fingerprint(self.fn)
 
     @property
-    def caches(self) -> list[Any]:
-        """The functions under `lru_cache` that the code reaches."""
-        return self._summary.caches
-
-    @property
     def names(self) -> Names:
         """The attributes that the code may read from its arguments. A bare kernel reads none."""
-        return self._summary.names if self.has_host_code else frozenset()
+        return self.summary.names if self.has_host_code else frozenset()
 
     @property
     def compiled_in(self) -> Collection[str]:
@@ -396,7 +391,7 @@ class Tunable:
         if len(args) > len(self.parameters):
             raise TypeError(f"{self.name} takes {len(self.parameters)} arguments, not {len(args)}")
         named = self.defaults | dict(zip(self.parameters, args, strict=False)) | kwargs
-        return Call(args, kwargs, grid, named, self.names, self._summary.words)
+        return Call(args, kwargs, grid, named, self.names, self.summary.words)
 
     def must_raise(self, error: Exception) -> bool:
         """Return whether an error comes from the program's own code, under Triton's tuner.
