@@ -11,9 +11,10 @@ from autotune.device.backend import SELECTED
 from autotune.device.fork_server import COMPILE_SERVER, stop_helpers
 from autotune.targets import target_named
 from tests.device.test_compiles import risky
+from tests.emulator.backend import Emulator
 from tests.stand_ins.backends import StandInGpu
 from tests.support import Clock, stored
-from tests.toys import plain_gemm
+from tests.toys import blocks, double, over, plain_gemm
 
 pytestmark = pytest.mark.compiles
 
@@ -150,3 +151,21 @@ def test_what_fails_in_a_worker_reaches_the_post_hook_and_the_caller_as_tritons_
     assert [type(error) for error in told if error] == [kind] * 2
     if kind is triton.OutOfResources:
         assert (caught.value.required, caught.value.limit) == (98304, 65536)
+
+
+class IsolatedEmulator(Emulator):
+    can_isolate = True
+
+    def attach(self):
+        SELECTED.set(self)
+        triton.runtime.driver.set_active(self.driver())
+
+
+@pytest.mark.filterwarnings("error::autotune.AutotuneWarning")
+def test_the_sandbox_launches_compiled_kernels():
+    kernel = autotune(blocks(64, 128), isolate=True, **Clock().options)(double)
+    with IsolatedEmulator(target_named("gfx942")).selected():
+        kernel[over(100)](torch.ones(100), y := torch.zeros(100), 100)
+    double.device_caches.clear()
+    assert y.tolist() == [2] * 100
+    assert [measured.status for measured in stored()[0].measurements] == ["ok", "ok"]
