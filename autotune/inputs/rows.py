@@ -143,6 +143,8 @@ def shapes_of(rows: Sequence[ShapeRow], path: Path) -> list[Shape]:
     filled = [(name, text) for row in rows for name, text in row.fields.items() if text]
     sizes = {name for name, text in filled if text[0].isdigit() or name in ("M", "N", "K")}
     ignored = dict.fromkeys(name for name, _ in filled if name not in sizes)
+    if not _TOOL_COLUMNS.isdisjoint(_column(name) for name, _ in filled):
+        sizes &= {"M", "N", "K", "batch"}
     operands = (DATATYPES[row.demand.gemm.a_type] for row in rows if row.demand)
     if "quant" in ignored or any(datatype.bits <= 8 for datatype in operands):
         warn(f"{path}: its quantisation is ignored, since the kernel sets the types")

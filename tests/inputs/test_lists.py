@@ -154,3 +154,10 @@ def test_a_column_of_remarks_is_named_and_ignored(tmp_path):
     (tmp_path / "shapes.csv").write_text("M,N,K,remarks\n16,4096,512,checked\n")
     with pytest.warns(AutotuneWarning, match="column remarks"):
         assert read_shapes(tmp_path / "shapes.csv") == [Shape(SIZES)]
+
+
+def test_a_tuners_measurements_are_not_taken_for_sizes(tmp_path):
+    path = tmp_path / "tuned_gemm.csv"
+    path.write_text("cu_num,M,N,K,libtype,solidx,us\n256,16,4096,512,hipblaslt,526744,12.5\n")
+    with pytest.warns(AutotuneWarning, match="column libtype"):
+        assert read_shapes(path) == [Shape(SIZES)]
