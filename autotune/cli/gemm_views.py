@@ -219,9 +219,15 @@ def _comparison_view(comparisons: Sequence[StoredComparison]) -> View:
         notes=[
             f"{comparison.name} {_shape_text(comparison)}: {remark}".lstrip()
             for comparison in comparisons
-            for remark in comparison.remarks
+            for remark in [*_winning_kernels(comparison), *comparison.remarks]
         ],
     )
+
+
+def _winning_kernels(comparison: StoredComparison) -> Iterator[str]:
+    yield from (f"triton {show(config)}" for config in comparison.configs)
+    if raced := comparison.solution:
+        yield f"raced {raced.index} {solution_tile(raced.name) or ''}"
 
 
 def tally(gains: Iterable[Gain | None]) -> str:
@@ -231,7 +237,8 @@ def tally(gains: Iterable[Gain | None]) -> str:
     mean = statistics.geometric_mean(gain.speedup for gain in known)
     count = Counter(gain.verdict for gain in known)
     verdicts = f"{count['faster']} faster, {count['tie']} tied, {count['slower']} slower"
-    return f"Triton runs at {mean:.2f}x the library's speed (geomean): {verdicts}."
+    average = f"{mean:.2f}x faster" if mean >= 1 else f"{1 / mean:.2f}x slower"
+    return f"On average, Triton is {average} than the library: {verdicts}."
 
 
 def _arm_names(comparisons: Sequence[StoredComparison], *always: str) -> list[str]:

@@ -120,11 +120,14 @@ def file_view(result: FileResult) -> View:
 
 def _entry_row(found: EntryResult) -> Row:
     cold, warm = _at_key(found, "cold"), _at_key(found, "warm")
+    judged = [trial for trial in found.trials if trial.gain]
+    worst = min(judged, key=lambda trial: trial.gain.speedup if trial.gain else 0, default=None)
     return {
         ">M": Marked(str(found.M), search=found.problem),
         ">time": duration(cold.us) if cold else "fails",
         "cold cache": cold and (cold.gain or "today's fails"),
         "warm cache": warm and (warm.gain or "today's fails"),
+        "worst in its range": worst and f"{worst.gain} at {worst.M}, {worst.cache}",
         "entry": Marked(f"new, for {found.reach}" if found.is_new else "kept", found.verdict),
         "config": Marked(show(found.entry).replace("_SIZE", ""), "code"),
     }

@@ -210,14 +210,14 @@ def record(
 
 def replay(
     file: Annotated[
-        Path | None, typer.Argument(help="A landscape. By default, a small one from an H100.")
+        Path | None, typer.Argument(help="What `record` wrote. By default, an H100's GEMM.")
     ] = None,
     budget: Annotated[
         int | None,
         typer.Option(min=0, help="Configs to try for each problem. With 0, it is predicted."),
     ] = None,
     history: Annotated[
-        Path | None, typer.Option(help="A landscape whose other problems are searched first.")
+        Path | None, typer.Option(help="Recorded timings of other shapes, to search first.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Picks which recorded timings the search sees.")] = 0,
     json: arguments.Json = False,
@@ -293,7 +293,7 @@ def recheck(
         bool, typer.Option("--update", help="Rewrite the table, tuning only what needs it.")
     ] = False,
     tolerance: Annotated[
-        float, typer.Option(help="The share of a margin that may be lost, beyond the noise.")
+        float, typer.Option(help="The share of a lead that may be lost, beyond the noise.")
     ] = TOLERANCE,
     markdown: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a summary here.")

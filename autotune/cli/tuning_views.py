@@ -373,6 +373,7 @@ def _recheck_row(winner: Rechecked) -> Row:
     runners_up = (margin for margin in winner.margins if margin is not library)
     closest = min(runners_up, key=lambda margin: (margin.holds, margin.now.speedup), default=None)
     status = ", ".join(filter(None, [winner.status, winner.update]))
+    spills = [launch.spills for launch in winner.launches if launch.spills is not None]
     reasons = list(winner.reasons)
     if changed := show(changes(winner.config or {}, winner.updated_config or {})):
         reasons.append(f"the new winner has {changed}")
@@ -382,7 +383,7 @@ def _recheck_row(winner: Rechecked) -> Row:
         "status": status if winner.passes else Marked(status, "failed"),
         "vs runner-up": lead(closest),
         "vs library": lead(library),
-        ">spills": sum(launch.spills or 0 for launch in winner.launches),
+        ">spills": sum(spills) if spills else None,
         "why": "; ".join(reasons),
     }
 
