@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autotune.device.gpu import current_target
+    from autotune.device.backend import current_target
     from autotune.errors import AutotuneError, AutotuneWarning
     from autotune.jobs.diff import diff
     from autotune.jobs.explain import explain
@@ -41,7 +41,7 @@ _HOMES = {
     "Space": "space.space",
     "Work": "targets",
     "autotune": "runtime.decorator",
-    "current_target": "device.gpu",
+    "current_target": "device.backend",
     "diff": "jobs.diff",
     "explain": "jobs.explain",
     "patch_triton": "runtime.patch",

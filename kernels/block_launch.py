@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from autotune.device.gpu import current_target
+from autotune.device.backend import current_target
 from autotune.errors import InputError
 from autotune.kernels.gemm import DTYPES
 from autotune.kernels.gemm_kernels import (
@@ -24,7 +24,7 @@ from autotune.kernels.product import (
     split_steps,
 )
 from autotune.kernels.quantisation import Block
-from autotune.space.keys import cdiv
+from autotune.space.values import cdiv
 from autotune.targets import KNOBS, Work
 
 _DEFAULT_KNOBS = {"GROUP_M": 1, "SPLIT_K": 1, "SWAP": 0, "SCALES_AHEAD": 0, "cache_modifier": ""}

@@ -7,7 +7,7 @@ import triton
 from torch.compiler import is_dynamo_compiling
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from autotune.device.gpu import current_target
+from autotune.device.backend import current_target
 from autotune.errors import InputError
 from autotune.kernels.gemm_kernels import descriptor_gemm, pointer_gemm
 from autotune.kernels.product import Product as Product
@@ -21,7 +21,7 @@ from autotune.kernels.product import (
     strides_of,
 )
 from autotune.kernels.warpgroup_launch import launch_warpgroups
-from autotune.space.keys import cdiv
+from autotune.space.values import cdiv
 from autotune.targets import KNOBS, Work
 
 _DEFAULT_KNOBS = {"TMA": "none", "GROUP_M": 1, "SPLIT_K": 1, "PER_CU": 1, "cache_modifier": ""}

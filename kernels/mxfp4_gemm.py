@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from autotune.device.gpu import current_target
+from autotune.device.backend import current_target
 from autotune.errors import InputError
 from autotune.kernels.block_launch import Operand, checked_output, launch, work
 from autotune.kernels.gemm import reference

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from autotune.device.gpu import current_target
+from autotune.device.backend import current_target
 from autotune.kernels.gemm_kernels import sum_splits
-from autotune.space.keys import cdiv, next_pow2
+from autotune.space.values import cdiv, next_pow2
 
 _FEW_SPLITS = 8
 _SMALL_OPERAND_BYTES = 2**24

@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from autotune.device.gpu import current_target
+from autotune.device.backend import current_target
 from autotune.errors import InputError
 from autotune.kernels.gemm import DTYPES, reference
 from autotune.kernels.gemm_launch import Product, is_describable, launch, output_for, work

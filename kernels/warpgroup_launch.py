@@ -6,11 +6,11 @@ import torch
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from autotune.device.gpu import current_target
+from autotune.device.backend import current_target
 from autotune.errors import InputError
 from autotune.kernels.product import Product, admits_next, as_rows, launch_sum, split_steps
 from autotune.kernels.warpgroup_kernel import Plan, warpgroup_gemm
-from autotune.space.keys import cdiv
+from autotune.space.values import cdiv
 
 WARPGROUPS = {64: 1, 128: 2, 192: 3, 256: 2}
 """The number of warpgroups for each width of a tile."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from autotune.kernels.warpgroup_launch import WARPGROUPS, can_multiply, hides_reads, pieces_of
-from autotune.space.keys import cdiv
+from autotune.space.values import cdiv
 
 HEIGHTS = [*range(16, 225, 16), 256]
 SPLITS = [1, 2, 3, 4, 6, 8]

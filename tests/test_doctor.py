@@ -35,7 +35,7 @@ def check_builds(tmp_path, monkeypatch):
             "triton": SimpleNamespace(__version__=triton),
             "triton.backends": SimpleNamespace(backends=[backend]),
             "autotune.device.triton_api": SimpleNamespace(device_limits=str),
-            "autotune.device.gpu": SimpleNamespace(gpu_at=lambda index: gpu),
+            "autotune.device.backend": SimpleNamespace(gpu_at=lambda index: gpu),
         }
         with monkeypatch.context() as patch:
             for name, module in modules.items():

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from autotune.amd.hipblaslt import BenchProgram, Library, kernels_digest, named_kernel_folder
 from autotune.inputs.gemm import DATATYPES, OPERAND_TYPES, Demand, Gemm
 from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, spread
-from autotune.space.keys import holds_sizes
+from autotune.space.values import holds_sizes
 from autotune.store.records import (
     file_name,
     now,

@@ -26,8 +26,7 @@ from autotune.files import write_atomically
 from autotune.search.bench import Outcome
 from autotune.search.descent import Budget, Round, descend
 from autotune.search.verdict import LEAST_SAMPLES, Gain, judge, verdict_on
-from autotune.space.keys import next_pow2
-from autotune.space.values import Point
+from autotune.space.values import Point, next_pow2
 from autotune.targets import family_of
 from autotune.terminal import duration, progress
 

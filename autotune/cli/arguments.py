@@ -27,8 +27,7 @@ from autotune.inputs.gemm import Demand
 from autotune.inputs.reading import demands_from, shapes_from
 from autotune.inputs.rows import Shape, typed_pairs
 from autotune.jobs.job import TuneOptions
-from autotune.jobs.results import Explanation, Rechecked, ShapeDiff
-from autotune.ops.comparison import StoredComparison
+from autotune.jobs.results import Explanation, Rechecked, ShapeDiff, StoredComparison
 from autotune.search.descent import Budget
 from autotune.servers.output import FileResult
 from autotune.space.space import Space

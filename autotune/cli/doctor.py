@@ -137,7 +137,7 @@ def _why_no_gpu(hip: str | None, cuda: str | None) -> Diagnosis:
 
 def _measure_flush() -> Diagnosis:
     try:
-        from autotune.device.gpu import gpu_at
+        from autotune.device.backend import gpu_at
 
         return check_flush(**gpu_at(0).read_times())
     except Exception as error:

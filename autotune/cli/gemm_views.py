@@ -27,7 +27,7 @@ from autotune.cli.view import (
     source_of,
 )
 from autotune.inputs.gemm import Demand, Gemm
-from autotune.ops.comparison import StoredComparison
+from autotune.jobs.results import StoredComparison
 from autotune.search.verdict import Gain
 from autotune.space.values import show
 from autotune.tables import csv_line

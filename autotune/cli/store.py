@@ -28,12 +28,10 @@ from autotune.cli.tuning_views import diff_view, explanation_views, recheck_view
 from autotune.cli.view import Marked, Row, Time, View, display, grouped, provenance, source_of
 from autotune.errors import InputError, warn
 from autotune.files import require_writable
-from autotune.jobs.results import Diff, Explanation, Rechecked, ShapeDiff
-from autotune.ops.comparison import StoredComparison
+from autotune.jobs.results import Diff, Explanation, Rechecked, ShapeDiff, StoredComparison
 from autotune.search.verdict import Gain
 from autotune.servers.output import FileResult
-from autotune.space.keys import is_number
-from autotune.space.values import Data, changes, show
+from autotune.space.values import Data, changes, is_number, show
 from autotune.store.records import Record, knobs_of, now
 from autotune.store.store import DAMAGE, Item, Store, Stored, add_to_table, read_table
 from autotune.terminal import duration, printable, progress

@@ -27,9 +27,8 @@ from autotune.inputs.models import DEFAULT_BATCHES
 from autotune.inputs.reading import batches_from, read_baseline
 from autotune.inputs.rows import Shape
 from autotune.jobs.job import TuneOptions, load_torch
-from autotune.jobs.results import TOLERANCE, Diff, Explanation, Rechecked
+from autotune.jobs.results import TOLERANCE, Diff, Explanation, Rechecked, StoredComparison
 from autotune.jobs.run import run_and_join, run_job
-from autotune.ops.comparison import StoredComparison
 from autotune.search.descent import DEFAULT_CONFIGS, Budget
 from autotune.search.replay import Replayer, read_landscape
 from autotune.servers.listing import SERVERS, config_in, wanted_for_model

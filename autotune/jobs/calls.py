@@ -26,14 +26,12 @@ from autotune.runtime.lookup import start_that_fits
 from autotune.search.bench import ROUND_SIZE
 from autotune.search.descent import Budget
 from autotune.space.domain import ListDomain
-from autotune.space.keys import cdiv
-from autotune.space.values import Data, Point, canonical
+from autotune.space.values import Data, Point, canonical, cdiv
 from autotune.store.records import SHORTLIST, Problem, Record
 from autotune.targets import KIB, Target, target_named
-from autotune.tuning.bench import KernelBench, checked_arms
+from autotune.tuning.bench import KernelBench, checked_arms, launches_made
 from autotune.tuning.builder import Builder
 from autotune.tuning.call import BoundCall, problem_of
-from autotune.tuning.trials import launches_made
 
 ShapeLike = str | os.PathLike[str] | dict[str, int] | Shape
 Shapes = ShapeLike | Iterable[ShapeLike]
@@ -149,7 +147,7 @@ def compile_ahead(
         for shape in {shape.text: shape for shape in shapes}.values():
             for bound, points in likely_configs(shape):
                 for build in map(Builder(bound).trace, points):
-                    sources += build.trace.sources
+                    sources += build.sources
     job.backend.compile_pool.compile(sources, job.backend.target.lds_bytes)
 
 

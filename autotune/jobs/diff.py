@@ -28,8 +28,7 @@ from autotune.checking.checker import differences, given_tolerance, is_blank
 from autotune.checking.closeness import describe_mismatches, tolerance_for
 from autotune.checking.tensors import bits, comparable
 from autotune.checking.trial_memory import Output
-from autotune.device.comparison import Comparison, compare
-from autotune.device.timing import Arm
+from autotune.device.timing import Arm, Comparison, compare
 from autotune.errors import DeviceLost, InputError, TuningError, errors_at
 from autotune.fingerprint import is_library
 from autotune.inputs.rows import Shape

@@ -16,8 +16,7 @@ from msgspec import structs
 from autotune.checking.tensors import tensor_of
 from autotune.device import triton_api
 from autotune.device.backend import Backend
-from autotune.device.comparison import compare
-from autotune.device.timing import Arm
+from autotune.device.timing import Arm, compare
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
 from autotune.inputs.rows import Shape
 from autotune.jobs import calls
@@ -27,9 +26,8 @@ from autotune.jobs.run import run_and_join
 from autotune.jobs.workload import WorkloadJob, running_on
 from autotune.search.descent import Budget
 from autotune.search.verdict import LEAST_GAIN
-from autotune.space.keys import is_number
 from autotune.space.space import Space
-from autotune.space.values import Point, show
+from autotune.space.values import Point, is_number, show
 from autotune.store.records import Knob, knobs_of
 from autotune.targets import AMD_KNOBS, MAX_THREADS, Target, peak_rates
 from autotune.tuning.call import BoundCall, problem_of

@@ -17,8 +17,7 @@ from pathlib import Path
 from msgspec import structs
 
 from autotune import settings
-from autotune.device.comparison import compare
-from autotune.device.timing import Arm, WallClockTimer
+from autotune.device.timing import Arm, WallClockTimer, compare
 from autotune.errors import DeviceLost, InputError, TuningError
 from autotune.files import locked, require_writable, write_atomically
 from autotune.inputs.rows import Shape

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from autotune.checking.observer import record_launches
+from autotune.checking.tensors import record_launches
 from autotune.errors import InputError
 from autotune.files import file_version, locked
 from autotune.inputs.rows import Shape

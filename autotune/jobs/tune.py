@@ -11,14 +11,13 @@ from functools import partial
 import torch
 from msgspec import structs
 
-from autotune.device.comparison import compare
-from autotune.device.timing import Arm
+from autotune.device.timing import Arm, compare
 from autotune.errors import DeviceLost, InputError, TuningError, describe_error
 from autotune.inputs.gemm import Demand
 from autotune.inputs.rows import Shape
+from autotune.jobs.results import ComparisonSetup, StoredComparison
 from autotune.jobs.workload import WorkloadJob
 from autotune.kernels.gemm import matmul
-from autotune.ops.comparison import ComparisonSetup, StoredComparison
 from autotune.ops.gemms import Inexpressible, Matmul, Multiply, operation_for, optional_parameters
 from autotune.ops.operation import (
     Operation,
@@ -28,14 +27,13 @@ from autotune.ops.operation import (
     use_deployed,
 )
 from autotune.runtime.lookup import Choice
-from autotune.space.keys import sizes_across
-from autotune.space.values import Point
+from autotune.space.values import Point, sizes_across
 from autotune.store.records import Measurement, Problem, SearchResult
 from autotune.store.store import Store
 from autotune.targets import Work
 from autotune.tuning.bench import checked_arms
+from autotune.tuning.builder import calls_intercepted
 from autotune.tuning.call import BoundCall
-from autotune.tuning.dry_run import calls_intercepted
 from autotune.tuning.tunable import Candidate
 
 

@@ -21,8 +21,7 @@ from typing import Any
 import torch
 
 from autotune.checking.trial_memory import seeded
-from autotune.device.backend import Backend, CompileOnly
-from autotune.device.gpu import current_backend
+from autotune.device.backend import Backend, CompileOnly, current_backend
 from autotune.errors import AutotuneError, InputError, describe_error, unknown_name, warn
 from autotune.inputs.rows import Shape
 from autotune.jobs.job import Gpus, Item, Job, TuneOptions, Value
@@ -34,8 +33,8 @@ from autotune.search.descent import Round
 from autotune.space.values import Data, Point, show
 from autotune.store.records import now
 from autotune.terminal import duration, progress
+from autotune.tuning.builder import calls_intercepted
 from autotune.tuning.call import BoundCall, bind
-from autotune.tuning.dry_run import calls_intercepted
 from autotune.tuning.probe import without_memory
 from autotune.tuning.tunable import Call, Candidate, Tunable
 

@@ -2,6 +2,5 @@
 
 `operation` says what an `Operation` is: inputs, arms that compute them, and a reference. `gemms`
 and `moe` define the bundled ones, and the layers that also give a server's kernels their inputs.
-`comparison` is what `autotune compare` stores. To add an operation, put a subclass of `Operation`
-in any file here.
+To add an operation, put a subclass of `Operation` in any file here.
 """

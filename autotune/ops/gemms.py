@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from torch.nn.functional import pad
 
-from autotune.device.gpu import current_target
+from autotune.device.backend import current_target
 from autotune.errors import InputError
 from autotune.inputs.gemm import (
     DATATYPES,

@@ -13,7 +13,7 @@ from typing import Any
 from torch import compiler
 
 from autotune.device import triton_api
-from autotune.device.gpu import current_backend
+from autotune.device.backend import current_backend
 from autotune.errors import DeviceLost, InputError, describe_error, without_advice
 from autotune.runtime.attributes import CacheKey, CacheSlot
 from autotune.runtime.dispatch import BY_SPECIALISATION, Decision, Dispatcher, Signature

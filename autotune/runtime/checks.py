@@ -20,15 +20,13 @@ from msgspec import structs
 from autotune.checking.checker import NAN, flaw_of
 from autotune.errors import TuningError, advise, without_advice
 from autotune.runtime.lookup import Choice, Memory, Variant
-from autotune.space.keys import cdiv
-from autotune.space.values import QUORUM, Point, canonical, tile_of
+from autotune.space.values import QUORUM, Point, canonical, cdiv, tile_of
 from autotune.store.records import EMPTY, SearchResult
 from autotune.store.store import Store
-from autotune.tuning.bench import KernelBench
+from autotune.tuning.bench import KernelBench, Trials
 from autotune.tuning.builder import Builder
 from autotune.tuning.call import BoundCall, problem_of
 from autotune.tuning.search import flattened
-from autotune.tuning.trials import Trials
 from autotune.tuning.tunable import Call
 
 MOST_STAND_INS = 32
@@ -174,7 +172,7 @@ class _CallCheck:
 
     def _digests(self, point: Point) -> tuple[str, str]:
         """Return digests of the code that a point runs, and of its launches' grids and numbers."""
-        return Builder(self.bound).trace(point).trace.digests(self.bound, point)
+        return Builder(self.bound).trace(point).digests(self.bound, point)
 
     @cached_property
     def _bench(self) -> KernelBench:

@@ -14,15 +14,15 @@ from typing import Any
 import triton
 from torch.compiler import is_dynamo_compiling
 
-from autotune.device.gpu import current_backend, current_target
+from autotune.device.backend import current_backend, current_target
 from autotune.errors import InputError
 from autotune.runtime.attributes import CacheKey
 from autotune.runtime.dispatch import Dispatcher
 from autotune.runtime.lookup import Policy
 from autotune.runtime.resolve import resolve
 from autotune.search.descent import Budget
-from autotune.space.keys import Bucket
 from autotune.space.space import Space
+from autotune.space.values import Bucket
 from autotune.store.misses import LookupKind
 from autotune.store.store import Store
 from autotune.targets import Target, Work, target_named

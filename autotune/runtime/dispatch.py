@@ -23,7 +23,7 @@ from torch import Tensor, compiler
 
 from autotune import settings
 from autotune.checking.tensors import is_leaf, tensor_of, walk
-from autotune.device.gpu import current_backend
+from autotune.device.backend import current_backend
 from autotune.device.triton_api import LAUNCH_RECEIVER, as_triton_error, autotuning_listener
 from autotune.errors import TuningError, advise
 from autotune.fingerprint import Names, words_in
@@ -39,12 +39,11 @@ from autotune.runtime.checks import can_check_more, inputs_may_be_better
 from autotune.runtime.lookup import Choice, Memory, Policy
 from autotune.runtime.resolve import refuse_if_wrong, resolve
 from autotune.runtime.static import recorded
-from autotune.space.keys import is_number
-from autotune.space.values import Point, canonical, show
+from autotune.space.values import Point, canonical, is_number, show
 from autotune.store.records import Problem, SearchResult
 from autotune.store.store import Store
+from autotune.tuning.builder import INTERCEPTOR, calls_intercepted
 from autotune.tuning.call import BoundCall, bind, point_of
-from autotune.tuning.dry_run import INTERCEPTOR, calls_intercepted
 from autotune.tuning.tunable import Call, Candidate, Launcher, Tunable, names_read
 
 MOST_REMEMBERED_CALLS = 2**12

@@ -24,15 +24,14 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
-from autotune.checking.observer import kernel_access, record_launches
-from autotune.checking.tensors import allocation_of, tensors_in
-from autotune.device.gpu import current_backend
+from autotune.checking.tensors import allocation_of, kernel_access, record_launches, tensors_in
+from autotune.device.backend import current_backend
 from autotune.device.triton_api import Launch
 from autotune.errors import describe_error
 from autotune.runtime.attributes import BY_SERIAL, Traceable
 from autotune.space.values import Point, text_of
+from autotune.tuning.builder import Rehearsal, rehearse, start_configs_used
 from autotune.tuning.call import BoundCall, bind
-from autotune.tuning.dry_run import Rehearsal, rehearse, start_configs_used
 from autotune.tuning.probe import OnMeta
 
 _CONFIGS_COMPARED = 24

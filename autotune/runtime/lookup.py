@@ -19,8 +19,7 @@ from autotune.fingerprint import digest
 from autotune.search.bench import Experience
 from autotune.search.descent import Round
 from autotune.search.ranking import Ranker
-from autotune.space.keys import distance
-from autotune.space.values import Data, Point, canonical, show
+from autotune.space.values import Data, Point, canonical, distance, show
 from autotune.store.misses import LookupKind
 from autotune.store.records import Problem, Record, RecordSummary, SearchResult, now
 from autotune.store.store import Store, winners_of
@@ -208,13 +207,13 @@ class Finder:
         """Return `point` if this call can run it, or else a runner-up, or else a variant."""
         bound, builder = self.bound, Builder(self.bound)
         build = None if point is None else builder.trace(point)
-        if build is None or build.failure or build.trace.specialisation != result.specialisation:
+        if build is None or build.failure or build.specialisation != result.specialisation:
             preferred = [] if point is None else [point.data]
             point = self._first_usable([*preferred, *record.runners_up()], record.rejected())
         if point is None:
-            return digest([bound.sizes, builder.trace(bound.domain.start).trace.specialisation])
+            return digest([bound.sizes, builder.trace(bound.domain.start).specialisation])
         # A kernel that the search never launched, or that has been edited since, was never checked.
-        kernels = builder.trace(point).trace.fingerprints
+        kernels = builder.trace(point).fingerprints
         if result.kernels is not None and not kernels.issubset(result.kernels):
             return digest([record.problem.variant, sorted(kernels)])
         return Choice(point, record.problem, "hit", record, result, result.flaws or {})

@@ -17,8 +17,7 @@ import torch
 from triton import knobs
 from triton.runtime import driver
 
-from autotune.checking.observer import Observer
-from autotune.checking.tensors import is_constant, is_plain_tensor, tensor_of, tensors_in
+from autotune.checking.tensors import Observer, is_constant, is_plain_tensor, tensor_of, tensors_in
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
 from autotune.tuning.tunable import Call, Launcher
 

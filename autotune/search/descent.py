@@ -20,8 +20,7 @@ from msgspec import Struct
 from autotune.errors import InputError, TuningError
 from autotune.search.bench import ROUND_SIZE, Bench, Outcome
 from autotune.search.verdict import Gain, judge
-from autotune.space.keys import cdiv, is_number
-from autotune.space.values import Data, Point
+from autotune.space.values import Data, Point, cdiv, is_number
 
 if TYPE_CHECKING:
     from autotune.search.ranking import Ranker

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.search.bench import Experience
-from autotune.space.keys import is_number, next_pow2
+from autotune.space.values import is_number, next_pow2
 from autotune.targets import KNOBS
 
 Floats = NDArray[np.floating[Any]]

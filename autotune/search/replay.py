@@ -32,8 +32,7 @@ from autotune.search.bench import (
 from autotune.search.descent import DEFAULT_CONFIGS, Budget, Descent, descend
 from autotune.search.ranking import Ranker
 from autotune.space.domain import Domain, ProductDomain, axes_of, sample_of
-from autotune.space.keys import WARM_STARTS, distance
-from autotune.space.values import Data, Point, show
+from autotune.space.values import WARM_STARTS, Data, Point, distance, show
 from autotune.tables import TextTable, csv_line, parse_value
 from autotune.terminal import csv_cell, printable
 

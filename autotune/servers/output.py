@@ -29,7 +29,6 @@ from autotune.servers.aiter import snake_case
 from autotune.servers.server import TunedFile
 from autotune.servers.vllm_sglang import files_named_in
 from autotune.space import size_table
-from autotune.space.keys import holds_sizes
 from autotune.space.size_table import (
     VERSION_KEY,
     Bounds,
@@ -38,7 +37,7 @@ from autotune.space.size_table import (
     SizeTable,
     read_json_table,
 )
-from autotune.space.values import Data, show
+from autotune.space.values import Data, holds_sizes, show
 from autotune.store.records import Problem, Record, SearchResult, require_possible
 from autotune.store.store import Store
 from autotune.targets import AMD_KNOBS, KNOBS

@@ -56,7 +56,7 @@ class BlockGemmAdapter(Adapter):
         return self._look_up(self.layer.N, self.layer.K, *self._block) or {}
 
     def entry_today(self, tokens: int) -> Data:
-        from autotune.checking.observer import record_launches
+        from autotune.checking.tensors import record_launches
 
         if table := self.table_today():
             return self.server.rule.entry_for(tokens, table)

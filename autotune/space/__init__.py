@@ -4,6 +4,6 @@ A kernel's author declares a `space.Space`: axes of values, `rules` over them, a
 decode and prefill. Binding it to one call on one GPU gives a `domain.Domain`, the set of points
 that a search may visit. A plain list of `triton.Config` becomes a domain too.
 
-A point (`values.Point`) is a config in a form that can be hashed and stored. `keys` says which
-calls share a winner, and `size_table` how servers look a config up by batch size.
+`values` has the `Point`, which is a config in a form that can be hashed and stored, and the buckets
+that let calls share a winner. `size_table` says how servers look a config up by batch size.
 """

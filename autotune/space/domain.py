@@ -19,9 +19,17 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InputError
 from autotune.fingerprint import digest
-from autotune.space.keys import WARM_STARTS, is_number
 from autotune.space.rules import GaveUp, Rule, Solver
-from autotune.space.values import Data, Point, canonical, distinct, encode, text_of
+from autotune.space.values import (
+    WARM_STARTS,
+    Data,
+    Point,
+    canonical,
+    distinct,
+    encode,
+    is_number,
+    text_of,
+)
 from autotune.targets import Target
 
 if TYPE_CHECKING:

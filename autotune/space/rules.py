@@ -17,7 +17,7 @@ import simpleeval
 
 from autotune.errors import InputError, describe_error, errors_at, unknown_name
 from autotune.fingerprint import fingerprint
-from autotune.space.keys import cdiv, next_pow2
+from autotune.space.values import cdiv, next_pow2
 from autotune.targets import MAX_THREADS
 
 Condition = str | Callable[..., object]

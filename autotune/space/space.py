@@ -18,7 +18,6 @@ import yaml
 from autotune.errors import InputError, closest_name, errors_at, unknown_name, warn
 from autotune.files import read_text
 from autotune.space.domain import ProductDomain, Rounds, named_rounds
-from autotune.space.keys import distance, is_number
 from autotune.space.rules import (
     LAUNCH_RULES,
     Condition,
@@ -27,7 +26,17 @@ from autotune.space.rules import (
     required_parameters,
     rules_from,
 )
-from autotune.space.values import Data, Point, decode, distinct, encode, show, text_of
+from autotune.space.values import (
+    Data,
+    Point,
+    decode,
+    distance,
+    distinct,
+    encode,
+    is_number,
+    show,
+    text_of,
+)
 from autotune.tables import TextTable, parse_value
 from autotune.targets import FACTS, KNOBS, Target, target_named
 from autotune.yaml_files import Dumper, compose, construct, errors_located

@@ -21,8 +21,7 @@ from autotune.fingerprint import digest
 from autotune.search.bench import NO_FIGURES, Figures, Status
 from autotune.search.descent import Round
 from autotune.search.verdict import Gain
-from autotune.space.keys import distance, holds_sizes
-from autotune.space.values import Data, canonical, outvotes, show
+from autotune.space.values import Data, canonical, distance, holds_sizes, outvotes, show
 from autotune.targets import INTERPRETER
 
 Microseconds = Annotated[float, Meta(ge=0)]

@@ -38,8 +38,7 @@ from autotune.device.triton_api import KernelSource, Launch, ThreadOverride
 from autotune.errors import describe_error
 from autotune.fingerprint import digest, fingerprint, own_fingerprint
 from autotune.search.bench import Figures, Outcome, Status
-from autotune.space.keys import is_number
-from autotune.space.values import Point, canonical, changes, encode, show, text_of
+from autotune.space.values import Point, canonical, changes, encode, is_number, show, text_of
 from autotune.targets import KNOBS
 from autotune.tuning.call import BoundCall, bind
 from autotune.tuning.tunable import Call, Candidate, Tunable, constexprs_of
@@ -80,10 +79,6 @@ class Build:
     failure: Outcome | None = None
     error: Exception | None = None
     """What the host code raised in the dry run."""
-
-    @property
-    def trace(self) -> "Build":
-        return self
 
     @property
     def identity(self) -> str | None:

@@ -25,8 +25,7 @@ from autotune.search.descent import Budget, Descent, Round, descend
 from autotune.search.features import Slowdown, slowdowns
 from autotune.search.ranking import NEAREST, Ranker
 from autotune.search.verdict import spread
-from autotune.space.keys import WARM_STARTS, is_number
-from autotune.space.values import Data, Point, canonical, show
+from autotune.space.values import WARM_STARTS, Data, Point, canonical, is_number, show
 from autotune.store.records import (
     CRASHES,
     DIED,

@@ -37,9 +37,8 @@ from autotune.fingerprint import (
 from autotune.search.descent import Budget
 from autotune.space import size_table
 from autotune.space.domain import CONFIG_FIELDS
-from autotune.space.keys import Bucket, bucket_function, is_number
 from autotune.space.space import Space
-from autotune.space.values import encode
+from autotune.space.values import Bucket, bucket_function, encode, is_number
 from autotune.targets import KNOBS, Target, Work
 
 AnyConfig: TypeAlias = triton.Config | Mapping[str, Any]

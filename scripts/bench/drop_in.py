@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 
 from autotune import autotune, current_target, patch_triton
-from autotune.device.gpu import current_backend
+from autotune.device.backend import current_backend
 from autotune.device.timing import Arm
 from autotune.errors import without_advice
 from autotune.search.verdict import judge

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from autotune.device.gpu import current_backend
+from autotune.device.backend import current_backend
 from autotune.device.timing import GRAPH_CALL, Arm
 from autotune.kernels.gemm import matmul
 from autotune.ops.operation import operations

@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 from triton.runtime.errors import OutOfResources
 
-from autotune.device.gpu import current_backend
+from autotune.device.backend import current_backend
 from autotune.ops.gemms import LinearLayer
 from autotune.ops.moe import MoeInputs, MoeLayer, random_routing
 from autotune.servers.kernel import ServerKernel
@@ -96,7 +96,7 @@ def _rivals(kernel: ServerKernel, tokens: int, tables: list[SizeTable]) -> dict[
 def compile_all(kernel: ServerKernel, rivals: Mapping[int, Mapping[str, Point]]) -> None:
     builders = {tokens: Builder(kernel.bound(tokens)) for tokens in rivals}
     builds = (builders[M].trace(point) for M in rivals for point in rivals[M].values())
-    sources = [source for build in builds for source in build.trace.sources]
+    sources = [source for build in builds for source in build.sources]
     kernel.backend.compile_pool.compile(sources, kernel.backend.target.lds_bytes)
 
 

@@ -23,7 +23,7 @@ import torch
 import triton
 
 from autotune import autotune
-from autotune.device.gpu import current_backend
+from autotune.device.backend import current_backend
 from autotune.device.timing import Arm
 from autotune.inputs.reading import shapes_from
 from autotune.kernels import gemm

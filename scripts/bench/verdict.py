@@ -8,7 +8,7 @@ from collections import Counter
 
 import torch
 
-from autotune.device.gpu import current_backend, current_target
+from autotune.device.backend import current_backend, current_target
 from autotune.device.timing import Arm, Timer
 from autotune.kernels.gemm import SPACE, gemm
 from autotune.search.verdict import Gain, judge

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from autotune import Space, __version__
+from autotune.device.backend import current_backend
 from autotune.device.fork_server import COMPILE_SERVER, SANDBOX_SERVER, stop_helpers
-from autotune.device.gpu import current_backend
-from autotune.ops.comparison import ComparisonSetup, StoredComparison
+from autotune.jobs.results import ComparisonSetup, StoredComparison
 from autotune.search.replay import read_landscape
 from autotune.store.records import now
 from autotune.store.store import Store

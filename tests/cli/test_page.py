@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from autotune.device.comparison import Timing
+from autotune.device.timing import Timing
 from autotune.inputs.gemm import torch_gemm
-from autotune.ops.comparison import ComparisonSetup, StoredComparison
+from autotune.jobs.results import ComparisonSetup, StoredComparison
 from autotune.search.descent import Round
 from autotune.search.verdict import Gain
 from autotune.store.records import Measurement, knobs_of

@@ -4,8 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from autotune.cli.view import Marked, Time, View, display, markdown, provenance
-from autotune.jobs.results import Rechecked
-from autotune.ops.comparison import ComparisonSetup
+from autotune.jobs.results import ComparisonSetup, Rechecked
 from autotune.search.verdict import Gain
 from tests.support import a_problem
 

@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 from triton.runtime.cache import get_cache_manager
 
-from autotune.device.backend import CompileOnly
-from autotune.device.gpu import current_backend
+from autotune.device.backend import CompileOnly, current_backend
 from autotune.device.triton_api import OfflineDriver, gpu_target
 from autotune.targets import MAX_THREADS
 from tests.emulator.assembly import parse

@@ -4,8 +4,8 @@ import torch
 
 from autotune import current_target
 from autotune.checking.closeness import describe_mismatches, mismatches
-from autotune.checking.observer import Observer
-from autotune.tuning.dry_run import calls_intercepted
+from autotune.checking.tensors import Observer
+from autotune.tuning.builder import calls_intercepted
 
 
 class _NanInNewTensors(Observer):

@@ -7,8 +7,7 @@ import pytest
 import torch
 import triton
 
-from autotune.device.backend import CompileOnly
-from autotune.device.gpu import current_target
+from autotune.device.backend import CompileOnly, current_target
 from autotune.errors import InputError
 from autotune.inputs.rows import parse_shape
 from autotune.jobs.job import TuneOptions

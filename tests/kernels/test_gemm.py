@@ -6,7 +6,7 @@ import torch
 import triton
 
 from autotune import autotune
-from autotune.device.gpu import current_target
+from autotune.device.backend import current_target
 from autotune.errors import InputError
 from autotune.kernels import gemm_launch as module
 from autotune.kernels.gemm import SPACE, gemm, matmul

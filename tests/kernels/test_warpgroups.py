@@ -5,8 +5,7 @@ import torch
 import triton
 
 from autotune import autotune
-from autotune.device.backend import CompileOnly
-from autotune.device.gpu import current_target
+from autotune.device.backend import CompileOnly, current_target
 from autotune.device.triton_api import LAUNCH_RECEIVER
 from autotune.kernels import gemm, scaled_gemm
 from autotune.kernels.gemm_launch import Product, is_describable, launch

@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune.device.comparison import Timing, compare
-from autotune.device.timing import Arm, WallClockTimer
+from autotune.device.timing import Arm, Timing, WallClockTimer, compare
 from autotune.inputs.gemm import torch_gemm
 from autotune.jobs import tune as compare_task
+from autotune.jobs.results import StoredComparison
 from autotune.ops import operation as vendor
-from autotune.ops.comparison import StoredComparison
 from autotune.ops.gemms import Matmul, why_inexpressible
 from autotune.targets import target_named
 from tests.support import MI355, a_race, write

@@ -22,10 +22,9 @@ from autotune.amd.tensile_deploy import TensileWinner
 from autotune.amd.tensile_runner import TensileRun
 from autotune.device.backend import CompileOnly
 from autotune.files import read_text
-from autotune.jobs.results import Explanation, Rechecked, ShapeDiff
+from autotune.jobs.results import Explanation, Rechecked, ShapeDiff, StoredComparison
 from autotune.kernels.gemm import gemm
 from autotune.kernels.scaled_gemm import scaled_gemm
-from autotune.ops.comparison import StoredComparison
 from autotune.runtime.decorator import TunedFunction
 from autotune.search.replay import read_landscape, write_landscape
 from autotune.servers.output import FileResult

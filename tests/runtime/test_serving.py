@@ -8,7 +8,7 @@ import triton
 
 from autotune import AutotuneWarning, Space, autotune
 from autotune.runtime.lookup import MOST_PARTS, Memory, Miss, Policy, look_up
-from autotune.space.keys import bucket_function, sizes_across
+from autotune.space.values import bucket_function, sizes_across
 from autotune.store.store import Store
 from autotune.targets import target_named
 from autotune.tuning.call import bind

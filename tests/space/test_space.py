@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from autotune import Regime, Space
 from autotune.errors import InputError
-from autotune.space.keys import bucket_function
-from autotune.space.values import Point
+from autotune.space.values import Point, bucket_function
 from autotune.targets import target_named
 from tests.toys import double
 

@@ -14,7 +14,7 @@ from autotune.amd.race import Race
 from autotune.amd.tensile_runner import TensileRun
 from autotune.errors import StoreError
 from autotune.inputs.gemm import torch_gemm
-from autotune.ops.comparison import StoredComparison
+from autotune.jobs.results import StoredComparison
 from autotune.search.verdict import judge
 from autotune.servers.output import EntryResult, EntryTiming, FileResult
 from autotune.store.records import Measurement, Record
