@@ -40,7 +40,8 @@ from autotune.jobs.run import run_job
 from autotune.jobs.workload import Workload, WorkloadJob, running_on
 from autotune.search.descent import Budget
 from autotune.space.space import Space
-from autotune.space.values import Point
+from autotune.space.values import Point, show
+from autotune.store.records import Record
 from autotune.tuning.call import BoundCall, problem_of
 
 _CODE_SUFFIXES = (".py", ".yaml", ".yml", ".json", ".csv")
@@ -72,12 +73,12 @@ def diff(
 
 
 def run_diff(
-    old: str, new: str, shapes: list[Shape], options: TuneOptions, show: Callable[[Diff], None]
+    old: str, new: str, shapes: list[Shape], options: TuneOptions, report: Callable[[Diff], None]
 ) -> Diff:
     with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
         old_version = version_named(old, Path(scratch, "old"))
         job = DiffJob(new, options, old_version, version_named(new, Path(scratch, "new")))
-        return Diff(run_job(job, shapes, lambda found: show(Diff(found))))
+        return Diff(run_job(job, shapes, lambda found: report(Diff(found))))
 
 
 @dataclass
@@ -159,9 +160,13 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
         self, shape: Shape, old_run: WorkloadRun, before: list[ObservedCall], blank: ShapeDiff
     ) -> ShapeDiff:
         new, notes, old_calls = self._sides[1], list[str](), iter(old_run.calls)
-        new_run, after = self._run(
-            new, shape, lambda bound: self._new_config(bound, next(old_calls, None), notes)
-        )
+
+        def choose(bound: BoundCall) -> TunedCall:
+            call = self._new_config(bound, old := next(old_calls, None), notes)
+            _require_none_broken(old.record if old else None, call.record)
+            return call
+
+        new_run, after = self._run(new, shape, choose)
         found = structs.replace(blank, new=_side(self.new, after), notes=notes)
         tuned = {launch.kernel for launch in (*found.old.launches, *found.new.launches)}
         if untuned := sorted((old_run.launched | new_run.launched) - tuned):
@@ -201,7 +206,9 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
                 call = self._tune(shortlist)
             except (DeviceLost, WrongResult):
                 raise
-            except TuningError:  # If the edit needs more LDS, smaller tiles may still run.
+            except (
+                TuningError
+            ):  # If the edit needs more shared memory, smaller tiles may still run.
                 if not self._has_stored("too_large", bound):
                     raise
             else:
@@ -249,6 +256,14 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
                     partial(_call_all, [side.reinstate, *(part.prepare for part in parts)]),
                 )
             return compare(arms, benches[0].timer)
+
+
+def _require_none_broken(old: Record | None, new: Record | None) -> None:
+    """Fail an edit that made a right config wrong, even though a search can avoid that config."""
+    passed = [tried.config for tried in old.with_status("ok")] if old else []
+    for tried in new.with_status("wrong") if new else ():
+        if tried.config in passed:
+            raise WrongResult(f"{show(tried.config)} was right before, but now {tried.reason}")
 
 
 def _call_all(functions: Sequence[Callable[[], object]]) -> None:

@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -117,6 +118,17 @@ def test_a_wrong_edit_fails_and_is_not_timed(project, command, has_reference, ed
     (row,) = command.json("diff", OLD, RUN, "n=60", ALONE, status=1)
     assert (row["verdict"], row["speedup"], row["overall"]["verdict"]) == ("wrong", None, "wrong")
     assert said in row["failure"]
+
+
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_an_edit_that_breaks_only_the_old_winner_fails(project, command, has_reference):
+    if has_reference:
+        project.edit(*WITH_REFERENCE)
+    project.commit()
+    project.edit("FACTOR * tl.load", "(FACTOR + BLOCK // 128) * tl.load")
+    (row,) = command.json("diff", OLD, RUN, "n=60", "--budget=12", ALONE, status=1)
+    assert row["verdict"] == "wrong"
+    assert re.match(r"BLOCK=128 .*was right before, but now y differs", row["failure"])
 
 
 def test_an_edit_is_wrong_if_it_skips_elements_that_hold_the_right_answer_by_luck(project):
