@@ -112,6 +112,18 @@ TARGETS = {
 
 INTERPRETER = Target("cpu", "interpreter", 227 * KIB, 32, 4, 0, frozenset(), name="interpreter")
 
+PRODUCTS = {
+    "MI210": ("gfx90a", 104),
+    "MI250": ("gfx90a", 104),
+    "MI250X": ("gfx90a", 110),
+    "MI300A": ("gfx942", 228),
+    "MI300X": ("gfx942", 304),
+    "MI308X": ("gfx942", 80),
+    "MI325X": ("gfx942", 304),
+    "MI350X": ("gfx950", 256),
+    "MI355X": ("gfx950", 256),
+}
+"""The architecture and the compute units of each of AMD's Instinct products."""
 
 _SLOWER_TBPS = {"H100 PCIe": 2.1, "H100 NVL": 4.0, "H100": 3.4, "MI300": 5.4, "MI308": 5.4}
 """The bandwidths, rounded up, of the parts that are well behind their architecture's fastest."""
@@ -125,9 +137,11 @@ def peak_rates(arch: str, device_name: str, operand_bits: int) -> tuple[float, f
 
 
 def target_named(name: str | Target) -> Target:
-    """Return the target for an architecture such as `gfx942`, `gfx1151` or `sm_90`."""
+    """Return the target for an architecture or a product, such as `gfx942`, `sm_90` or `MI355X`."""
     if isinstance(name, Target):
         return name
+    if product := PRODUCTS.get(name.strip().upper()):
+        return replace(TARGETS[product[0]], cu_count=product[1])
     arch = re.sub(r"^sm_?(\d+)a?$", r"sm_\1", name.strip().lower().partition(":")[0])
     if arch in TARGETS:
         return TARGETS[arch]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from autotune.errors import InputError, unknown_name
 from autotune.inputs.gemm import Gemm, datatype_on
-from autotune.targets import family_of, rocm_gpu_at, target_named
+from autotune.targets import PRODUCTS, family_of, rocm_gpu_at, target_named
 
 ProblemType = dict[str, Any]
 """Under TensileLite's own keys."""
@@ -253,18 +253,6 @@ def is_rdna(arch: str) -> bool:
     return re.fullmatch(r"gfx1\d{3}", arch) is not None
 
 
-# Each product's architecture and compute units.
-_PRODUCTS = {
-    "MI210": ("gfx90a", 104),
-    "MI250": ("gfx90a", 104),
-    "MI250X": ("gfx90a", 110),
-    "MI300A": ("gfx942", 228),
-    "MI300X": ("gfx942", 304),
-    "MI308X": ("gfx942", 80),
-    "MI325X": ("gfx942", 304),
-    "MI350X": ("gfx950", 256),
-    "MI355X": ("gfx950", 256),
-}
 # Into how many devices each mode splits a GPU. CPX makes one of each chiplet.
 _PARTITIONS = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4, "CPX": None}
 # Each architecture's "schedule", which is a code name, and its PCI ids. A logic file that does not
@@ -351,12 +339,12 @@ class Part:
 def arch_named(name: str) -> str:
     """Return the architecture for a name such as `gfx942` or `MI300X`."""
     text = name.strip().lower().partition(":")[0]
-    if text.upper() in _PRODUCTS:
-        return _PRODUCTS[text.upper()][0]
+    if text.upper() in PRODUCTS:
+        return PRODUCTS[text.upper()][0]
     if text in ("gfx908", "gfx940", "gfx941"):
         return text
     if not text.startswith("gfx"):
-        raise InputError(unknown_name("GPU", name, [*_SCHEDULES, *_PRODUCTS]))
+        raise InputError(unknown_name("GPU", name, [*_SCHEDULES, *PRODUCTS]))
     return target_named(text).arch
 
 
@@ -374,12 +362,12 @@ def find_part(
     here = rocm_gpu_at(device)
     if not (name := name or (here.arch if here else None)):
         raise InputError("the GPU is not known here; name it with --arch, as gfx942 or MI300X")
-    arch, is_product = arch_named(name), name.upper() in _PRODUCTS
+    arch, is_product = arch_named(name), name.upper() in PRODUCTS
     product = name if is_product else raced_on or (here.name if here else "")
     chip_id = "75a3" if arch == "gfx950" and "MI355X" in product.upper() else None
     if here and here.arch == arch and not is_product and not partition:
         return Part(arch, cu_count or here.cu_count, chip_id)
-    whole = Part(*_PRODUCTS.get(name.upper(), (arch, family_of(arch).cu_count)))
+    whole = Part(*PRODUCTS.get(name.upper(), (arch, family_of(arch).cu_count)))
     chiplets, mode = whole.chiplets, (partition or "SPX").upper()
     if mode not in _PARTITIONS:
         raise InputError(unknown_name("partition", partition, _PARTITIONS))

@@ -157,7 +157,8 @@ def _record_views(path: Path, record: Record) -> Iterator[View]:
     problem = record.problem
     intro = [
         str(path),
-        f"{problem.kernel} {show(problem.key | problem.constants)}: {provenance(problem)}",
+        f"{problem.kernel}, version {problem.version}, {show(problem.key | problem.constants)}",
+        provenance(problem),
         "; ".join(f"{name}: {layout}" for name, layout in problem.operands.items()),
     ]
     rounds = []
@@ -174,7 +175,7 @@ def _record_views(path: Path, record: Record) -> Iterator[View]:
                 "round": step.name,
                 ">tried": step.tried,
                 ">time": duration(step.us),
-                "incumbent": step.best and show(step.best),
+                "best so far": step.best and show(step.best),
             }
             for step in rounds
         ]

@@ -399,7 +399,7 @@ def _announce(tunable: Tunable, problem: Problem, result: SearchResult) -> None:
     # An idle knob is for the space's author to remove, which a bundled kernel's caller cannot do.
     is_bundled = str(tunable.function.__module__).startswith("autotune.kernels")
     for note in result.notes + ([] if is_bundled else result.knob_notes):
-        advise(f"{problem.kernel}: {note}")
+        advise(f"{problem.kernel}: {note} (see `autotune cache show {problem.kernel}`)")
     if settings.printing():
         gain = result.gain
         verdict = f", {gain.speedup:.2f}x the {result.against}: {gain.verdict}" if gain else ""

@@ -157,10 +157,11 @@ def _fall_back(finder: Finder, problem: Problem) -> Choice:
         obstacle = "AUTOTUNE_FROZEN is set"
     operands = ", ".join(f"{name}: {layout}" for name, layout in problem.operands.items())
     switches = f" and {show(problem.switches)}" if problem.switches else ""
+    places = " or ".join(str(place) for place in (store.root, settings.table()) if place)
     miss = (
         f"{problem.kernel} has no stored winner for {show(problem.key | problem.constants)} "
         f"({operands}) on {problem.device} with Triton {problem.triton}{switches} in "
-        f"{store.root}, and {obstacle}"
+        f"{places}, and {obstacle}"
     )
     why = f"It missed because {why_missed(problem, store.summaries(problem.kernel))}"
     if choice is None:

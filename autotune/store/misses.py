@@ -30,7 +30,7 @@ def why_missed(problem: Problem, stored: Collection[RecordSummary]) -> str:
         return "the kernel has no stored winners"
     if not (same_key := [other for other in tuned if other.key == problem.key]):
         nearest = min(tuned, key=problem.distance)
-        return f"this key was never tuned, and the nearest that was is {show(nearest.key)}"
+        return f"this key was never tuned, and the nearest tuned key is {show(nearest.key)}"
     fewest: list[str] = min((differences(other, problem) for other in same_key), key=len)
     return ", and ".join(fewest)
 

@@ -105,3 +105,10 @@ def test_newer_gpus_are_known_and_compile(arch, lds_kib):
 def meta_gemm():
     a = torch.empty(1024, 1024, dtype=torch.bfloat16, device="meta")
     return a, a.T, torch.empty_like(a), None, 1, 1024, 1024, 1024, False
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "cu_count"), [("MI355X", "gfx950", 256), ("mi308x", "gfx942", 80)]
+)
+def test_a_product_names_its_target(name, arch, cu_count):
+    assert (target_named(name).arch, target_named(name).cu_count) == (arch, cu_count)

@@ -178,7 +178,7 @@ def test_named_shapes_are_checked_in_place_of_the_tables(project, ship, command)
     assert "name the shapes" in command(*RECHECK, status=2).err
     rows = command.json(*RECHECK, "length=100", "length=50", status=1)
     assert [row["status"] for row in rows] == ["ok", "missed"]
-    assert "never tuned, and the nearest that was is n=100" in rows[1]["reasons"][0]
+    assert "never tuned, and the nearest tuned key is n=100" in rows[1]["reasons"][0]
 
 
 def test_a_summary_replaces_only_a_summary_and_is_added_to_githubs(ship, command, monkeypatch):

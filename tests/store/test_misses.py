@@ -37,7 +37,7 @@ def tuned(**differences):
             {"switches": {"AMDGCN_USE_BUFFER_OPS": "0"}},
             "AMDGCN_USE_BUFFER_OPS was 0 and is now unset",
         ),
-        ({"key": {"N": 32}}, "this key was never tuned, and the nearest that was is N=32"),
+        ({"key": {"N": 32}}, "this key was never tuned, and the nearest tuned key is N=32"),
         ({}, "its space or list of configs has changed"),
     ],
 )
