@@ -66,7 +66,7 @@ def work(
     K: int,
 ) -> Work:
     tensors = x, w, x_scale, w_scale, out
-    sizes = (min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors)
+    sizes = (min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
     return Work(2 * out.numel() * K, sum(sizes), 8 * x.shape[1] // K)
 
 

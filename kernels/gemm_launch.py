@@ -77,7 +77,7 @@ def is_describable(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> bool:
 
 def work(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, K: int) -> Work:
     # A broadcast operand is smaller than its shape.
-    sizes = (min(each.nbytes, each.untyped_storage().nbytes()) for each in (a, b, c))
+    sizes = (min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (a, b, c))
     return Work(2 * c.numel() * K, sum(sizes), 8 * a.itemsize)
 
 

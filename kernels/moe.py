@@ -48,7 +48,9 @@ def fused_experts(
     experts, pairs = ids.flatten().sort()
     bounds = torch.searchsorted(experts, torch.arange(E + 1, dtype=experts.dtype, device=x.device))
     weights = w1, w2, w1_scale, w2_scale
-    inputs = (each if each is None else each.contiguous() for each in (x, *weights, topk_weights))
+    inputs = (
+        tensor if tensor is None else tensor.contiguous() for tensor in (x, *weights, topk_weights)
+    )
     out: torch.Tensor = moe(*inputs, topk_ids, pairs, bounds, M, E, N, K, topk)
     return out
 
@@ -62,7 +64,7 @@ def _check(
     *scales: torch.Tensor | None,
 ) -> None:
     tensors = x, w1, w2, topk_weights, topk_ids
-    shapes = [list(each.shape) for each in tensors]
+    shapes = [list(tensor.shape) for tensor in tensors]
     E, K, N = shapes[2] if w2.ndim == 3 else (0, 0, 0)
     M, topk = shapes[4] if topk_ids.ndim == 2 else (0, 0)
     if shapes != [[M, K], [E, 2 * N, K], [E, K, N], [M, topk], [M, topk]]:
@@ -70,7 +72,7 @@ def _check(
         raise InputError(f"the shapes must be {wanted}, not {shapes}")
     if x.dtype not in DTYPES or topk_ids.is_floating_point() or topk_ids.is_complex():
         raise InputError("x must be bf16 or fp16, and topk_ids must be integers")
-    if len({each.device for each in (*tensors, *scales) if each is not None}) > 1:
+    if len({tensor.device for tensor in (*tensors, *scales) if tensor is not None}) > 1:
         raise InputError("all tensors must be on one device")
     for w, scale in zip((w1, w2), scales, strict=True):
         blocks = [E, *(triton.cdiv(size, SCALE_BLOCK) for size in w.shape[1:])]

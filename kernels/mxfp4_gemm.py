@@ -32,7 +32,7 @@ def mxfp4_matmul(
     """
     if reason := why_unsupported(current_target()):
         raise InputError(reason)
-    x, w = (_as_bytes(each, torch.float4_e2m1fn_x2, "operands") for each in (x, w))
+    x, w = (_as_bytes(tensor, torch.float4_e2m1fn_x2, "operands") for tensor in (x, w))
     x_scale, w_scale = (_as_bytes(s, torch.float8_e8m0fnu, "scales") for s in (x_scale, w_scale))
     operands = Operand(x, x_scale, _BYTES_A_SCALE), Operand(w, w_scale, _BYTES_A_SCALE)
     out = checked_output(*operands, torch.uint8, out, out_dtype)

@@ -6,6 +6,8 @@ and the group with the most distinct tiles is right. Tiles are counted, and not 
 configs that differ only in compiler knobs such as `num_warps` tend to err alike. Later votes can
 change the verdict on an earlier config, so a verdict is worked out whenever it is asked for.
 
+The store tells an outvoted config from others by its reason's wording (`store.records._BY_VOTE`).
+
 Three words name what can be amiss:
 
 - A *fault* is a reason why a config is wrong, and must not win.

@@ -4,7 +4,7 @@
 caller's tensors, the tensor's whole allocation is copied. From then on trials are given views of
 that private copy, with the same aliases, strides and alignment. Where no copy can stand in, for
 lack of room or because a kernel finds the tensor by its address, trials write the real tensor,
-which is saved first and restored afterwards. A config's `FirstRun` finds out what it writes.
+which is saved first and restored afterwards. A config's `ProtectedRun` finds out what it writes.
 
 `HostState` protects the rest: attributes, containers and random generators.
 """
@@ -365,7 +365,7 @@ class Redirecting(Observer):
         return moved
 
 
-class FirstRun(Redirecting):
+class ProtectedRun(Redirecting):
     """Also notes what a config reads and writes, and protects each tensor before it is written."""
 
     def __init__(self, memory: TrialMemory, live: LiveTensors, vet: Vet) -> None:

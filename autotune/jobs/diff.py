@@ -379,7 +379,7 @@ def _on_same_memory(old: ObservedCall, new: ObservedCall) -> TunedCall:
     """Move the new call onto the old one's tensors if they match, since addresses move times."""
     bound, theirs = new.call.bound, old.tensors
     for name, tensor in new.tensors.items():
-        if name not in bound.call.named or name not in theirs:
+        if name not in bound.call.arguments or name not in theirs:
             return new.call
         is_output = name in new.written and name in old.written
         is_laid_out_alike = _layout(theirs[name]) == _layout(tensor)

@@ -23,7 +23,7 @@ from autotune.search.ranking import EXPERIENCED
 from autotune.servers.kernel import Selection, ServerKernel, finalists
 from autotune.servers.listing import SERVERS, WantedFiles
 from autotune.servers.output import EntryResult, FileResult, FileSurvey, OutputFile
-from autotune.servers.server import TunedFile
+from autotune.servers.server import Server, TunedFile
 from autotune.space.size_table import Reach, SizeTable
 
 BUDGETS = {EXPERIENCED: 48, 18: 32, math.inf: 24}
@@ -57,13 +57,17 @@ class SurveyJob(WorkloadJob[WantedFiles, list[FileSurvey]]):
     output: Path
     batches: Sequence[int]
 
+    @property
+    def _server(self) -> Server:
+        return SERVERS[self.kernel]  # On the command line, a server's name stands for its kernels.
+
     def prepare(self) -> None:
-        _ = SERVERS[self.kernel].version
+        _ = self._server.version
         if not self.backend.has_real_times:
             raise InputError("a server's files need a GPU's times; unset TRITON_INTERPRET")
 
     def run(self, item: WantedFiles) -> list[FileSurvey]:
-        server = SERVERS[self.kernel]
+        server = self._server
         with server.failures_named():
             device = server.device_name()
             return [self._survey(file, device) for file in item.files_to_tune(device)]
@@ -92,7 +96,9 @@ class SurveyJob(WorkloadJob[WantedFiles, list[FileSurvey]]):
             install=install,
         )
         companions = adapter.companions()
-        return FileSurvey(file, server.rule, keys, today, companions, adapter.names_triton, blank)
+        return FileSurvey(
+            file, server.rule, keys, today, companions, adapter.accepts_triton_version, blank
+        )
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,9 @@ from autotune.jobs.tune import timed_again
 from autotune.jobs.workload import Workload, WorkloadJob, running_on, show_round
 from autotune.runtime.lookup import (
     Choice,
-    Memory,
     Miss,
     Policy,
+    ProcessCache,
     look_up,
     start_that_fits,
     winner_of,
@@ -268,7 +268,7 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
             raise
         except TuningError as error:
             return structs.replace(row, reasons=[*row.reasons, f"it was not updated: {error}"])
-        self.shipped.memory.records[record.problem.id] = record  # Later shapes' lookups find it.
+        self.shipped.cached.records[record.problem.id] = record  # Later shapes' lookups find it.
         found.updates.append(record)
         if old.record and old.is_from_this_gpu:
             found.superseded.add(old.record.problem.id)
@@ -286,7 +286,7 @@ class ShippedTable:
     """A table as one GPU sees it."""
 
     def __init__(self, path: Path, target: Target) -> None:
-        self.store, self.memory = Store.of_table(path), Memory()
+        self.store, self.cached = Store.of_table(path), ProcessCache()
         tuned = [record for record in read_table(path).values() if record.is_tuned]
         have_own = {record.kernel for record in tuned if _is_on(record.problem, target)}
         self.records = [
@@ -312,7 +312,7 @@ class ShippedTable:
         problem = problem_of(bound)
         found: Choice | Miss = Miss(problem)
         with suppress(TuningError):  # No stored config can serve the call.
-            found = look_up(bound, self.store, Policy("frozen"), self.memory)
+            found = look_up(bound, self.store, Policy("frozen"), self.cached)
         if record is None or not record.problem.is_bucket_part:
             return found
         # If this part of a split bucket is lost, the call only borrows another part's config.

@@ -77,7 +77,7 @@ class TuneJob(WorkloadJob[Shape, list[TunedShape]]):
         tuned, bucket_shapes = list[TunedShape](), list[Shape]()
         for bound, choice in chosen.values():
             bucket_shapes += _across_buckets(shape, bound)
-            is_fresh = choice.lookup == "raced"
+            is_fresh = choice.was_tuned
             if is_fresh or not only_fresh:
                 result = self._result_for(shape, bound, choice, library)
                 tuned.append(TunedShape(shape, choice.problem, result, bound.work, is_fresh))

@@ -26,7 +26,7 @@ from autotune.errors import AutotuneError, InputError, describe_error, unknown_n
 from autotune.inputs.rows import Shape
 from autotune.jobs.job import Gpus, Item, Job, TuneOptions, Value
 from autotune.ops.operation import Operation, operations
-from autotune.runtime.lookup import Choice, Memory, Policy, start_that_fits
+from autotune.runtime.lookup import Choice, Policy, ProcessCache, start_that_fits
 from autotune.runtime.patch import is_patched, patch_this_process
 from autotune.runtime.resolve import resolve
 from autotune.search.descent import Round
@@ -82,8 +82,8 @@ class WorkloadJob(Job[Item, Value]):
         return current_backend() if target is None else CompileOnly(target)
 
     @cached_property
-    def _memory(self) -> Memory:
-        return Memory()
+    def _cached(self) -> ProcessCache:
+        return ProcessCache()
 
     def prepare(self) -> None:
         _ = self.workload, self.backend
@@ -114,11 +114,11 @@ class WorkloadJob(Job[Item, Value]):
     def winner_for(self, bound: BoundCall) -> Choice:
         """Return a call's stored winner, or tune the call now. A fallback is an error."""
         policy = Policy("tune", self.options.retune, self.options.recompile, show_round)
-        choice = resolve(bound, self.store, policy, self._memory)
+        choice = resolve(bound, self.store, policy, self._cached)
         if choice.result is None:
             key = show(choice.problem.key)
             raise InputError(f"{key} is not stored, and AUTOTUNE_FROZEN forbids tuning it")
-        if choice.lookup == "raced":
+        if choice.was_tuned:
             progress(f"  tried {choice.result.tried} configs in {choice.result.seconds:.1f} s")
         return choice
 

@@ -163,7 +163,7 @@ class _Adopted(Dispatcher):
         if first.choice is None or first.choice.result is None or first.bound is None:
             return first._replace(choice=None)
         bound = replace(first.bound, call=call, backend=current_backend())
-        choice = resolve(bound, Store(), Policy(), self.memory, keep=first.choice)
+        choice = resolve(bound, Store(), Policy(), self.cached, keep=first.choice)
         self._report(bound, choice, slot.key, is_new_key=False)
         return Decision(bound.candidate(choice.point), choice, bound)
 
@@ -179,7 +179,7 @@ class _Adopted(Dispatcher):
     ) -> None:
         super()._report(bound, choice, key, is_new_key)
         details: dict[str, object] = {"problem": choice.problem.id}
-        if choice.lookup == "raced" and (result := choice.result):
+        if choice.was_tuned and (result := choice.result):
             wrong = len(choice.record.with_status("wrong"))
             speedup = result.gain and result.gain.speedup
             details |= {"seconds": result.seconds, "speedup": speedup, "wrong": wrong}

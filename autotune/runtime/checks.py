@@ -19,7 +19,7 @@ from msgspec import structs
 
 from autotune.checking.checker import NAN, flaw_of
 from autotune.errors import TuningError, advise, without_advice
-from autotune.runtime.lookup import Choice, Memory, Variant
+from autotune.runtime.lookup import Choice, ProcessCache, TuneSeparately
 from autotune.space.values import QUORUM, Point, canonical, cdiv, tile_of
 from autotune.store.records import EMPTY, SearchResult
 from autotune.store.store import Store
@@ -39,15 +39,15 @@ Traits = set[Hashable]
 
 
 def check_choice(
-    bound: BoundCall, choice: Choice, store: Store, memory: Memory, may_tune: bool
-) -> Choice | Variant:
+    bound: BoundCall, choice: Choice, store: Store, cached: ProcessCache, may_tune: bool
+) -> Choice | TuneSeparately:
     """Return the choice if it passes, or else a config that does, or else a variant to tune."""
     options = bound.options
     can_check = options.check is not False and bound.backend.runs
     if not can_check or (choice.result is None and options.reference is None):
         return choice
     with suppress(torch.OutOfMemoryError):  # A server may have left no room for a check.
-        return _CallCheck(bound, choice, store, memory, may_tune).run()
+        return _CallCheck(bound, choice, store, cached, may_tune).run()
     return choice
 
 
@@ -73,17 +73,17 @@ class _CallCheck:
     bound: BoundCall
     choice: Choice
     store: Store
-    memory: Memory
+    cached: ProcessCache
     may_tune: bool
 
-    def run(self) -> Choice | Variant:
+    def run(self) -> Choice | TuneSeparately:
         choice = self.choice
         if checked := self._check(choice.point):
             return checked
-        _, variant = self._digests(choice.point)
+        separately = TuneSeparately(self._digests(choice.point)[1])
         # At the sizes where it won, only a change of code can fail it, and that changes times too.
         if self.may_tune and self._is_at_tuned_sizes:
-            return variant
+            return separately
         failure = self._bench.failure(choice.point)
         what = "the stored winner" if choice.result else "the untimed pick"
         fault = f"{self.bound.tunable.name}: {what} {choice.point} fails for this call"
@@ -93,7 +93,7 @@ class _CallCheck:
                 advise(f"{fault}; using {stand_in.point}")
             return stand_in
         if self.may_tune:
-            return variant
+            return separately
         raise TuningError(f"{fault}, and so do the configs that could stand in")
 
     def _check(self, point: Point) -> Choice | None:
@@ -101,7 +101,7 @@ class _CallCheck:
         bound, choice = self.bound, replace(self.choice, point=point)
         code, launch = self._digests(point)
         kind_of_call = structs.replace(problem_of(bound), key={}).id
-        evidence = self.memory.evidence.setdefault((kind_of_call, point.text, code), _Evidence())
+        evidence = self.cached.evidence.setdefault((kind_of_call, point.text, code), _Evidence())
         if self._is_at_tuned_sizes and len(evidence.launches) < _MOST_LAUNCHES:
             evidence.launches.add(launch)
         traits: Traits = _size_traits(bound, point) if bound.options.reference else {code}
@@ -129,7 +129,7 @@ class _CallCheck:
     def _is_covered_by_search(self, point: Point, code: str, launch: str, new: Traits) -> bool:
         """Whether the search, or a check that was stored with it, has covered this call."""
         bound, choice = self.bound, self.choice
-        if choice.lookup == "raced" and point == choice.point:
+        if choice.was_tuned and point == choice.point:
             return True
         stored = (choice.result and choice.result.checked) or ()
         # Where nothing is tuned, a vote is worth its compiles only if the code has changed.

@@ -67,7 +67,7 @@ def autotune(
     """Tune a jit kernel, or a Python function with a `config` parameter, on its first call.
 
     The arguments up to `cache_results` are those of `triton.autotune`. Results are always stored,
-    and trials leave the caller's tensors as they were, whether or not those are named.
+    and after tuning your tensors hold what one launch of the winner leaves, named or not.
 
     Args:
         space: What to search, in place of `configs`.
@@ -182,7 +182,7 @@ class Tuned:
     def predict(self, *args: Any, grid: Any = (1,), **kwargs: Any) -> "Prediction":
         """Return the config that a frozen call would try first. Nothing is compiled or launched."""
         bound = bind(self.tunable, self.tunable.call(args, kwargs, grid), current_backend())
-        choice = resolve(bound, Store(), Policy("predict"), self._dispatcher.memory)
+        choice = resolve(bound, Store(), Policy("predict"), self._dispatcher.cached)
         return Prediction(bound.config(choice.point), choice.lookup)
 
 

@@ -1,7 +1,7 @@
-"""The path of every launch. `Dispatcher.dispatch` tells the whole story.
+"""The path of every launch, which begins at `Dispatcher.dispatch`.
 
 A call that was seen before costs one dictionary lookup, by its `Signature`. Any other call goes to
-`resolve`, and the `Plan` that comes of it is remembered.
+`resolve`, and the `LaunchPlan` that comes of it is remembered.
 """
 
 import os
@@ -36,7 +36,7 @@ from autotune.runtime.attributes import (
     timings_of,
 )
 from autotune.runtime.checks import can_check_more, inputs_may_be_better
-from autotune.runtime.lookup import Choice, Memory, Policy
+from autotune.runtime.lookup import Choice, Policy, ProcessCache
 from autotune.runtime.resolve import refuse_if_wrong, resolve
 from autotune.runtime.static import recorded
 from autotune.space.values import Point, canonical, is_number, show
@@ -55,7 +55,7 @@ _GEOMETRY = {"shape", "size", "stride", "numel", "len", "dim", "ndim", "nbytes",
 
 
 @dataclass(slots=True)
-class Plan:
+class LaunchPlan:
     """How to serve all calls with one signature."""
 
     config: triton.Config
@@ -83,11 +83,11 @@ class Dispatcher:
     def __init__(self, tunable: Tunable, owner: Any) -> None:
         """`owner` is the object that the program holds, with the attributes of Triton's tuner."""
         self.tunable, self.owner = tunable, owner
-        self.memory = Memory()
+        self.cached = ProcessCache()
         self.traceable = Traceable(tunable, self.dispatch)
         self._attributes = Attributes(owner, tunable)
         self._signature = self._signature_for(tunable)
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, LaunchPlan] = {}
         self._key_warnings = _KeyWarnings()
         self._ever_rejected: set[str] | None = None
         self._latest: triton.Config | None = None
@@ -102,7 +102,7 @@ class Dispatcher:
             return traced_call(self.traceable, args, kwargs, grid)
         signature = self._signature.of(args, kwargs)
         plan = self._plans.get(signature)
-        if INTERCEPTOR.get() is not None:
+        if INTERCEPTOR.get() is not None:  # A command or a dry run chooses the config itself.
             if (plan := self._intercept(args, kwargs, grid)) is None:
                 return None
         elif plan is None or not plan.is_current():
@@ -157,7 +157,9 @@ class Dispatcher:
             except TuningError as error:
                 raise as_triton_error(error) from None
 
-    def _intercept(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Plan | None:
+    def _intercept(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
+    ) -> LaunchPlan | None:
         """Let a command or a dry run choose the config. None means that nothing is launched."""
         interceptor = INTERCEPTOR.get()
         assert interceptor is not None
@@ -166,7 +168,7 @@ class Dispatcher:
             call = self.tunable.call(args, kwargs, grid)
             if (candidate := interceptor(self.tunable, call)) is None:
                 return None
-        return Plan(candidate.config, self.tunable.launcher(candidate, call), lambda: False)
+        return LaunchPlan(candidate.config, self.tunable.launcher(candidate, call), lambda: False)
 
     def _pinned(self, call: Call, slot: CacheSlot) -> Decision:
         """Take the config that the program has put in `cache`, with no timing and no check."""
@@ -183,7 +185,7 @@ class Dispatcher:
         bound = bind(tunable, call, backend)
         if bound.has_choice:
             policy = Policy(retune=slot.cleared is not None, stale_until=slot.cleared)
-            choice = resolve(bound, Store(), policy, self.memory)
+            choice = resolve(bound, Store(), policy, self.cached)
             decision = Decision(bound.candidate(choice.point), choice, bound)
         else:
             if self._was_ever_rejected(bound.domain.start):
@@ -207,7 +209,7 @@ class Dispatcher:
         self, bound: BoundCall, choice: Choice, key: CacheKey | None, is_new_key: bool
     ) -> None:
         """Tell the program of a choice, through warnings and in the ways of Triton's tuner."""
-        result, was_tuned = choice.result, choice.lookup == "raced"
+        result, was_tuned = choice.result, choice.was_tuned
         self._key_warnings.see(bound.call, choice.problem, was_tuned)
         if result is None or not (was_tuned or is_new_key):
             return
@@ -225,7 +227,9 @@ class Dispatcher:
                 cache_hit=not was_tuned,
             )
 
-    def _plan(self, decision: Decision, call: Call, slot: CacheSlot, signature: Hashable) -> Plan:
+    def _plan(
+        self, decision: Decision, call: Call, slot: CacheSlot, signature: Hashable
+    ) -> LaunchPlan:
         """Build the launcher for a decision, and remember it for calls with the same signature."""
         tunable, config = self.tunable, decision.candidate.config
         launch = tunable.launcher(decision.candidate, call)
@@ -233,7 +237,7 @@ class Dispatcher:
             launch = recorded(launch, call)
         if decision.choice is not None and decision.choice.flaws:
             launch = self._until_checkable(launch, decision.choice)
-        plan = Plan(config, launch, self._attributes.watch(slot, config))
+        plan = LaunchPlan(config, launch, self._attributes.watch(slot, config))
         if decision.lasts:
             if len(self._plans) >= MOST_REMEMBERED_CALLS:
                 self._plans.clear()
@@ -379,7 +383,7 @@ class _KeyWarnings:
         tensors = call.tensors.values()
         # A number that matches no tensor's extent is a seed, an offset or a stride.
         extents = {size for tensor in tensors for size in (*tensor.shape, tensor.numel())}
-        for name, value in call.named.items():
+        for name, value in call.arguments.items():
             if name in problem.key or name in self._reported or "stride" in name.lower():
                 continue
             if not is_number(value) or value < 1 or value not in extents:

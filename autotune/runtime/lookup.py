@@ -1,9 +1,11 @@
 """Finding a call's config in the store. Nothing here launches or times a kernel.
 
-`look_up` returns the stored winner for a call, or a `Miss` that names the problem to search. It
+`Finder.find` returns the stored winner for a call, or a `Miss` that names the problem to search. It
 follows two kinds of link from the call's own problem. If none of a record's configs can serve the
 call, it goes on to a *variant* of the problem. If a bucket's winner looks slow at this call's size,
 it goes on to the bucket's next *part*. `fallback` picks a config where a miss cannot be searched.
+
+Launches come here through `resolve`, whose subclass of `Finder` adds checks and searches.
 """
 
 import math
@@ -48,9 +50,6 @@ TOLERATED_WASTE = 1.2
 TRUSTED_DOUBLINGS = 2
 """Between sizes that are further apart, grids alone do not say what wins."""
 
-Variant = str
-"""The name of a separate problem, for calls that no config of their own record can serve."""
-
 
 @dataclass(frozen=True)
 class Policy:
@@ -86,6 +85,11 @@ class Choice:
     is_provisional: bool = False
     """Whether a search or a check is due, and had to wait because a graph is being captured."""
 
+    @property
+    def was_tuned(self) -> bool:
+        """Whether this very call ran the search. "raced" is what `verify --json` calls that."""
+        return self.lookup == "raced"
+
 
 @dataclass(frozen=True)
 class Miss:
@@ -96,21 +100,29 @@ class Miss:
     """Set if there is a winner, but it was tuned on worse data than this call's."""
 
 
+@dataclass(frozen=True)
+class TuneSeparately:
+    """No config in a problem's record can serve this call, which becomes a problem of its own."""
+
+    variant: str
+    """Sets the new problem's identity apart from the old one's."""
+
+
 @dataclass
-class Memory:
+class ProcessCache:
     """What a process has learnt from earlier calls."""
 
     records: dict[str, Record] = field(default_factory=dict)
     """By problem id. These serve even if the store cannot be written."""
     predictions: dict[tuple[str, str], tuple[int, Experience]] = field(default_factory=dict)
-    """By problem id and space: the number of records that the model saw, and its ranking."""
+    """By problem id and space: the number of records that the ranker saw, and its ranking."""
     evidence: dict[Hashable, Any] = field(default_factory=dict)
     """The outcomes of earlier checks. It belongs to `checks`."""
 
 
-def look_up(bound: BoundCall, store: Store, policy: Policy, memory: Memory) -> Choice | Miss:
-    """Return the stored config for a call, or the problem that has yet to be searched."""
-    return Finder(bound, store, policy, memory).find()
+def look_up(bound: BoundCall, store: Store, policy: Policy, cached: ProcessCache) -> Choice | Miss:
+    """Walk the store as a launch would, but check nothing and pick no fallback, for `recheck`."""
+    return Finder(bound, store, policy, cached).find()
 
 
 @dataclass
@@ -120,7 +132,7 @@ class Finder:
     bound: BoundCall
     store: Store
     policy: Policy
-    memory: Memory
+    cached: ProcessCache
     settled: dict[str, LookupKind] = field(default_factory=dict)
     """By id, the problems that were searched during this call, here ("raced") or elsewhere."""
 
@@ -130,7 +142,7 @@ class Finder:
         found = self.find_variant(problem := problem_of(bound))
         first_part = structs.replace(problem, variant=found.problem.variant)
         doubted: list[tuple[Choice, list[Data]]] = []
-        while isinstance(found, Choice) and (substitutes := _substitutes(bound, found)):
+        while isinstance(found, Choice) and (substitutes := _configs_if_doubted(bound, found)):
             doubted.append((found, substitutes))
             if len(doubted) == MOST_PARTS:
                 return self._nearest_part(doubted)
@@ -148,39 +160,42 @@ class Finder:
         """Return the winner of a problem, or of the first of its variants that can serve."""
         for _ in range(MOST_VARIANTS):
             found = self.find_winner(problem)
-            if not isinstance(found, Variant):
+            if not isinstance(found, TuneSeparately):
                 return found
-            if found == problem.variant:
+            if found.variant == problem.variant:
                 break
-            problem = structs.replace(problem, variant=found)
+            problem = structs.replace(problem, variant=found.variant)
         raise TuningError(
             f"no stored config of {problem.kernel} can serve {show(problem.key)}; "
             "tune it again with AUTOTUNE_RETUNE=1"
         )
 
-    def find_winner(self, problem: Problem) -> Choice | Miss | Variant:
+    def find_winner(self, problem: Problem) -> Choice | Miss | TuneSeparately:
         """Return what one problem's record says: a config, a miss, or a variant to try next."""
         may_search = self.policy.may_tune and problem.id not in self.settled
-        record = self.memory.records.get(problem.id)
+        record = self.cached.records.get(problem.id)
         if record is None or self._result_in(record, may_search) is None:
             if may_search and self.policy.retune:
                 record = self.store.load(problem)
             else:
                 record = record_for(self.bound, problem, self.store)
-        self.memory.records[problem.id] = record
+        self.cached.records[problem.id] = record
         if (result := self._result_in(record, may_search)) is None:
             return Miss(problem)
-        found = self.fit(record, result, winner_of(self.bound, record, result))
-        if isinstance(found, Variant):
+        found = self.usable_choice(record, result, winner_of(self.bound, record, result))
+        if isinstance(found, TuneSeparately):
             return found
         if may_search and self.has_better_data(found):
-            self.memory.records.pop(problem.id, None)  # Another process may have tuned it again.
+            self.cached.records.pop(problem.id, None)  # Another process may have tuned it again.
             return Miss(problem, found.flaws)
         return replace(found, lookup=self.settled.get(problem.id, "hit"))
 
     def has_better_data(self, choice: Choice) -> bool:
-        """Whether a winner's check was inconclusive, and this call's data would tell more."""
-        return False  # Finding out takes a launch.
+        """Whether a winner's check was inconclusive, and this call's data would tell more.
+
+        Finding out takes a launch, so only the subclass in `resolve` ever says yes.
+        """
+        return False
 
     def _result_in(self, record: Record, may_search: bool) -> SearchResult | None:
         """Return the record's result for this call's space, unless a search is due.
@@ -203,7 +218,9 @@ class Finder:
         )
         return None if deserves_retry or unspent_budget(bound, record) else result
 
-    def fit(self, record: Record, result: SearchResult, point: Point | None) -> Choice | Variant:
+    def usable_choice(
+        self, record: Record, result: SearchResult, point: Point | None
+    ) -> Choice | TuneSeparately:
         """Return `point` if this call can run it, or else a runner-up, or else a variant."""
         bound, builder = self.bound, Builder(self.bound)
         build = None if point is None else builder.trace(point)
@@ -211,11 +228,12 @@ class Finder:
             preferred = [] if point is None else [point.data]
             point = self._first_usable([*preferred, *record.runners_up()], record.rejected())
         if point is None:
-            return digest([bound.sizes, builder.trace(bound.domain.start).specialisation])
+            specialisation = builder.trace(bound.domain.start).specialisation
+            return TuneSeparately(digest([bound.sizes, specialisation]))
         # A kernel that the search never launched, or that has been edited since, was never checked.
         kernels = builder.trace(point).fingerprints
         if result.kernels is not None and not kernels.issubset(result.kernels):
-            return digest([record.problem.variant, sorted(kernels)])
+            return TuneSeparately(digest([record.problem.variant, sorted(kernels)]))
         return Choice(point, record.problem, "hit", record, result, result.flaws or {})
 
     def _first_usable(self, configs: Iterable[Data], skipped: Collection[str] = ()) -> Point | None:
@@ -265,14 +283,14 @@ class Finder:
         """
         bound, here = self.bound, experience_of(problem, self.bound.sizes)
         key = problem.id, canonical(bound.domain.outline())
-        records_seen, ranking = self.memory.predictions.get(key, (0, here))
+        records_seen, ranking = self.cached.predictions.get(key, (0, here))
         if records_seen != len(nearest):
             alike = [summary for summary in nearest if _is_same_build(summary.problem, problem)]
             others = stored_experience(alike, problem)
             # What fits the GPU for one dtype may not for another.
             others = [other for other in others if other.labels == here.labels] or others
             ranking = Ranker(bound.domain, here, others, ProgramCounter(bound)).predict()
-            self.memory.predictions[key] = len(nearest), ranking
+            self.cached.predictions[key] = len(nearest), ranking
         if ranking.sizes == here.sizes:
             return [example.config for example in ranking.examples]
         return [example.config for example, _ in rescaled(bound, here, ranking)]
@@ -298,7 +316,7 @@ def record_for(bound: BoundCall, problem: Problem, store: Store) -> Record:
     if not others:
         return own
     # The caller's text is never stored now, but an older record may state it.
-    with_text = replace(bound, call=replace(bound.call, words=None))
+    with_text = replace(bound, call=replace(bound.call, source_strings=None))
     truth = structs.replace(problem_of(with_text), variant=problem.variant)
     matches = [record.problem for record in others if _is_true(record, truth, bound)]
     return store.load(min(matches, key=truth.distance)) if matches else own
@@ -350,10 +368,12 @@ def _is_same_build(one: Problem, other: Problem) -> bool:
     return all(getattr(one, name) == getattr(other, name) for name in fields)
 
 
-def _substitutes(bound: BoundCall, choice: Choice) -> list[Data]:
-    """Return the likeliest configs at this call's size, or nothing if its bucket's winner is good.
+def _configs_if_doubted(bound: BoundCall, choice: Choice) -> list[Data]:
+    """Return an empty list if a bucket's winner looks good at this call's size.
 
-    The stored times are scaled to this size by each config's grid.
+    Otherwise the size deserves a search of its own, and the list has the configs to use until then,
+    likeliest first. The winner itself may still be the likeliest. Stored times are scaled to this
+    size by each config's grid.
     """
     problem, result, chosen = choice.problem, choice.result, choice.point.data
     if result is None or choice.flaws or problem.is_interpreted or not bound.options.buckets:

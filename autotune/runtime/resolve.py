@@ -16,7 +16,7 @@ from autotune import settings
 from autotune.errors import TuningError, advise
 from autotune.programs import fork_safe_lock
 from autotune.runtime.checks import can_check_more, check_choice
-from autotune.runtime.lookup import Choice, Finder, Memory, Miss, Policy, record_for
+from autotune.runtime.lookup import Choice, Finder, Miss, Policy, ProcessCache, record_for
 from autotune.search.descent import Round
 from autotune.space.values import show
 from autotune.store.misses import LookupKind, Use, note_use, why_missed
@@ -37,7 +37,7 @@ _FALLBACKS: dict[LookupKind, str] = {
 
 
 def resolve(
-    bound: BoundCall, store: Store, policy: Policy, memory: Memory, keep: Choice | None = None
+    bound: BoundCall, store: Store, policy: Policy, cached: ProcessCache, keep: Choice | None = None
 ) -> Choice:
     """Return the config for a call. It may take several searches, if its problem has variants.
 
@@ -46,7 +46,7 @@ def resolve(
         keep: An earlier call's stored choice, which this call also gets unless it fails here.
     """
     policy = _in_force(policy, bound)
-    resolution = _Resolution(bound, store, policy, memory, keep=keep)
+    resolution = _Resolution(bound, store, policy, cached, keep=keep)
     while isinstance(found := resolution.attempt(), Miss):
         with resolution.claim(found.problem) as record:
             if record is not None:
@@ -113,10 +113,10 @@ class _Resolution(Finder):
             found = _fall_back(self, found.problem)
         if self.policy.mode == "predict":
             return found
-        checked = check_choice(self.bound, found, self.store, self.memory, self.policy.may_tune)
+        checked = check_choice(self.bound, found, self.store, self.cached, self.policy.may_tune)
         if isinstance(checked, Choice):
             return checked
-        self.variant = structs.replace(problem_of(self.bound), variant=checked)
+        self.variant = structs.replace(problem_of(self.bound), variant=checked.variant)
         return self.find_variant(self.variant)
 
     @contextmanager
@@ -129,7 +129,7 @@ class _Resolution(Finder):
                 if miss.flaws:
                     forget_inconclusive(record, miss.flaws)
                 yield record
-                self.memory.records[problem.id] = record
+                self.cached.records[problem.id] = record
             else:
                 yield None
         self.settled[problem.id] = "raced" if isinstance(miss, Miss) else "hit"
@@ -139,7 +139,7 @@ class _Resolution(Finder):
 
     def _kept(self, earlier: Choice) -> Choice:
         assert earlier.result is not None
-        found = self.fit(earlier.record, earlier.result, earlier.point)
+        found = self.usable_choice(earlier.record, earlier.result, earlier.point)
         return found if isinstance(found, Choice) else replace(earlier, lookup="hit")
 
 

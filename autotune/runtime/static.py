@@ -39,7 +39,7 @@ class _Recording:
 
 def recorded(launch: Launcher, call: Call) -> Launcher:
     """Return a faster `launch`, for calls that differ from `call` only in their addresses."""
-    if not all(is_plain_tensor(value) or is_constant(value) for value in call.named.values()):
+    if not all(is_plain_tensor(value) or is_constant(value) for value in call.arguments.values()):
         return launch
     keywords, receiver = tuple(call.kwargs), LAUNCH_RECEIVER.get
     recordings: dict[object, _Recording | None] = {}

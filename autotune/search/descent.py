@@ -73,7 +73,7 @@ class Round(Struct, frozen=True, rename={"name": "round"}):
 class Descent:
     best: Point
     start: Point
-    """What the winner had to beat: the baseline, if there is one that runs."""
+    """What the winner had to beat: the baseline if that runs, and otherwise the starting point."""
     gain: Gain | None
     """The winner against the start, or None if the start cannot run."""
     rounds: list[Round]
@@ -109,7 +109,7 @@ def descend(
         is_old: Whether an earlier search has ruled a point out, so that it is not tried again.
     """
     start = domain.start if start is None else start
-    search = _Search(domain, bench, budget, start, ranker, is_old, on_sweep, on_round)
+    search = _DescentState(domain, bench, budget, start, ranker, is_old, on_sweep, on_round)
     warm = list(warm)
     while search.run_round("warm start", filter(search.is_untried, warm)):
         pass
@@ -125,7 +125,7 @@ def descend(
 
 
 @dataclass
-class _Search:
+class _DescentState:
     domain: Searchable
     bench: Bench
     budget: Budget

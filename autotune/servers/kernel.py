@@ -100,7 +100,7 @@ class ServerKernel:
             return layer.reference(inputs)
 
         # A stored problem knows autotune's own functions by their qualified names, so these are
-        # part of the store's format and must not follow a renaming.
+        # part of the store's format. They stay, though `Experts` and `Projection` were renamed.
         tuned.__name__, tuned.__qualname__ = self.name, "ServerKernel.__init__.<locals>.tuned"
         reference.__qualname__ = "Experts.reference" if file.op == "moe" else "Projection.reference"
         options = Options(
@@ -148,8 +148,9 @@ class BatchTimes:
 
     tokens: int
     today: Point
+    """What the installed server runs now."""
     held: Point
-    """What would run if nothing were replaced: the output file's entry, or else today's."""
+    """What our output file holds from an earlier run, or else `today`."""
     samples: dict[Cache, dict[Point, Sequence[float]]]
 
     def ran(self, point: Point) -> bool:

@@ -114,7 +114,7 @@ class FileSurvey:
     today: SizeTable
     """What the server runs now at every batch size, be that from its file or its default."""
     companions: dict[str, SizeTable]
-    names_triton: bool
+    accepts_triton_version: bool
     blank: FileResult
     """The file's result before it has any entries."""
 
@@ -164,7 +164,7 @@ class OutputFile:
                 warn(f"{self.path}: replaced the entry for {found.M} that another run wrote")
             keys = {*self.keys, *self._keys_of(present)}
             table = size_table.with_entry(rule, present, keys, found.entry, reach)
-            version = {VERSION_KEY: self.result.triton} if survey.names_triton else {}
+            version = {VERSION_KEY: self.result.triton} if survey.accepts_triton_version else {}
             contents[self.path] = version | rule.content_of(table)
 
     def _keys_of(self, table: SizeTable) -> list[int]:

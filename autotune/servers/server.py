@@ -81,6 +81,7 @@ class Server(ABC):
     device_function: ClassVar[str]
     """The server's `.module:function` that returns its own name for the current GPU."""
     rule: ClassVar[SizeRule]
+    """How the server picks one of a file's entries for a batch size."""
     adapters: ClassVar[dict[str, type["Adapter"]]]
     """One for each `op` that `files` can yield."""
 
@@ -142,7 +143,7 @@ class Adapter(ABC):
 
     space: ClassVar[str]
     """The file in `spaces/` that is searched by default."""
-    names_triton: ClassVar[bool] = False
+    accepts_triton_version: ClassVar[bool] = False
     """Whether the server accepts a file that says which Triton it was tuned with."""
 
     @abstractmethod
@@ -163,7 +164,11 @@ class Adapter(ABC):
 
     @abstractmethod
     def destination(self) -> str | Path:
-        """Return the variable that must name the output folder, or the path to copy the file to."""
+        """Say how the server is made to read our file.
+
+        A `str` is the name of an environment variable, to be set to the output folder. A `Path` is
+        where the file must be copied to.
+        """
 
     def path(self) -> str:
         """Return the file's path within the output folder."""

@@ -115,7 +115,7 @@ class MoeAdapter(Adapter):
 
 
 class VllmMoe(MoeAdapter):
-    names_triton = True
+    accepts_triton_version = True
 
     def __post_init__(self) -> None:
         import torch

@@ -37,6 +37,8 @@ DIED = "the process died during its first launch"
 TWICE = ", twice"
 """Ends the reason of a failure that has had its second try."""
 
+# Format 1 stores a failure's cause only as text, so these patterns must go on matching the reasons
+# that `checking.checker` and the workers give.
 _BY_VOTE = re.compile("configs that agree|that other configs write|that more configs compute")
 _NEVER_THE_CONFIGS = re.compile("No space left|quota exceeded|Too many open files|output error")
 _ONCE_MAY_BE_CHANCE = re.compile(
@@ -143,7 +145,7 @@ class SearchResult(Struct, frozen=True):
     us: Microseconds
     spread: float
     start: Data
-    """The config that the winner had to beat."""
+    """The config that the winner had to beat. It is the baseline where `against` says so."""
     gain: Gain | None
     """None if the start config cannot run."""
     tried: int

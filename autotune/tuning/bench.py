@@ -1,13 +1,13 @@
 """Turns the configs of one call into times or failures, in a way that the caller sees none of.
 
-A `KernelBench` builds each config, launches it once to have it checked, and only then times it. The
+A `KernelBench` builds each config, launches it to have it checked, and only then times it. The
 search drives it through the methods that `search.bench.Bench` describes. Code that already knows
 which configs it wants opens one with `checked_arms`.
 
-`Trials` makes the launches. A config's first trial runs under `FirstRun`, which passes it a private
-copy of whatever it is about to write, and the `Checker` judges what it leaves there. Timed trials
-get those copies as their arguments, so that most need no observer. With isolation, each launch of
-a first trial is first made in a sandbox, since an illegal access would end this process.
+`Trials` makes the launches. A config's first trial runs under `ProtectedRun`, which passes it a
+private copy of whatever it is about to write, and the `Checker` judges what it leaves there. Timed
+trials get those copies as their arguments, so that most need no observer. With isolation, each
+launch of a first trial is first made in a sandbox, since an illegal access would end this process.
 """
 
 import itertools
@@ -37,10 +37,10 @@ from autotune.checking.tensors import (
 )
 from autotune.checking.trial_memory import (
     CopiesDropped,
-    FirstRun,
     HostState,
     Observation,
     Output,
+    ProtectedRun,
     Redirecting,
     Refused,
     TrialMemory,
@@ -247,7 +247,11 @@ class Trials:
 
     @contextmanager
     def open(self, isolate: bool = False) -> Iterator[None]:
-        """However the block ends, all that the caller can see is left as it was found."""
+        """Restore all that the caller can see, however the block ends.
+
+        The one exception is a tensor that the kernel only writes, if the GPU had no room to copy
+        it. The winner's real launch overwrites that, as under Triton's tuner.
+        """
         backend = self._bound.backend
         with torch.no_grad(), LAUNCH_RECEIVER.installed():
             self._sandbox = Sandbox.acquire(backend) if isolate else None
@@ -300,7 +304,7 @@ class Trials:
 
     def _reference_outputs(self, bound: BoundCall) -> _Tensors:
         assert self._options.reference is not None
-        returned = call_by_name(self._options.reference, bound.call.named)
+        returned = call_by_name(self._options.reference, bound.call.arguments)
         named = returned if isinstance(returned, Mapping) else {RETURNED: returned}
         return {
             self._bound.call.stored_path(path): tensor
@@ -366,8 +370,8 @@ class Trials:
             seen.outputs[name] = Output(tensor, torch.ones_like(tensor, dtype=torch.bool))
         return seen
 
-    def _run(self, build: Build) -> tuple[FirstRun, _Tensors]:
-        """Run a build under `FirstRun`. Returns that observer, and the tensors that it returns."""
+    def _run(self, build: Build) -> tuple[ProtectedRun, _Tensors]:
+        """Run a build under `ProtectedRun`. Return that observer and the returned tensors."""
         vetted: set[object] = set()
         is_new = build.candidate not in self._needs_observer
 
@@ -387,7 +391,7 @@ class Trials:
 
     def _run_protected(
         self, host_code: Callable[[BoundCall], Any], vet: Vet = lambda launch: None
-    ) -> tuple[FirstRun, _Tensors]:
+    ) -> tuple[ProtectedRun, _Tensors]:
         """Repeat a run until all that it writes was private from its start.
 
         Code that no observer sees, such as an extension's, reads only the copies that it is given.
@@ -397,7 +401,7 @@ class Trials:
             self._reset()
             for tensor in self.checker.expected_arguments:
                 memory.save(tensor)
-            run, copies = FirstRun(memory, self._live, vet), len(memory.copies)
+            run, copies = ProtectedRun(memory, self._live, vet), len(memory.copies)
             with suppress(CopiesDropped), self.state.restored():
                 returned = self._copy_result(run.run(partial(host_code, self._private_call())))
                 if len(memory.copies) == copies:
@@ -428,7 +432,7 @@ class Trials:
         if self._copies_in_call != (count := len(self._memory.copies)):
             moved = {
                 name: self._memory.redirect(value)
-                for name, value in self._bound.call.named.items()
+                for name, value in self._bound.call.arguments.items()
                 if _is_replaceable(value)
             }
             self._call_on_copies, self._copies_in_call = self._bound.with_arguments(moved), count

@@ -128,7 +128,11 @@ class Builder:
     def __init__(
         self, bound: BoundCall, recompile: bool = False, state: HostState | None = None
     ) -> None:
-        """Trials pass the `state` that they restore. Their dry runs also call the tuner's hooks."""
+        """Pass a `state` only during trials.
+
+        Dry runs then restore that state, call the tuner's hooks as a trial would, and are not
+        shared with the call's other builders.
+        """
         self._bound, self._recompile, self._state = bound, recompile, state
         self._launch = bound.launch_between_hooks if state else bound.launch
         self._pool, self._lds_bytes = bound.backend.compile_pool, bound.backend.target.lds_bytes

@@ -85,7 +85,7 @@ class BoundCall:
         """The flops and bytes that `work=` gives. By default each tensor is moved once."""
         if self.options.work is None:
             return Work(bytes=sum(tensor.nbytes for tensor in self.call.tensors.values()))
-        work: Work = call_by_name(self.options.work, self.call.named)
+        work: Work = call_by_name(self.options.work, self.call.arguments)
         return work
 
     def snapshot(self) -> HostState:
@@ -95,7 +95,7 @@ class BoundCall:
         hooks += [config.pre_hook for config in self.listed.values()]
         may_draw = tunable.has_host_code or options.reference or any(hooks)
         generators = self.backend.generators() if may_draw else []
-        arguments = tuple(self.call.named.values())
+        arguments = tuple(self.call.arguments.values())
         return HostState(arguments, tunable.function, tunable.names, generators)
 
     def with_arguments(self, values: Mapping[str, Any]) -> "BoundCall":
@@ -160,7 +160,9 @@ def _bind_domain(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:
     options, target = tunable.options, backend.target
     configs, regime = tunable.configs_for(call), None
     if options.space is not None:
-        named = {name: call.named[name] for name in call.named if name not in options.tuned_names}
+        named = {
+            name: call.arguments[name] for name in call.arguments if name not in options.tuned_names
+        }
         product = options.space.bind(target, named, tunable.parameters)
         if not options.prune_configs_by:
             return BoundCall(tunable, call, backend, product, {})
@@ -182,7 +184,7 @@ def _bind_domain(tunable: Tunable, call: Call, backend: Backend) -> BoundCall:
 
 
 def _with_baseline(bound: BoundCall) -> BoundCall:
-    config = call_by_name(bound.options.baseline_function, bound.call.named)
+    config = call_by_name(bound.options.baseline_function, bound.call.arguments)
     if config is None:
         return bound
     bound.options.validate_baseline(config, bound.tunable.knobs)
@@ -249,7 +251,7 @@ def problem_of(bound: BoundCall) -> Problem:
     tunable, call, target = bound.tunable, bound.call, bound.backend.target
     return Problem(
         kernel=tunable.name,
-        key={name: _key_value(name, bound) for name in bound.options.key if name in call.named},
+        key={name: _key_value(name, bound) for name in bound.options.key if name in call.arguments},
         regime=bound.domain.regime,
         operands={path: layout_of(tensor) for path, tensor in call.tensors.items()},
         constants=dict(_constants(bound)),
@@ -266,8 +268,11 @@ def problem_of(bound: BoundCall) -> Problem:
 
 def _key_value(name: str, bound: BoundCall) -> Any:
     """Return a key argument's bucket or value. Tensors give their shapes."""
-    value = bound.options.bucket_of(name, bound.call.named[name])
-    shapes = [list(tensor.shape) for tensor in tensors_in(value, name, bound.call.names).values()]
+    value = bound.options.bucket_of(name, bound.call.arguments[name])
+    shapes = [
+        list(tensor.shape)
+        for tensor in tensors_in(value, name, bound.call.attributes_read).values()
+    ]
     return shapes or encode(value)
 
 
@@ -280,7 +285,7 @@ def _timer_name(bound: BoundCall) -> str:
 def _constants(bound: BoundCall) -> Iterator[tuple[str, Any]]:
     """Yield the path and value of all that selects code, however deep in an argument it lies."""
     call, options = bound.call, bound.options
-    for name, argument in call.named.items():
+    for name, argument in call.arguments.items():
         has_tensors = bool(call.tensors_of(name))
         if name in options.tuned_names or (name in options.key and not has_tensors):
             continue
@@ -290,13 +295,13 @@ def _constants(bound: BoundCall) -> Iterator[tuple[str, Any]]:
         if argument is None or (name in bound.tunable.constexprs and not has_tensors):
             yield name, encode(argument)
             continue
-        for path, value in walk(argument, name, call.names, call.words):
+        for path, value in walk(argument, name, call.attributes_read, call.source_strings):
             if _selects_code(value) and (is_compiled_in or not call.is_data(value)):
                 yield path, encode(value)
             elif isinstance(value, functools.partial):
                 yield path, {"function": "partial", "code": fingerprint(value)}
             elif not is_leaf(value):
-                for method, function in methods(type(value), call.names).items():
+                for method, function in methods(type(value), call.attributes_read).items():
                     yield f"{path}.{method}", encode(function)
 
 

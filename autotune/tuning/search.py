@@ -75,13 +75,13 @@ def search(
     if history.latest is not None and history.is_still_best():
         result = structs.replace(history.latest, space=bound.domain.outline())
     else:
-        result = _Search(bound, store, record, history).run(recompile, on_round)
+        result = _StoredSearch(bound, store, record, history).run(recompile, on_round)
     record.adopt(result)
     store.save(record)
     return result
 
 
-class _Search:
+class _StoredSearch:
     def __init__(self, bound: BoundCall, store: Store, record: Record, history: "History") -> None:
         self._bound, self._store, self._record, self._history = bound, store, record, history
         self._domain, self._options = bound.domain, bound.options
@@ -347,7 +347,7 @@ def forget_inconclusive(record: Record, flaws: Mapping[str, str]) -> None:
 def experience_of(
     problem: Problem, sizes: Mapping[str, Any], measurements: Iterable[Measurement] = ()
 ) -> Experience:
-    """Describe one call of a problem to the ranker. `sizes` are as `Result.sizes` holds them."""
+    """Describe one call of a problem to the ranker. `sizes` are like `SearchResult.sizes`."""
     keyed = {name: sizes.get(name, value) for name, value in problem.key.items()}
     facts = dict(flattened(problem.constants | keyed))
     numbers = {name: value for name, value in facts.items() if is_number(value) and value > 0}

@@ -253,17 +253,20 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     grid: Any
-    named: dict[str, Any]
+    arguments: dict[str, Any]
     """Every argument by name, defaults included."""
-    names: Names
+    attributes_read: Names
     """The names in the tuned code, which are the only attributes of an argument that it reads."""
-    words: Names | None = None
+    source_strings: Names | None = None
     """The text that is written in the tuned code. Other text is data, and is never stored."""
 
     @cached_property
     def values(self) -> dict[str, Any]:
         """The arguments and all that they hold, by paths such as `xs[0]`."""
-        walks = (walk(value, name, self.names, self.words) for name, value in self.named.items())
+        walks = (
+            walk(value, name, self.attributes_read, self.source_strings)
+            for name, value in self.arguments.items()
+        )
         return dict(itertools.chain(*walks))
 
     @cached_property
@@ -272,21 +275,25 @@ class Call:
         return {path: tensor for path, tensor in found if tensor is not None}
 
     def tensors_of(self, name: str) -> list[torch.Tensor]:
-        return list(tensors_in(self.named[name], name, self.names).values())
+        return list(tensors_in(self.arguments[name], name, self.attributes_read).values())
 
     def sizes(self, key: Iterable[str]) -> dict[str, Any]:
         """Return the key's values before bucketing, and the tensors' shapes."""
-        keyed = [name for name in key if name in self.named and not self.tensors_of(name)]
+        keyed = [name for name in key if name in self.arguments and not self.tensors_of(name)]
         shapes = {name: list(tensor.shape) for name, tensor in self.tensors.items()}
-        return {name: encode(self.named[name]) for name in keyed} | shapes
+        return {name: encode(self.arguments[name]) for name in keyed} | shapes
 
     def is_data(self, value: Any) -> bool:
         """Return whether a value is text from the caller's data, which must not be stored."""
-        return isinstance(value, str) and self.words is not None and value not in self.words
+        return (
+            isinstance(value, str)
+            and self.source_strings is not None
+            and value not in self.source_strings
+        )
 
     def stored_path(self, path: str) -> str:
         """Translate a path that spells out the caller's keys to its name in `values`."""
-        spelt_out = replace(self, words=None).values
+        spelt_out = replace(self, source_strings=None).values
         return dict(zip(spelt_out, self.values, strict=False)).get(path, path)
 
     def redacted(self, message: str) -> str:

@@ -34,7 +34,7 @@ def test_only_right_configs_get_an_arm(bound):
 
 
 def test_a_call_that_is_kept_is_restored_to_its_present_state(bound):
-    start, counter = bound.domain.start, bound.call.named["counter"]
+    start, counter = bound.domain.start, bound.call.arguments["counter"]
     for calls in range(2):
         with checked_arms(bound, [start]) as bench:
             bench.arm(start).run()
@@ -45,8 +45,8 @@ def test_a_call_that_is_kept_is_restored_to_its_present_state(bound):
 def test_launches_can_be_listed_without_their_effects(bound):
     start = bound.domain.start
     (made,) = launches_made(bound, start)
-    assert bound.call.named["counter"].calls == 0
+    assert bound.call.arguments["counter"].calls == 0
     with record_launches() as recorded:
         bound.launch(bound.candidate(start))
     assert [launch.arguments["BLOCK"] for launch in (made, *recorded)] == [start["BLOCK"]] * 2
-    assert not bound.call.named["y"].any()
+    assert not bound.call.arguments["y"].any()
