@@ -83,8 +83,15 @@ class AiterFile(DeploymentFile):
         if len(self._columns) != len(own_columns):
             rows = [self._row_of(row.cells) if row.cells else row for row in rows]
         by_key = {row.key: row for row in rows}
-        taken = (self._row_of(row.cells) for _, theirs in others for row in theirs if row.cells)
-        rows += [row for row in taken if by_key.setdefault(row.key, row) is row]
+        taken = [self._row_of(row.cells) for _, theirs in others for row in theirs if row.cells]
+        hidden = sum(by_key.get(row.key, row).cells != row.cells for row in taken)
+        gained = [row for row in taken if by_key.setdefault(row.key, row) is row]
+        if gained and hidden:  # aiter has been upgraded since this file was written.
+            warn(
+                f"{hidden} row(s) of {path} hide one of aiter's with the same key; to start "
+                "from aiter's, export to a new file"
+            )
+        rows += gained
         self._by_weight: defaultdict[Hashable, dict[int, Cells]] = defaultdict(dict)
         self.lines = [Line(csv_line(self._columns.values())), *map(self._register, rows)]
 

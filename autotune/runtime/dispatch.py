@@ -309,8 +309,9 @@ class Signature:
         for name, value in chain(positional, kwargs.items()) if kwargs else positional:
             if type(value) is int:
                 parts.append(value if name in exact else integers[value])
-            elif type(value) is Tensor and not (self.geometry or name in exact):
-                parts.append((value.dtype, value.data_ptr() & 15, value.get_device(), None))
+            elif type(value) is Tensor:
+                layout = (value.shape, value.stride()) if self.geometry or name in exact else None
+                parts.append((value.dtype, value.data_ptr() & 15, value.get_device(), layout))
             else:
                 parts.append(self._summary(value, name in exact))
         return tuple(parts)

@@ -14,6 +14,10 @@ from collections.abc import Callable, Iterator
 from operator import truediv
 from pathlib import Path
 
+import torch
+import triton
+
+from scripts.bench.drop_in import LISTS, matmul, operands
 from scripts.bench.fresh import CHECKOUT, run_fresh
 
 HOST_ROUNDS = 200
@@ -21,12 +25,18 @@ LAUNCHES = 200
 LIST_SHAPES = [(2048, 2048, 2048), *((rows, 4096, 4096) for rows in range(768, 1408, 128))]
 
 
-def tune_list(configs: str) -> dict[str, float]:
-    """Later shapes are averaged: a pass of the garbage collector takes a third of one's time."""
-    import torch
+def use_checkout(checkout: str) -> None:
+    """Make `autotune` mean that checkout's package. The benchmark's own code stays this one's."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "autotune"]:
+        del sys.modules[name]
+    sys.path.insert(0, checkout)
+    os.chdir(checkout)
 
+
+def tune_list(checkout: str, configs: str) -> dict[str, float]:
+    """Later shapes are averaged: a pass of the garbage collector takes a third of one's time."""
+    use_checkout(checkout)
     from autotune import autotune
-    from scripts.bench.drop_in import LISTS, matmul, operands
 
     kernel, seconds = autotune(LISTS[configs], key=["M", "N", "K"])(matmul), []
     for shape in LIST_SHAPES:
@@ -39,17 +49,10 @@ def tune_list(configs: str) -> dict[str, float]:
 
 
 def tuned_calls(checkout: str) -> dict[str, Callable[[], object]]:
-    """Import a checkout's package in place of the last one's, and tune two calls with it."""
-    for name in [name for name in sys.modules if name.startswith(("autotune", "scripts"))]:
-        del sys.modules[name]
-    sys.path.insert(0, checkout)
-    os.chdir(checkout)
-
-    import triton
-
+    """Tune two calls with a checkout's package."""
+    use_checkout(checkout)
     from autotune import Space, autotune
     from autotune.kernels import gemm
-    from scripts.bench.drop_in import matmul, operands
 
     grid, arguments = operands(64, 64, 64)
     configs = [triton.Config({"BM": 128, "BN": 128, "BK": k}, 8, 4) for k in (32, 64)]
@@ -68,8 +71,6 @@ def tuned_calls(checkout: str) -> dict[str, Callable[[], object]]:
 
 def host_times(*checkouts: str) -> dict[str, str]:
     """In one process, since processes differ by more than checkouts do."""
-    import torch
-
     calls = {checkout: tuned_calls(checkout) for checkout in checkouts}
     rows = {}
     for name in calls[checkouts[0]]:
@@ -92,7 +93,7 @@ def tuning_times(checkout: Path) -> Iterator[tuple[str, float]]:
     _, seconds = run_fresh("-m", "autotune", "tune", "gemm", *shapes, "--json", checkout=checkout)
     yield "tune gemm on two shapes, s", seconds
     for configs in ("72", "4"):
-        for shape, seconds in run_fresh(__file__, "list", configs, checkout=checkout)[0].items():
+        for shape, seconds in run_fresh(__file__, "list", str(checkout), configs)[0].items():
             yield f"{configs} configs, {shape}, s", seconds
 
 

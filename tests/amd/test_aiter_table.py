@@ -132,7 +132,7 @@ def test_a_file_made_without_aiter_is_warned_of_and_later_completed(cli, tmp_pat
     a_race(torch_gemm(100, 8192, 4096))
     assert "--aiter" in cli("export", "aiter", "out.csv").err
     folder = an_aiter(tmp_path, {MODEL: a_table(a_row(1, "asm"), a_row(100, "asm"))})
-    cli("export", "aiter", "out.csv", "--aiter", folder)
+    assert "1 row(s) of out.csv hide" in cli("export", "aiter", "out.csv", "--aiter", folder).err
     assert a_row(1, "asm") in lines() and a_row(100, "asm") not in lines()
     assert "no configs" in cli("export", "aiter", "out.csv", "--aiter", ".", status=2).err
 
