@@ -1,10 +1,13 @@
-# Sourced by the other scripts. `prepare [dev]` sets $python to an interpreter that has what the
+# Sourced by the other scripts. `prepare [EXTRA...]` sets $python to an interpreter that has what the
 # project needs. A working torch or Triton is borrowed and never replaced: ROCm's builds of both
 # would be lost to PyPI's.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 venv=${AUTOTUNE_VENV:-.venv}
 python=$venv/bin/python
+# Bytecode is written as modules are first imported. That is quicker than having pip compile all of
+# torch, and spares each process that a test starts from compiling our source again.
+unset PYTHONDONTWRITEBYTECODE
 
 prepare() {
     if [ ! -x "$python" ]; then
@@ -41,5 +44,5 @@ has() {
 
 install() {
     echo "Installing $* into $venv" >&2
-    "$python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+    "$python" -m pip install --quiet --no-compile --disable-pip-version-check "$@" >&2
 }

@@ -73,9 +73,8 @@ def test_a_stored_winner_is_launched_with_no_timing_and_no_helper(gpu, K):
     gpu.compile_pool.compiled.clear()
     gpu.launched.clear()
     launch(tuned(Clock(None), num_stages=[1, 2]), K)
-    assert [metadata.num_stages for metadata in gpu.launched] == [
-        1
-    ] and not COMPILE_SERVER.is_running
+    assert [metadata.num_stages for metadata in gpu.launched] == [1]
+    assert not COMPILE_SERVER.is_running
 
 
 def test_without_tritons_private_hook_a_search_compiles_in_this_process(gpu, monkeypatch):

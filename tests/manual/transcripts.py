@@ -26,7 +26,6 @@ class Shell:
 
     def __init__(self, folder):
         self.folder = shutil.copytree(EXAMPLES, folder / "examples")
-        shutil.copy(CHECKOUT / "config.json", self.folder)
         programs = folder / "programs"
         programs.mkdir()
         for name, arguments in {"python": "", "autotune": "-m autotune"}.items():
