@@ -5,6 +5,7 @@ Every program is started as a `ProcessGroup`, so that no grandchild is left hold
 command and passes our signals on to it. `describe_exit` says why a process ended.
 """
 
+import math
 import os
 import re
 import selectors
@@ -15,7 +16,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -201,17 +202,45 @@ class _Excerpt:
                 self._result_bytes += sum(map(len, results))
 
 
-def run_workload(command: Sequence[str], environment: Mapping[str, str]) -> int | None:
+class Transcript:
+    """All that a workload prints. The user still sees it, on stderr."""
+
+    def __init__(self) -> None:
+        self._streams = bytearray(), bytearray()
+
+    @property
+    def text(self) -> str:
+        return b"\n".join(self._streams).decode(errors="replace")
+
+    def record(self, group: ProcessGroup) -> None:
+        for is_stderr, data in _read_output(group, math.inf):
+            self._streams[is_stderr].extend(data)
+            with suppress(OSError):
+                sys.stderr.buffer.write(data)
+                sys.stderr.flush()
+
+
+def run_workload(
+    command: Sequence[str], environment: Mapping[str, str], transcript: Transcript | None = None
+) -> int | None:
     """Run a user's command with its output on stderr, and return its exit status.
 
     Returns None if a signal to this process stopped it, which is the normal end of a server.
+    With a `transcript`, nothing that the command started outlives it, to disturb the next run.
     """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    streams = pipes if transcript else {"stdout": sys.stderr}
     with signals_held(*STOP_SIGNALS, signal.SIGTSTP, signal.SIGWINCH) as received:
         try:
-            group = ProcessGroup(command, env=environment, stdout=sys.stderr)
+            group = ProcessGroup(command, env=environment, **streams)
         except OSError as error:
             raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
-        with closing(group):
+        with closing(group), ExitStack() as stack:
+            if transcript:
+                reader = threading.Thread(target=transcript.record, args=[group])
+                reader.start()
+                stack.callback(reader.join)
+                stack.callback(group.send, signal.SIGKILL)
             stops: list[int] = []
             # The command may take as long as it likes over a single Ctrl-C.
             while group.leader.poll() is None and stops in ([], [signal.SIGINT]):
@@ -317,6 +346,8 @@ def describe_exit(status: int, log: str) -> str:
 
 PATCH = "AUTOTUNE_PATCH"
 """Has a new Python patch Triton. The value is the format of the summary, `text` or `json`."""
+OFF = "AUTOTUNE_OFF"
+"""Keeps Triton unpatched whoever asks, for the runs of `autotune verify` without our results."""
 OPENED_LOG = "AUTOTUNE_OPENED_LOG"
 """Has a new Python note each tuned file that it opens. The value is the file for the notes."""
 

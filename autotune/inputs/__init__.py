@@ -10,4 +10,6 @@
 What any reader finds becomes a `ShapeRow`. The module of that class converts rows to what a command
 needs: a `Shape`, which is sizes by name for any kernel, or a `Demand`, which is one of hipBLASLt's
 GEMMs with its number of calls. `gemm` defines `Gemm` and `Demand`. Nothing here loads torch.
+
+`metric` stands apart: it reads a figure from what a workload prints.
 """

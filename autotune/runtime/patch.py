@@ -30,8 +30,10 @@ def patch_triton() -> AbstractContextManager[object]:
     That includes the kernels that are already defined. As a context manager, it ends with the
     block. A summary goes to stderr when the process exits.
     """
-    from autotune.programs import PATCH, startup_variables
+    from autotune.programs import OFF, PATCH, startup_variables
 
+    if os.environ.get(OFF):
+        return ExitStack()
     _open_log()
     undo = patch_this_process()
     if PATCH not in os.environ:

@@ -1,5 +1,6 @@
 """Faster, tie or slower: the one judgement of whether a difference in time is real."""
 
+import bisect
 import itertools
 import math
 import statistics
@@ -12,6 +13,7 @@ LEAST_GAIN = 0.01
 """Smaller differences come and go with memory placement, however many samples agree on them."""
 LEAST_SAMPLES = 9
 """By chance alone, eight pairs all agree once in 128 times, which is too often for 99.5%."""
+RUNS_CONFIDENCE = 0.99
 
 _Z = 2.81  # Two-sided 99.5%.
 
@@ -51,6 +53,38 @@ def judge(candidate: Sequence[float], baseline: Sequence[float], name: str = "st
     noise = max(margin, math.log1p(LEAST_GAIN), abs(gain) if n < LEAST_SAMPLES else 0)
     us, verdict = statistics.median(baseline), verdict_on(gain, noise)
     return Gain(name, us, math.exp(gain), math.expm1(noise), verdict, spread(baseline))
+
+
+def judge_runs(
+    candidate: Sequence[float], baseline: Sequence[float], rounding: float = 0
+) -> tuple[float, float, Verdict]:
+    """Compare a few times, each from a process of its own. Return speed-up, noise and verdict.
+
+    Runs cost too much to take the nine pairs that `judge` needs. So this is Welch's t interval on
+    the logarithms, which takes them to be about normal. A stray run widens it, towards a tie.
+
+    Args:
+        rounding: The relative difference that rounding the times could have made.
+    """
+    ours, theirs = sides = [list(map(math.log, times)) for times in (candidate, baseline)]
+    gain = statistics.fmean(theirs) - statistics.fmean(ours)
+    variances = [(statistics.variance(side) / len(side), len(side) - 1) for side in sides]
+    margin = 0.0
+    if total := sum(variance for variance, _ in variances):
+        freedom = 1 / sum((variance / total) ** 2 / degrees for variance, degrees in variances)
+        margin = students_t(freedom) * math.sqrt(total)
+    noise = max(margin, math.log1p(max(LEAST_GAIN, rounding)))
+    return math.exp(gain), math.expm1(min(noise, 100)), verdict_on(gain, noise)
+
+
+def students_t(freedom: float, steps: int = 2000) -> float:
+    """Return the bound that |t| stays within at `RUNS_CONFIDENCE`.
+
+    With t = sqrt(freedom) * tan(angle), the density is a power of the angle's cosine.
+    """
+    angles = [(step + 0.5) / steps * math.pi / 2 for step in range(steps)]
+    mass = list(itertools.accumulate(math.cos(angle) ** (freedom - 1) for angle in angles))
+    return math.sqrt(freedom) * math.tan(angles[bisect.bisect(mass, RUNS_CONFIDENCE * mass[-1])])
 
 
 def verdict_on(log_speedup: float, log_noise: float) -> Verdict:

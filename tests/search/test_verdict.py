@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from autotune.device.timing import Timer
-from autotune.search.verdict import LEAST_SAMPLES, judge, spread
+from autotune.search.verdict import LEAST_SAMPLES, judge, judge_runs, spread, students_t
 from autotune.tuning.bench import FEWEST_CONFIRMATIONS
 
 
@@ -61,3 +61,39 @@ def test_every_timer_takes_enough_samples_for_a_verdict():
 
 def test_spread_is_the_interquartile_range():
     assert spread([8, 9, 10, 11, 1000]) == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize(("freedom", "bound"), [(2, 9.925), (3, 5.841), (4, 4.604), (30, 2.750)])
+def test_students_t_is_as_in_the_tables(freedom, bound):
+    assert students_t(freedom) == pytest.approx(bound, rel=0.01)
+
+
+def verdicts_on_runs(repeat, spreads, speedup=1.0, drift=0.0, cold=1.0, trials=600):
+    """Simulate processes that run in `verify`'s order, and count the verdicts."""
+    chance, verdicts = random.Random(0), Counter()
+    for _ in range(trials):
+        sides = [], []
+        for turn in range(2 * repeat):
+            side = (0, 1, 1, 0)[turn % 4]
+            time = chance.lognormvariate(drift * turn, spreads[side]) * (1 if turn else cold)
+            sides[side].append(time * (speedup if side else 1))
+        verdicts[judge_runs(*sides)[2]] += 1 / trials
+    return verdicts
+
+
+@pytest.mark.parametrize(
+    ("repeat", "spreads", "more"),
+    [
+        (3, (0.05, 0.05), {}),
+        (5, (0.05, 0.05), {}),
+        (5, (0.1, 0.02), {}),
+        (3, (0.01, 0.01), {"drift": 0.03}),
+        (3, (0.01, 0.01), {"cold": 3}),
+    ],
+)
+def test_equal_programs_tie_despite_noise_drift_and_a_cold_start(repeat, spreads, more):
+    assert verdicts_on_runs(repeat, spreads, **more)["tie"] > 0.98
+
+
+def test_three_runs_each_show_a_clear_gain():
+    assert verdicts_on_runs(3, (0.005, 0.005), speedup=1.29, trials=100).keys() == {"faster"}

@@ -29,8 +29,8 @@ def _note_opened(event, arguments):  # type: ignore[no-untyped-def]
 if _OPENED_LOG and hasattr(sys, "addaudithook"):
     sys.addaudithook(_note_opened)
 
-_can_patch = sys.version_info >= (3, 10)
-if os.environ.get("AUTOTUNE_PATCH") and _can_patch:
+_should_patch = os.environ.get("AUTOTUNE_PATCH") and not os.environ.get("AUTOTUNE_OFF")
+if _should_patch and sys.version_info >= (3, 10):
     from importlib.util import module_from_spec, spec_from_file_location
 
     _path = os.path.join(_PACKAGE, "runtime", "patch.py")
@@ -39,7 +39,7 @@ if os.environ.get("AUTOTUNE_PATCH") and _can_patch:
     _patch = sys.modules.setdefault(_spec.name, module_from_spec(_spec))
     _spec.loader.exec_module(_patch)
     _patch.patch_when_imported()
-elif os.environ.get("AUTOTUNE_PATCH"):
+elif _should_patch:
     import atexit
 
     atexit.register(lambda: "triton" in sys.modules and sys.stderr.write(_TOO_OLD))
