@@ -350,6 +350,8 @@ OFF = "AUTOTUNE_OFF"
 """Keeps Triton unpatched whoever asks, for the runs of `autotune verify` without our results."""
 OPENED_LOG = "AUTOTUNE_OPENED_LOG"
 """Has a new Python note each tuned file that it opens. The value is the file for the notes."""
+PROFILE_FOLDER = "AUTOTUNE_PROFILE_FOLDER"
+"""Has a new Python record its kernels' times. The value is the folder for the totals."""
 
 
 def startup_variables(environment: Mapping[str, str], name: str, value: str) -> dict[str, str]:

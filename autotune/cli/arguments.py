@@ -24,6 +24,7 @@ from autotune.files import (
     write_atomically,
 )
 from autotune.inputs.gemm import Demand
+from autotune.inputs.profile import Profile
 from autotune.inputs.reading import demands_from, shapes_from
 from autotune.inputs.rows import Shape, typed_pairs
 from autotune.jobs.job import TuneOptions
@@ -229,6 +230,7 @@ KINDS: dict[str, type[Stored]] = {
     "diffs": ShapeDiff,
     "explanations": Explanation,
     "rechecks": Rechecked,
+    "profiles": Profile,
 }
 """All that commands store, by the names under which `report` counts it."""
 

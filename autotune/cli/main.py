@@ -17,7 +17,12 @@ from autotune.terminal import print_text, progress, say
 TASKS = {
     "Tune a kernel": {"tune": "tune", "probe": "tune", "record": "tune", "replay": "tune"},
     "Edit a kernel": {"explain": "tune", "diff": "tune", "recheck": "tune"},
-    "Tune a program or a served model": {"run": "run", "model": "model", "verify": "verify"},
+    "Tune a program or a served model": {
+        "profile": "profile",
+        "run": "run",
+        "model": "model",
+        "verify": "verify",
+    },
     "Tune the vendor's GEMMs": {
         **dict.fromkeys(["capture", "problems", "race", "export"], "hipblaslt"),
         "compare": "tune",

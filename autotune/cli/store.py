@@ -24,10 +24,12 @@ from autotune.cli import arguments
 from autotune.cli.arguments import KINDS, Destination, KernelName, stored_items
 from autotune.cli.gemm_views import comparison_views, race_json, race_views, tally
 from autotune.cli.model import file_view
+from autotune.cli.profile import profile_view
 from autotune.cli.tuning_views import diff_view, explanation_views, recheck_view
 from autotune.cli.view import Marked, Row, Time, View, display, grouped, provenance, source_of
 from autotune.errors import InputError, warn
 from autotune.files import require_writable
+from autotune.inputs.profile import Profile
 from autotune.jobs.results import Diff, Explanation, Rechecked, ShapeDiff, StoredComparison
 from autotune.search.verdict import Gain
 from autotune.servers.output import FileResult
@@ -250,9 +252,11 @@ def _page(results: Collection[Stored]) -> str:
     # A search that `compare` began is named by its comparison, and shown in that table.
     compared = {problem: found.name for found in comparisons for problem in found.problems}
     others = [record for record in searches if record.problem.id not in compared]
+    profiles = sorted(_of_kind(Profile, results), key=lambda found: found.date)
     return _template().render(
         date=now()[:10],
         views=[
+            *map(profile_view, reversed(profiles)),
             *_editing_views(results),
             *map(_file_view, _of_kind(FileResult, results)),
             *comparison_views(sorted(comparisons, key=lambda found: _numbers(found.sizes))),

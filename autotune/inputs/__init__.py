@@ -11,5 +11,6 @@ What any reader finds becomes a `ShapeRow`. The module of that class converts ro
 needs: a `Shape`, which is sizes by name for any kernel, or a `Demand`, which is one of hipBLASLt's
 GEMMs with its number of calls. `gemm` defines `Gemm` and `Demand`. Nothing here loads torch.
 
-`metric` stands apart: it reads a figure from what a workload prints.
+Two modules stand apart. `profile` finds where a workload's GPU time goes, and `metric` reads a
+figure from what a workload prints.
 """

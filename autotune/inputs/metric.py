@@ -8,13 +8,13 @@ from decimal import Decimal, InvalidOperation
 from typing import Literal
 
 from autotune.errors import InputError, errors_at
+from autotune.files import without_colours
 
 Direction = Literal["lower", "higher"]
 
 _RATE = r"\w*(?: ?/ ?| per )(?:s|secs?|second|min|minute)|[kmgtp]?flops|[qrtf]ps"
 _TIME = r"[numµμ]?s(?:ecs?)?|(?:nano|micro|milli)?seconds?|min(?:ute)?s?"
 _UNIT = rf"(?i:(?P<higher>{_RATE})|(?P<lower>{_TIME}))\b"
-_COLOUR = r"\x1b\[[\d;]*[A-Za-z]"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Metric:
             raise InputError(rf"{self._place} needs a group around the figure, as in '([\d.]+) ms'")
 
     def read(self, output: str) -> Figure:
-        text = re.sub(r"\r\n?", "\n", re.sub(_COLOUR, "", output))
+        text = re.sub(r"\r\n?", "\n", without_colours(output))
         with errors_at(self._place):
             if not (matches := list(self._regex.finditer(text))):
                 raise InputError("it matches nothing that the workload printed")

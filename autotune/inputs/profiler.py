@@ -119,7 +119,7 @@ def read_trace(path: Path) -> list[Demand]:
     return demands
 
 
-def _stream_events(path: Path) -> Iterator[dict[str, Any]]:
+def stream_events(path: Path) -> Iterator[dict[str, Any]]:
     events = ijson.sendable_list()
     with open_text(path) as file:
         piece = file.read(2**16)
@@ -148,7 +148,7 @@ def _stream_events(path: Path) -> Iterator[dict[str, Any]]:
 def _store_events(path: Path, database: sqlite3.Connection) -> list[str]:
     """Fill the database, and return the signatures by number: an operator and inputs, as JSON."""
     signatures: dict[str, int] = {}
-    for event in _stream_events(path):
+    for event in stream_events(path):
         name, category = event.get("name"), str(event.get("cat")).lower()
         args = event.get("args") or {}
         external_id = args.get("External id", args.get("external id")) or None

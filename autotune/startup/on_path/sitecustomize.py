@@ -1,8 +1,8 @@
-"""Runs as a workload's Python starts, for `autotune run` and `autotune verify`.
+"""Runs as a workload's Python starts, for `autotune run`, `verify` and `profile`.
 
 That Python may be of any version, so this file keeps to syntax that all of them read. It may lack
 our dependencies or have an `autotune` module of its own, so this file never imports our package.
-It loads `runtime/patch.py` by its path, and that file needs only the standard library.
+It loads the patch and the recorder by their paths, and those need only the standard library.
 """
 
 import os
@@ -11,6 +11,7 @@ import sys
 _HERE = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 _OPENED_LOG = os.environ.get("AUTOTUNE_OPENED_LOG", "")
+_PROFILE_FOLDER = os.environ.get("AUTOTUNE_PROFILE_FOLDER", "")
 _TOO_OLD = "autotune: left to Triton's tuner: this Python is older than 3.10\n"
 
 
@@ -29,16 +30,25 @@ def _note_opened(event, arguments):  # type: ignore[no-untyped-def]
 if _OPENED_LOG and hasattr(sys, "addaudithook"):
     sys.addaudithook(_note_opened)
 
-_should_patch = os.environ.get("AUTOTUNE_PATCH") and not os.environ.get("AUTOTUNE_OFF")
-if _should_patch and sys.version_info >= (3, 10):
+
+def _load(folder, name):  # type: ignore[no-untyped-def]
     from importlib.util import module_from_spec, spec_from_file_location
 
-    _path = os.path.join(_PACKAGE, "runtime", "patch.py")
-    _spec = spec_from_file_location("autotune.runtime.patch", _path)
-    assert _spec and _spec.loader
-    _patch = sys.modules.setdefault(_spec.name, module_from_spec(_spec))
-    _spec.loader.exec_module(_patch)
-    _patch.patch_when_imported()
+    path = os.path.join(_PACKAGE, folder, name + ".py")
+    spec = spec_from_file_location(".".join(["autotune", folder, name]), path)
+    assert spec and spec.loader
+    module = sys.modules.setdefault(spec.name, module_from_spec(spec))
+    spec.loader.exec_module(module)
+    return module
+
+
+_is_new_enough = sys.version_info >= (3, 10)
+if _PROFILE_FOLDER and _is_new_enough:
+    _load("startup", "recorder").record_when_imported(_PROFILE_FOLDER)  # type: ignore[no-untyped-call]
+
+_should_patch = os.environ.get("AUTOTUNE_PATCH") and not os.environ.get("AUTOTUNE_OFF")
+if _should_patch and _is_new_enough:
+    _load("runtime", "patch").patch_when_imported()  # type: ignore[no-untyped-call]
 elif _should_patch:
     import atexit
 
