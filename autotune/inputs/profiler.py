@@ -123,6 +123,8 @@ def stream_events(path: Path) -> Iterator[dict[str, Any]]:
     events = ijson.sendable_list()
     with open_text(path) as file:
         piece = file.read(2**16)
+        if not piece.lstrip().startswith(("{", "[")):
+            raise InputError(f"{path} is no trace of torch's profiler")
         where = "item" if piece.lstrip().startswith("[") else "traceEvents.item"
         parser = ijson.items_coro(events, where, use_float=True)
         size = depth = 0  # Both are counted from the end of the last event.

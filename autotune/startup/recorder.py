@@ -211,7 +211,7 @@ def _kind_of_launch() -> str:
         return "inductor"
     if modules & {"triton.runtime.autotuner", "autotune.runtime.adopted"}:
         return "triton-tuner"
-    if "autotune.runtime.dispatch" in modules and "autotune.runtime.patch" not in modules:
+    if "autotune.runtime.dispatch" in modules and "autotune.runtime.plain" not in modules:
         return "triton-decorated"
     return "triton-plain"
 

@@ -61,6 +61,7 @@ def test_what_cannot_be_profiled_is_refused(cli):
     assert "has no GPU kernels" in cli("profile", trace_of(), status=2).err
     assert "no duration" in cli("profile", trace_of(("k", "long")), status=2).err
     assert "give one trace" in cli("profile", trace_of(), "more", status=2).err
+    assert "is no trace" in cli("profile", write(Path("train.py"), "pass"), status=2).err
     assert "absent.json" in cli("profile", "absent.json", status=2).err
     assert "cannot run" in cli("profile", "--", "./absent", status=2).err
     assert "used a GPU" in cli("profile", "--", "true", status=1).err
