@@ -58,6 +58,13 @@ class CodeSummary(NamedTuple):
     """Every string and name that is written out in it."""
     caches: list[Any]
     """The functions under `lru_cache` that it reaches."""
+    definitions: list[ast.AST]
+    """The syntax tree of each of the user's functions that it reaches."""
+
+    @property
+    def source_digest(self) -> str:
+        """A digest that leaves out the values of constants, which may differ from GPU to GPU."""
+        return digest(sorted(repr(_syntax(tree)) for tree in self.definitions))
 
 
 def deep_fingerprint(value: Any) -> CodeSummary:
@@ -68,7 +75,7 @@ def deep_fingerprint(value: Any) -> CodeSummary:
     reader = _CodeReader()
     parts = [*reader.parts(value), *reader.held_code()]
     names, words = frozenset(reader.names), frozenset(reader.words)
-    return CodeSummary(digest(parts), names, words, reader.caches)
+    return CodeSummary(digest(parts), names, words, reader.caches, reader.definitions)
 
 
 def words_in(value: Any) -> set[str]:
@@ -96,6 +103,7 @@ class _CodeReader:
         self.names: set[str] = set()
         self.words: set[str] = set()
         self.caches: list[Any] = []
+        self.definitions: list[ast.AST] = []
         self._seen: dict[int, Any] = {}
         self._holders: list[Any] = []
         """The containers and objects that were met, in which `held_code` looks for more code."""
@@ -162,6 +170,7 @@ class _CodeReader:
             yield from _bytecode(code)
             paths: list[tuple[str, ...]] = [(name,) for name in _names_in(code)]
         else:
+            self.definitions.append(tree)
             yield repr(_syntax(tree))
             local = {*code.co_varnames, *code.co_cellvars}
             paths = [path for path in dotted_names(tree) if path[0] not in local]

@@ -9,6 +9,8 @@ from autotune.errors import InputError
 
 USAGE_LOG = "AUTOTUNE_USAGE_LOG"
 """Set by `autotune verify` for the workload that it runs."""
+ALL, KNOBS = "AUTOTUNE_ALL", "AUTOTUNE_KNOBS"
+"""Set by `autotune run` for `--all`, and with one `--knob` on each line."""
 MOST_WORKERS = 32
 
 
@@ -33,6 +35,14 @@ def retune() -> bool:
 
 def frozen() -> bool:
     return _flag("AUTOTUNE_FROZEN")
+
+
+def tunes_all() -> bool:
+    return _flag(ALL)
+
+
+def knobs() -> list[str]:
+    return os.environ.get(KNOBS, "").splitlines()
 
 
 def printing() -> bool:

@@ -1,10 +1,11 @@
 """Judges the outputs of each config that is tried on a call.
 
 A `Checker` keeps one judge for each output. With a reference function, the judge compares every
-config with the reference. Without one, the configs vote: those whose outputs agree form a group,
-and the group with the most distinct tiles is right. Tiles are counted, and not configs, because
-configs that differ only in compiler knobs such as `num_warps` tend to err alike. Later votes can
-change the verdict on an earlier config, so a verdict is worked out whenever it is asked for.
+config with the reference, and with a trusted config, with that one. With neither, the configs vote:
+those whose outputs agree form a group, and the group with the most distinct tiles is right. Tiles
+are counted, and not configs, because configs that differ only in compiler knobs such as `num_warps`
+tend to err alike. Later votes can change the verdict on an earlier config, so a verdict is worked
+out whenever it is asked for.
 
 The store tells an outvoted config from others by its reason's wording (`store.records._BY_VOTE`).
 
@@ -41,7 +42,7 @@ RETURNED = "return"
 """The name of the output that a tuned function returns."""
 ZEROS, NAN = "is all zeros", "holds NaN"
 """With `EMPTY`, these are the flaws."""
-_ALL_OUTPUTS = "the result"
+ALL_OUTPUTS = "the result"
 """A flaw of the outputs is stored under this name, and a flaw of an input under the input's."""
 
 _MOST_HELD = 6
@@ -63,11 +64,19 @@ class _Reruns(NamedTuple):
 
 class Checker:
     def __init__(
-        self, memory: TrialMemory, chosen: bool | Collection[str], tolerance: Tolerance
+        self,
+        memory: TrialMemory,
+        chosen: bool | Collection[str],
+        tolerance: Tolerance,
+        trusts_first: bool = False,
     ) -> None:
-        """`chosen` and `tolerance` are the decorator's `check=` and `tolerance=`."""
+        """`chosen` and `tolerance` are the decorator's `check=` and `tolerance=`.
+
+        With `trusts_first`, the first config that is submitted is right, and there is no vote.
+        """
         self._memory, self._chosen, self._tolerance = memory, chosen, tolerance
-        self.judged: dict[str, _ReferenceJudge | _VoteJudge] = {}
+        self._trusts_first = trusts_first
+        self.judged: dict[str, _ReferenceJudge | _TrustingJudge | _VoteJudge] = {}
         """The outputs that the reference names, or else that are voted on, with their judges."""
         self._has_reference = False
         self._overruns: dict[Point, bool] = {}
@@ -132,7 +141,8 @@ class Checker:
         for name, output in seen.outputs.items():
             is_chosen = self._chosen is True or argument_of(name) in (self._chosen or ())
             if is_chosen and not self._has_reference and name not in self.judged:
-                self.judged[name] = _VoteJudge(self._memory)
+                new = _TrustingJudge() if self._trusts_first else _VoteJudge(self._memory)
+                self.judged[name] = new
             if name in self.judged:
                 judge(name, output)
 
@@ -226,6 +236,28 @@ class _Group:
             return False
         nudged = reruns.nudged(self.points[0])
         return is_rounding(output.values, ours.values, wrong, tolerance, nudged)
+
+
+class _TrustingJudge:
+    """The first config's result is right."""
+
+    def __init__(self) -> None:
+        self._trusted: _Group | None = None
+        self._faults: dict[Point, str] = {}
+
+    def submit(self, point: Point, output: Output, tolerance: float, reruns: _Reruns) -> None:
+        if self._trusted is None:
+            self._trusted = _Group([point], output, tolerance, written=0, nans=0)
+        elif not self._trusted.accepts(output, tolerance, reruns):
+            expected = self._trusted.output
+            assert expected is not None
+            wrong, where = differences(output, expected, tolerance), "the elements that it writes"
+            if wrong.any():
+                where = describe_mismatches(output.values, expected.values, wrong)
+            self._faults[point] = f"differs from the program's own launch in {where}"
+
+    def fault(self, point: Point) -> str | None:
+        return self._faults.get(point)
 
 
 class _VoteJudge:
@@ -343,9 +375,9 @@ def flaws_in(memory: TrialMemory, outputs: Mapping[str, Output]) -> dict[str, st
         if (flaw := flaw_of(tensor)) and (nan_matters if flaw == NAN else name not in outputs)
     }
     if any((nans[name] & output.written).any() for name, output in outputs.items()):
-        flaws[_ALL_OUTPUTS] = NAN
+        flaws[ALL_OUTPUTS] = NAN
     elif all(map(is_blank, outputs.values())):
-        flaws[_ALL_OUTPUTS] = ZEROS
+        flaws[ALL_OUTPUTS] = ZEROS
     return flaws
 
 

@@ -309,6 +309,12 @@ class TrialMemory:
         return bool(overrun)
 
 
+def room_needed(written: Iterable[torch.Tensor]) -> int:
+    """Return the bytes that it takes to keep these outputs private, and to compare them."""
+    sizes = [(tensor.untyped_storage().nbytes(), tensor.nbytes) for tensor in written]
+    return sum(_PRIVATE_COPIES * whole + _WORKING_COPIES * min(whole, own) for whole, own in sizes)
+
+
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 

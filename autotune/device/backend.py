@@ -7,6 +7,7 @@ import functools
 import gc
 import itertools
 import random
+import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -28,6 +29,8 @@ from autotune.search.descent import DEFAULT_CONFIGS
 from autotune.targets import INTERPRETER, MIB, Target, family_of
 
 FLUSH_BLOCK = 4096
+_HEAD_START_CYCLES = 10**6
+"""About half a millisecond, in which the host queues a launch."""
 
 _LAUNCHER_THREADS = ThreadPoolExecutor(thread_name_prefix="autotune")
 _LAUNCHER_BUILDS: dict[Hashable, Future[None]] = {}
@@ -97,6 +100,13 @@ class Backend:
     def new_graph_timer(self, calls: int, is_warm: bool = False) -> Timer:
         """Return a `GraphTimer`, or the usual timer if this backend has no graphs."""
         return self.new_timer()
+
+    @contextmanager
+    def timed(self, report: Callable[[float], object]) -> Iterator[None]:
+        """Report the microseconds that the block's one launch takes, if they can be told."""
+        start = time.perf_counter()
+        yield
+        report((time.perf_counter() - start) * 1e6)
 
     @contextmanager
     def selected(self) -> Iterator[None]:
@@ -177,6 +187,17 @@ class Gpu(Backend):
     def new_graph_timer(self, calls: int, is_warm: bool = False) -> Timer:
         events = _event_timer(lambda: None) if is_warm else self.new_timer()
         return GraphTimer(events, _graph_pool_at(self.index).capture, calls, is_warm)
+
+    @contextmanager
+    def timed(self, report: Callable[[float], object]) -> Iterator[None]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        start.record()
+        yield
+        end.record()
+        if not start.query():  # Otherwise the GPU has waited for the host, perhaps for a compile.
+            end.synchronize()
+            report(start.elapsed_time(end) * 1e3)
 
     def prepare_launches(self, source: KernelSource) -> Future[None] | None:
         signature = tuple(source.signature.values())

@@ -7,6 +7,7 @@ compiles it into Triton's disk cache, where the caller's launch will find it, an
 
 import ast
 import builtins
+import enum
 import functools
 import hashlib
 import io
@@ -18,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -288,9 +289,19 @@ class KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     A user's jit functions travel by value, so the worker needs neither their file nor their module.
     That serves notebooks and closures, and keeps the worker from running the user's script again.
+    So do the user's enums: to import one from a server would take far longer than the compile.
     """
 
+    def dump(self, value: Any) -> None:
+        with ExitStack() as self._undo:
+            super().dump(value)
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, enum.EnumMeta) and not is_library(value.__module__):
+            module = sys.modules.get(value.__module__)
+            if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
         if not triton_api.is_jit(value):
             return super().reducer_override(value)
         function = value.fn

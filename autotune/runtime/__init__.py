@@ -8,6 +8,9 @@ tuner. `dispatch` launches a repeated call after one dictionary lookup, and hand
     tuning.search   tunes a miss, and stores the winner
     checks          checks a config on a call that is unlike those on which it has passed
 
+A kernel that has no tuner arrives through `patch` and `plain`, which resolves its launches in the
+same way once `shares` has found them worth tuning.
+
 `attributes` keeps up `cache` and the other attributes of Triton's tuner. `static` repeats a
 function's launches without running its code, and `dynamo` stands in under `torch.compile`.
 """

@@ -178,9 +178,14 @@ class _Adopted(Dispatcher):
         self, bound: BoundCall, choice: Choice, key: CacheKey | None, is_new_key: bool
     ) -> None:
         super()._report(bound, choice, key, is_new_key)
-        details: dict[str, object] = {"problem": choice.problem.id}
-        if choice.was_tuned and (result := choice.result):
-            wrong = len(choice.record.with_status("wrong"))
-            speedup = result.gain and result.gain.speedup
-            details |= {"seconds": result.seconds, "speedup": speedup, "wrong": wrong}
-        note_for_summary(self.tunable.name, choice.lookup, **details)
+        note_choice(choice)
+
+
+def note_choice(choice: Choice) -> None:
+    """Count a choice in the summary that the patch prints."""
+    details: dict[str, object] = {"problem": choice.problem.id}
+    if choice.was_tuned and (result := choice.result):
+        wrong = len(choice.record.with_status("wrong"))
+        speedup = result.gain and result.gain.speedup
+        details |= {"seconds": result.seconds, "speedup": speedup, "wrong": wrong}
+    note_for_summary(choice.problem.kernel, choice.lookup, **details)

@@ -17,11 +17,12 @@ from functools import cached_property
 import torch
 from msgspec import structs
 
+from autotune import settings
 from autotune.checking.checker import NAN, flaw_of
 from autotune.errors import TuningError, advise, without_advice
 from autotune.runtime.lookup import Choice, ProcessCache, TuneSeparately
 from autotune.space.values import QUORUM, Point, canonical, cdiv, tile_of
-from autotune.store.records import EMPTY, SearchResult
+from autotune.store.records import CRASHES, EMPTY, Measurement, SearchResult
 from autotune.store.store import Store
 from autotune.tuning.bench import KernelBench, Trials
 from autotune.tuning.builder import Builder
@@ -43,12 +44,22 @@ def check_choice(
 ) -> Choice | TuneSeparately:
     """Return the choice if it passes, or else a config that does, or else a variant to tune."""
     options = bound.options
-    can_check = options.check is not False and bound.backend.runs
-    if not can_check or (choice.result is None and options.reference is None):
+    has_checks = options.check is not False and bound.backend.runs
+    is_trusted = options.trusts_baseline and choice.point == bound.baseline
+    if not has_checks or is_trusted or (choice.result is None and options.reference is None):
         return choice
     with suppress(torch.OutOfMemoryError):  # A server may have left no room for a check.
         return _CallCheck(bound, choice, store, cached, may_tune).run()
-    return choice
+    return replace(choice, is_provisional=True) if options.named_knobs else choice
+
+
+def check_again(bound: BoundCall, choice: Choice, store: Store, cached: ProcessCache) -> bool:
+    """Return whether a winner passes on this call's data too, which no trait describes."""
+    check = _CallCheck(bound, choice, store, cached, may_tune=False, isolate=False)
+    passes, _ = check.launch(choice.point)
+    if not passes:
+        check.ban_winner()
+    return passes
 
 
 @dataclass
@@ -75,11 +86,16 @@ class _CallCheck:
     store: Store
     cached: ProcessCache
     may_tune: bool
+    isolate: bool = True
+    """Whether to isolate a launch that changes a named knob. Others never are."""
 
     def run(self) -> Choice | TuneSeparately:
         choice = self.choice
         if checked := self._check(choice.point):
             return checked
+        if self.bound.options.trusts_baseline and self.bound.baseline:
+            self.ban_winner()
+            return Choice(self.bound.baseline, choice.problem, "untuned", choice.record)
         separately = TuneSeparately(self._digests(choice.point)[1])
         # At the sizes where it won, only a change of code can fail it, and that changes times too.
         if self.may_tune and self._is_at_tuned_sizes:
@@ -96,6 +112,18 @@ class _CallCheck:
             return separately
         raise TuningError(f"{fault}, and so do the configs that could stand in")
 
+    def ban_winner(self) -> None:
+        """Store that the winner has failed beside the baseline, so that it serves no other call."""
+        point, problem = self.choice.point, self.choice.problem
+        if (failure := self._bench.failure(point)) and failure.status in ("wrong", *CRASHES):
+            banned = Measurement(
+                point.data, failure.status, self.bound.call.redacted(failure.reason)
+            )
+            self.choice.record.add([banned])
+            if not settings.frozen():
+                with self.store.editing(problem) as record:
+                    record.add([banned])
+
     def _check(self, point: Point) -> Choice | None:
         """Return the choice of `point`, or None if it fails. It is launched only if in doubt."""
         bound, choice = self.bound, replace(self.choice, point=point)
@@ -104,7 +132,7 @@ class _CallCheck:
         evidence = self.cached.evidence.setdefault((kind_of_call, point.text, code), _Evidence())
         if self._is_at_tuned_sizes and len(evidence.launches) < _MOST_LAUNCHES:
             evidence.launches.add(launch)
-        traits: Traits = _size_traits(bound, point) if bound.options.reference else {code}
+        traits: Traits = _size_traits(bound, point) if bound.options.has_reference else {code}
         traits |= {launch} & evidence.launches
         if not (new := traits - evidence.passed):
             return replace(choice, flaws={})
@@ -115,9 +143,9 @@ class _CallCheck:
             return None
         if new <= evidence.inconclusive and not can_check_more(bound, point, evidence.flaws):
             return replace(choice, flaws=evidence.flaws)
-        if bound.backend.is_capturing():  # A graph's inputs have no values yet.
+        if not bound.can_check:
             return replace(choice, is_provisional=True)
-        passes, flaws = self._launch(point)
+        passes, flaws = self.launch(point)
         if not passes:
             evidence.failed |= new
             return None
@@ -133,16 +161,16 @@ class _CallCheck:
             return True
         stored = (choice.result and choice.result.checked) or ()
         # Where nothing is tuned, a vote is worth its compiles only if the code has changed.
-        is_code_enough = not (self.may_tune or bound.options.reference or launch in new)
+        is_code_enough = not (self.may_tune or bound.options.has_reference or launch in new)
         is_covered = launch in stored or (is_code_enough and code in stored)
         return is_covered and not can_check_more(bound, point, choice.flaws)
 
-    def _launch(self, point: Point) -> tuple[bool, dict[str, str]]:
+    def launch(self, point: Point) -> tuple[bool, dict[str, str]]:
         """Return whether a point passes on this call's data, and what makes that inconclusive."""
         bench, others = self._bench, []
-        if self.bound.options.reference is None:
+        if not self.bound.options.has_reference:
             others = list(dict.fromkeys([self.choice.point, *self._stand_ins()]))
-        with bench.open():
+        with bench.open(isolate=self.isolate and bool(self.bound.options.named_knobs)):
             bench.check(voters := [point, *_fewest_voters(others, against=point)])
             if any(map(bench.failure, voters)) or bench.trials.doubts(point):
                 bench.check(others)  # A few voters do not settle a disagreement.
@@ -214,7 +242,7 @@ def _size_traits(bound: BoundCall, point: Point) -> Traits:
 
 def can_check_more(bound: BoundCall, point: Point, flaws: Mapping[str, str]) -> bool:
     """Whether this call's data lacks one of an earlier check's flaws, and has no new one."""
-    if not flaws or bound.backend.is_capturing() or not inputs_may_be_better(bound.call, flaws):
+    if not flaws or not bound.can_check or not inputs_may_be_better(bound.call, flaws):
         return False
     with (trials := Trials(_without_hooks(bound))).open():
         flawed = {*_remaining(bound.call, flaws), *trials.flaws(Builder(bound).trace(point))}

@@ -214,7 +214,7 @@ class Dispatcher:
         if result is None or not (was_tuned or is_new_key):
             return
         if was_tuned:
-            _announce(self.tunable, choice.problem, result)
+            announce(self.tunable, choice.problem, result)
         self.owner.configs_timings = timings = timings_of(bound, choice.record)
         self.owner.bench_time = result.seconds
         if listener := autotuning_listener():
@@ -400,7 +400,7 @@ class _KeyWarnings:
                 )
 
 
-def _announce(tunable: Tunable, problem: Problem, result: SearchResult) -> None:
+def announce(tunable: Tunable, problem: Problem, result: SearchResult) -> None:
     # An idle knob is for the space's author to remove, which a bundled kernel's caller cannot do.
     is_bundled = str(tunable.function.__module__).startswith("autotune.kernels")
     for note in result.notes + ([] if is_bundled else result.knob_notes):

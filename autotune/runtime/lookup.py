@@ -250,6 +250,8 @@ class Finder:
     def fallback(self, problem: Problem) -> Choice | None:
         """Return the likeliest config for a miss, or None if all of them are known to fail."""
         bound, domain, record = self.bound, self.bound.domain, self.store.load(problem)
+        if bound.options.trusts_baseline and bound.baseline:
+            return Choice(bound.baseline, problem, "untuned", record)
         nearest = self.store.nearest(problem)
         same_code = [summary for summary in nearest if summary.problem.code == problem.code]
         own = (problem.id, structs.replace(problem, variant=None).id)
@@ -376,7 +378,8 @@ def _configs_if_doubted(bound: BoundCall, choice: Choice) -> list[Data]:
     size by each config's grid.
     """
     problem, result, chosen = choice.problem, choice.result, choice.point.data
-    if result is None or choice.flaws or problem.is_interpreted or not bound.options.buckets:
+    may_split = bound.options.buckets and not bound.options.trusts_baseline
+    if result is None or choice.flaws or problem.is_interpreted or not may_split:
         return []
     here = experience_of(problem, bound.sizes)
     if here.sizes == experience_of(problem, result.sizes).sizes:

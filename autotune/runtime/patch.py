@@ -2,7 +2,7 @@
 
 Each Python process under `autotune run` loads this file by its path, so it imports little. The rest
 of the package is imported when the first kernel is launched, and only if that is safe. `adopted`
-then serves the launches.
+then serves the launches, and `plain` those of the kernels that have no tuner.
 """
 
 import atexit
@@ -71,10 +71,12 @@ def _set_variable(name: str, value: str | None) -> None:
 
 
 def _install(tuner_class: Any) -> Callable[[], None]:
-    """Replace `run`, which every subclass and existing tuner goes through. Return the undoing."""
+    """Replace what every tuner and every `kernel[grid]` goes through. Return the undoing."""
     global _users
-    tritons_run = tuner_class.run
+    kernel_class = tuner_class.__base__
+    tritons_run, tritons_bind = tuner_class.run, kernel_class.__getitem__
     launch: Any = None
+    servers: dict[int, Any] = {}  # By id, since to hash a kernel is slow.
 
     @functools.wraps(tritons_run)
     def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,14 +87,27 @@ def _install(tuner_class: Any) -> Callable[[], None]:
             launch = _load_launcher(tuner.base_fn.__name__)
         return launch(tuner, tritons_run, args, kwargs)
 
+    # A tuner launches through `run`, so only the program's own launches come this way.
+    @functools.wraps(tritons_bind)
+    def bind(kernel: Any, grid: Any) -> Any:
+        if not _users or isinstance(kernel, tuner_class):
+            return tritons_bind(kernel, grid)
+        if id(kernel) not in servers:
+            servers[id(kernel)] = _load_server(kernel)
+            import_module("weakref").finalize(kernel, servers.pop, id(kernel), None).atexit = False
+        server = servers[id(kernel)]
+        return functools.partial(server.launch, grid) if server else tritons_bind(kernel, grid)
+
     def uninstall() -> None:
         global _users
         _users -= 1
         if not _users and tuner_class.run is run:
             tuner_class.run = tritons_run
+        if not _users and kernel_class.__getitem__ is bind:
+            kernel_class.__getitem__ = tritons_bind
 
     if not _users:
-        tuner_class.run = run
+        tuner_class.run, kernel_class.__getitem__ = run, bind
     _users += 1
     return uninstall
 
@@ -113,6 +128,21 @@ def _load_launcher(kernel: str) -> Callable[..., Any]:
 
         return step_aside
     return launch
+
+
+def _load_server(kernel: Any) -> Any:
+    """Return what serves a kernel that has no tuner, or None to leave its launches alone."""
+    try:
+        _import_package()
+        return import_module("autotune.runtime.plain").server_for(kernel)
+    except Exception as error:
+        if _tunes_plain_kernels():
+            note_for_summary("any kernel", "own", problem="", reason=str(error))
+        return None
+
+
+def _tunes_plain_kernels() -> bool:
+    return bool(os.environ.get("AUTOTUNE_ALL") or os.environ.get("AUTOTUNE_KNOBS"))
 
 
 def _import_package() -> None:
@@ -165,6 +195,7 @@ class _ImportHook:
 
 _LOG_VARIABLE = "AUTOTUNE_SUMMARY_LOG"
 _LOG_NAME = "autotune-summary"
+_MOST_NAMED = 6
 _own_log = ""
 
 
@@ -197,7 +228,9 @@ def _log_path() -> str | None:
 
 
 def _print_summary(owner: int) -> None:
-    if os.getpid() != owner or (path := _log_path()) is None or not os.path.getsize(path):
+    if os.getpid() != owner or (path := _log_path()) is None:
+        return
+    if not (os.path.getsize(path) or _tunes_plain_kernels()):
         return
     import json
 
@@ -221,8 +254,18 @@ def _totals(events: list[dict[str, Any]]) -> dict[str, Any]:
     wrong: dict[str, int] = {}
     for event in tuned:
         wrong[event["kernel"]] = wrong.get(event["kernel"], 0) + event["wrong"]
+    served = problems("raced", "hit")
+    latest = {event["problem"]: event for event in those("own") if event["problem"] not in served}
+    not_tuned: dict[str, list[str]] = {}
+    for event in (*latest.values(), *those("note")):
+        not_tuned[event["reason"]] = sorted({*not_tuned.get(event["reason"], ()), event["kernel"]})
+    kernels = {event["kernel"] for event in events}
+    knobs = os.environ.get("AUTOTUNE_KNOBS", "").splitlines()
+    named = {knob.partition(":")[0].strip() for knob in knobs}
+    if unseen := named - {event["named"] for event in those("named")}:
+        not_tuned["--knob names it, but no such kernel ran without a tuner"] = sorted(unseen)
     return {
-        "kernels": len({event["kernel"] for event in events}),
+        "kernels": len(kernels),
         "tuned": len(tuned),
         "seconds": round(sum(event["seconds"] for event in tuned), 2),
         "stored": len(problems("hit") - problems("raced")),
@@ -230,6 +273,7 @@ def _totals(events: list[dict[str, Any]]) -> dict[str, Any]:
         "speedup": geomean if speedups else None,
         "wrong": {kernel: count for kernel, count in wrong.items() if count},
         "left_to_triton": {event["kernel"]: event["reason"] for event in those("triton")},
+        "not_tuned": not_tuned,
     }
 
 
@@ -239,15 +283,19 @@ def _summary_text(totals: dict[str, Any]) -> str:
         "{stored} found in the store".format(**totals)
     ]
     if speedup := totals["speedup"]:
-        lines.append(
-            f"winners are {speedup - 1:.0%} faster than each list's first config on average"
-        )
+        gain = f"winners are {speedup - 1:.0%} faster than the configs they had to beat, on average"
+        lines.append(gain if speedup > 1 else "no config beat those that the program already had")
     if missed := totals["missed"]:
         lines.append(f"{missed} key(s) missed while frozen or capturing a graph, and ran untimed")
     if wrong := [f"{count} of {kernel}" for kernel, count in totals["wrong"].items()]:
         lines.append(f"configs rejected as wrong: {', '.join(wrong)}")
     for kernel, reason in totals["left_to_triton"].items():
         lines.append(f"left to Triton's tuner: {kernel}: {reason}")
+    for reason, kernels in totals["not_tuned"].items():
+        more = f" and {len(kernels) - _MOST_NAMED} more" if kernels[_MOST_NAMED:] else ""
+        lines.append(f"not tuned: {', '.join(kernels[:_MOST_NAMED])}{more}: {reason}")
+    if not totals["kernels"]:
+        lines.append("no Triton kernel was launched from Python; `autotune profile` shows what ran")
     if totals["tuned"]:
         lines.append("`autotune report` has the details")
     return "\n  ".join(lines)

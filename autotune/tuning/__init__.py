@@ -6,5 +6,6 @@
 - `bench` really launches configs, to check and time them. It is all that the search sees of a call.
 - `search` runs the search on a bench, starting from what the store knows and saving as it goes.
 
+`own_launch` makes a tunable of a program's launch of a kernel that has no tuner.
 `probe` stops after the builder, and so needs no GPU. A *point* is a config in hashable form.
 """

@@ -16,6 +16,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -53,7 +54,7 @@ from autotune.errors import AutotuneError, DeviceLost, TuningError, advise, warn
 from autotune.fingerprint import EVERY_FIELD
 from autotune.search.bench import ROUND_SIZE, Figures, Outcome
 from autotune.space.values import Point
-from autotune.store.records import EMPTY
+from autotune.store.records import CRASHES, EMPTY
 from autotune.tuning.builder import (
     Build,
     Builder,
@@ -72,6 +73,9 @@ CONFIRMATION_US = 2e5
 FEWEST_CONFIRMATIONS = 11
 LIST_BATCH = 128
 """When all configs will be tried, small batches gain nothing."""
+
+IS_TRYING = ContextVar("is_trying", default=False)
+"""Whether this thread's launches are trials, and not the program's own."""
 
 _Tensors = dict[str, torch.Tensor]
 
@@ -119,8 +123,14 @@ class KernelBench:
     @contextmanager
     def open(self, isolate: bool = False, is_suspect: bool = False) -> Iterator["KernelBench"]:
         """If a config `is_suspect` of having killed a process, even the interpreter isolates."""
-        with self.trials.open(is_suspect or (isolate and self._bound.backend.can_isolate)):
+        bound = self._bound
+        can_isolate = bound.backend.can_isolate or bool(bound.options.named_knobs)
+        with self.trials.open(is_suspect or (isolate and can_isolate)):
             self.trials.run_reference()
+            if bound.options.trusts_baseline and (baseline := bound.baseline):
+                self.check([baseline])
+                if failure := self.failure(baseline):
+                    raise TuningError(f"its own launch cannot be repeated: {failure.reason}")
             yield self
 
     def take(
@@ -161,6 +171,9 @@ class KernelBench:
         for point, build in self.builder.build_each(wanted, deadline):
             if point in self.arms or (point != points[0] and time.monotonic() > deadline):
                 continue
+            if dependence := self._dependence(point):
+                self.failed[point] = dependence
+                continue
             if build.failure:
                 self.failed[point] = build.failure
                 # If the host code raised, the hooks have seen that already, in the dry run.
@@ -175,7 +188,28 @@ class KernelBench:
         return [point for point in points if point in self.arms or point in self.failed]
 
     def failure(self, point: Point) -> Outcome | None:
-        """Return why a point that was tried is out. Later votes can change the answer."""
+        """Return why a point that was tried is out. Later trials can change the answer."""
+        return self._own_failure(point) or self._dependence(point)
+
+    def _dependence(self, point: Point) -> Outcome | None:
+        """Rule out a point that changes named knobs on which the program has been seen to depend.
+
+        If one value of a knob gives a wrong result, another may be right only for today's data.
+        """
+        if not (changed := self._changed_knobs(point)):
+            return None
+        for other in (*self.arms, *self.failed):
+            failure, blamed = self._own_failure(other), self._changed_knobs(other)
+            if failure and failure.status in ("wrong", *CRASHES) and blamed and blamed <= changed:
+                names = " and ".join(sorted(blamed))
+                return Outcome("pruned", f"the program depends on {names}: {other} fails")
+        return None
+
+    def _changed_knobs(self, point: Point) -> set[str]:
+        own = self._bound.baseline or point
+        return {name for name in self._bound.options.named_knobs if point[name] != own[name]}
+
+    def _own_failure(self, point: Point) -> Outcome | None:
         if point not in self.failed and (fault := self.trials.checker.fault(point)):
             return Outcome("wrong", fault)
         return self.failed.get(point)
@@ -243,7 +277,10 @@ class Trials:
         self._call_on_copies, self._copies_in_call = bound, 0
         # Neither of these may refer back to this object. A cycle would keep the tensors alive.
         self.builder = Builder(bound, recompile, self.state)
-        self.checker = Checker(self._memory, bound.options.check, bound.options.tolerance)
+        options = bound.options
+        self.checker = Checker(
+            self._memory, options.check, options.tolerance, trusts_first=options.trusts_baseline
+        )
 
     @contextmanager
     def open(self, isolate: bool = False) -> Iterator[None]:
@@ -255,6 +292,7 @@ class Trials:
         backend = self._bound.backend
         with torch.no_grad(), LAUNCH_RECEIVER.installed():
             self._sandbox = Sandbox.acquire(backend) if isolate else None
+            token = IS_TRYING.set(True)
             try:
                 for path, tensor in self._bound.call.tensors.items():
                     load_checking_kernels(tensor.dtype, tensor.device)
@@ -269,6 +307,7 @@ class Trials:
                 if backend.fatal_error() is None:
                     self._finish()
                 self.state.restore()
+                IS_TRYING.reset(token)
 
     def _finish(self) -> None:
         """Make the call of `pre_hook` that follows the last trial, and restore the tensors."""
@@ -418,6 +457,8 @@ class Trials:
             return self._sandbox.vet(launch, addresses, self._memory.unwritten_allocations())
         except SandboxUnavailable as error:
             self._sandbox = None
+            if self._options.named_knobs:
+                raise TuningError(f"its knobs cannot be tried in isolation: {error}") from None
             warn(f"{launch.kernel.__name__} is tuned without isolation: {error}")
             return None
 

@@ -57,6 +57,8 @@ class BoundCall:
     """The user's own `Config` objects, which carry hooks that no store could hold."""
     baseline: Point | None = None
     """The config that the user runs today. It may lie outside the domain."""
+    defers_checks: bool = False
+    """Whether a check must wait for another call, as it must if a server made up the inputs."""
     dry_runs: dict[Point, Any] = field(default_factory=dict, init=False, compare=False)
     """Builders share their dry runs here, since several look at a config before it serves."""
     _launchers: dict[Candidate, Launcher] = field(default_factory=dict, init=False, compare=False)
@@ -72,6 +74,11 @@ class BoundCall:
     @property
     def baseline_data(self) -> Data | None:
         return None if self.baseline is None else self.baseline.data
+
+    @property
+    def can_check(self) -> bool:
+        """Whether a config can be checked on this call. A graph's inputs have no values yet."""
+        return not (self.defers_checks or self.backend.is_capturing())
 
     @property
     def has_choice(self) -> bool:
@@ -287,7 +294,8 @@ def _constants(bound: BoundCall) -> Iterator[tuple[str, Any]]:
     call, options = bound.call, bound.options
     for name, argument in call.arguments.items():
         has_tensors = bool(call.tensors_of(name))
-        if name in options.tuned_names or (name in options.key and not has_tensors):
+        is_ours_to_set = name in options.tuned_names and name not in call.kwargs
+        if is_ours_to_set or (name in options.key and not has_tensors):
             continue
         is_compiled_in = name in bound.tunable.compiled_in
         if call.is_data(argument) and not is_compiled_in:

@@ -106,7 +106,8 @@ class _StoredSearch:
             _ = bench.timer  # It takes a while to make, which passes while the workers start.
             for point, too_many in self._bound.unlaunchable().items():
                 bench.trials.tell_failure(self._bound.candidate(point), too_many)
-            voters = self._voters() if options.reference is None and options.check else []
+            voters = self._voters() if options.check and not options.has_reference else []
+            voters += self._single_moves()
             bench.check(voters)
             try:
                 descent = descend(
@@ -148,9 +149,23 @@ class _StoredSearch:
             return earlier[:ROUND_SIZE]
         return [*earlier, *history.new_among(domain.allowed(domain.points()))]
 
+    def _single_moves(self) -> list[Point]:
+        """Return the baseline with each named knob moved alone, to learn if the program minds.
+
+        Half of the knob's value is always among the moves, since a larger tile may hide that the
+        grid was worked out from it.
+        """
+        moves = []
+        for name in self._options.named_knobs:
+            own = self._bound.baseline
+            assert own is not None
+            half = [own[name] // 2] if type(own[name]) is int and own[name] > 1 else []
+            moves += [Point({**own, name: value}) for value in (*half, *self._domain.axes[name])]
+        return moves
+
     def _budget(self) -> Budget:
-        default = self._bound.backend.default_configs if self._options.space else None
-        budget = self._options.budget or Budget(default)
+        most = min(self._bound.backend.default_configs, self._options.most_configs)
+        budget = self._options.budget or Budget(most if self._options.space else None)
         if self._continued and (unspent := self._history.unspent):
             # The incumbent is timed again, and counts as one of this search's configs.
             return replace(unspent, configs=unspent.configs and unspent.configs + 1)
@@ -176,7 +191,8 @@ class _StoredSearch:
         domain, history = self._domain, self._history
         # The baseline's neighbourhood is searched too, if the space holds a point like it.
         like_baseline = domain.find_all(filter(None, [self._bound.baseline_data]))
-        first = [*history.new_among(like_baseline), *history.retried]
+        moves = domain.find_all(move.data for move in self._single_moves())
+        first = [*history.new_among([*like_baseline, *moves]), *history.retried]
         if history.timed:
             return [*first, *history.contenders()[:WARM_STARTS]]
         if self._options.tries_all:

@@ -34,7 +34,7 @@ from autotune.fingerprint import (
     fingerprint,
     is_library,
 )
-from autotune.search.descent import Budget
+from autotune.search.descent import DEFAULT_CONFIGS, Budget
 from autotune.space import size_table
 from autotune.space.domain import CONFIG_FIELDS
 from autotune.space.space import Space
@@ -55,7 +55,7 @@ _DEPENDENCIES = ("chardet", "cloudpickle", "filelock", "msgspec", "threadpoolctl
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `@autotune`, whose docstring explains them, and two for our own use."""
+    """The arguments of `@autotune`, whose docstring explains them, and some for our own use."""
 
     configs: Sequence[triton.Config] = ()
     space: Space | None = None
@@ -79,6 +79,16 @@ class Options:
     """If set, what is timed is the replay of a graph of this many calls."""
     in_place: bool = False
     """Whether trials write the call's own tensors, so that two calls can be timed on one memory."""
+    trusts_baseline: bool = False
+    """Whether the baseline is the reference too, and serves whenever no winner can."""
+    named_knobs: Collection[str] = ()
+    """The constexprs that `--knob` names. The program may depend on their values."""
+    most_configs: int = DEFAULT_CONFIGS
+    """How many configs a search of a space may try, if it is given no budget."""
+
+    @property
+    def has_reference(self) -> bool:
+        return self.reference is not None or self.trusts_baseline
 
     @property
     def tries_all(self) -> bool:
