@@ -104,7 +104,18 @@ SPACES = [
     AttentionSpace(
         "vllm",
         ("kernel_unified_attention",),
-        versions={},
+        versions={
+            "013f08801866b954": "0.26 to 0.29",
+            "a00d0a0e5c5f783b": "0.30",
+            "d29038584ba2865b": "0.31",
+            "2ac047932230ee85": "0.32",
+            "af16f5a336fec4a1": "0.33 and 0.34",
+            "ab537d2085993e8a": "0.35",
+            "fdbf36884eeb7f60": "0.36",
+            "daf26efd2161e45d": "reduce_segments, 0.26 to 0.32",
+            "c39456936c24ff2b": "reduce_segments, 0.33 and 0.34",
+            "44dc6784bfd91043": "reduce_segments, 0.35 and 0.36",
+        },
         axes=_vllm_axes,
         constraints=_UNIFIED_CONSTRAINTS,
         starts=_unified_starts,
@@ -114,7 +125,11 @@ SPACES = [
     AttentionSpace(
         "aiter",
         ("kernel_unified_attention_2d", "kernel_unified_attention_3d"),
-        versions={},
+        versions={
+            "2538c7c67f807f55": "2d, commit e4048607",
+            "43fa08a905362b0b": "3d, commit e4048607",
+            "9d071f8924057bda": "reduce_segments, commit e4048607",
+        },
         axes=_aiter_axes,
         constraints=_UNIFIED_CONSTRAINTS,
         starts=_unified_starts,
@@ -129,13 +144,13 @@ SPACES = [
     AttentionSpace(
         "sglang.kernels.ops.attention.decode_attention",
         ("_fwd_kernel_stage1", "_fwd_grouped_kernel_stage1"),
-        versions={},
+        versions={"963b1e132d2064b3": "1.0.1", "c135fd8779134d63": "grouped, 1.0.1"},
         axes=lambda arguments: {"BLOCK_N": _TILES},
     ),
     AttentionSpace(
         "sglang.kernels.ops.attention.extend_attention",
         ("_fwd_kernel",),
-        versions={},
+        versions={"029686739e0f4ebe": "1.0.1"},
         axes=lambda arguments: {"BLOCK_N": _TILES, "BLOCK_N_PREFIX": _TILES},
     ),
 ]
