@@ -22,7 +22,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Literal
 
 import cloudpickle
@@ -284,6 +284,10 @@ def _loaded_sections(elf: bytes) -> bytes:
 # Sending kernels to a worker.
 
 
+_TORCH_LIMITS = {("torch", "finfo"), ("torch", "iinfo")}
+"""These cannot be pickled, and the servers' kernels read their default arguments from them."""
+
+
 class KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles values that hold jit functions. Plain `pickle.loads` reads them back.
 
@@ -302,6 +306,9 @@ class KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        if (type(value).__module__, type(value).__name__) in _TORCH_LIMITS:
+            names = (name for name in dir(value) if not name.startswith("_"))
+            return partial(SimpleNamespace, **{name: getattr(value, name) for name in names}), ()
         if not triton_api.is_jit(value):
             return super().reducer_override(value)
         function = value.fn

@@ -180,6 +180,36 @@ def test_a_script_with_no_main_guard_runs_once_and_finds_the_workers_binaries(tm
     assert run_python(write(tmp_path / "script.py", script)).stdout == "ran\nhit True\n"
 
 
+def test_a_servers_enum_and_limits_reach_the_workers_without_its_modules(tmp_path):
+    server = """
+        import enum, torch, triton, triton.language as tl
+        open(__file__ + ".imports", "a").write("once")
+        limits = torch.finfo(torch.float16)
+
+        class Mode(enum.IntEnum):
+            PLAIN = 0
+
+            @property
+            def step(self):
+                return 2
+
+        @triton.jit
+        def kernel(x, V: tl.constexpr, MODE: tl.constexpr, MOST: tl.constexpr = limits.max):
+            tl.store(x, V * MODE.step * MOST)
+    """
+    script = """
+        import torch, warnings, server
+        from autotune import Space, autotune
+        warnings.simplefilter("error")
+        tuned = autotune(space=Space({"V": [1, 2]}))(server.kernel)
+        probed = tuned.probe(torch.empty(4), MODE=server.Mode.PLAIN, target="gfx950")
+        print(*(config.status for config in probed))
+    """
+    write(tmp_path / "server.py", server)
+    assert run_python(write(tmp_path / "script.py", script)).stdout == "ok ok\n"
+    assert (tmp_path / "server.py.imports").read_text() == "once"
+
+
 def test_a_kernel_that_cannot_be_sent_is_compiled_here_with_a_warning():
     lock = type("Lock", (), {"lock": threading.Lock(), "size": 4})
 

@@ -50,7 +50,7 @@ FACTS = {
     "get_num_sms": lambda: 4,
     "get_arch": lambda: SimpleNamespace(name="gfx942", is_rdna=False),
     "get_device_core_count": lambda device=0: 4,
-    "current_arch": lambda: MagicMock(**{"is_cuda": False, "is_hip": False}),
+    "current_arch": lambda: MagicMock(is_cuda=False, is_hip=False),
     "unpack_aux_tensors": lambda *given: (None, 0, 0, 0),
     **dict.fromkeys(["is_hip", "is_gfx95_supported", "is_gfx1250_supported"], NO),
 }
@@ -113,7 +113,8 @@ def check_every_tile(host_code):
     kernel = PlainKernel(made[0].kernel)
     launches = [kernel.own_launch(made[0].grid, made[0].args, made[0].kwargs)]
     if kernel.leads(launches[0]):
-        assert kernel.is_followed_by(second := PlainKernel(made[1].kernel))
+        second = PlainKernel(made[1].kernel)
+        assert kernel.is_followed_by(second)
         launches.append(second.own_launch(made[1].grid, made[1].args, made[1].kwargs))
         kernel = PlainKernel(kernel.fn, second.fn)
     is_listed, kernel.fits_space = kernel.fits_space, True
@@ -141,10 +142,18 @@ def paged(queries, lengths, heads, stale):
             cache.view(-1, HEAD)[slots[length:].long()] = stale
     query = normal(sum(queries), heads, HEAD)
     return {
-        **{"q": query, "k": keys, "v": values, "out": torch.zeros_like(query)},
-        **{"cu_seqlens_q": starts(queries), "max_seqlen_q": max(queries), "block_table": table},
-        **{"seqused_k": whole(lengths), "max_seqlen_k": max(lengths), "causal": True},
-        **{"softmax_scale": HEAD**-0.5, "softcap": 0},
+        "q": query,
+        "k": keys,
+        "v": values,
+        "out": torch.zeros_like(query),
+        "cu_seqlens_q": starts(queries),
+        "max_seqlen_q": max(queries),
+        "block_table": table,
+        "seqused_k": whole(lengths),
+        "max_seqlen_k": max(lengths),
+        "causal": True,
+        "softmax_scale": HEAD**-0.5,
+        "softcap": 0,
         **dict.fromkeys(["q_descale", "k_descale", "v_descale"]),
     }
 
