@@ -116,6 +116,15 @@ class _Leader(NamedTuple):
     changes: dict[str, Any]
     """Those of its changes that the next launch must get too."""
 
+    def abandon(self) -> None:
+        name, reason = self.server.kernel.name, "the kernel that is tied to it did not follow"
+        if self.changes:
+            raise TuningError(
+                f"{name} ran with {show(self.changes)}, and {reason}; "
+                f"`autotune cache clear {name}` forgets those values"
+            )
+        _note_once(name, "own", problem=name, reason=reason)
+
 
 class _Thread(threading.local):
     leader: _Leader | None = None
@@ -144,11 +153,8 @@ class Server:
         if leader and leader.server.kernel.is_followed_by(kernel):
             leader.server.reviewer.review_if_due(leader.plan, [leader.launch, own])
             return own.run(leader.changes) if leader.changes else run()
-        if leader and leader.changes:
-            raise TuningError(
-                f"{leader.server.kernel.name} ran with {show(leader.changes)}, and the kernel that "
-                "must get the same values did not follow; `autotune cache clear` forgets them"
-            )
+        if leader:
+            leader.abandon()
 
         sizes = map(BY_DIVISORS.__getitem__, kernel.sizes_of(own).values())
         plan = self.reviewer.plan_for((self._signature.of(args, kwargs), *sizes))

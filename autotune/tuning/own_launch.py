@@ -248,11 +248,11 @@ def _written_by(kernel: Any, arguments: Mapping[str, Any]) -> set[str]:
 
 
 _HAZARDS = {
-    "it has inline assembly": r"asm",
+    "it has inline assembly": r"inline_asm",
     "it takes locks": r"atomic_cas|atomic_xchg|locks?|mutex|semaphores?",
     "it has barriers": r"m?barriers?|sync",
     "it may wait for other programs or ranks": (
-        r"(?<!gdc_)wait|volatile|acquire|spin|signals?|symm|(nv|roc)?shmem|multimem"
+        r"(?<!gdc_)wait|volatile|acquire|spin|signals?|symm_mem|(nv|roc)?shmem|multimem"
     ),
     "it asks how many warps it has": r"num_threads|num_warps|warp_specialize",
 }

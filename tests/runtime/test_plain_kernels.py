@@ -332,8 +332,8 @@ def follows_addresses(x):
 @triton.jit
 def searches(x):
     """It takes no lock, and waits for nothing."""
-    block, clock = 0, tl.load(x)
-    while block < clock:
+    block, stride_asm = 0, tl.load(x)
+    while block < stride_asm:
         block += tl.load(x + block)
     tl.atomic_add(x, block)
 
