@@ -210,19 +210,25 @@ def note_for_summary(kernel: str, lookup: str, **details: object) -> None:
 
 def _open_log() -> None:
     global _own_log
-    if not hasattr(os, "memfd_create"):  # Some of conda's Pythons lack it.
-        return
     if (path := _log_path()) is None:
-        path = _own_log = f"/proc/{os.getpid()}/fd/{os.memfd_create(_LOG_NAME)}"
+        path = _own_log = f"/proc/{os.getpid()}/fd/{_nameless_file()}"
         atexit.register(_print_summary, os.getpid())
     os.environ[_LOG_VARIABLE] = path
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):  # Some of conda's Pythons lack it.
+        return os.memfd_create(_LOG_NAME)
+    descriptor, name = import_module("tempfile").mkstemp(prefix=_LOG_NAME)
+    os.unlink(name)
+    return int(descriptor)
 
 
 def _log_path() -> str | None:
     """Return None once the log's owner has ended or closed it: the path may then lead elsewhere."""
     for path in (_own_log, os.environ.get(_LOG_VARIABLE, "")):
         with suppress(OSError):
-            if os.readlink(path).startswith(f"/memfd:{_LOG_NAME}"):
+            if _LOG_NAME in os.readlink(path):
                 return path
     return None
 
@@ -257,8 +263,11 @@ def _totals(events: list[dict[str, Any]]) -> dict[str, Any]:
     served = problems("raced", "hit")
     latest = {event["problem"]: event for event in those("own") if event["problem"] not in served}
     not_tuned: dict[str, list[str]] = {}
+    partly_served = {event["kernel"] for event in those("raced", "hit")}
     for event in (*latest.values(), *those("note")):
-        not_tuned[event["reason"]] = sorted({*not_tuned.get(event["reason"], ()), event["kernel"]})
+        is_part = event["lookup"] == "own" and event["kernel"] in partly_served
+        what = event["kernel"] + (" at some sizes" if is_part else "")
+        not_tuned[event["reason"]] = sorted({*not_tuned.get(event["reason"], ()), what})
     kernels = {event["kernel"] for event in events}
     knobs = os.environ.get("AUTOTUNE_KNOBS", "").splitlines()
     named = {knob.partition(":")[0].strip() for knob in knobs}

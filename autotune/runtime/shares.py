@@ -69,7 +69,8 @@ class Usage:
     """Whether the user has named the kernel, so that its first search needs no share."""
     launches: int = 0
     _us: float = 0
-    """The time of the latest one that was timed."""
+    """The shorter of the last two times, since a busy GPU can lengthen any one of them."""
+    _latest_us: float = math.inf
     _next_timed: int = 0
     _spent_us: float = 0
     _since_us: float = 0
@@ -89,14 +90,19 @@ class Usage:
         if self.launches < self._next_timed:
             result = launch()
         else:
-            with backend.timed(functools.partial(setattr, self, "_us")):
-                result = launch()
             self._next_timed = self.launches + min(1 + self.launches // 4, _LONGEST_GAP)
+            with backend.timed(self._note_time):
+                result = launch()
         _CLOCK.tick(self._us)
         if _CLOCK.us - self._since_us > _WINDOW_US:
             self._since_us, self._spent_us = _CLOCK.us, 0
         self._spent_us += self._us
         return result
+
+    def _note_time(self, us: float) -> None:
+        if us > 2 * self._latest_us:  # A second look shows whether the launches have grown.
+            self._next_timed = 0
+        self._us, self._latest_us = min(us, self._latest_us), us
 
     def put_off(self, for_good: bool = False) -> None:
         """Let as many launches pass again before the key is worth tuning."""
@@ -110,5 +116,5 @@ class Usage:
         if self._winner is None or self._winner.date != winner.date:
             # The launch that led to a second search must not also lead to a third.
             longest = max(winner.us, _LEAST_US, self._us if self._winner else 0)
-            self._enough_us, self._us = _HEAVIER * longest, winner.us
+            self._enough_us, self._us, self._latest_us = _HEAVIER * longest, winner.us, winner.us
             self._winner, self.is_asked_for = winner, False

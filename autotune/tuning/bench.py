@@ -19,7 +19,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from triton.runtime.errors import OutOfResources
@@ -77,6 +77,7 @@ LIST_BATCH = 128
 IS_TRYING = ContextVar("is_trying", default=False)
 """Whether this thread's launches are trials, and not the program's own."""
 
+Result = TypeVar("Result")
 _Tensors = dict[str, torch.Tensor]
 
 
@@ -353,32 +354,35 @@ class Trials:
 
     def first_launch(self, point: Point, build: Build) -> Arm | Outcome:
         """Launch a build, and hand its outputs to the checker. Returns its arm, or its failure."""
-        with self._catching() as failures:
-            if self._options.check is False:
-                self._run(build)
-            else:
-                self.checker.submit(point, build.matrix_instructions, self.observe, self._nudged)
+        trial: Callable[[], object] = partial(self._run, build)
+        if self._options.check is not False:
+            instructions = build.matrix_instructions
+            trial = partial(self.checker.submit, point, instructions, self.observe, self._nudged)
+        result = self._or_failure(trial)
         if (fatal := self._bound.backend.fatal_error()) is not None:
             raise DeviceLost(
                 f"{point} broke this process's GPU context ({fatal}); the next run will skip "
                 "it, and isolate=True survives such configs"
             )
         arm = Arm(partial(self._launch_again, build), partial(self._reset, keep_new=True))
-        return failures[0] if failures else arm
+        return result if isinstance(result, Outcome) else arm
 
-    @contextmanager
-    def _catching(self) -> Iterator[list[Outcome]]:
-        """Catch an error that is the config's fault, and put it in the list."""
-        failures: list[Outcome] = []
+    def _or_failure(self, trial: Callable[[], Result]) -> Result | Outcome:
+        """Return a trial's result, or its error if that is the config's fault.
+
+        From Python 3.12 on, an error that a `contextmanager` swallows ends up in a reference cycle,
+        which would keep the caller's tensors alive.
+        """
         try:
-            yield failures
+            return trial()
         except Refused as refused:
-            failures.append(refused.args[0])
+            failure: Outcome = refused.args[0]
+            return failure
         except Exception as error:
             is_ours = isinstance(error, AutotuneError) and not isinstance(error, OutOfResources)
             if is_ours or self._bound.tunable.must_raise(error):
                 raise
-            failures.append(failure_from(error, "launch_error"))
+            return failure_from(error, "launch_error")
 
     def observe(self, point: Point) -> Observation:
         """Return what one launch of a built point leaves in the tensors it writes or returns."""
@@ -396,11 +400,11 @@ class Trials:
         empty = {name: EMPTY for name, tensor in tensors.items() if not tensor.numel()}
         if self._options.check is False or not tensors:
             return empty
-        with self._catching() as failures:  # That the build fails on this data is conclusive.
-            outputs = self._observe(build).outputs
-        if failures or self._memory.oversized:
+        seen = self._or_failure(partial(self._observe, build))
+        # That the build fails on this data is conclusive.
+        if isinstance(seen, Outcome) or self._memory.oversized:
             return empty
-        return empty | flaws_in(self._memory, outputs)
+        return empty | flaws_in(self._memory, seen.outputs)
 
     def _observe(self, build: Build) -> Observation:
         run, returned = self._run(build)

@@ -70,7 +70,7 @@ def decode() -> Step:
             gate, inner, b, c, dt = linear(x, up).split(splits, -1)
             inner, dt = inner.view(batch, heads, width), dt[..., None].expand(batch, heads, width)
             y = selective_state_update(
-                state, inner, dt, decay, b[:, None], c[:, None], dt_bias=bias, dt_softplus=True
+                state, inner, dt, decay, b[:, None], c[:, None], bias, None, bias, dt_softplus=True
             )
             x = x + linear(rmsnorm_fn(y.flatten(1), norm, None, z=gate), down)
 

@@ -1,10 +1,11 @@
 """A real vLLM with Triton's attention and random weights. It knows nothing of autotune.
 
     python -m scripts.bench.server steps [--eager]         Times a prefill and five kinds of decode.
-    python -m scripts.bench.server logits FILE [--fault]   Saves the logits at other lengths.
+    python -m scripts.bench.server logits FILE [FLAG]      Saves the logits at other lengths.
     python -m scripts.bench.server compare FILE OTHER...   Compares saved logits with FILE's.
 
-The model is half of Qwen3-30B's layers. docs/benchmarks.md has the commands that tune and judge it.
+The logits' FLAG is --float32, for a reference, or --fault. The model is half of Qwen3-30B's layers.
+docs/benchmarks.md has the commands that tune and judge it.
 """
 
 import os
@@ -98,7 +99,9 @@ def enlarge_weights(model: torch.nn.Module) -> None:
         else:
             # Rounding can route a token to another expert, which must not drown all else.
             scale = 0.1 if "w2" in name else 1
-            weight.data.normal_(0, scale * weight.shape[-1] ** -0.5, generator=generator)
+            values = torch.empty_like(weight, dtype=torch.bfloat16)
+            values.normal_(0, scale * weight.shape[-1] ** -0.5, generator=generator)
+            weight.data.copy_(values)
 
 
 def plant_fault() -> None:
@@ -110,7 +113,8 @@ def plant_fault() -> None:
 
 
 def logits(path: str, *flags: str) -> None:
-    engine = Engine(False, cache_gigabytes=1, hf_overrides={"num_hidden_layers": 2})
+    dtype = "float32" if "--float32" in flags else "bfloat16"
+    engine = Engine(False, cache_gigabytes=2, dtype=dtype, hf_overrides={"num_hidden_layers": 2})
     engine.llm.apply_model(enlarge_weights)
     seen: list[torch.Tensor] = []
 
@@ -126,8 +130,7 @@ def logits(path: str, *flags: str) -> None:
     for batch, context in CHECKED:
         seen.clear()
         engine.serve(batch, context, steps=12)
-        saved[f"prefill {batch} x {context}"] = torch.cat(seen[:-12])
-        saved[f"decode {batch} x {context}"] = torch.cat(seen[-12:])
+        saved[f"{batch} x {context}"] = torch.cat(seen)
     torch.save(saved, path)
 
 
