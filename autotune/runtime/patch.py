@@ -90,7 +90,7 @@ def _install(tuner_class: Any) -> Callable[[], None]:
     # A tuner launches through `run`, so only the program's own launches come this way.
     @functools.wraps(tritons_bind)
     def bind(kernel: Any, grid: Any) -> Any:
-        if not _users or isinstance(kernel, tuner_class):
+        if not _users or isinstance(kernel, tuner_class) or _is_dynamo_tracing():
             return tritons_bind(kernel, grid)
         if id(kernel) not in servers:
             servers[id(kernel)] = _load_server(kernel)
@@ -128,6 +128,11 @@ def _load_launcher(kernel: str) -> Callable[..., Any]:
 
         return step_aside
     return launch
+
+
+def _is_dynamo_tracing() -> bool:
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_dynamo_compiling()
 
 
 def _load_server(kernel: Any) -> Any:

@@ -50,7 +50,7 @@ from autotune.runtime.lookup import (
 )
 from autotune.runtime.patch import note_for_summary
 from autotune.runtime.resolve import resolve
-from autotune.runtime.shares import Usage, is_warming_up
+from autotune.runtime.shares import Threshold, Usage, is_warming_up
 from autotune.space.knobs import NamedKnob
 from autotune.space.values import decode, show
 from autotune.store.store import Store
@@ -66,7 +66,7 @@ from autotune.tuning.own_launch import (
     why_untunable,
 )
 
-_NOT_WORTH_IT = "under 1% of the time, very short, or launched only once or twice"
+_NOT_WORTH_IT = "too small a share of the time to repay a search, or launched only once or twice"
 _MADE_UP = (
     "launched only in a graph or a warm-up; tune on real requests, with graphs off "
     "(vLLM's --enforce-eager, SGLang's --disable-cuda-graph)"
@@ -185,6 +185,7 @@ class _Reviewer:
         self.has_work = bool(self._may_tune or self._has_records or self._knobs)
         self._plans: dict[Hashable, _Plan] = {}
         self._usages: dict[str, Usage] = {}
+        self._threshold = Threshold()
         self._cached = ProcessCache()
 
     def plan_for(self, signature: Hashable) -> _Plan:
@@ -251,7 +252,7 @@ class _Reviewer:
     def _tune_if_due(self, bound: BoundCall, store: Store, obstacle: str) -> Usage | None:
         """Search if this launch deserves it. Return its key's usage, unless that is done with."""
         found = look_up(bound, store, Policy(retune=settings.retune()), self._cached)
-        usage = self._usages.setdefault(found.problem.id, Usage(is_asked_for=bool(self._knobs)))
+        usage = self._usages.setdefault(found.problem.id, Usage(self._threshold, bool(self._knobs)))
         policy, has_better_data = Policy(), False
         if isinstance(found, Choice) and (winner := found.result):
             self._has_records = True
@@ -278,6 +279,7 @@ class _Reviewer:
     def _search(self, bound: BoundCall, store: Store, policy: Policy) -> None:
         choice = resolve(bound, store, policy, self._cached)
         if choice.was_tuned and choice.result:
+            self._threshold.note_search(choice.result)
             announce(bound.tunable, choice.problem, choice.result)
             note_choice(choice)
         self._has_records = True

@@ -12,13 +12,14 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from autotune.device.backend import Backend
 from autotune.store.records import SearchResult
 
 _LEAST_SHARE = 0.01
+_LEAST_SPEEDUP = 1.03
 _LEAST_US = 8
 """A launch this short is mostly the cost of launching, which no config changes."""
 _HEAVIER = 3
@@ -32,19 +33,15 @@ _LONGEST_GAP = 128
 """The most launches of a key between two that are timed."""
 
 _WARM_UP = re.compile(r"dummy|warm_?up|profile_run|^_?capture", re.IGNORECASE)
+_makes_up_inputs = functools.lru_cache(maxsize=4096)(_WARM_UP.search)
 
 
 def is_warming_up() -> bool:
     """Whether a function that makes up inputs is running. vLLM's and SGLang's say so by name."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and not _makes_up_inputs(frame.f_code):
+    while frame is not None and not _makes_up_inputs(frame.f_code.co_name):
         frame = frame.f_back
     return frame is not None
-
-
-@functools.lru_cache(maxsize=4096)
-def _makes_up_inputs(code: CodeType) -> bool:
-    return bool(_WARM_UP.search(code.co_name))
 
 
 class _BusyClock:
@@ -62,9 +59,21 @@ _CLOCK = _BusyClock()
 
 
 @dataclass
+class Threshold:
+    """The share that a kernel's keys need. A kernel that keeps tying needs ever more."""
+
+    share: float = _LEAST_SHARE
+
+    def note_search(self, result: SearchResult) -> None:
+        has_gained = result.gain is not None and result.gain.speedup >= _LEAST_SPEEDUP
+        self.share = _LEAST_SHARE if has_gained else 2 * self.share
+
+
+@dataclass
 class Usage:
     """The real launches that have one key."""
 
+    threshold: Threshold
     is_asked_for: bool = False
     """Whether the user has named the kernel, so that its first search needs no share."""
     launches: int = 0
@@ -80,7 +89,7 @@ class Usage:
 
     @property
     def is_worth_tuning(self) -> bool:
-        has_share = self._spent_us >= _LEAST_SHARE * min(_CLOCK.us, _WINDOW_US)
+        has_share = self._spent_us >= self.threshold.share * min(_CLOCK.us, _WINDOW_US)
         is_costly = has_share and self._us >= self._enough_us and self.launches >= _LEAST_LAUNCHES
         return (is_costly or self.is_asked_for) and self.launches >= self._put_off_until
 

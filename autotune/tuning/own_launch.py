@@ -30,6 +30,7 @@ from autotune.device import triton_api
 from autotune.device.backend import Backend
 from autotune.errors import InputError, unknown_name
 from autotune.fingerprint import CodeSummary, deep_fingerprint
+from autotune.search.descent import Budget
 from autotune.space.knobs import NamedKnob
 from autotune.space.space import Space
 from autotune.space.values import distinct, is_number, next_pow2
@@ -51,8 +52,9 @@ from autotune.tuning.tunable import (
 GRID = "grid"
 """The number of programs, in a key. No kernel can have a parameter of this name."""
 QUERIES = "queries_per_sequence"
-MOST_CONFIGS = 32
 
+_LIMIT = Budget(configs=32, seconds=20)
+"""A program has many keys. Too few warps for a large tile can take a minute to compile."""
 _TIED = "then_"
 """Begins the names of a tied launch's arguments."""
 _LARGEST_GRID = 4096
@@ -176,7 +178,7 @@ class PlainKernel(TunableKernel):
             trusts_baseline=True,
             named_knobs=[name for name in axes if name not in {*KNOBS, *bundled}],
             isolate=not KNOBS.issuperset(axes),
-            most_configs=MOST_CONFIGS,
+            limit=_LIMIT,
         )
         grids = tuple(launch.grid for launch in launches)
         return bind(tunable, tunable.call((), keywords, grids if tied else first.grid), backend)

@@ -164,8 +164,9 @@ class _StoredSearch:
         return moves
 
     def _budget(self) -> Budget:
-        most = min(self._bound.backend.default_configs, self._options.most_configs)
-        budget = self._options.budget or Budget(most if self._options.space else None)
+        limit, usual = self._options.limit, self._bound.backend.default_configs
+        default = min(limit.configs or usual, usual) if self._options.space else None
+        budget = self._options.budget or Budget(default, limit.seconds)
         if self._continued and (unspent := self._history.unspent):
             # The incumbent is timed again, and counts as one of this search's configs.
             return replace(unspent, configs=unspent.configs and unspent.configs + 1)

@@ -34,7 +34,7 @@ from autotune.fingerprint import (
     fingerprint,
     is_library,
 )
-from autotune.search.descent import DEFAULT_CONFIGS, Budget
+from autotune.search.descent import Budget
 from autotune.space import size_table
 from autotune.space.domain import CONFIG_FIELDS
 from autotune.space.space import Space
@@ -83,8 +83,8 @@ class Options:
     """Whether the baseline is the reference too, and serves whenever no winner can."""
     named_knobs: Collection[str] = ()
     """The constexprs that `--knob` names. The program may depend on their values."""
-    most_configs: int = DEFAULT_CONFIGS
-    """How many configs a search of a space may try, if it is given no budget."""
+    limit: Budget = field(default_factory=Budget)
+    """Cuts short a search that has no `budget`. Unlike that, it need not be spent."""
 
     @property
     def has_reference(self) -> bool:

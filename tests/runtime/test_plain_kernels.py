@@ -165,6 +165,13 @@ class TestLaunchOptions:
         assert [record.kernel for record in stored()] == ["total"]
         assert patch._totals(events)["not_tuned"] == {plain._NOT_WORTH_IT: ["double"]}
 
+    def test_a_kernel_that_keeps_tying_is_given_up(self, run):
+        with run(tunes_all=True):
+            for scale in range(10):  # Each is a key of its own, and already has the most warps.
+                for _ in range(3):
+                    double[(1,)](torch.ones(8), torch.zeros(8), 8, 8, str(scale), num_warps=16)
+        assert 3 <= len(stored()) <= 5
+
     def test_made_up_inputs_choose_nothing_and_the_summary_says_so(self, run):
         def _dummy_run():
             sum_of()
@@ -377,6 +384,9 @@ def test_a_program_is_tuned_and_a_table_serves_it(cli):
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 double[(n // 64,)](x, y.zero_(), n, BLOCK=64)
             graph.replay()
+            assert torch.equal(y, 2 * x)
+            launch = lambda: double[(n // 64,)](x, y.zero_(), n, BLOCK=64)
+            torch.compile(launch, backend="eager", fullgraph=True)()
         assert torch.equal(y, 2 * x)
     """
     command = "--json", "--", sys.executable, write(Path("p.py"), program)
