@@ -5,9 +5,11 @@ library. Nothing starts until the process initialises the GPU, so it may fork as
 
 A thread then runs torch's profiler, which sees the kernels of all threads and those within graphs.
 It does so in short windows, and saves the totals after each. So memory stays bounded, and a process
-that is killed loses only its last window. Kernels that run between two windows are missed.
+that is killed loses only its last window. To restart the profiler while another thread is calling
+the GPU can crash the process, so a window ends only once the program has been brought to rest.
 """
 
+import _thread
 import atexit
 import functools
 import json
@@ -25,6 +27,8 @@ from typing import Any
 WINDOW_SECONDS = 2.0
 LONGEST_WAIT_SECONDS = 30.0
 """How long the program waits for the thread, which a hung GPU would hold for ever."""
+LONGEST_PAUSE_SECONDS = 2.0
+PROBE_SECONDS = 0.01
 MOST_VALUES = 8
 """How many values of a constexpr are kept."""
 
@@ -39,6 +43,44 @@ def record_when_imported(folder: str) -> None:
     sys.meta_path.insert(0, _ImportHook(actions))
 
 
+class _Pause:
+    """Holds the main thread between two of its Python statements, by way of a simulated signal."""
+
+    _SIGNAL = signal.SIGRTMAX - 1
+
+    def __init__(self) -> None:
+        self._until, self._is_held = 0.0, False
+        with suppress(ValueError):  # Only the main thread may set a handler.
+            signal.signal(self._SIGNAL, self._hold)
+
+    def _hold(self, number: int, frame: object) -> None:
+        # It takes no lock, since the code that it interrupts may have that.
+        self._is_held = True
+        while time.monotonic() < self._until:
+            time.sleep(PROBE_SECONDS / 5)
+        self._is_held = False
+
+    @contextmanager
+    def requested(self) -> Iterator[None]:
+        self._until = time.monotonic() + LONGEST_PAUSE_SECONDS
+        _thread.interrupt_main(self._SIGNAL)  # type: ignore[arg-type]
+        try:
+            yield
+        finally:
+            self._until = 0
+
+    def comes_to_rest(self) -> bool:
+        """Wait until no thread uses a CPU. The main one may be idle, or within a long call."""
+        chances = 5
+        while chances and time.monotonic() < self._until - LONGEST_PAUSE_SECONDS / 2:
+            chances -= self._is_held
+            before = time.process_time()
+            time.sleep(PROBE_SECONDS)
+            if time.process_time() - before < PROBE_SECONDS / 4:
+                return True
+        return False
+
+
 class _Recorder:
     def __init__(self, folder: str) -> None:
         self._folder, self._path = folder, ""
@@ -49,11 +91,11 @@ class _Recorder:
         self._is_ending, self._is_steady = threading.Event(), threading.Event()
         """The profiler is steady unless one window is giving way to the next."""
         self._is_steady.set()
+        self._pause = _Pause()
 
     def watch_gpu(self, cuda: Any) -> None:
         cuda._lazy_call(self._start)
         _call_first(cuda.CUDAGraph, "capture_begin", self._begin_capture)
-        _call_first(cuda.CUDAGraph, "replay", self._wait_briefly)
         capture_end = cuda.CUDAGraph.capture_end
 
         def end_capture(graph: Any) -> None:
@@ -67,11 +109,6 @@ class _Recorder:
     def _begin_capture(self, *_: object) -> None:
         self._captures += 1  # No window ends until the capture does: waiting would break it.
         self._is_steady.wait(LONGEST_WAIT_SECONDS)
-
-    def _wait_briefly(self, *_: object) -> None:
-        """Keep a replay within a window. The wait is short, as the GPU may be waiting for it."""
-        if not self._is_steady.is_set():
-            self._is_steady.wait(1)
 
     def give_way_to_profiler(self, profiler: Any) -> None:
         """A process can have only one profiler, and the program's own comes first."""
@@ -131,9 +168,8 @@ class _Recorder:
         self._thread.start()
         self._is_steady.wait(LONGEST_WAIT_SECONDS)
         atexit.register(self._finish)
-        _call_first(
-            os, "_exit", self._finish_regardless
-        )  # That is how a fork by `multiprocessing` ends.
+        # That is how a fork by `multiprocessing` ends.
+        _call_first(os, "_exit", self._finish_regardless)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             with suppress(ValueError):  # Only the main thread may set a handler.
                 signal.signal(signal.SIGTERM, self._terminate)
@@ -142,22 +178,29 @@ class _Recorder:
         autograd = sys.modules["torch"].autograd
         with self._failure_saved():
             autograd._enable_profiler(*options)
-            is_last = False
-            while not is_last:
-                self._is_steady.set()
-                is_last = self._is_ending.wait(WINDOW_SECONDS)
-                self._is_steady.clear()
-                if self._captures and not is_last:
-                    continue
+            self._is_steady.set()
+            while not self._is_ending.wait(WINDOW_SECONDS):
+                self._add(self._next_window(options))
+            self._wait_for_gpus()
+            self._add(autograd._disable_profiler())
+
+    def _next_window(self, options: tuple[object, ...]) -> Any:
+        """Restart the profiler and return what it has seen, or None if that is not safe now."""
+        autograd = sys.modules["torch"].autograd
+        with self._pause.requested():
+            if not self._pause.comes_to_rest():
+                return None
+            self._is_steady.clear()
+            try:
+                if self._captures:
+                    return None
                 self._wait_for_gpus()
                 window = autograd._disable_profiler()
-                if not is_last:
-                    autograd._prepare_profiler(*options)
-                    autograd._enable_profiler(*options)
+                autograd._prepare_profiler(*options)
+                autograd._enable_profiler(*options)
+                return window
+            finally:
                 self._is_steady.set()
-                self._add(window.events(), autograd.DeviceType.CUDA)
-                del window
-                self._save()
 
     def _wait_for_gpus(self) -> None:
         """The profiler drops the kernels that have not finished when it stops."""
@@ -169,12 +212,14 @@ class _Recorder:
                 self._saved["device"] = torch.cuda.get_device_name(device)
                 torch.cuda.synchronize(device)
 
-    def _add(self, events: list[Any], on_gpu: object) -> None:
-        for event in events:
+    def _add(self, window: Any) -> None:
+        on_gpu = sys.modules["torch"].autograd.DeviceType.CUDA
+        for event in window.events() if window else ():
             if event.device_type() == on_gpu:
                 total = self._saved["times"].setdefault(event.name(), [0, 0.0])
                 total[0] += 1
                 total[1] += event.duration_ns() / 1000
+        self._save()
 
     def _save(self) -> None:
         with suppress(OSError):  # The folder is gone if this process has outlived `profile`.
