@@ -106,7 +106,10 @@ TARGETS = {
         Target("nvidia", "sm_89", 99 * KIB, 32, 142, 96 * MIB, NVIDIA_KNOBS),
         Target("nvidia", "sm_90", 227 * KIB, 32, 132, 50 * MIB, NVIDIA_KNOBS, 1100, 5.0),
         Target("nvidia", "sm_100", 227 * KIB, 32, 148, 126 * MIB, NVIDIA_KNOBS),
+        Target("nvidia", "sm_103", 227 * KIB, 32, 148, 126 * MIB, NVIDIA_KNOBS),
+        Target("nvidia", "sm_110", 227 * KIB, 32, 20, 32 * MIB, NVIDIA_KNOBS),
         Target("nvidia", "sm_120", 99 * KIB, 32, 188, 128 * MIB, NVIDIA_KNOBS),
+        Target("nvidia", "sm_121", 99 * KIB, 32, 48, 24 * MIB, NVIDIA_KNOBS),
     )
 }
 
@@ -120,6 +123,7 @@ PRODUCTS = {
     "MI300X": ("gfx942", 304),
     "MI308X": ("gfx942", 80),
     "MI325X": ("gfx942", 304),
+    "MI350P": ("gfx950", 128),
     "MI350X": ("gfx950", 256),
     "MI355X": ("gfx950", 256),
 }

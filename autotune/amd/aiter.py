@@ -317,6 +317,11 @@ def tables_replaced_by(out: Path, package: Path | None) -> list[Path]:
         by_model = sorted(configs.glob("model_configs/*bf16_tuned_gemm*.csv"))
         tables = [path for path in main if path.is_file()][:1]
         tables += [path for path in by_model if "untuned" not in path.name]
+    sglang = find_spec("sglang")
+    for folder in (sglang and sglang.submodule_search_locations) or ():
+        # Its rows hold only for some builds of aiter and ROCm, so they cannot be copied.
+        if not named and any(Path(folder).glob("srt/utils/aiter_tuned_configs/bf16/*.csv")):
+            warn(f"SGLang drops its own rows once {AITER_VARIABLE} is set; compare with `verify`")
     if not tables:
         warn(
             f"aiter's own tables were not found, so a server that is given {out} loses every row "

@@ -265,6 +265,7 @@ _SCHEDULES = {
     "gfx1101": ("navi32", ("73f0",)),
     "gfx1102": ("navi33", ("73f0",)),
 }
+_CHIP_IDS = {"MI355": "75a3", "MI350P": "75a8"}
 
 
 @dataclass(frozen=True)
@@ -304,15 +305,17 @@ class Part:
     @property
     def logic_folder(self) -> str:
         """The folder for its logic files of type Equality, whose entries serve one exact size."""
-        if self.chip_id:
-            return f"{self.schedule}/{self.arch}_id{self.chip_id}/Equality"
-        folders = {"gfx90a": f"{self.cu_count}CU/", "gfx950": "gfx950/"}
-        folders["gfx942"] = "gfx942/" if self.is_flagship else f"gfx942_{self.cu_count}cu/"
-        return f"{self.schedule}/{folders.get(self.arch, '')}Equality"
+        if self.arch not in ("gfx942", "gfx950"):
+            counted = f"{self.cu_count}CU/" if self.arch == "gfx90a" else ""
+            return f"{self.schedule}/{counted}Equality"
+        # A smaller part never looks in the whole GPU's files, and must not change them.
+        chip = f"_id{self.chip_id}" if self.chip_id else ""
+        counted = "" if self.is_flagship else f"_{self.cu_count}cu"
+        return f"{self.schedule}/{self.arch}{chip}{counted}/Equality"
 
     def as_known_to(self, logic: Path | None) -> "Part":
         """Drop the chip id if these logic files have no folder for it."""
-        if logic is None or (logic / self.logic_folder).parent.is_dir():
+        if logic is None or (logic / self.schedule / f"{self.arch}_id{self.chip_id}").is_dir():
             return self
         return replace(self, chip_id=None)
 
@@ -364,7 +367,8 @@ def find_part(
         raise InputError("the GPU is not known here; name it with --arch, as gfx942 or MI300X")
     arch, is_product = arch_named(name), name.upper() in PRODUCTS
     product = name if is_product else raced_on or (here.name if here else "")
-    chip_id = "75a3" if arch == "gfx950" and "MI355X" in product.upper() else None
+    known = (chip for mark, chip in _CHIP_IDS.items() if mark in product.upper())
+    chip_id = next(known, None) if arch == "gfx950" else None
     if here and here.arch == arch and not is_product and not partition:
         return Part(arch, cu_count or here.cu_count, chip_id)
     whole = Part(*PRODUCTS.get(name.upper(), (arch, family_of(arch).cu_count)))

@@ -168,7 +168,10 @@ def race(
         )
         display(json, listed, gemm_views.race_views(race for _, race, _ in results))
 
-    demands = [*map(flags.with_workspace, gemms.read())]
+    # `--top` goes first to the GEMMs whose winners a file can name.
+    ranked = replace(gemms, top=None).read()
+    chosen = sorted(ranked, key=lambda demand: not demand.gemm.is_deployable)[: gemms.top]
+    demands = [*map(flags.with_workspace, chosen if gemms.top else ranked)]
     races = [race for _, race, _ in run_job(RaceJob(flags, seconds), demands, show, flags.ray)]
     if all(race.decision == "failed" for race in races):
         raise TuningError(f"no race could be decided: {races[0].notes[-1]}")

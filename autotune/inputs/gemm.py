@@ -158,6 +158,10 @@ class Gemm:
         return (int(sizes[1]), int(sizes[2])) if sizes else None
 
     @property
+    def is_deployable(self) -> bool:
+        return not (self.is_grouped or self.is_mx or self.scale_block)
+
+    @property
     def is_grouped(self) -> bool:
         return "grouped_gemm" in self.more
 

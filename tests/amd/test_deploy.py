@@ -152,6 +152,16 @@ def test_the_validator_that_differs_is_named(cli):
     assert "--validators" in cli(*export, "--python", "false", status=2).err
 
 
+@pytest.mark.filterwarnings("default::autotune.AutotuneWarning")
+def test_the_rows_that_sglang_would_drop_are_warned_of(cli, monkeypatch):
+    (tables := Path("sglang/srt/utils/aiter_tuned_configs/bf16")).mkdir(parents=True)
+    (tables / "model.csv").touch()
+    Path("sglang/__init__.py").touch()
+    monkeypatch.syspath_prepend(Path.cwd())
+    a_race(torch_gemm(16, 8192, 4096))
+    assert "SGLang drops its own rows" in cli("export", "aiter", "new.csv", "--padded").err
+
+
 @pytest.mark.filterwarnings("ignore:aiter's own tables were not found")
 def test_aiters_table_is_in_torchs_terms_and_follows_the_files_header(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "aiter", None)

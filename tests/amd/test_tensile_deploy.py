@@ -124,6 +124,14 @@ def test_a_new_type_gets_a_file_where_an_older_tree_looks(cli, tmp_path, folder)
     assert names_in(added.with_name("ours.yaml")) == ["biased"]
 
 
+def test_a_partitions_winner_stays_out_of_the_whole_gpus_file(cli, tmp_path):
+    tree = a_checkout(tmp_path, "old", {f"{OWN}/ours.yaml": logic_of("shipped")})
+    search = a_search(tmp_path / "search", part=Part("gfx950", 32, "75a3"))
+    logic = Path(cli.json("tensile", "deploy", search, "--tree", tree)["logic"])
+    assert names_in(logic / OWN / "ours.yaml") == ["shipped"]
+    assert names_in(logic / "gfx950/gfx950_id75a3_32cu/Equality/ours.yaml") == [TUNED]
+
+
 def test_a_failed_merge_keeps_the_earlier_logic(cli, tmp_path):
     search = a_search(tmp_path / "search")
     sound = a_checkout(tmp_path / "sound", "old", {f"{OWN}/a.yaml": logic_of("shipped")})

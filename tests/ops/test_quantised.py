@@ -104,6 +104,11 @@ def test_weights_that_no_library_reads_are_named(cli):
     assert "int4 weights" in shown.err and "qkv_proj bf16" in shown.out
 
 
+def test_the_top_races_go_to_gemms_that_can_be_deployed(cli, bench):
+    shapes = "M=16,N=128,K=128,quant=fp8_128x128,count=9", "M=16,N=256,K=128"
+    assert [row["count"] for row in cli.json("race", *shapes, "--top", 1)] == [1]
+
+
 def test_block_scales_are_not_raced_as_another_gemm(cli, bench):
     (row,) = cli.json("race", "M=16,N=128,K=128,quant=fp8_128x128")
     assert row["decision"] == "nothing to deploy" and "scales for blocks" in row["notes"][0]
