@@ -3,6 +3,7 @@
 import json
 import sys
 import warnings
+from importlib.util import find_spec
 
 import pytest
 
@@ -18,6 +19,8 @@ class Cli:
         with warnings.catch_warnings(), pytest.raises(SystemExit) as ended:
             main()
         captured = self._capfd.readouterr()
+        if "pip install transformers" in captured.err and find_spec("transformers") is None:
+            pytest.skip("transformers is not installed")
         assert (ended.value.code or 0) == status, captured.err
         return captured
 

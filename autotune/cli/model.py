@@ -56,7 +56,7 @@ def model(
 ) -> None:
     """Tune a server's own kernels for a model."""
     path = config_in(source)
-    if wanted := missed_in_log(path, hidden, topk):
+    if wanted := missed_in_log(path, server, hidden, topk):
         if tp or ep or device_name or server not in (None, wanted.server):
             ignored = "--for, --tp, --ep or --device-name"
             warn(f"{path} is a log, whose files do not depend on {ignored}")
@@ -70,7 +70,8 @@ def model(
     )
     if only_list:
         files = wanted.files(ANY_DEVICE if device_name is None else device_name)
-        display(json, files, View(rows=[_listed_row(file) for file in files]), if_empty)
+        notes = dict.fromkeys(f"{file.read}: {file.reason}." for file in files if file.reason)
+        display(json, files, View(rows=[*map(_listed_row, files)], notes=[*notes]), if_empty)
         return
     if output is None:
         raise InputError("name a folder for the files with -o, or add --list")
@@ -92,7 +93,8 @@ def model(
 
 def _listed_row(file: TunedFile) -> Row:
     sizes = {">E": file.E, ">topk": file.topk, ">N": file.N, ">K": file.K}
-    return {"op": file.op, **sizes, "for": ", ".join(file.projections) or None, "file": file.file}
+    names = ", ".join(file.projections) or None
+    return {"op": file.op, **sizes, "for": names, "read": file.read, "file": file.file}
 
 
 def _file_json(result: FileResult) -> dict[str, Any]:

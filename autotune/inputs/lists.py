@@ -16,7 +16,8 @@ import yaml
 from autotune.errors import InputError
 from autotune.files import numbered_lines, open_text, read_text, without_paste_marks
 from autotune.inputs.gemm import library_type_name
-from autotune.inputs.models import MODEL_KEYS, ModelConfig, model_rows
+from autotune.inputs.model_weights import MODEL_KEYS, ModelConfig
+from autotune.inputs.models import model_rows
 from autotune.inputs.rows import TIMES, ReadOptions, ShapeRow, field_name, row_of, typed_pairs
 from autotune.tables import TextTable, find_header
 from autotune.yaml_files import MAX_VALUES, compose, construct, errors_located, line_of

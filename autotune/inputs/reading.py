@@ -17,7 +17,7 @@ from typing import Any
 
 from autotune.errors import InputError, errors_at, warn
 from autotune.files import read_text
-from autotune.inputs import bench_text, lists, logs, profiler
+from autotune.inputs import bench_text, lists, logs, misses, profiler
 from autotune.inputs.gemm import Demand, ranked, torch_gemm
 from autotune.inputs.lists import InputFile
 from autotune.inputs.rows import (
@@ -226,7 +226,9 @@ def _read_log(file: InputFile) -> list[ShapeRow]:
     other_lines = (line[:1000] for line in file.head.splitlines() if "transA" not in line)
     if demands and any(map(_LISTED_GEMM.search, other_lines)):
         warn(f"{file.path} is read as a log, so the shapes that it also lists are left out")
-    return _recorded(file, demands)
+    if demands or not file.path.is_file():
+        return _recorded(file, demands)
+    return [*misses.missed_rows(file.path, file.options)]
 
 
 def _recorded(file: InputFile, demands: Iterable[Demand]) -> list[ShapeRow]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import triton
 
-from autotune.errors import InputError, warn
+from autotune.errors import InputError
 from autotune.jobs.job import TuneOptions
 from autotune.jobs.run import run_job
 from autotune.jobs.workload import WorkloadJob
@@ -69,14 +69,12 @@ class SurveyJob(WorkloadJob[WantedFiles, list[FileSurvey]]):
     def run(self, item: WantedFiles) -> list[FileSurvey]:
         server = self._server
         with server.failures_named():
-            device = server.device_name()
-            return [self._survey(file, device) for file in item.files_to_tune(device)]
+            files = item.files_to_tune(device := server.device_name(), self.backend.target.arch)
+            return [self._survey(file, device) for file in files]
 
     def _survey(self, file: TunedFile, device: str) -> FileSurvey:
         kernel = ServerKernel(self.kernel, file, self.backend)
         server, adapter, table = kernel.server, kernel.adapter, kernel.adapter.table_today()
-        if reason := server.other_backend(file.op, self.backend.target):
-            warn(f"{reason}; a tuned file then does nothing")
         keys, fixed = server.rule.keys_for(self.batches, table), adapter.fixed_knobs()
         today = server.rule.tabulate(lambda tokens: kernel.entry_today(tokens) | fixed, keys)
         path, destination = str(self.output / adapter.path()), adapter.destination()

@@ -142,7 +142,7 @@ class LinearLayer:
 
     def inputs(self, tokens: int) -> tuple[Any, Any, Any, Any]:
         """Return `x`, `w` and their scales, which are None in 16 bits."""
-        (x, x_scale), (w, w_scale) = self._operand(tokens, 1), self._weights
+        (x, x_scale), (w, w_scale) = self._operand(tokens, 1), self.weights
         return x, w, x_scale, w_scale
 
     def reference(self, inputs: tuple[Any, Any, Any, Any]) -> torch.Tensor:
@@ -153,7 +153,7 @@ class LinearLayer:
         return block_reference(*inputs, *self.block)["out"]
 
     @cached_property
-    def _weights(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def weights(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         return self._operand(self.N, self.block[0])
 
     def _operand(self, rows: int, block_rows: int) -> tuple[torch.Tensor, torch.Tensor | None]:

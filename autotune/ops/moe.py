@@ -1,4 +1,4 @@
-"""A mixture of SwiGLU experts: M tokens of size K, each sent to `topk` of E experts of width N.
+"""A mixture of experts: M tokens of size K, each sent to `topk` of E experts of width N.
 
 `MoeLayer` has the random inputs and the reference, for a server's kernel as for the bundled one.
 `Moe` and `BlockMoe` are the operations that run the bundled kernel beside torch's grouped GEMM.
@@ -11,11 +11,12 @@ from functools import cached_property, partial
 from typing import ClassVar, NamedTuple
 
 import torch
+from torch.nn.functional import silu
 
 from autotune.device.timing import GRAPH_CALL
 from autotune.errors import InputError
-from autotune.inputs.models import USUAL_GROUP_SIZE, Scheme
-from autotune.kernels.moe import SCALE_BLOCK, TOLERANCE, fused_experts, mixture
+from autotune.inputs.quantisation import USUAL_GROUP_SIZE, Scheme
+from autotune.kernels.moe import SCALE_BLOCK, TOLERANCE, fused_experts
 from autotune.kernels.quantisation import Block, dequantise
 from autotune.kernels.scaled_gemm import fp8_dtypes
 from autotune.ops.operation import Arms, Operation
@@ -37,7 +38,9 @@ class Weights(NamedTuple):
     scales: torch.Tensor | None = None
     block: Block = (1, 1)
     unsigned_bits: int = 0
-    """4 or 8 for unsigned integers whose zero is the middle of their range, as GPTQ's are."""
+    """4 or 8 for unsigned integers. Without `zeros`, their zero is the middle of their range."""
+    zeros: torch.Tensor | None = None
+    """Each group's zero point. Two of 4 bits share a byte, across rows."""
 
     def matrix(self, expert: int) -> torch.Tensor:
         """Return one expert's matrix in float32."""
@@ -46,7 +49,12 @@ class Weights(NamedTuple):
             return values.float()
         if self.unsigned_bits == 4:
             values = torch.stack([values & 15, values >> 4], -1).flatten(-2)
-        if self.unsigned_bits:
+        if self.zeros is not None:
+            zeros = self.zeros[expert]
+            if self.unsigned_bits == 4:
+                zeros = torch.stack([zeros & 15, zeros >> 4], 1).flatten(0, 1)
+            values = values.float() - zeros.repeat_interleave(self.block[1], 1)
+        elif self.unsigned_bits:
             values = values.float() - 2 ** (self.unsigned_bits - 1)
         return dequantise(values, self.scales[expert], self.block)
 
@@ -78,8 +86,7 @@ def random_weights(
         drawn = dequantise(normal, limit / _LARGEST / spare[expert], block).clamp_(-limit, limit)
         drawn = drawn if is_float else drawn.round_() + (limit + 1 if unsigned_bits else 0)
         values[expert] = drawn[:, ::2] + 16 * drawn[:, 1::2] if unsigned_bits == 4 else drawn
-    scales = spare * (deviation * _LARGEST / limit)
-    return Weights(values, scales.bfloat16() if unsigned_bits else scales, block, unsigned_bits)
+    return Weights(values, spare * (deviation * _LARGEST / limit), block, unsigned_bits)
 
 
 class Routing(NamedTuple):
@@ -131,6 +138,8 @@ class MoeLayer:
     scheme: Scheme | None
     shared: int = 0
     """How many of the experts take every token."""
+    is_gated: bool = True
+    """Whether the activation is SwiGLU, or else a squared ReLU as in Nemotron."""
 
     def inputs(self, tokens: int, skews: Sequence[float] = SKEWS) -> MoeInputs:
         x = torch.randn(tokens, self.K, dtype=self.dtype, device=self.device)
@@ -139,17 +148,19 @@ class MoeLayer:
 
     @staticmethod
     def reference(inputs: MoeInputs) -> torch.Tensor:
-        def weights_of(expert: int) -> tuple[torch.Tensor, torch.Tensor]:
-            return inputs.w1.matrix(expert), inputs.w2.matrix(expert)
-
-        return mixture(inputs.x, weights_of, len(inputs.w1.values), *inputs.routing)
+        (weights, ids), out = inputs.routing, torch.zeros_like(inputs.x, dtype=torch.float32)
+        for expert in ids[ids < len(inputs.w1.values)].unique().tolist():
+            tokens, places = torch.where(ids == expert)
+            up = inputs.x[tokens].float() @ inputs.w1.matrix(expert).T
+            N = (w2 := inputs.w2.matrix(expert)).shape[1]
+            hidden = up.relu().square() if up.shape[1] == N else silu(up[:, :N]) * up[:, N:]
+            out[tokens] += hidden @ w2.T * weights[tokens, places, None]
+        return out
 
     @property
     def tolerance(self) -> float:
-        """Servers round both GEMMs' inputs to 8 bits in their own ways. The reference does not."""
-        if self.scheme is None or not self.scheme.quantises_inputs:
-            return TOLERANCE
-        return 0.5 if self.scheme.weights == "fp8" else 0.25
+        """In fp8, a sum in another order sends some of the second GEMM's inputs a whole step."""
+        return 2 * TOLERANCE if self.scheme and self.scheme.weights == "fp8" else TOLERANCE
 
     @property
     def group_size(self) -> int | None:
@@ -161,17 +172,28 @@ class MoeLayer:
 
     @cached_property
     def weights(self) -> tuple[Weights, Weights]:
-        return self._matrices(2 * self.N, self.K), self._matrices(self.K, self.N)
+        """A block that was made finer to fit N is so along N in both GEMMs."""
+        block = self.scheme.block if self.scheme else None
+        up = self._matrices((2 if self.is_gated else 1) * self.N, self.K, block)
+        down = (block[1], block[0]) if block and self.N % block[1] else block
+        return up, self._matrices(self.K, self.N, down)
 
-    def _matrices(self, rows: int, columns: int) -> Weights:
+    def _matrices(self, rows: int, columns: int, block: Block | None) -> Weights:
         shape, scheme = (self.E, rows, columns), self.scheme
         if scheme is None:
             return random_weights(shape, self.dtype, self.device)
         if self.group_size:
             bits = int(scheme.weights[-1])
-            return random_weights(shape, torch.uint8, self.device, (1, self.group_size), bits)
+            made = random_weights(shape, torch.uint8, self.device, (1, self.group_size), bits)
+            assert made.scales is not None
+            # Each zero point is the middle of the range, or one less.
+            middle, groups = 2 ** (bits - 1), made.scales.shape
+            zeros = torch.randint(middle - 1, middle + 1, groups, device=self.device).byte()
+            zeros = zeros[:, ::2] + 16 * zeros[:, 1::2] if bits == 4 else zeros
+            scales = made.scales.to(self.dtype)
+            return made._replace(scales=scales, zeros=zeros if scheme.has_zero_points else None)
         is_fp8 = scheme.weights == "fp8"
-        block = scheme.block or (rows if is_fp8 and not scheme.is_per_channel else 1, columns)
+        block = block or (rows if is_fp8 and not scheme.is_per_channel else 1, columns)
         return random_weights(shape, fp8_dtypes()[0] if is_fp8 else torch.int8, self.device, block)
 
 
@@ -219,7 +241,7 @@ class Moe(Operation):
         all_experts = torch.arange(len(w1), dtype=ids.dtype, device=ids.device)
         ends = torch.searchsorted(experts, all_experts, right=True, out_int32=True)
         gate, up = torch._grouped_mm(self.x[pairs // ids.shape[1]], w1.mT, ends).chunk(2, 1)
-        in_order = torch._grouped_mm(torch.nn.functional.silu(gate) * up, w2.mT, ends)
+        in_order = torch._grouped_mm(silu(gate) * up, w2.mT, ends)
         results = torch.empty_like(in_order).index_copy_(0, pairs, in_order).unflatten(0, ids.shape)
         return torch.sum(results * weights.to(results.dtype)[..., None], 1, out=self.out)
 

@@ -1,27 +1,30 @@
 """aiter's Triton GEMMs in 16 bits, block-scaled fp8 and MXFP4: their files and their adapter.
 
 Each GEMM has a family of files within aiter's `configs` folder: a default, and one file for each
-tuned shape, which replaces the default whole. A family lies either in `gemm/`, with the
-architecture in each name, or in a folder of its own.
+tuned shape, which replaces the default whole. A family has a folder of its own. Until August 2026,
+some lay in `gemm/`, with the architecture in each name.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 from unittest import mock
 
+from autotune.amd.aiter import triton_configs
 from autotune.errors import InputError, warn
-from autotune.servers.server import ANY_DEVICE, Adapter, Deployment, Server, TunedFile
+from autotune.inputs.models import Model
+from autotune.servers.server import ANY_DEVICE, Adapter, Caveat, Server, TunedFile
 from autotune.space.size_table import Bounds, SizeTable
 from autotune.space.values import Data
-from autotune.targets import Target
 
 _FAMILIES = {"gemm": "GEMM-A16W16", "block_fp8": "GEMM-A8W8_BLOCKSCALE", "mxfp4": "GEMM-AFP4WFP4"}
 _ARCHS = {r"MI3[02]\d|gfx942": "gfx942", r"MI35\d|gfx950": "gfx950", ANY_DEVICE: "<arch>"}
 _LOOKUP = ".ops.triton.utils.gemm_config_utils"
+_VLLMS_16_BIT_SHAPES = {(5120, 2880), (2880, 4096), (128, 2880), (640, 2880), (2880, 512)}
 
 
 def snake_case(family: str) -> str:
@@ -29,10 +32,12 @@ def snake_case(family: str) -> str:
     return family.lower().replace("-", "_")
 
 
-def _path(op: str, arch: str, N: int, K: int, has_own_folder: bool) -> str:
-    family = _FAMILIES[op]
-    prefix = f"{arch}/triton/gemm/{snake_case(family)}/" if has_own_folder else f"gemm/{arch}-"
-    return f"{prefix}{family}-N={N}-K={K}.json"
+def gemm_file(op: Any, N: int, K: int, device: str, **more: Any) -> TunedFile:
+    arch = next((_ARCHS[gpu] for gpu in _ARCHS if re.search(gpu, device, re.I)), None)
+    if arch is None:
+        raise InputError(f"aiter's files are for gfx942 and gfx950, and {device} is neither")
+    folder = f"{arch}/triton/gemm/{snake_case(_FAMILIES[op])}"
+    return TunedFile(op, f"{folder}/{_FAMILIES[op]}-N={N}-K={K}.json", N, K, **more)
 
 
 class AiterGemm(Adapter):
@@ -40,7 +45,7 @@ class AiterGemm(Adapter):
 
     def __post_init__(self) -> None:
         find, name = self.server.find, snake_case(_FAMILIES[self.file.op])
-        self._multiply = find(f".ops.triton.gemm.basic.{name}:{name}", "dtype", "config")
+        self._multiply = find(f".ops.triton.gemm.basic.{name}:{name}")
         self._module, self._operator = find(f".ops.triton.gemm.basic.{name}:"), f"{name}_"
         self._add_split_k = find(f"{_LOOKUP}:compute_splitk_params")
 
@@ -72,54 +77,59 @@ class AiterGemm(Adapter):
         return self._look_up(tokens)[0]
 
     def _look_up(self, tokens: int) -> tuple[Data, bool]:
-        look_up = self.server.find(f"{_LOOKUP}:get_gemm_config", "config_name", "M", "N", "K")
+        look_up = self.server.find(f"{_LOOKUP}:get_gemm_config")
         entry, is_tuned = look_up(_FAMILIES[self.file.op], tokens, self.layer.N, self.layer.K)
         return entry, is_tuned
 
     def path(self) -> str:
         """The file must lie beside its family's default, wherever the installed aiter has that."""
-        path = partial(_path, self.file.op, self.server.device_name(), self.layer.N, self.layer.K)
-        default = (self._configs() / path(has_own_folder=True)).with_name("DEFAULT.json")
-        return path(has_own_folder=default.exists())
+        path = Path(self.file.file)
+        has_own_folder = (self._configs() / path).with_name("DEFAULT.json").exists()
+        return str(path) if has_own_folder else f"gemm/{path.parts[0]}-{path.name}"
 
     def destination(self) -> Path:
         return self._configs() / self.path()
 
     def _configs(self) -> Path:
-        return Path(self.server.find(".ops.triton.utils.core:AITER_TRITON_CONFIGS_PATH"))
+        return triton_configs(Path(self.server.find(":__file__")).parent)
 
 
 class Aiter(Server):
     package, known_version = "aiter", "of August 2026"
+    version_module = "._version"
     device_function = ".ops.triton.utils._triton.arch_info:get_arch"
     rule = Bounds()
     adapters: ClassVar = dict.fromkeys(_FAMILIES, AiterGemm)
 
-    def files(self, deployment: Deployment, device: str) -> Iterator[TunedFile]:
-        model, source = deployment.model, deployment.model.config.path
-        arch = next((_ARCHS[gpu] for gpu in _ARCHS if re.search(gpu, device, re.I)), None)
-        if arch is None:
-            raise InputError(f"aiter's files are for gfx942 and gfx950, and {device} is neither")
-        if model.sparse_layers:
-            warn(f"{source}: its routed experts are left out: they are no Triton GEMM")
-        projections = [*model.projections(), *model.head()]
-        for (name, N, K, _), scheme in deployment.with_schemes(projections):
+    def find(self, name: str) -> Any:
+        os.environ.setdefault("AITER_TRITON_ONLY", "1")  # The rest of aiter needs ROCm to load.
+        return super().find(name)
+
+    def files(self, model: Model, device: str) -> Iterator[TunedFile]:
+        if model.experts:
+            warn(f"{model.config.path}: its routed experts are left out: they are no Triton GEMM")
+        for name, N, K, scheme, _ in model.projections:
+            file = partial(gemm_file, N=N, K=K, device=device, projections=(name,))
             if scheme is None:
-                file = _path("gemm", arch, N, K, has_own_folder=False)
-                yield TunedFile("gemm", file, N, K, projections=(name,))
-            elif scheme.weights == "fp8" and (block := scheme.block):
-                file = _path("block_fp8", arch, N, K, has_own_folder=False)
-                yield TunedFile("block_fp8", file, N, K, block_shape=block, projections=(name,))
-            elif scheme.weights == "mxfp4" and arch != "gfx942":
-                file = _path("mxfp4", arch, N, K, has_own_folder=True)
-                yield TunedFile("mxfp4", file, N, K, projections=(name,))
+                yield file("gemm")
+            elif scheme.weights == "fp8" and scheme.block:
+                yield file("block_fp8", block_shape=scheme.block)
+            elif scheme.weights == "mxfp4" and "gfx942" not in file("mxfp4").file:
+                yield file("mxfp4")
             else:
                 warn(
-                    f"{source}: its {scheme.weights} projections are left out: only 16-bit, "
-                    "block fp8 and, on gfx950, MXFP4 are listed for aiter"
+                    f"{model.config.path}: its {scheme.weights} projections are left out: only "
+                    "16-bit, block fp8 and, on gfx950, MXFP4 are listed for aiter"
                 )
 
-    def other_backend(self, op: str, target: Target) -> str | None:
-        if op == "block_fp8" and target.arch != "gfx942":
-            return "with this file, vLLM moves from aiter's CK kernel to this one; compare them"
-        return "a server may run aiter's CK, assembly or hipBLASLt kernel in place of this one"
+    def caveat(self, file: TunedFile, gpu: str) -> Caveat | None:
+        if "gfx942" in file.file:
+            return "no", "on gfx942, by default neither vLLM nor SGLang runs aiter's Triton GEMMs"
+        if file.op == "gemm" and (file.N, file.K) not in _VLLMS_16_BIT_SHAPES:
+            return "no", "servers run aiter's 16-bit Triton GEMM only for five shapes of gpt-oss"
+        if file.op == "block_fp8":
+            return "maybe", (
+                "on gfx950 with aiter on, SGLang reads block-fp8 files for 13 shapes. Any file "
+                "moves vLLM off aiter's CK kernel, which is not timed here, so use `verify`"
+            )
+        return "maybe", "only a server on gfx950 with aiter on runs aiter's Triton GEMMs"

@@ -13,13 +13,15 @@ file already `held`.
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 import torch
 import triton
+from msgspec import structs
+from triton.runtime.errors import OutOfResources
 
 from autotune.device.backend import Backend
 from autotune.device.sandbox import mark_constant
@@ -50,6 +52,9 @@ COMPARISON_US = 1.5e4
 """Slow layers get fewer samples, to keep one comparison near this long."""
 WARM_CALLS, WARM_US = 10, 500
 """The servers' own scripts replay graphs of ten calls. Slow layers get fewer."""
+ROUNDING_IN_8_BITS = 0.125
+"""Rounding both GEMMs' inputs to fp8 moves the experts' result by about 0.05 of its norm."""
+PLAIN_ENTRY = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1}
 
 
 class ServerKernel:
@@ -65,7 +70,7 @@ class ServerKernel:
         self.layer = layer = _layer_for(file, backend.device)
         self.adapter = adapter = self.server.adapters[file.op](self.server, file, layer)
         self.entry_today = functools.cache(lambda M: adapter.entry_today(M))
-        self._fixed = adapter.fixed_knobs()
+        self._fixed, self._trusted = adapter.fixed_knobs(), dict[int, Data]()
         self.sizes = {"N": layer.N, "K": layer.K, "block_k": (file.block_shape or (0, 0))[1]}
         """The search's key, less M. A `block_k` of 0 means that no step along K has two scales."""
         self.variations = 1
@@ -74,6 +79,7 @@ class ServerKernel:
         if isinstance(layer, MoeLayer):
             self.sizes |= {"E": layer.E, "topk": layer.topk, "among": layer.among}
             self.variations, quantisation = len(SKEWS), f"{layer.scheme}, {layer.shared} shared"
+            quantisation += "" if layer.is_gated else ", ungated"
             for weights in layer.weights:
                 mark_constant(weights.values)
         self._labels = {"op": file.op, "version": self.server.version, "quantisation": quantisation}
@@ -96,8 +102,8 @@ class ServerKernel:
             """The labels and sizes are here only for the store's key and the space's rules."""
             return adapter.run(inputs, self.entry_of(point_of(config)))
 
-        def reference(inputs: Any) -> torch.Tensor:
-            return layer.reference(inputs)
+        def reference(inputs: Any) -> Any:
+            return self._reference(inputs)
 
         # A stored problem knows autotune's own functions by their qualified names, so these are
         # part of the store's format. They stay, though `Experts` and `Projection` were renamed.
@@ -115,6 +121,25 @@ class ServerKernel:
         )
         self._tunable = TunableFunction(tuned, options)
         self._tunable.constexprs |= {*self._labels}  # The store keeps no other text.
+
+    def _reference(self, inputs: Any) -> Any:
+        """Servers round experts' inputs to 8 bits in their own ways, and float32 does not.
+
+        So there a config is held to today's, which rounds alike, once that is seen to be sound.
+        """
+        layer = self.layer
+        if not (isinstance(layer, MoeLayer) and layer.scheme and layer.scheme.quantises_inputs):
+            return layer.reference(inputs)
+        if (tokens := len(inputs.x)) in self._trusted:
+            return self.adapter.run(inputs, self._trusted[tokens])
+        exact = layer.reference(inputs)
+        for entry in (self.entry_today(tokens), PLAIN_ENTRY):
+            with suppress(OutOfResources):
+                served: Any = self.adapter.run(inputs, entry)
+                if (served - exact).norm() <= ROUNDING_IN_8_BITS * exact.norm():
+                    self._trusted[tokens] = entry
+                    return served
+        return exact
 
     def bound(self, tokens: int, budget: Budget | None = None) -> BoundCall:
         """Return a call of the kernel on fresh inputs for a batch."""
@@ -138,8 +163,8 @@ def _layer_for(file: TunedFile, device: str) -> LinearLayer | MoeLayer:
     assert mixture and file.E and file.topk
     if file.topk > mixture.among:
         raise InputError(f"topk is {file.topk}, and {file.file} has fewer experts")
-    N, among = mixture.width, mixture.among
-    return MoeLayer(file.E, N, K, file.topk, among, device, dtype, mixture.scheme, mixture.shared)
+    N, scheme, among, *more = structs.astuple(mixture)
+    return MoeLayer(file.E, N, K, file.topk, among, device, dtype, scheme, *more)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from autotune.programs import OPENED_LOG, startup_variables
 from autotune.search.verdict import Gain, Verdict
 from autotune.servers.aiter import snake_case
 from autotune.servers.server import TunedFile
-from autotune.servers.vllm_sglang import files_named_in
+from autotune.servers.vllm_sglang import file_named
 from autotune.space import size_table
 from autotune.space.size_table import (
     VERSION_KEY,
@@ -327,7 +327,7 @@ def _require_loadable(config: Data, path: Path, arch: str) -> None:
     if any(isinstance(value, dict) for value in config.values()):
         raise InputError(f"{show(config)} holds values that plain JSON cannot")
     tile = {"BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M"}
-    for file in files_named_in(path.name):
+    if file := file_named(path.name):
         known = tile | (KNOBS if arch.startswith("gfx") else KNOBS - AMD_KNOBS)
         if file.op == "moe":
             known |= {"SPLIT_K", "USE_TMA"}
@@ -378,8 +378,9 @@ def for_aiter(
     """A shape's file replaces aiter's default whole, so it repeats what aiter runs today."""
     file_name = _AITER_FILE.fullmatch(path.name)
     assert file_name is not None
-    rule = Bounds(tuple(sorted(_OWN_BOUNDS.get(file_name["family"], Bounds.BOUNDS))))
     today, default = _aiter_today(package, path, file_name, arch)
+    bounds = _OWN_BOUNDS.get(file_name["family"]) or today.get("M_BOUNDS") or Bounds.BOUNDS
+    rule = Bounds(tuple(sorted(bounds)))
     # Of the winners within one range, the largest size's is taken.
     sizes = {rule.narrowest(M, today)[0]: M for M in sorted(winners)}
 
@@ -431,4 +432,6 @@ def _read_aiter_file(path: Path) -> Data:
     for name, entry in entries.items():
         if re.fullmatch(r"M_[LG]EQ_\d+|any", name) and not isinstance(entry, dict):
             raise InputError(f"{path}: its {name} is no config")
+        if name == "M_BOUNDS" and not re.fullmatch(r"\[\d+(, \d+)*\]", repr(entry)):
+            raise InputError(f"{path}: its {name} is no list of sizes")
     return entries

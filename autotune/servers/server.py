@@ -1,16 +1,15 @@
 """What autotune needs to know about a model server.
 
-A `Server` names the `TunedFile`s that a `Deployment` of a model would look for. That needs no GPU
+A `Server` names the `TunedFile`s that it would look for to serve a model. That needs no GPU
 and no installed server. To tune a file, the `Server`'s `Adapter` for the file's `op` calls the
 installed server's own functions, on the random inputs of a layer from `autotune.ops`.
 """
 
-import inspect
 import pkgutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,10 +18,10 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 
 from autotune.errors import AutotuneError, InputError, describe_error
-from autotune.inputs.models import Model, Projection, Quantisation, Scheme
+from autotune.inputs.models import Model
+from autotune.inputs.quantisation import Scheme
 from autotune.space.size_table import SizeRule, SizeTable
 from autotune.space.values import Data
-from autotune.targets import Target
 
 ANY_DEVICE = "<device>"
 """Stands for the GPU in a file's name until the server has been asked."""
@@ -37,6 +36,7 @@ class Mixture(Struct, frozen=True):
     """How many experts the router chooses from, on all GPUs."""
     shared: int = 0
     """How many of them take every token."""
+    is_gated: bool = True
 
 
 class TunedFile(Struct, frozen=True):
@@ -54,23 +54,12 @@ class TunedFile(Struct, frozen=True):
     projections: tuple[str, ...] = ()
     mixture: Mixture | None = None
     activations: str = "bfloat16"
+    read: Literal["yes", "maybe", "no"] = "yes"
+    """Whether a server that is started in this environment reads it."""
+    reason: str | None = None
 
 
-@dataclass(frozen=True)
-class Deployment:
-    """A model as it is served: quantised, and divided between GPUs."""
-
-    model: Model
-    quantisation: Quantisation
-    is_expert_parallel: bool
-
-    def with_schemes(
-        self, projections: Iterable[Projection]
-    ) -> Iterator[tuple[Projection, Scheme | None]]:
-        """Pair each projection with every scheme that one of its layers is quantised in."""
-        for projection in projections:
-            for scheme in self.quantisation.schemes(projection.name, projection.layers):
-                yield projection, scheme
+Caveat = tuple[Literal["maybe", "no"], str]
 
 
 class Server(ABC):
@@ -78,6 +67,7 @@ class Server(ABC):
     """The server's Python package, which is also its name after `--for`."""
     known_version: ClassVar[str]
     """The server's version that the adapters were written for."""
+    version_module: ClassVar[str] = ""
     device_function: ClassVar[str]
     """The server's `.module:function` that returns its own name for the current GPU."""
     rule: ClassVar[SizeRule]
@@ -86,37 +76,33 @@ class Server(ABC):
     """One for each `op` that `files` can yield."""
 
     @abstractmethod
-    def files(self, deployment: Deployment, device: str) -> Iterator[TunedFile]:
+    def files(self, model: Model, device: str) -> Iterator[TunedFile]:
         """Name the files that the server would look for on a GPU, without importing the server."""
 
     @abstractmethod
-    def other_backend(self, op: str, target: Target) -> str | None:
-        """Say why the server may run another kernel than the one that reads the file, if it may."""
+    def caveat(self, file: TunedFile, gpu: str) -> Caveat | None:
+        """Say why the server may not read a file on a GPU, given its name or its architecture."""
 
     def device_name(self) -> str:
         return str(self.find(self.device_function)())
 
     @property
     def version(self) -> str:
-        return str(getattr(self.find(":"), "__version__", "of unknown version"))
+        self.find(":")
+        with suppress(InputError):  # A checkout that was never built has none.
+            return str(self.find(f"{self.version_module}:__version__"))
+        return "of unknown version"
 
-    def find(self, name: str, *parameters: str) -> Any:
-        """Import `.module:member` from the server, and check that it has these parameters.
-
-        With no member after the colon, this returns the module.
-        """
+    def find(self, name: str) -> Any:
+        """Import `.module:member` from the server. With no member, this returns the module."""
         if find_spec(self.package) is None:
             raise InputError(f"{self.package} is not installed for this Python; --list needs none")
         expected = f"expected {self.package}{name}, as in {self.package} {self.known_version}"
         try:
             with redirect_stdout(sys.stderr):  # vLLM logs to whatever stdout is at its import.
-                member = pkgutil.resolve_name(self.package + name)
+                return pkgutil.resolve_name(self.package + name)
         except Exception as error:
             raise InputError(f"{expected}: {describe_error(error)}") from None
-        for parameter in parameters:
-            if parameter not in inspect.signature(member).parameters:
-                raise InputError(f"{expected}, with a parameter {parameter}")
-        return member
 
     @contextmanager
     def failures_named(self) -> Iterator[None]:

@@ -8,7 +8,8 @@ adapters come first, then the servers, and last the reading of a file's name bac
 import math
 import os
 import re
-from collections.abc import Container, Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -17,43 +18,43 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from unittest import mock
 
 from autotune.errors import InputError, warn
-from autotune.inputs.models import USUAL_GROUP_SIZE, Projection, Scheme
-from autotune.servers.server import Adapter, Deployment, Mixture, Server, TunedFile
+from autotune.inputs.misses import FILE_NAME
+from autotune.inputs.models import Experts, Model, Projection
+from autotune.inputs.quantisation import USUAL_GROUP_SIZE, Scheme
+from autotune.servers.server import Adapter, Caveat, Mixture, Server, TunedFile
 from autotune.space.size_table import Nearest, SizeTable
 from autotune.space.values import Data
-from autotune.targets import KNOBS, Target
+from autotune.targets import KNOBS
 
 if TYPE_CHECKING:
     from autotune.ops.moe import MoeInputs, MoeLayer
 
 _VLLM_MOE = ".model_executor.layers.fused_moe"
 _SGLANG_MOE = ".srt.layers.moe.moe_runner.triton_utils"
-_SGLANG_CONFIGS = f"{_SGLANG_MOE}.fused_moe_triton_config"
 _PER_CHANNEL = ",per_channel_quant=True"
 _LEAST_BLOCK = 32
+MOE_DTYPES = None, "float32", "fp8_w8a8", "int8_w8a8", "int8_w8a16", "int4_w4a16"
+"""The experts that can be tuned. None means 16 bits."""
 
 
 class BlockGemmAdapter(Adapter):
     space = "server_block_fp8.yaml"
     module: ClassVar[str]
     function: ClassVar[str]
-    _LOOKUP = "get_w8a8_block_fp8_configs"
 
     def __post_init__(self) -> None:
-        find, module = self.server.find, self.module
-        self._look_up = find(f"{module}:{self._LOOKUP}", "N", "K", "block_n", "block_k")
-        self._module = find(f"{module}:")
-        parameters = "A", "B", "As", "Bs", "block_size", "output_dtype"
-        self._multiply = find(f"{module}:{self.function}", *parameters)
+        self._module = self.server.find(f"{self.module}:")
+        self._multiply = self.server.find(f"{self.module}:{self.function}")
         self._block = list(self.file.block_shape or ())
 
     def run(self, inputs: Iterable[object], entry: Data) -> object:
         # The launcher takes no config, so its lookup is made to find this one.
-        with mock.patch.object(self._module, self._LOOKUP, lambda *sizes: {1: entry}):
+        with mock.patch.multiple(self._module, get_w8a8_block_fp8_configs=lambda *_: {1: entry}):
             return self._multiply(*inputs, self._block, self.layer.dtype)
 
     def table_today(self) -> SizeTable:
-        return self._look_up(self.layer.N, self.layer.K, *self._block) or {}
+        look_up = self._module.get_w8a8_block_fp8_configs
+        return look_up(self.layer.N, self.layer.K, *self._block) or {}
 
     def entry_today(self, tokens: int) -> Data:
         from autotune.checking.tensors import record_launches
@@ -74,15 +75,15 @@ class VllmBlockGemm(BlockGemmAdapter):
     module = ".model_executor.layers.quantization.utils.fp8_utils"
     function = "w8a8_triton_block_scaled_mm"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        pad, (values, scales) = self._module._maybe_pad_fp8_weight, self.layer.weights
+        self.layer.weights = pad(values), scales
+
 
 class SglangBlockGemm(BlockGemmAdapter):
     module = ".kernels.ops.gemm.fp8_kernel"
     function = "w8a8_block_fp8_matmul_triton"
-
-
-_MOE_FLAGS = ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16")
-_MOE_PARAMETERS = (*_MOE_FLAGS, "per_channel_quant", "w1_scale", "w2_scale", "block_shape")
-"""The parameters of `fused_experts_impl` that describe quantised weights."""
 
 
 class MoeAdapter(Adapter):
@@ -96,55 +97,74 @@ class MoeAdapter(Adapter):
             return [0, self.layer.group_size]
         return list(self.file.block_shape) if self.file.block_shape else None
 
-    def quantisation_arguments(self) -> dict[str, Any]:
-        """Return the layer's values for `_MOE_PARAMETERS`."""
-        if (scheme := self.layer.scheme) is None:
-            return {}
-        dtype = _dtype_of(scheme)
-        if f"use_{dtype}" not in _MOE_FLAGS:
-            raise InputError(f"{self.file.file}: `fused_experts_impl` cannot run {dtype}")
+    @property
+    def scales(self) -> dict[str, Any]:
+        """The scales and zero points, by the names that both servers give them."""
         w1, w2 = self.layer.weights
-        has_row_scales = w1.block == (1, self.layer.K)
-        return {
-            f"use_{dtype}": True,
-            "w1_scale": w1.scales,
-            "w2_scale": w2.scales,
-            "block_shape": self.block_shape,
-            "per_channel_quant": scheme.quantises_inputs and has_row_scales,
-        }
+        scales = {"w1_scale": w1.scales, "w2_scale": w2.scales, "block_shape": self.block_shape}
+        return scales | {"w1_zp": w1.zeros, "w2_zp": w2.zeros}
+
+    @property
+    def has_row_scales(self) -> bool:
+        return self.layer.weights[0].block == (1, self.layer.K)
 
 
 class VllmMoe(MoeAdapter):
+    """Runs the classes that vLLM's layer holds when it has chosen Triton."""
+
     accepts_triton_version = True
 
     def __post_init__(self) -> None:
         import torch
 
-        find, layer = self.server.find, self.layer
-        parameters = *_MOE_PARAMETERS, "global_num_experts", "expert_map"
-        self._fused_experts = find(f"{_VLLM_MOE}.fused_moe:fused_experts_impl", *parameters)
-        find(f"{_VLLM_MOE}:_config")
-        self._package, self._arguments = find(f"{_VLLM_MOE}:"), self.quantisation_arguments()
-        if layer.among > layer.E:
-            experts = torch.arange(layer.among, dtype=torch.int32, device=layer.device)
-            self._arguments["global_num_experts"] = layer.among
-            self._arguments["expert_map"] = experts.where(experts < layer.E, -1)
+        def find(name: str) -> Any:
+            return self.server.find(_VLLM_MOE + name)
+
+        layer, config, activations = self.layer, find(".config:"), find(".activation:MoEActivation")
+        self._activation = activations("silu" if layer.is_gated else "relu2_no_mul")
+        sizes = config.FusedMoEConfig(
+            *(layer.among, layer.topk, layer.K, layer.N, layer.E, layer.among, self._activation),
+            device=layer.device,
+            routing_method=config.RoutingMethodType.Default,
+            moe_parallel_config=config.FusedMoEParallelConfig.make_no_parallel(),
+            in_dtype=layer.dtype,
+        )
+        if layer.scheme is None:
+            pad = find(".unquantized_fused_moe_method:UnquantizedFusedMoEMethod._maybe_pad_weight")
+            method = SimpleNamespace(moe=sizes, moe_kernel=None)
+            w1, w2 = (each._replace(values=pad(method, each.values)) for each in layer.weights)
+            layer.weights, quantisation = (w1, w2), config.FUSED_MOE_UNQUANTIZED_CONFIG
+        elif layer.scheme.quantises_inputs:
+            by_row, make = self.has_row_scales, config.FusedMoEQuantConfig.make
+            quantisation = make(layer.weights[0].values.dtype, by_row, by_row, **self.scales)
+        else:
+            quantisation = find(f".config:{self.file.dtype}_moe_quant_config")(**self.scales)
+        experts = find(f".experts.triton_moe:Triton{'WNA16' if layer.group_size else ''}Experts")
+        prepare = find(".prepare_finalize:MoEPrepareAndFinalizeNoDPEPModular")()
+        self._modular, self._lookups = find(".modular_kernel:"), find(".fused_moe:")
+        self._kernel = self._modular.FusedMoEKernel(prepare, experts(sizes, quantisation))
+        ids = torch.arange(layer.among, dtype=torch.int32, device=layer.device)
+        self._expert_map = ids.where(ids < layer.E, -1) if layer.among > layer.E else None
 
     def run(self, inputs: "MoeInputs", entry: Data) -> object:
-        weights = inputs.w1.values, inputs.w2.values
-        # vLLM's own `override_config` would keep our config after an exception.
-        with mock.patch.object(self._package, "_config", entry):
-            return self._fused_experts(inputs.x, *weights, *inputs.routing, **self._arguments)
+        def allocate(*wanted: Any) -> list[Any]:
+            return [inputs.x.new_empty(shape, dtype=dtype) for shape, dtype in wanted]
+
+        # Under vLLM's own override, the second GEMM would not take its shipped `_down` file.
+        finding_ours = mock.patch.object(self._lookups, "get_moe_configs", lambda *_: {1: entry})
+        memory = SimpleNamespace(get_simultaneous=allocate)
+        in_own_memory = mock.patch.multiple(self._modular, current_workspace_manager=lambda: memory)
+        tensors, among = (inputs.x, inputs.w1.values, inputs.w2.values), self.layer.among
+        with finding_ours, in_own_memory:
+            routing = *inputs.routing, self._activation, among, self._expert_map
+            return self._kernel.apply(*tensors, *routing, apply_router_weight_on_input=False)
 
     def table_today(self) -> SizeTable:
-        look_up = self.server.find(f"{_VLLM_MOE}.fused_moe:get_moe_configs", "block_n", "block_k")
-        block = self.block_shape or (0, 0)
-        return look_up(self.layer.E, self.layer.N, self.file.dtype, *block) or {}
+        sizes = self.layer.E, self.layer.N, self.file.dtype, *(self.block_shape or (0, 0))
+        return self._lookups.get_moe_configs(*sizes) or {}
 
     def entry_today(self, tokens: int) -> Data:
-        choose = self.server.find(
-            f"{_VLLM_MOE}.fused_moe:try_get_optimal_moe_config", "w2_shape", "M"
-        )
+        choose = self._lookups.try_get_optimal_moe_config
         shapes = (weights.values.shape for weights in self.layer.weights)
         entry = choose(*shapes, self.layer.topk, self.file.dtype, tokens, self.block_shape)
         return {name: value for name, value in entry.items() if name != "SPLIT_K"}
@@ -160,10 +180,18 @@ class VllmMoe(MoeAdapter):
 class SglangMoe(MoeAdapter):
     def __post_init__(self) -> None:
         self._module = _load_moe_module(self.server)
-        self._override = self.server.find(f"{_SGLANG_MOE}:override_config", "down_config")
+        self._override = self.server.find(f"{_SGLANG_MOE}:override_config")
+        self._lookups = self.server.find(f"{_SGLANG_MOE}.fused_moe_triton_config:")
         self._is_divided = self.layer.among > self.layer.E
         self._is_per_channel = _PER_CHANNEL in self.file.file
-        self._arguments = self.quantisation_arguments() | {"filter_expert": self._is_divided}
+        self._arguments = self.scales | {"filter_expert": self._is_divided}
+        if scheme := self.layer.scheme:
+            self._arguments[f"use_{_dtype_of(scheme)}"] = True
+            self._arguments["per_channel_quant"] = scheme.quantises_inputs and self.has_row_scales
+            if scheme.block and scheme.block != (down := self.layer.weights[1].block):
+                self._arguments["w2_block_shape"] = list(down)
+        if not self.layer.is_gated:
+            self._arguments |= {"is_gated": False, "activation": "relu2"}
         # The second GEMM may have a file of its own, and then takes only BLOCK_SIZE_M from ours.
         self._down_table = self._table(down_moe=True, reuse_up_config=False)
         self._weights = [self._padded(weights.values) for weights in self.layer.weights]
@@ -193,16 +221,11 @@ class SglangMoe(MoeAdapter):
         return self._table()
 
     def _table(self, **which: bool) -> SizeTable:
-        look_up = self.server.find(
-            f"{_SGLANG_CONFIGS}:get_moe_configs", "down_moe", "reuse_up_config"
-        )
         sizes = self.layer.E, self.file.N, self.file.dtype, *(self.block_shape or (0, 0))
-        return look_up(*sizes, self._is_per_channel, **which) or {}
+        return self._lookups.get_moe_configs(*sizes, self._is_per_channel, **which) or {}
 
     def entry_today(self, tokens: int) -> Data:
-        choose = self.server.find(
-            f"{_SGLANG_CONFIGS}:try_get_optimal_moe_config", "per_channel_quant"
-        )
+        choose = self._lookups.try_get_optimal_moe_config
         shapes = (weights.values.shape for weights in self.layer.weights)
         scales = {"block_shape": self.block_shape, "per_channel_quant": self._is_per_channel}
         return dict(choose(*shapes, self.layer.topk, self.file.dtype, tokens, **scales))
@@ -213,7 +236,9 @@ class SglangMoe(MoeAdapter):
     def path(self) -> str:
         import triton
 
-        return f"configs/triton_{triton.__version__.replace('.', '_')}/{self.file.file}"
+        # SGLang crashes on a folder whose name has more than numbers, as in 3.6.0+rocm7.
+        numbers = re.findall(r"\d+", triton.__version__)[:3]
+        return f"configs/triton_{'_'.join(numbers)}/{self.file.file}"
 
     def companions(self) -> dict[str, SizeTable]:
         path = self.path().removesuffix(".json") + "_down.json"
@@ -226,7 +251,6 @@ def _load_moe_module(server: Server) -> Any:
     server.find(".srt.runtime_context:get_context")().override_server_args().install()
     parallel = server.find(".srt.runtime_context:get_parallel")()
     parallel.override_permanently(tp_group=SimpleNamespace(world_size=1))
-    server.find(f"{_SGLANG_MOE}.fused_moe:fused_experts_impl", *_MOE_PARAMETERS, "filter_expert")
     return server.find(f"{_SGLANG_MOE}.fused_moe:")
 
 
@@ -234,25 +258,23 @@ class VllmFamily(Server):
     rule = Nearest()
     block_separator: ClassVar[str]
     """The text between a block's two sizes in a file's name."""
-    moe_dtypes: ClassVar[Container[str | None]]
-    """The experts that the server has tuned files for. None means 16 bits."""
 
-    def tuned_experts(self, deployment: Deployment) -> Iterator[tuple[Scheme | None, str | None]]:
-        """Yield each scheme of a model's experts with its dtype, or warn that it has no file."""
-        config, layers = deployment.model.config, deployment.model.sparse_layers
-        unquantised = "float32" if config.get("dtype") == "float32" else None
-        for scheme in deployment.quantisation.schemes("experts", layers) if layers else ():
-            if (dtype := _dtype_of(scheme) if scheme else unquantised) in self.moe_dtypes:
-                yield scheme, dtype
+    @abstractmethod
+    def expert_files(self, model: Model, experts: Experts, device: str) -> Iterator[TunedFile]: ...
+
+    def projections(self, model: Model, device: str) -> Iterable[Projection]:
+        return model.projections
+
+    def files(self, model: Model, device: str) -> Iterator[TunedFile]:
+        device = re.sub(r"[\s/]+", "_", device)
+        for experts in model.experts:
+            if not (scheme := experts.scheme) or _dtype_of(scheme) in MOE_DTYPES:
+                yield from self.expert_files(model, experts, device)
             else:
-                experts = f"its {scheme.weights if scheme else 'unquantised'} experts are left out"
-                warn(f"{config.path}: {experts}: {self.package} has no tuned file for them")
-
-    def block_gemm_files(
-        self, deployment: Deployment, device: str, projections: Iterable[Projection]
-    ) -> Iterator[TunedFile]:
-        """Only block-scaled fp8 projections have files. Others run in a vendor's library."""
-        for (name, N, K, _), scheme in deployment.with_schemes(projections):
+                path = model.config.path
+                warn(f"{path}: its {scheme.weights} experts are left out, as we cannot tune them")
+        # Only block-scaled fp8 projections have files. Others run in a vendor's library.
+        for name, N, K, scheme, _ in self.projections(model, device):
             if scheme and scheme.weights == "fp8" and scheme.quantises_inputs and scheme.block:
                 dtype, block = "fp8_w8a8", scheme.block
                 file = f"N={N},K={K},{self.labels(device, dtype, block)}.json"
@@ -270,51 +292,71 @@ def _dtype_of(scheme: Scheme) -> str:
     return f"{scheme.weights}_w{scheme.weights[-1:]}a{8 if scheme.quantises_inputs else 16}"
 
 
+def _finer(size: int, width: int) -> int:
+    """Servers make a block finer where it does not divide a GPU's share of an expert."""
+    if (common := math.gcd(size, width)) < min(size, _LEAST_BLOCK):
+        raise InputError(f"no server splits fp8 blocks for experts of {width} columns; add --ep")
+    return common
+
+
+def _is_on(variable: str, default: str = "") -> bool:
+    return os.environ.get(variable, default).lower() in ("1", "true", "yes", "y", "on")
+
+
+def _is_nvidia(gpu: str) -> bool:
+    return "NVIDIA" in gpu or gpu.startswith("sm_")
+
+
+def _is_amd(gpu: str) -> bool:
+    return re.search(r"AMD|gfx|MI\d", gpu) is not None
+
+
+def _aiter_runs(file: TunedFile) -> bool:
+    """It may leave to Triton the experts that are ungated, of integers or in finer blocks."""
+    if file.mixture is None:
+        return True
+    is_float = file.mixture.scheme is None or file.mixture.scheme.weights == "fp8"
+    return file.mixture.is_gated and is_float and file.block_shape in (None, (128, 128))
+
+
 class Vllm(VllmFamily):
     package, known_version = "vllm", "0.36"
     device_function = ".utils.platform_utils:get_device_name_as_file_name"
     adapters: ClassVar = {"moe": VllmMoe, "block_fp8": VllmBlockGemm}
     block_separator = ","
-    moe_dtypes = None, "float32", "fp8_w8a8", "fp8_w8a16", "int8_w8a8", "int8_w8a16", "int4_w4a16"
 
-    def files(self, deployment: Deployment, device: str) -> Iterator[TunedFile]:
-        model, device = deployment.model, re.sub(r"[\s/]+", "_", device)
-        moe_device = "NVIDIA_H200" if "H200" in device.split("_") else device
-        for scheme, dtype in self.tuned_experts(deployment):
-            experts = model.experts()
-            if deployment.is_expert_parallel:
-                # If the experts do not divide evenly, the first GPUs hold one more.
-                counts = {-(-experts.number // model.tp), experts.number // model.tp} - {0}
-                N = experts.width
-            else:
-                counts, N = {experts.number}, model.shard(experts.width, "columns of an expert")
-            K, topk, block = model.hidden, experts.topk, _fitted_block(scheme, N, model.hidden)
-            mixture = Mixture(N, scheme and replace(scheme, block=block), experts.number)
-            named = None if dtype == "int8_w8a8" else dtype  # It shares the file of 16 bits.
-            for E in sorted(counts):
-                file = f"E={E},N={N},{self.labels(moe_device, named, block)}.json"
-                yield TunedFile("moe", file, N, K, E, topk, named, block, ("experts",), mixture)
-        yield from self.block_gemm_files(deployment, device, model.projections())
+    def expert_files(self, model: Model, experts: Experts, device: str) -> Iterator[TunedFile]:
+        number, N, K, topk, is_gated, scheme = experts
+        if model.is_expert_parallel:
+            # If the experts do not divide evenly, the first GPUs hold one more.
+            counts = {-(-number // model.tp), number // model.tp} - {0}
+        else:
+            counts, N = {number}, model.shard(N, "columns of an expert")
+        if (block := scheme.block if scheme else None) and any(N % size for size in block):
+            block = (_finer(math.gcd(*block, K), N),) * 2
+        mixture = Mixture(N, scheme and replace(scheme, block=block), number, 0, is_gated)
+        dtype = _dtype_of(scheme) if scheme else None
+        dtype = None if dtype == "int8_w8a8" else dtype  # It shares the file of 16 bits.
+        labels = self.labels("NVIDIA_H200" if "H200" in device.split("_") else device, dtype, block)
+        for E in sorted(counts):
+            file = f"E={E},N={N},{labels}.json"
+            yield TunedFile("moe", file, N, K, E, topk, dtype, block, ("experts",), mixture)
 
-    def other_backend(self, op: str, target: Target) -> str | None:
-        variables = self.find(".envs:")
-        flag = "--moe-backend triton" if op == "moe" else "--linear-backend triton"
-        if variables.VLLM_BATCH_INVARIANT:
-            return "VLLM_BATCH_INVARIANT is set, so vLLM reads no tuned file"
-        if target.vendor != "amd":
-            return f"on NVIDIA, vLLM may run DeepGEMM, FlashInfer, CUTLASS or Marlin without {flag}"
-        if variables.VLLM_ROCM_USE_AITER:
-            return f"VLLM_ROCM_USE_AITER is set, so vLLM runs aiter's kernel without {flag}"
-        return None
-
-
-def _fitted_block(scheme: Scheme | None, N: int, K: int) -> tuple[int, int] | None:
-    """vLLM makes blocks smaller where they do not divide a GPU's share of an expert."""
-    block = scheme.block if scheme else None
-    if block is None or not any(N % size for size in block):
-        return block
-    size = math.gcd(*block, N, K)
-    return (size, size) if size >= _LEAST_BLOCK else block
+    def caveat(self, file: TunedFile, gpu: str) -> Caveat | None:
+        part = "moe" if file.op == "moe" else "linear"
+        switch, scheme = f"VLLM_ROCM_USE_AITER_{part.upper()}", file.mixture and file.mixture.scheme
+        if _is_on("VLLM_BATCH_INVARIANT"):
+            return "no", "VLLM_BATCH_INVARIANT is set, so vLLM reads no tuned file"
+        if _is_on("VLLM_ROCM_USE_AITER") and _is_on(switch, "1") and not _is_nvidia(gpu):
+            cause = f"VLLM_ROCM_USE_AITER is set, so vLLM prefers aiter's kernel unless {switch}=0"
+            return "no" if _aiter_runs(file) else "maybe", cause
+        if _is_amd(gpu):
+            is_torch = gpu == "gfx1250" and part == "linear"
+            return ("no", "on gfx1250, vLLM runs block-fp8 GEMMs in torch") if is_torch else None
+        if scheme and scheme.has_zero_points:
+            return "maybe", "on NVIDIA, vLLM runs AWQ experts in Marlin wherever that can"
+        others = "DeepGEMM, FlashInfer, CUTLASS or Marlin"
+        return "maybe", f"on NVIDIA, vLLM may run {others} without --{part}-backend triton"
 
 
 class Sglang(VllmFamily):
@@ -322,98 +364,77 @@ class Sglang(VllmFamily):
     device_function = ".srt.utils:get_device_name"
     adapters: ClassVar = {"moe": SglangMoe, "block_fp8": SglangBlockGemm}
     block_separator = ", "
-    moe_dtypes = None, "float32", "fp8_w8a8", "int8_w8a8", "int8_w8a16", "int4_w4a16"
 
-    def files(self, deployment: Deployment, device: str) -> Iterator[TunedFile]:
-        model, device = deployment.model, device.replace(" ", "_")
-        fused = 1 if _fuses_shared_expert(deployment, is_nvidia="NVIDIA" in device) else 0
-        for scheme, dtype in self.tuned_experts(deployment):
-            experts = model.experts()
-            if deployment.is_expert_parallel:
-                E, N = model.shard(experts.number, "experts"), experts.width
-            else:
-                E, N = experts.number, model.shard(experts.width, "columns of an expert")
-            mixture = Mixture(N, scheme, experts.number + fused, fused)
-            if dtype == "int4_w4a16":
-                N //= 2  # The file's name counts bytes.
-            is_per_channel = scheme and scheme.is_per_channel and scheme.quantises_inputs
-            suffix = _PER_CHANNEL if is_per_channel else ""
-            block = scheme.block if scheme else None
-            E, K, topk = E + fused, model.hidden, experts.topk + fused
-            file = f"E={E},N={N},{self.labels(device, dtype, block)}{suffix}.json"
-            yield TunedFile("moe", file, N, K, E, topk, dtype, block, ("experts",), mixture)
-        dense = model.projections()
-        if fused:
-            dense = [projection for projection in dense if not projection.name.startswith("shared")]
-        yield from self.block_gemm_files(deployment, device, dense)
+    def expert_files(self, model: Model, experts: Experts, device: str) -> Iterator[TunedFile]:
+        E, N, K, topk, is_gated, scheme = experts
+        if model.is_expert_parallel:
+            E = model.shard(E, "experts")
+        else:
+            N = model.shard(N, "columns of an expert")
+        if (block := scheme.block if scheme else None) and N % block[0]:
+            block = _finer(block[0], N), block[1]
+        fused = int(_fuses_shared_expert(model, device))
+        dtype, fitted = (
+            (_dtype_of(scheme), replace(scheme, block=block)) if scheme else (None, None)
+        )
+        mixture = Mixture(N, fitted, experts.number + fused, fused, is_gated)
+        E, N = E + fused, N // 2 if dtype == "int4_w4a16" else N  # The file's name counts bytes.
+        is_per_channel = scheme and scheme.is_per_channel and scheme.quantises_inputs
+        suffix = _PER_CHANNEL if is_per_channel else ""
+        file = f"E={E},N={N},{self.labels(device, dtype, block)}{suffix}.json"
+        yield TunedFile("moe", file, N, K, E, topk + fused, dtype, block, ("experts",), mixture)
 
-    def other_backend(self, op: str, target: Target) -> str | None:
-        flag = "--moe-runner-backend triton" if op == "moe" else "--fp8-gemm-backend triton"
-        if target.vendor != "amd":
-            return f"on NVIDIA, SGLang may run DeepGEMM, FlashInfer or CUTLASS without {flag}"
-        if os.environ.get("SGLANG_USE_AITER", "").lower() in ("1", "true"):
-            return f"SGLANG_USE_AITER is set, so SGLang runs aiter's kernel without {flag}"
-        return None
+    def projections(self, model: Model, device: str) -> Iterable[Projection]:
+        is_fused = _fuses_shared_expert(model, device)
+        yield from (each for each in model.projections if not (is_fused and "shared" in each.name))
+        # The sparse indexer's keys stay apart, and so quantised, unless NVIDIA's kernel fuses them.
+        if not (_is_nvidia(device) and model.config.get("indexer_rope_interleave")):
+            for keys in (weight for weight in model.weights if weight.name.endswith("indexer.wk")):
+                N, K = keys.shape
+                yield Projection("indexer_wk", N, K, model.quantisation.scheme_of(keys))
+
+    def caveat(self, file: TunedFile, gpu: str) -> Caveat | None:
+        if _is_on("SGLANG_USE_AITER") and not _is_nvidia(gpu):
+            return "no" if _aiter_runs(file) else "maybe", (
+                "SGLANG_USE_AITER is set, so SGLang prefers aiter's kernels. Unset it to tune and "
+                "serve with Triton's; a backend flag alone can corrupt the model's output"
+            )
+        flag = "--moe-runner-backend" if file.op == "moe" else "--fp8-gemm-backend"
+        cause = f"on NVIDIA, SGLang may run DeepGEMM, FlashInfer or CUTLASS without {flag} triton"
+        return None if _is_amd(gpu) else ("maybe", cause)
 
 
-def _fuses_shared_expert(deployment: Deployment, is_nvidia: bool) -> bool:
-    """Whether SGLang runs the shared expert as one more routed expert."""
-    model, quantisation = deployment.model, deployment.quantisation
-    if not (layers := model.sparse_layers):
+def _fuses_shared_expert(model: Model, device: str) -> bool:
+    """Whether SGLang, with aiter off, runs the shared expert as one more routed expert."""
+    shared = {(each.K, each.scheme) for each in model.projections if "shared_down" in each.name}
+    if len(shared) != 1 or shared != {(e.width // model.tp, e.scheme) for e in model.experts}:
         return False
-    experts, schemes = model.experts(), quantisation.schemes("experts", layers)
-    is_alike = quantisation.schemes("shared_down_proj", layers) == schemes
-    if experts.shared_width != experts.width or not is_alike:
-        return False
-    has_all_experts = not deployment.is_expert_parallel
-    match model.config.family:
+    (number, *_, scheme), is_nvidia = model.experts[0], _is_nvidia(device)
+    has_all_experts = not model.is_expert_parallel
+    match model.family:
         case "deepseek_v3" | "deepseek_v32" | "glm_moe_dsa":
-            is_int4 = any(scheme and scheme.weights == "int4" for scheme in schemes)
-            return experts.number == 256 and not is_int4 and (has_all_experts or not is_nvidia)
+            is_int4 = scheme and scheme.weights == "int4"
+            return number == 256 and not is_int4 and (has_all_experts or not is_nvidia)
         case "glm4_moe":
             return has_all_experts or not is_nvidia
         case "glm4_moe_lite":
             return has_all_experts and is_nvidia
-        case family:
-            return family == "qwen3_next" and is_nvidia
+        case "minimax_m3_vl_text":
+            return has_all_experts and (is_nvidia or bool(re.search("MI35|gfx950", device)))
+    return model.family == "qwen3_next" and is_nvidia
 
 
-FILE_NAME = re.compile(
-    r"(?<![^/\s])(?:E=(?P<E>\d{1,9}),)?N=(?P<N>\d{1,9})(?:,K=(?P<K>\d{1,9}))?"
-    r",device_name=(?P<device>[^,/]*?)(?:,dtype=(?P<dtype>\w+?))?"
-    r"(?:,block_shape=\[(?P<n>\d{1,9}), ?(?P<k>\d{1,9})\])?"
-    r"(?P<per_channel>,per_channel_quant=True)?(?P<down>_down)?\.json"
-)
-
-
-def files_named_in(line: str) -> Iterator[TunedFile]:
-    """Read the file names in a line of text. SGLang's optional `_down` files are passed over."""
-    for match in FILE_NAME.finditer(line):
-        E, K, block_n, block_k = (int(match[name]) if match[name] else None for name in "EKnk")
-        N, dtype = int(match["N"]), match["dtype"]
-        block = (block_n, block_k) if block_n and block_k else None
-        if match["down"]:
-            continue
-        if E:
-            scheme = _scheme_named(dtype, block, bool(match["per_channel"]))
-            counts_bytes = dtype == "int4_w4a16" and server_that_logged(line) == "sglang"
-            mixture = Mixture(2 * N if counts_bytes else N, scheme, E)
-            activations = "float32" if dtype == "float32" else "bfloat16"
-            yield TunedFile("moe", match[0], N, K, E, None, dtype, block, (), mixture, activations)
-        elif K:
-            yield TunedFile("block_fp8", match[0], N, K, None, None, dtype, block)
-
-
-def server_that_logged(line: str) -> str:
-    """Tell from its wording which server wrote a line about a missing file."""
-    return "sglang" if re.search(r"MoE\skernel|block_shape=\[\d+, ", line) else "vllm"
-
-
-def _scheme_named(
-    dtype: str | None, block: tuple[int, int] | None, is_per_channel: bool
-) -> Scheme | None:
-    if dtype is None or dtype == "float32":
+def file_named(name: str, server: str = "vllm") -> TunedFile | None:
+    """Read back what a file's name says, if it is that of a kernel which can be tuned."""
+    if not (match := FILE_NAME.search(name)) or (dtype := match["dtype"]) not in MOE_DTYPES:
         return None
-    weights = dtype.partition("_")[0]
+    E, K, block_n, block_k = (int(match[part]) if match[part] else None for part in "EKnk")
+    N, block = int(match["N"]), (block_n, block_k) if block_n and block_k else None
+    if not E:
+        return TunedFile("block_fp8", match[0], N, K, None, None, dtype, block) if K else None
+    weights, is_per_channel = str(dtype).partition("_")[0], bool(match["per_channel"])
     group_size = USUAL_GROUP_SIZE if weights == "int4" else None
-    return Scheme(weights, dtype.endswith("a8"), block, is_per_channel, group_size)
+    scheme = Scheme(weights, str(dtype).endswith("a8"), block, is_per_channel, group_size)
+    width = 2 * N if weights == "int4" and server == "sglang" else N
+    mixture = Mixture(width, scheme if "_" in str(dtype) else None, E)
+    return TunedFile("moe", match[0], N, K, E, None, dtype, block, (), mixture)

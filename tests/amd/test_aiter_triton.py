@@ -80,6 +80,12 @@ def test_what_aiter_has_tuned_for_the_shape_is_kept_unless_replaced(export, out)
     assert blocks_in(out) == shipped | {"M_LEQ_8": -32, "M_LEQ_16": 16}
 
 
+def test_a_file_may_give_its_own_bounds(export):
+    default = json.loads(text_of({"any": -1})) | {"M_BOUNDS": [24, 48]}
+    Path("gfx942-GEMM-X.json").write_text(json.dumps(default))
+    assert export([40], {}) == (["M_LEQ_48"], [])
+
+
 def test_the_default_beside_the_file_needs_no_aiter(export):
     Path("gfx942-GEMM-X.json").write_text(text_of(DEFAULT))
     export([1], {})

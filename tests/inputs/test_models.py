@@ -93,8 +93,10 @@ def test_a_folder_stands_for_its_config_whose_dtype_and_bias_are_kept(cli):
     [
         ({}, ["--tp", 3], "--tp 3 does not divide its 32 attention heads"),
         ({}, ["--batch", "1,024"], "a comma cuts off 024"),
-        ({"hidden_size": None}, [], "does not give hidden_size"),
-        ({"num_attention_heads": 0}, [], "num_attention_heads: '0' is not a positive"),
+        ({"hidden_size": None}, [], "hidden_size"),
+        ({"num_attention_heads": 0}, [], "cannot build config.json"),
+        ({"model_type": "newer"}, [], "it has no model_type newer); the server's log or"),
+        ({"model_type": "minicpm3"}, [], "in a way of its own"),
         ({"is_encoder_decoder": True}, [], "only decoders"),
     ],
 )
@@ -109,6 +111,22 @@ def test_a_config_that_was_edited_by_hand_reads_the_same(cli):
     Path("config.json").write_text("// Ours\n" + edited.replace("\n}", ",\n}"))
     rows = cli.json("problems", "config.json", "--batch", 16)
     assert {row["name"]: (row["N"], row["K"], row["count"]) for row in rows} == expected
+
+
+def test_no_code_of_the_models_own_is_run(cli):
+    Path("own.py").write_text("open('ran', 'w')")
+    own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    own |= {"attn_implementation": "someone/kernel", "_attn_implementation": "someone/kernel"}
+    assert gemms(cli, LLAMA_8B | own) == gemms(cli, LLAMA_8B)
+    Path("config.json").write_text(json.dumps(LLAMA_8B | own | {"model_type": "own"}))
+    cli("problems", "config.json", status=2)
+    assert not Path("ran").exists()
+
+
+def test_without_transformers_the_extra_is_named(cli, monkeypatch):
+    monkeypatch.setattr("autotune.inputs.model_weights.find_spec", lambda name: None)
+    Path("config.json").write_text(json.dumps(LLAMA_8B))
+    assert "pip install transformers" in cli("problems", "config.json", status=2).err
 
 
 def test_a_models_options_are_not_silently_ignored(cli):

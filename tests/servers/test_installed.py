@@ -1,4 +1,7 @@
-"""The adapters on a real vLLM, SGLang or aiter, of which the Python files are enough."""
+"""The adapters on a real vLLM, SGLang or aiter, of which the Python files are enough.
+
+`scripts/test_servers` runs these on the Python files of vLLM's and SGLang's wheels.
+"""
 
 import json
 import shutil
@@ -7,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.servers.test_listing import compressed
 from tests.support import HAS_GPU, INTERPRETED, run_python, write
 
 pytestmark = pytest.mark.skipif(HAS_GPU or INTERPRETED, reason="it pretends to have a GPU")
@@ -27,6 +31,7 @@ MODEL = {
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MXFP4 = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+AWQ = INT4 | {"quant_method": "awq"}
 
 SPACE = """
 axes:
@@ -58,8 +63,9 @@ TUNE = """
         # No default has the cheapest values.
         return 10 + abs(given["BLOCK_SIZE_N"] - 16) + (given.get("waves_per_eu") != 5)
 
-    with priced_mi355(price).selected():
-        main()
+    if __name__ == "__main__":
+        with priced_mi355(price).selected():
+            main()
 """
 LOOK_UP = """
     import json, sys
@@ -81,10 +87,28 @@ LOOK_UP = """
 """
 
 
-def bare(server, quantisation, *arguments, **environment):
+COMPUTE = """
+    import sys
+    from pathlib import Path
+    import tune
+    from autotune.servers.kernel import ServerKernel
+    from autotune.servers.listing import wanted_for_model
+    from tests.stand_ins.backends import priced_mi355
+
+    server, tp, is_expert_parallel = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True"
+    wanted = wanted_for_model(Path("config.json"), server, tp, is_expert_parallel)
+    with (backend := priced_mi355(None)).selected():
+        kernel = ServerKernel(server, wanted.files("AMD_Instinct_MI355X")[0], backend)
+        inputs, entry = kernel.layer.inputs(5), kernel.entry_today(5) | kernel.adapter.fixed_knobs()
+        served, exact = kernel.adapter.run(inputs, entry), kernel.layer.reference(inputs)
+    print(float((served - exact).norm() / exact.norm()), inputs.w1.values.stride(1))
+"""
+
+
+def bare(server, quantisation, *arguments, model=MODEL, **environment):
     if find_spec(server) is None:
         pytest.skip(f"{server} is not installed")
-    write(Path("config.json"), json.dumps(MODEL | {"quantization_config": quantisation}))
+    write(Path("config.json"), json.dumps(model | {"quantization_config": quantisation}))
     return run_python(
         "-m", "tests.stand_ins.bare_servers", server, *arguments, **environment
     ).stdout
@@ -106,12 +130,37 @@ def test_its_kernels_compile(cli, server, quantisation, target):
     assert starts and all(start["matrix_instruction"].startswith("v_mfma") for start in starts)
 
 
+UNGATED = MODEL | {"model_type": "nemotron_h", "hybrid_override_pattern": "E", "n_groups": 1}
+
+
+@pytest.mark.parametrize("server", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    ("model", "quantisation", "split", "error"),
+    [
+        (MODEL, None, (2, True), 0.005),
+        (UNGATED, None, (1, False), 0.005),
+        (MODEL, AWQ, (1, False), 0.005),
+        (MODEL, BLOCK_FP8, (2, False), 0.08),
+        (MODEL, compressed("float", 8, True), (1, False), 0.08),
+    ],
+    ids=["divided", "ungated", "zero points", "finer blocks", "row scales"],
+)
+def test_its_experts_compute_our_layer(cli, server, model, quantisation, split, error):
+    write(Path("tune.py"), TUNE)
+    write(Path("compute.py"), COMPUTE)
+    shown = bare(server, quantisation, "compute", server, *split, model=model, TRITON_INTERPRET="1")
+    found, stride = map(float, shown.split()[-2:])
+    assert found < error
+    assert quantisation or stride == (256 + 128 if server == "vllm" else 256)
+
+
 @pytest.mark.parametrize("server", ["vllm", "sglang", "aiter"])
 def test_its_lookups_find_and_accept_our_files(cli, server):
     write(Path("tune.py"), TUNE)
     write(Path("look_up.py"), LOOK_UP)
     write(Path("space.yaml"), SPACE + (AITER_AXES if server == "aiter" else ""))
     options = "--for", server, "--batch", 4, "--space", "space.yaml", "-o", "out", "--json"
+    options += "--only", "json"
     shown = bare(server, BLOCK_FP8, "tune", "model", "config.json", *options, TRITON_INTERPRET="1")
     results = json.loads(shown)
     assert len(results) >= 3 and all(file["is_written"] for file in results)

@@ -144,10 +144,10 @@ def test_stored_searches_of_experts_keep_their_identity(vllm):
     file = wanted_for_model(Path("config.json"), "vllm", 1, False).files(DEVICE_NAME)[0]
     with (backend := priced_mi355(None)).selected():
         problem = problem_of(ServerKernel("vllm", file, backend).bound(4))
-    assert (problem.code, problem.check) == ("212bd82f5df647bb", "43a828804364f3f4")
+    assert (problem.code, problem.check) == ("212bd82f5df647bb", "b92868c373770868")
     assert problem.constants["quantisation"] == (
         "Scheme(weights='fp8', quantises_inputs=True, block=(128, 128), is_per_channel=False, "
-        "group_size=None), 0 shared"
+        "group_size=None, has_zero_points=False), 0 shared"
     )
     weights = [f"inputs[{matrix}][{part}]" for matrix in (1, 2) for part in (0, 1)]
     routings = [f"inputs[3][{skew}][{part}]" for skew in (0, 1, 2) for part in (0, 1)]
@@ -200,7 +200,7 @@ def test_a_damaged_file_is_named_and_left_alone(tune, text, cause):
 @priced
 def test_a_changed_server_gets_one_line(tune, vllm):
     vllm.fp8.w8a8_triton_block_scaled_mm = lambda A, B, As, Bs, block_size: None
-    assert "as in vllm 0.36, with a parameter output_dtype" in tune({4: 5}, status=2).err
+    assert "expected vllm 0.36, and 0.0 fails: TypeError" in tune({4: 5}, status=2).err
     del vllm.fp8.w8a8_triton_block_scaled_mm
     assert "fp8_utils:w8a8_triton_block_scaled_mm, as in" in tune({4: 5}, status=2).err
 
@@ -208,10 +208,40 @@ def test_a_changed_server_gets_one_line(tune, vllm):
 @priced
 @pytest.mark.filterwarnings("always::autotune.errors.AutotuneWarning")
 def test_another_backend_is_named_and_two_tritons_never_share_a_file(tune, vllm, monkeypatch):
-    vllm.envs.VLLM_ROCM_USE_AITER = True
-    assert "runs aiter's kernel without --linear-backend triton" in tune({4: 5}, batch=1).err
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    assert "unless VLLM_ROCM_USE_AITER_LINEAR=0" in tune({4: 5}, batch=1).err
     monkeypatch.setattr(triton, "__version__", "9.9.9")
     assert "not 9.9.9; write to another folder" in tune({4: 5}, batch=32, status=2).err
+
+
+@priced
+@pytest.mark.filterwarnings("always::autotune.errors.AutotuneWarning")
+def test_no_time_goes_on_files_that_the_server_would_not_read(cli, vllm, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    write(Path("config.json"), json.dumps(MODEL | BLOCK_FP8))
+    with priced_mi355(None).selected():
+        out, err = cli("model", "config.json", "-o", "out", "--json")
+    assert json.loads(out) == [] and "files are left out, unless --only" in err
+
+
+@priced
+@pytest.mark.parametrize(("wrong_tile", "written"), [(16, 32), (DEFAULT["BLOCK_SIZE_M"], 16)])
+@pytest.mark.filterwarnings("ignore::autotune.errors.AutotuneWarning")
+def test_fp8_experts_that_are_a_fifth_too_small_get_no_entry(cli, vllm, wrong_tile, written):
+    """A config is held to today's, but only if today's is right."""
+
+    def faulty(*tensors, w2_scale, right=vllm._fused_experts, **others):
+        is_wrong = vllm._package._config["BLOCK_SIZE_M"] == wrong_tile
+        is_wrong &= vllm._package._config["BLOCK_SIZE_K"] == 128
+        return right(*tensors, w2_scale=w2_scale * (0.8 if is_wrong else 1), **others)
+
+    vllm._fused_experts = faulty
+    write(Path("config.json"), json.dumps(MODEL | BLOCK_FP8))
+    write(Path("space.yaml"), SPACE.format(1).replace("M: 64", "M: [16, 32]"))
+    options = "--only", "moe", "--batch", 1, "--space", "space.yaml", "-o", "out"
+    with priced_mi355(lambda arguments, is_warm: arguments["BLOCK_M"]).selected():
+        [found] = cli.json("model", "config.json", *options)
+    assert found["entries"][0]["entry"]["BLOCK_SIZE_M"] == written
 
 
 @priced

@@ -20,6 +20,7 @@ import torch
 
 from autotune.device.backend import CompileOnly
 from autotune.device.triton_api import DRIVER
+from autotune.servers.listing import SERVERS
 from autotune.targets import target_named
 from tests.stand_ins import compiled_ops
 
@@ -47,19 +48,19 @@ def vllm(arch):
 
 def _pretend_vllm_platform(arch):
     os.environ["HIP_VISIBLE_DEVICES"] = ""  # Or vLLM replaces Triton with a placeholder.
-    interface = import_module("vllm.platforms.interface")
+    gpu = SimpleNamespace(gcnArchName=arch, multi_processor_count=256, total_memory=2**37)
+    with patch("torch.cuda.get_device_properties", return_value=gpu):
+        rocm = import_module("vllm.platforms.rocm")
 
-    class Platform(interface.Platform):
-        _enum, device_type, dispatch_key = interface.PlatformEnum.ROCM, "cpu", "CPU"
+    class Platform(rocm.RocmPlatform):
+        device_type, dispatch_key = "cpu", "CPU"
         get_device_name = staticmethod(lambda device=0: DEVICE_NAMES[arch])
-        is_fp8_fnuz = staticmethod(lambda: arch == "gfx942")
-        fp8_dtype = staticmethod(
-            lambda: torch.float8_e4m3fnuz if arch == "gfx942" else torch.float8_e4m3fn
-        )
+        num_compute_units = staticmethod(lambda device=0: gpu.multi_processor_count)
+        get_device_total_memory = staticmethod(lambda device=0: gpu.total_memory)
+        device_count = staticmethod(lambda: 8)
 
     import_module("vllm.platforms")._current_platform = Platform()
-    with patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(gcnArchName=arch)):
-        import_module("vllm.platforms.rocm")
+    torch.accelerator.empty_cache = lambda: None
 
 
 def sglang(arch):
@@ -85,13 +86,15 @@ def sglang(arch):
 
 
 def aiter(arch):
-    os.environ["AITER_TRITON_ONLY"] = "1"
     with DRIVER.set(CompileOnly(target_named(arch)).driver()):
-        import_module("aiter.ops.triton.utils._triton.arch_info")
+        SERVERS["aiter"].device_name()
 
 
 if __name__ == "__main__":
     server = sys.argv.pop(1)
+    sys.modules["kernels"] = None  # Or transformers takes the checkout's folder for its own.
+    # Without this, a torchvision that was built for another torch can still be imported.
+    sys.modules["torchvision._meta_registrations"] = ModuleType("unused")
     wanted = sys.argv[sys.argv.index("--target") + 1] if "--target" in sys.argv else "gfx950"
     {"vllm": vllm, "sglang": sglang, "aiter": aiter}[server](wanted)
     runpy.run_module(sys.argv.pop(1), run_name="__main__")

@@ -21,7 +21,7 @@ def align(ids, experts, block, tokens, owners, total, expert_map=None, scatter=N
     shifts = ends - padded - (counts.cumsum(0) - counts)
     tokens.fill_(len(flat))[shifts[flat] + torch.arange(len(flat), device=ids.device)] = pairs.int()
     starts = block * torch.arange(len(owners), device=ids.device)
-    owners.copy_(torch.searchsorted(ends, starts, right=True) - 1)
+    owners.copy_((torch.searchsorted(ends, starts, right=True) - 1).where(starts < ends[-1], -1))
     total.copy_(ends[-1])
 
 
@@ -65,8 +65,22 @@ def quantise_groups(x, out, scales, group, eps, least, largest, *layout):
         _quantise_groups[triton.cdiv(groups, 16),](x, out, scales, groups, largest, group)
 
 
+def silu_and_quantise(out, x, scales, group, *bound_and_layout):
+    gate, up = x.float().chunk(2, -1)
+    _quantise_into(out, scales, torch.nn.functional.silu(gate) * up, (1, group))
+
+
+def relu_squared(out, x):
+    out.copy_(x.relu().square())
+
+
 def quantise_rows(out, x, scales, *bound):
     _quantise_into(out, scales, x, (1, x.shape[1]) if scales.ndim == 2 else x.shape)
+
+
+def quantise_by(out, x, scale, *group):
+    largest = torch.finfo(out.dtype).max
+    out.copy_((x / scale).clamp(-largest, largest))
 
 
 def _quantise_into(out, scales, x, block):
@@ -78,15 +92,28 @@ def _quantise_into(out, scales, x, block):
 _VLLM = {
     "_moe_C::moe_align_block_size": (
         "(Tensor ids, int experts, int block, Tensor(a!) tokens, Tensor(b!) owners, "
-        "Tensor(c!) total, Tensor? expert_map, Tensor? scatter) -> ()",
+        "Tensor(c!) total, Tensor? expert_map, Tensor? scatter=None) -> ()",
         align,
     ),
-    "_moe_C::moe_sum": ("(Tensor x, Tensor(a!) out, Tensor? ids, Tensor? map) -> ()", moe_sum),
+    "_moe_C::moe_sum": (
+        "(Tensor x, Tensor(a!) out, Tensor? ids=None, Tensor? map=None) -> ()",
+        moe_sum,
+    ),
     "_C::silu_and_mul": ("(Tensor(a!) out, Tensor x) -> ()", silu_and_mul),
     "_C::per_token_group_fp8_quant": (
         "(Tensor x, Tensor(a!) out, Tensor(b!) scales, int group, float eps, float least, "
         "float largest, bool e8m0, bool by_columns, bool aligned) -> ()",
         quantise_groups,
+    ),
+    "_C::silu_and_mul_per_block_quant": (
+        "(Tensor(a!) out, Tensor x, Tensor(b!) scales, int group, Tensor? bound, bool by_columns)"
+        " -> ()",
+        silu_and_quantise,
+    ),
+    "_C::relu_squared": ("(Tensor(a!) out, Tensor x) -> ()", relu_squared),
+    "_C::static_scaled_fp8_quant": (
+        "(Tensor(a!) out, Tensor x, Tensor scale, int[]? group=None) -> ()",
+        quantise_by,
     ),
     "_C::dynamic_scaled_fp8_quant": (
         "(Tensor(a!) out, Tensor x, Tensor(b!) scale) -> ()",

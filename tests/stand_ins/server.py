@@ -4,6 +4,8 @@ import json
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import torch
 import triton
@@ -56,18 +58,27 @@ class Vllm:
         self.shipped, self._monkeypatch = folder / "configs", monkeypatch
         self.shipped.mkdir(parents=True)
         self._module("vllm", __version__="0.0")
-        self.envs = self._module("vllm.envs", VLLM_BATCH_INVARIANT=False, VLLM_ROCM_USE_AITER=False)
         self._module("vllm.utils.platform_utils", get_device_name_as_file_name=lambda: DEVICE_NAME)
         self._package = self._module(MOE, _config=None)
         self.moe = self._module(
             f"{MOE}.fused_moe",
-            fused_experts_impl=self._fused_experts,
             get_moe_configs=self._moe_table,
             try_get_optimal_moe_config=self._moe_entry,
         )
+        for name in ("activation", "prepare_finalize", "config"):
+            monkeypatch.setitem(sys.modules, f"{MOE}.{name}", config := MagicMock())
+        config.FUSED_MOE_UNQUANTIZED_CONFIG = {}
+        config.FusedMoEQuantConfig.make = lambda *types, **scales: scales
+        self._module(f"{MOE}.experts.triton_moe", TritonExperts=lambda sizes, scales: scales)
+        self._module(
+            f"{MOE}.modular_kernel", FusedMoEKernel=self._kernel, current_workspace_manager=0
+        )
+        method = SimpleNamespace(_maybe_pad_weight=lambda method, weight: weight)
+        self._module(f"{MOE}.unquantized_fused_moe_method", UnquantizedFusedMoEMethod=method)
         self.fp8 = self._module(
             FP8,
             __file__=str(folder / "fp8_utils.py"),
+            _maybe_pad_fp8_weight=lambda weight: weight,
             get_w8a8_block_fp8_configs=lambda N, K, block_n, block_k: self._table(f"N={N},K={K},"),
             w8a8_triton_block_scaled_mm=self._block_gemm,
         )
@@ -86,7 +97,7 @@ class Vllm:
         return self._table(f"E={E},N={N},")
 
     def _moe_entry(self, w1_shape, w2_shape, top_k, dtype, M, block_shape):
-        table = self._moe_table(w2_shape[0], w2_shape[2], dtype, 0, 0)
+        table = self.moe.get_moe_configs(w2_shape[0], w2_shape[2], dtype, 0, 0)
         return _nearest(table, M) if table else DEFAULT | {"SPLIT_K": 1}
 
     def _block_gemm(self, A, B, As, Bs, block_size, output_dtype):
@@ -97,24 +108,17 @@ class Vllm:
         block_gemm[grid](A.float(), B.float(), As, Bs, C, M, N, K, **entry)
         return C
 
-    def _fused_experts(
-        self,
-        x,
-        w1,
-        w2,
-        weights,
-        ids,
-        use_fp8_w8a8=False,
-        use_int8_w8a8=False,
-        use_int8_w8a16=False,
-        use_int4_w4a16=False,
-        per_channel_quant=False,
-        global_num_experts=-1,
-        expert_map=None,
-        w1_scale=None,
-        w2_scale=None,
-        block_shape=None,
-    ):
+    def _kernel(self, prepare, scales):
+        def apply(
+            x, w1, w2, weights, ids, activation, among, expert_map, apply_router_weight_on_input
+        ):
+            self._package._config = self._moe_entry(w1.shape, w2.shape, 0, None, len(x), None)
+            given = {name: scales.get(name) for name in ("w1_scale", "w2_scale")}
+            return self._fused_experts(x, w1, w2, weights, ids, expert_map=expert_map, **given)
+
+        return SimpleNamespace(apply=apply)
+
+    def _fused_experts(self, x, w1, w2, weights, ids, expert_map, w1_scale, w2_scale):
         (M, topk), (E, K, N) = ids.shape, w2.shape
         experts, pairs = (ids if expert_map is None else expert_map[ids]).flatten().sort()
         bounds = torch.searchsorted(experts, torch.arange(E + 1, device=x.device).int())
