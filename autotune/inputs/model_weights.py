@@ -110,8 +110,7 @@ def _text_config(config: ModelConfig) -> Any:
         family = _BUILT_AS.get(family := str(part.get("model_type")), family)
         if family in classes:
             written = _INFINITY.sub("Infinity", _WHOLE_SIZE.sub(r"\1\2", json.dumps(part)))
-            fields = json.loads(written) | {"model_type": family, "_attn_implementation": "eager"}
-            whole = classes[family](**fields)
+            whole = classes[family](**json.loads(written) | {"model_type": family})
             if whole.is_encoder_decoder:
                 raise InputError("it has an encoder, and only decoders are read")
             return whole.get_text_config(decoder=True)
@@ -119,6 +118,7 @@ def _text_config(config: ModelConfig) -> Any:
 
 
 def _on_meta_device(text: Any) -> Any:
+    text._attn_implementation = "eager"  # The config may name one that is not installed.
     kind = import_module("transformers").MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text), None)
     if kind is None:  # The text part of a multimodal model has a class beside its config's.
         module = import_module(type(text).__module__.replace(".configuration_", ".modeling_"))

@@ -140,6 +140,7 @@ def test_a_config_that_loses_at_an_end_gets_a_narrower_reach(tune, is_fast, othe
 @priced
 def test_stored_searches_of_experts_keep_their_identity(vllm):
     """The id holds function names, the nesting of the inputs and the text of a `Scheme`."""
+    pytest.importorskip("transformers")
     write(Path("config.json"), json.dumps(MODEL | BLOCK_FP8))
     file = wanted_for_model(Path("config.json"), "vllm", 1, False).files(DEVICE_NAME)[0]
     with (backend := priced_mi355(None)).selected():
