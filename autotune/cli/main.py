@@ -16,7 +16,7 @@ from autotune.terminal import print_text, progress, say
 
 TASKS = {
     "Tune a kernel": {"tune": "tune", "probe": "tune", "record": "tune", "replay": "tune"},
-    "Edit a kernel": {"explain": "tune", "diff": "tune", "recheck": "tune"},
+    "Edit a kernel": {"explain": "tune", "diff": "diff", "recheck": "tune"},
     "Tune a program or a served model": {
         "profile": "profile",
         "run": "run",

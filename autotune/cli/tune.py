@@ -1,6 +1,6 @@
 """The commands that work on one Triton kernel.
 
-`tune` and `compare` search its space. `probe`, `record` and `replay` study the space. `diff`,
+`tune` and `compare` search its space. `probe`, `record` and `replay` study the space.
 `explain` and `recheck` serve someone who is editing the kernel.
 
 Each checks its arguments before it imports its job, because that import loads torch and Triton.
@@ -27,7 +27,7 @@ from autotune.inputs.models import DEFAULT_BATCHES
 from autotune.inputs.reading import batches_from, read_baseline
 from autotune.inputs.rows import Shape
 from autotune.jobs.job import TuneOptions, load_torch
-from autotune.jobs.results import TOLERANCE, Diff, Explanation, Rechecked, StoredComparison
+from autotune.jobs.results import TOLERANCE, Explanation, Rechecked, StoredComparison
 from autotune.jobs.run import run_and_join, run_job
 from autotune.search.descent import DEFAULT_CONFIGS, Budget
 from autotune.search.replay import Replayer, read_landscape
@@ -39,8 +39,6 @@ from autotune.store.records import Record
 from autotune.store.store import Store, read_table
 from autotune.targets import target_named
 from autotune.terminal import progress
-
-_SIDE = "A bundled kernel, FILE.py:FUNCTION, or REVISION:FILE.py:FUNCTION from git."
 
 
 @with_flags
@@ -236,30 +234,6 @@ def replay(
         limit = Budget(budget) if budget else None
         replays = [replayer.search(problem, landscape[problem], limit) for problem in landscape]
     display(json, map(tuning_views.replay_json, replays), tuning_views.replay_view(replays))
-
-
-@with_flags
-def diff(
-    old: Annotated[str, typer.Argument(metavar="OLD", help=_SIDE)],
-    new: Annotated[str, typer.Argument(metavar="NEW", help="Likewise.")],
-    shapes: ShapeFlags,
-    search: SearchFlags,
-    target: arguments.CompileFor = None,
-    json: arguments.Json = False,
-) -> None:
-    """Tune two versions of a kernel, and compare their outputs and times."""
-    items, options = shapes.read(), _options(shapes, search, target)
-    start_helpers(search.isolate and target is None)
-    load_torch()
-
-    from autotune.jobs.diff import run_diff
-
-    def show(found: Diff) -> None:
-        display(json, tuning_views.diff_json(found), tuning_views.diff_view(found))
-
-    found = run_diff(old, new, items, options, show)
-    if failed := sum(shape.failure is not None for shape in found):
-        raise TuningError(f"{new} is wrong or cannot run for {failed} of {len(found)} shapes")
 
 
 @with_flags

@@ -1,6 +1,6 @@
 """The views and the JSON of what commands find out about a Triton kernel.
 
-In order, these are the results of `tune`, `probe`, `replay`, `diff`, `explain` and `recheck`.
+In order, these are the results of `tune`, `probe`, `replay`, `explain` and `recheck`.
 """
 
 import math
@@ -9,8 +9,6 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
-
-from msgspec import to_builtins
 
 from autotune.cli.view import (
     COMPILED_ONLY,
@@ -26,17 +24,14 @@ from autotune.cli.view import (
 )
 from autotune.inputs.rows import Shape
 from autotune.jobs.results import (
-    Diff,
     Explanation,
-    LaunchFigures,
     Margin,
     Rechecked,
-    ShapeDiff,
     ShapeResult,
     terms_for,
 )
 from autotune.search.replay import Replay
-from autotune.space.values import Data, changes, encode, show
+from autotune.space.values import changes, encode, show
 from autotune.targets import peak_rates
 from autotune.terminal import duration
 
@@ -225,87 +220,6 @@ def replay_json(replay: Replay) -> dict[str, Any]:
     }
 
 
-def diff_view(diff: Diff) -> View:
-    rows = [
-        {
-            "shape": shape.label,
-            ">old": duration(shape.old.us),
-            ">new": duration(shape.new.us),
-            ">noise": shape.gain and f"{shape.gain.noise:.1%}",
-            "verdict": shape.gain or (shape.verdict and Marked(shape.verdict, "failed")),
-            "outputs": shape.outputs,
-            "what changed": ", ".join(_what_changed(shape)) or None,
-        }
-        for shape in diff
-    ]
-    verdicts = _counts_text(Counter(shape.verdict or "compiled" for shape in diff))
-    failures = [f"{shape.label}: {shape.failure}" for shape in diff if shape.failure]
-    return View(
-        title=f"{diff[0].new.name} against {diff[0].old.name}",
-        where=provenance(*diff),
-        rows=rows,
-        summary=f"Overall: {diff.gain or diff.verdict or 'no verdict'}. Shapes: {verdicts}.",
-        notes=failures + _counted_notes(diff),
-    )
-
-
-def diff_json(diff: Diff) -> list[dict[str, Any]]:
-    overall = {"verdict": diff.verdict, "speedup": diff.speedup}
-    return [
-        {
-            "verdict": shape.verdict,
-            "speedup": shape.speedup,
-            **to_builtins(shape),
-            "old": json_fields(shape.old, but=["samples"]) | {"us": shape.old.us},
-            "new": json_fields(shape.new, but=["samples"]) | {"us": shape.new.us},
-            "changes": _what_changed(shape),
-            "overall": overall,
-        }
-        for shape in diff
-    ]
-
-
-def _what_changed(shape: ShapeDiff) -> list[str]:
-    """List how the two versions' winning configs, launches and compiled code differ."""
-    old, new = shape.old, shape.new
-    if not new.configs:
-        return []
-    lines: list[str] = []
-    for old_config, new_config in zip(old.configs, new.configs, strict=False):
-        lines += _differences(old_config, new_config)
-    old_kernels, new_kernels = ([launch.kernel for launch in side.launches] for side in (old, new))
-    if old_kernels != new_kernels:
-        lines.append(f"launches {' + '.join(old_kernels)} -> {' + '.join(new_kernels)}")
-    for before, after in zip(old.launches, new.launches, strict=False):
-        if len(old_kernels) == len(new_kernels) or before.kernel == after.kernel:
-            owner = f"{after.kernel}'s " if len(new_kernels) > 1 else ""
-            lines += [owner + line for line in _differences(_figures(before), _figures(after))]
-    old_code, new_code = ([launch.code for launch in side.launches] for side in (old, new))
-    if lines or not all(old_code):
-        return lines
-    return ["the same machine code" if old_code == new_code else "only the instructions"]
-
-
-def _figures(launch: LaunchFigures) -> Data:
-    return {
-        "programs": launch.programs,
-        "registers": launch.registers,
-        "shared memory": launch.lds_bytes,
-        "spills": launch.spills,
-        "load width": launch.load_bytes,
-        "occupancy": launch.occupancy,
-        "matrix instruction": launch.matrix_instruction,
-    }
-
-
-def _differences(before: Data, after: Data) -> Iterator[str]:
-    for name in before | after:
-        if before.get(name) != after.get(name):
-            # The list keeps `show` from taking a value that is a mapping for a config.
-            old, new = (show([side.get(name, "unset")])[1:-1] for side in (before, after))
-            yield f"{name} {old} -> {new}"
-
-
 def explanation_views(explanations: Sequence[Explanation]) -> Iterator[View]:
     """Yield each winner's launches, the knobs that mattered, and then the findings."""
     for explanation in explanations:
@@ -357,8 +271,8 @@ def recheck_view(winners: Sequence[Rechecked]) -> View:
         title=f"Recheck of {winners[0].table}",
         where=provenance(*winners),
         rows=[_recheck_row(winner) for winner in winners],
-        summary=f"{passed} of {len(winners)} pass ({_counts_text(outcomes)})",
-        notes=_counted_notes(winners),
+        summary=f"{passed} of {len(winners)} pass ({counts_text(outcomes)})",
+        notes=counted_notes(winners),
     )
 
 
@@ -399,10 +313,10 @@ def is_recheck_markdown(text: str) -> bool:
     return bool(re.fullmatch(rf"## .*: \d+ of \d+ pass .*\n({table})+({note})*", text))
 
 
-def _counted_notes(results: Sequence[ShapeResult]) -> list[str]:
+def counted_notes(results: Sequence[ShapeResult]) -> list[str]:
     notes = Counter(note for result in results for note in dict.fromkeys(result.notes))
     return [f"For {count} of {len(results)}: {note}" for note, count in notes.items()]
 
 
-def _counts_text(counts: Counter[Any]) -> str:
+def counts_text(counts: Counter[Any]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items())
