@@ -92,6 +92,30 @@ KernelName = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def _parse_config(text: str) -> dict[str, str]:
+    """Leave the values as text, since only a call's axes can say what a dtype's name stands for."""
+    try:
+        pairs = typed_pairs(text.strip(), "--config") if "=" in text else []
+    except InputError:
+        pairs = []
+    if not pairs:
+        raise typer.BadParameter(f"it takes NAME=V,NAME=V..., not {text!r}")
+    if len(dict(pairs)) < len(pairs):
+        raise typer.BadParameter(f"{text!r} gives a name twice")
+    return dict(pairs)
+
+
+Config = Annotated[
+    Any,
+    typer.Option(
+        parser=_parse_config,
+        metavar="NAME=V,...",
+        help="Only this config, with no search. Other knobs keep their start values.",
+    ),
+]
+"""Gives `TuneOptions.config`, which `tuning.call.with_config` applies to a call."""
+
+
 @dataclass(frozen=True)
 class ShapeFlags:
     """The shapes that a kernel's workload is run for."""

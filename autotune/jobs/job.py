@@ -96,6 +96,8 @@ class TuneOptions:
     budget: Budget | None = None
     baseline: dict[Any, Any] | str | None = None
     """A config, a table of configs by size, or `FILE.py:FUNCTION`, which each worker imports."""
+    config: dict[str, str] | None = None
+    """The values that `--config` names, as they were typed."""
     isolate: bool | None = None
     retune: bool = False
     recompile: bool = False

@@ -116,16 +116,16 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
 def show(data: Any) -> str:
     """Write encoded data for a person to read. A mapping becomes `A=1 B=2`."""
     if isinstance(data, dict):
-        return " ".join(f"{name}={_show_value(value)}" for name, value in data.items())
-    return _show_value(data)
+        return " ".join(f"{name}={show_value(value)}" for name, value in data.items())
+    return show_value(data)
 
 
-def _show_value(data: Any) -> str:
+def show_value(data: Any) -> str:
     if isinstance(data, dict) and data:
-        name, *fields = (_show_value(value) for value in data.values())
+        name, *fields = (show_value(value) for value in data.values())
         return f"{name}({','.join(fields)})" if fields and "function" not in data else name
     if isinstance(data, list):
-        return f"[{','.join(map(_show_value, data))}]"
+        return f"[{','.join(map(show_value, data))}]"
     return str(data) or "''"
 
 

@@ -24,14 +24,22 @@ from autotune.checking.trial_memory import HostState
 from autotune.device.backend import Backend
 from autotune.device.timing import CustomTimer, GraphTimer
 from autotune.device.triton_api import as_triton_error, compiler_switches
-from autotune.errors import InputError
+from autotune.errors import InputError, unknown_name
 from autotune.fingerprint import fingerprint, methods
 from autotune.programs import fork_safe_lock
-from autotune.space.domain import Domain, ListDomain, list_points, to_config
+from autotune.space.domain import (
+    CONFIG_FIELDS,
+    Domain,
+    ListDomain,
+    ProductDomain,
+    list_points,
+    to_config,
+)
 from autotune.space.rules import LAUNCH_RULES
-from autotune.space.values import Data, Point, encode
+from autotune.space.values import Data, Point, changes, encode, is_number, show_value
 from autotune.store.records import Problem
-from autotune.targets import MAX_THREADS, Target, Work
+from autotune.tables import parse_value
+from autotune.targets import KNOBS, MAX_THREADS, Target, Work
 from autotune.tuning.tunable import (
     Call,
     Candidate,
@@ -202,6 +210,53 @@ def _with_baseline(bound: BoundCall) -> BoundCall:
     if in_domain is not None and point_of(bound.config(in_domain)) == point:
         return replace(bound, baseline=in_domain)
     return replace(bound, listed={**bound.listed, point: config}, baseline=point)
+
+
+def with_config(bound: BoundCall, typed: Mapping[str, str] | None) -> BoundCall:
+    """Restrict a call to the config that `--config` names, which is then `domain.start`.
+
+    The knobs that are left out come from the allowed config nearest the start that has the named
+    values, or else from the start. A value need not be on its axis, but a space's rules must hold.
+    """
+    if typed is None:
+        return bound
+    domain, start = bound.domain, bound.domain.start
+    named = Point({name: _typed_value(bound, name, text) for name, text in typed.items()})
+    point, listed = Point({**start, **named}), dict(bound.listed)
+    if isinstance(domain, ProductDomain):
+        free = [axis for axis in domain.axes if axis not in named]
+        near = (Point({**other, **named}) for other in domain.around(start, free))
+        point = next(domain.allowed(near), point)
+        broken = domain.rejection(point)
+    else:
+        alike = (other for other in domain.points() if not changes(other.data, named.data))
+        point = next(alike, point)
+        broken = domain.rejection(point) if point in listed else None
+        if point not in listed:
+            fields = {name: named[name] for name in named if name in CONFIG_FIELDS}
+            listed[point] = edited_config(bound.config(start), **fields)
+            listed[point].kwargs |= {name: named[name] for name in named if name not in fields}
+    if broken := broken or _broken_launch_rule(point, bound.backend.target):
+        raise InputError(f"--config: {broken!r} rules out {point} for {bound.tunable.name}")
+    only = ListDomain([point], {point: None}, "--config", domain.regime)
+    return replace(bound, domain=only, listed=listed, baseline=None)
+
+
+def _typed_value(bound: BoundCall, name: str, text: str) -> Any:
+    """Return the axis's value that is shown as `text`, or else a new one of the same kind."""
+    axes = bound.domain.axes
+    if name not in axes and name not in KNOBS:
+        unknown = unknown_name("knob", name, [*axes, *sorted(KNOBS - axes.keys())])
+        raise InputError(f"--config: {bound.tunable.name} has an {unknown}")
+    shown = {show_value(encode(value)): value for value in axes.get(name, ())}
+    if text in shown:
+        return shown[text]
+    value = parse_value(text)
+    kinds = {int} if name in KNOBS else {type(other) for other in shown.values()}
+    if type(value) not in kinds and not (float in kinds and is_number(value)):
+        examples = ", ".join(shown) or "whole numbers"
+        raise InputError(f"--config: {name} takes values such as {examples}, not {text!r}")
+    return value
 
 
 def point_of(config: triton.Config) -> Point:
