@@ -15,8 +15,8 @@ from autotune.programs import unwinding_on_signals
 from autotune.terminal import print_text, progress, say
 
 TASKS = {
-    "Tune a kernel": {"tune": "tune", "probe": "tune", "record": "tune", "replay": "tune"},
-    "Edit a kernel": {"explain": "tune", "diff": "diff", "recheck": "tune"},
+    "Tune a kernel": {"tune": "tune", "probe": "probe", "record": "tune", "replay": "tune"},
+    "Edit a kernel": {"explain": "explain", "diff": "diff", "recheck": "tune"},
     "Tune a program or a served model": {
         "profile": "profile",
         "run": "run",

@@ -1,7 +1,7 @@
 """The commands that work on one Triton kernel.
 
-`tune` and `compare` search its space. `probe`, `record` and `replay` study the space.
-`explain` and `recheck` serve someone who is editing the kernel.
+`tune` and `compare` search its space. `record` and `replay` study the space. `recheck` serves
+someone who is editing the kernel.
 
 Each checks its arguments before it imports its job, because that import loads torch and Triton.
 """
@@ -10,9 +10,8 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, starmap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -23,22 +22,17 @@ from autotune.cli.view import View, display
 from autotune.device.fork_server import start_helpers
 from autotune.errors import InputError, TuningError
 from autotune.inputs.gemm import Demand
-from autotune.inputs.models import DEFAULT_BATCHES
-from autotune.inputs.reading import batches_from, read_baseline
+from autotune.inputs.reading import read_baseline
 from autotune.inputs.rows import Shape
 from autotune.jobs.job import TuneOptions, load_torch
-from autotune.jobs.results import TOLERANCE, Explanation, Rechecked, StoredComparison
+from autotune.jobs.results import TOLERANCE, Rechecked, StoredComparison
 from autotune.jobs.run import run_and_join, run_job
 from autotune.search.descent import DEFAULT_CONFIGS, Budget
 from autotune.search.replay import Replayer, read_landscape
-from autotune.servers.listing import SERVERS, config_in, wanted_for_model
-from autotune.space.domain import ProductDomain
-from autotune.space.space import is_space_text, space_text
 from autotune.spaces import FOLDER
 from autotune.store.records import Record
 from autotune.store.store import Store, read_table
 from autotune.targets import target_named
-from autotune.terminal import progress
 
 
 @with_flags
@@ -124,64 +118,6 @@ def compare(
 
 
 @with_flags
-def probe(
-    kernel: arguments.Kernel,
-    shapes: ShapeFlags,
-    ep: arguments.Ep = False,
-    target: Annotated[str, typer.Option(help="gfx942, gfx950, gfx1201, sm_90...")] = "gfx942",
-    space: arguments.SpaceFile = None,
-    limit: Annotated[int, typer.Option(min=1, help="Configs to compile, from the start.")] = 64,
-    knobs: Annotated[
-        bool, typer.Option("--knobs", help="Move one knob at a time, and say what each does.")
-    ] = False,
-    narrow: Annotated[
-        Path | None, typer.Option(help="Do as --knobs, and write what is left of the space here.")
-    ] = None,
-    json: arguments.Json = False,
-) -> None:
-    """Compile a kernel's space for a target, with no GPU, and show what is dropped and why.
-
-    KERNEL may also be vllm, sglang or aiter, with a model's config.json as its shape.
-    """
-    gpu = target_named(target)
-    options = replace(_options(shapes, SearchFlags(space)), target=gpu, isolate=None)
-    destination = Destination(narrow, is_space_text) if narrow else None
-    items: Sequence[Any]
-    if kernel in SERVERS:
-        if not shapes.shapes or len(shapes.shapes) > 1 or shapes.dtype or shapes.layout:
-            raise InputError(
-                f"probe {kernel} takes one model's config.json, --tp, --ep and --batch"
-            )
-        wanted = wanted_for_model(config_in(Path(shapes.shapes[0])), kernel, shapes.tp or 1, ep)
-        batches = batches_from(shapes.batch) or DEFAULT_BATCHES
-
-        from autotune.jobs.survey import ServerCall
-
-        items = [ServerCall(file, tokens) for file in wanted.files(gpu.arch) for tokens in batches]
-    elif ep:
-        raise InputError("--ep is for a server's kernels")
-    else:
-        items = shapes.read()
-
-    from autotune.jobs.survey import ProbeJob
-    from autotune.tuning.probe import Probe
-
-    def show(found: list[tuple[Shape, Probe]]) -> None:
-        views = chain.from_iterable(starmap(tuning_views.probe_views, found))
-        display(json, starmap(tuning_views.probe_json, found), views)
-
-    if not items:  # The model has no layer that the server tunes.
-        show([])
-    probes = run_and_join(ProbeJob(kernel, options, limit, knobs or bool(narrow)), items, show)
-    if destination:
-        only = probes[0][1] if len(probes) == 1 else None
-        if only is None or not isinstance(only.domain, ProductDomain):
-            raise InputError("--narrow writes the space of one kernel for one shape")
-        narrowed = {axis: knob.values for axis, knob in only.knobs.items()}
-        progress(f"wrote {destination.write(space_text(only.domain, narrowed))}")
-
-
-@with_flags
 def record(
     kernel: arguments.Kernel,
     output: Annotated[Path, typer.Option("--output", "-o", help="A .csv or .csv.gz to add to.")],
@@ -234,26 +170,6 @@ def replay(
         limit = Budget(budget) if budget else None
         replays = [replayer.search(problem, landscape[problem], limit) for problem in landscape]
     display(json, map(tuning_views.replay_json, replays), tuning_views.replay_view(replays))
-
-
-@with_flags
-def explain(
-    kernel: arguments.Kernel,
-    shapes: ShapeFlags,
-    search: SearchFlags,
-    target: arguments.CompileFor = None,
-    json: arguments.Json = False,
-) -> None:
-    """Say what limits a kernel's winner, and what to try."""
-    items, options = shapes.read(), _options(shapes, search, target)
-    load_torch()
-
-    from autotune.jobs.explain import ExplainJob
-
-    def show(found: list[Explanation]) -> None:
-        display(json, found, tuning_views.explanation_views(found))
-
-    run_and_join(ExplainJob(kernel, options), items, show)
 
 
 @with_flags

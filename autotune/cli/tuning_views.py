@@ -1,6 +1,6 @@
 """The views and the JSON of what commands find out about a Triton kernel.
 
-In order, these are the results of `tune`, `probe`, `replay`, `explain` and `recheck`.
+In order, these are the results of `tune`, `replay` and `recheck`.
 """
 
 import math
@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from autotune.cli.view import (
-    COMPILED_ONLY,
     REPLAY,
     Marked,
     Row,
@@ -22,40 +21,21 @@ from autotune.cli.view import (
     provenance,
     source_of,
 )
-from autotune.inputs.rows import Shape
 from autotune.jobs.results import (
-    Explanation,
     Margin,
     Rechecked,
     ShapeResult,
-    terms_for,
 )
 from autotune.search.replay import Replay
-from autotune.space.values import changes, encode, show
+from autotune.space.values import changes, show
 from autotune.targets import peak_rates
 from autotune.terminal import duration
 
 if TYPE_CHECKING:  # These load torch and Triton.
     from autotune.jobs.tune import TunedShape
-    from autotune.tuning.probe import Probe
 
 COMPUTE_BOUND = 100
 """The operations per byte above which a rate is shown in TFLOPS rather than GB/s."""
-_WHY_EMULATED = (
-    "tl.dot_scaled fell back to bf16. Only gfx950 and Blackwell have scaled instructions, and "
-    "gfx950's take a tile of at least 16x16x128, or 32x32x64 with matrix_instr_nonkdim=32."
-)
-
-
-def _code_cells(code: Any, arch: str) -> Row:
-    """Return the figures that are read from the machine code of a launch or a probed config."""
-    return {
-        f">{terms_for(arch).memory}": code.lds_bytes,
-        ">registers": code.registers,
-        ">spills": code.spills,
-        ">load bytes": code.load_bytes,
-        "matrix instruction": code.matrix_instruction,
-    }
 
 
 def tuned_views(shapes: Sequence["TunedShape"]) -> Iterator[View]:
@@ -117,78 +97,6 @@ def _rate_text(tuned: "TunedShape") -> str | None:
     return f"{rates['gbps']:.0f} GB/s" if rates["gbps"] else None
 
 
-def probe_views(shape: Shape, probe: "Probe") -> Iterator[View]:
-    """Yield what the rules removed, how each config compiled, and what each knob does."""
-    shares, arch = probe.rule_shares, probe.target.arch
-    regime = f", regime {probe.domain.regime}" if probe.domain.regime else ""
-    estimated = "" if shares.exact else " (estimated from a sample)"
-    rules = {rule: share for rule, share in shares.removed.items() if share}
-    yield View(
-        title=f"{probe.kernel} {shape.text} for {arch}{regime}",
-        where=COMPILED_ONLY,
-        intro=[f"Rules remove {shares.removed_share:.1%} of {shares.size:,} points{estimated}."],
-        rows=[{">removed": f"{share:.1%}", "rule": rule} for rule, share in rules.items()],
-    )
-    if not probe:
-        return
-
-    first, notes = probe[0].point.data, []
-    if emulated := sum(probed.scaled_dot == "emulated" for probed in probe):
-        notes.append(f"In {emulated} config(s) {_WHY_EMULATED}")
-    if not probe.knobs:
-        notes += [f"{knob} never changed the code" for knob in probe.inert_knobs]
-    statuses = Counter(probed.status for probed in probe).most_common()
-    yield View(
-        intro=[f"The first row is {show(first)}. The others show how they differ."],
-        rows=[
-            {
-                "config": show(changes(first, probed.point.data)) or "first",
-                "status": probed.status,
-                **_code_cells(probed, arch),
-                "reason": probed.reason
-                or ("dot_scaled is emulated" if probed.scaled_dot == "emulated" else ""),
-            }
-            for probed in probe
-        ],
-        summary=", ".join(f"{count} {status}" for status, count in statuses),
-        notes=notes,
-    )
-    yield View(
-        rows=[
-            {
-                "knob": axis,
-                "is": knob.kind,
-                "values to search": show(encode(knob.values)),
-                "reason": knob.reason,
-            }
-            for axis, knob in probe.knobs.items()
-        ]
-    )
-
-
-def probe_json(shape: Shape, probe: "Probe") -> dict[str, Any]:
-    fields = "status reason lds_bytes registers spills load_bytes matrix_instruction scaled_dot"
-    return {
-        "kernel": probe.kernel,
-        "shape": shape.sizes,
-        "source": "compile-only",
-        "target": probe.target.arch,
-        "regime": probe.domain.regime,
-        "points": probe.rule_shares.size,
-        "removed": probe.rule_shares.removed,
-        "removed_is_exact": probe.rule_shares.exact,
-        "inert_knobs": probe.inert_knobs,
-        "knobs": {
-            axis: {"kind": knob.kind, "values": encode(knob.values), "reason": knob.reason}
-            for axis, knob in probe.knobs.items()
-        },
-        "configs": [
-            {"config": probed.point.data} | {name: getattr(probed, name) for name in fields.split()}
-            for probed in probe
-        ],
-    }
-
-
 def replay_view(replays: Sequence[Replay]) -> View:
     ratios = [replay.time / replay.best_time for replay in replays]
     rows = [
@@ -218,49 +126,6 @@ def replay_json(replay: Replay) -> dict[str, Any]:
         "best_recorded_us": replay.best_time,
         "trajectory": replay.descent.rounds if replay.descent else [],
     }
-
-
-def explanation_views(explanations: Sequence[Explanation]) -> Iterator[View]:
-    """Yield each winner's launches, the knobs that mattered, and then the findings."""
-    for explanation in explanations:
-        terms = terms_for(explanation.arch)
-        yield View(
-            title=f"What limits {explanation.kernel} at {explanation.label}",
-            where=provenance(explanation),
-            intro=[Marked(show(explanation.config), "code"), _time_and_roofline(explanation)],
-            rows=[
-                {
-                    "launch": launch.kernel,
-                    ">time": duration(launch.us),
-                    ">programs": f"{launch.programs:,}",
-                    ">last wave": launch.code and f"{launch.last_wave} of {explanation.cu_count}",
-                    f">programs per {terms.unit}": launch.occupancy,
-                    "capped by": terms.memory if launch.capped_by == "LDS" else launch.capped_by,
-                    **_code_cells(launch, explanation.arch),
-                }
-                for launch in explanation.launches
-            ],
-        )
-        knobs, heading = [], "the best config with each other value is slower by"
-        for knob in explanation.knobs:
-            best, *others = knob.losses
-            losses = ", ".join(f"{value}: {knob.losses[value] - 1:.0%}" for value in others)
-            knobs.append({"knob": knob.name, "best": best, heading: losses})
-        yield View(rows=knobs)
-        findings = [finding.text for finding in explanation.findings]
-        if not findings and any(launch.code for launch in explanation.launches):
-            findings = ["No spills, idle waves, unaligned loads or winners at an edge were found."]
-        yield View(intro=findings, notes=[f"Note: {note}" for note in explanation.notes])
-
-
-def _time_and_roofline(explanation: Explanation) -> str:
-    time, roofline = duration(explanation.us), explanation.roofline
-    if roofline is None:
-        return time or ""
-    limit, least = f"the {roofline.bound} roofline", duration(roofline.least_us)
-    if roofline.share is None:
-        return f"{time or 'Not timed'}; {limit} is {least}"
-    return f"{time}, which is {roofline.share:.0%} of {limit} ({least})"
 
 
 def recheck_view(winners: Sequence[Rechecked]) -> View:
