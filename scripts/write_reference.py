@@ -49,7 +49,7 @@ def describe_decorator() -> Iterator[str]:
 def describe_variables() -> Iterator[str]:
     read = re.findall(r'"((?:AUTOTUNE|TRITON)_\w+)"(?:, (\d+)\))?', inspect.getsource(settings))
     for name, default in sorted(dict(read).items()):
-        if name != settings.USAGE_LOG:
+        if name not in (settings.USAGE_LOG, settings.ALL, settings.KNOBS):  # Commands set these.
             yield f"- `{name}`: {VARIABLES[name]}" + (f" By default {default}." if default else "")
 
 

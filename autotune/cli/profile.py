@@ -61,7 +61,7 @@ def profile(
     if not total:
         no_gpu = "none of its processes used a GPU through torch, on Python 3.10 or later"
         unseen = "the profiler saw none, and KINETO_LOG_LEVEL=2 may show why"
-        cause = ", ".join(found.ended_early) or (unseen if found.device else no_gpu)
+        cause = ", ".join(found.gaps) or (unseen if found.device else no_gpu)
         raise TuningError(f"no kernel of the workload was recorded: {cause}")
 
 
@@ -93,7 +93,7 @@ def profile_view(found: Profile) -> View:
             "kernel": Marked(_short_name(timed.kernel), "code"),
         }
 
-    notes = [f"A process was not recorded to its end: {cause}." for cause in found.ended_early]
+    notes = [f"A process was not recorded in full: {cause}." for cause in found.gaps]
     if rest:
         notes.append(f"{len(rest)} more take {sum(timed.us for timed in rest) / total:.1%}.")
     if any(timed.kind == "triton-by-name" for timed in found.kernels):

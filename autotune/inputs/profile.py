@@ -53,8 +53,8 @@ class Profile(Struct, frozen=True):
     device: str
     """Empty for a trace, and if the workload used no GPU."""
     date: str
-    ended_early: list[str] = []
-    """Why some processes were not recorded to their end."""
+    gaps: list[str] = []
+    """Why some processes were not recorded in full."""
 
     @property
     def stem(self) -> str:
@@ -80,7 +80,7 @@ class _Recording(Struct):
     times: dict[str, tuple[int, float]]
     triton: dict[str, _Loaded]
     device: str
-    ended_early: str
+    gap: str
 
 
 def profile_workload(command: Sequence[str]) -> tuple[Profile, int | None]:
@@ -94,8 +94,8 @@ def profile_workload(command: Sequence[str]) -> tuple[Profile, int | None]:
     loaded = {name: found for process in recordings for name, found in process.triton.items()}
     times = ((name, *total) for process in recordings for name, total in process.times.items())
     devices = sorted({process.device for process in recordings} - {""})
-    endings = sorted({process.ended_early for process in recordings} - {""})
-    return Profile(_ranked(times, loaded), ", ".join(devices), now(), endings), status
+    gaps = sorted({process.gap for process in recordings} - {""})
+    return Profile(_ranked(times, loaded), ", ".join(devices), now(), gaps), status
 
 
 def profile_trace(path: Path) -> Profile:
@@ -116,7 +116,7 @@ def _ranked(
     """Add up calls and times by name. `loaded` has every Triton kernel, if they were watched."""
     totals: dict[str, tuple[int, float]] = {}
     for symbol, calls, us in times:
-        name = symbol.removesuffix(" [clone .kd]").removesuffix(".kd")  # ROCm's endings.
+        name = symbol.removesuffix(" [clone .kd]").removesuffix(".kd")  # ROCm's gaps.
         if not _COPY.match(name):
             calls_before, us_before = totals.get(name, (0, 0))
             totals[name] = calls_before + calls, us_before + us

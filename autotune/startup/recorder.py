@@ -84,7 +84,7 @@ class _Pause:
 class _Recorder:
     def __init__(self, folder: str) -> None:
         self._folder, self._path = folder, ""
-        self._saved: dict[str, Any] = {"times": {}, "triton": {}, "device": "", "ended_early": ""}
+        self._saved: dict[str, Any] = {"times": {}, "triton": {}, "device": "", "gap": ""}
         """What `inputs.profile` reads as a `_Recording`."""
         self._thread: threading.Thread | None = None
         self._pid = self._captures = 0
@@ -114,7 +114,7 @@ class _Recorder:
         """A process can have only one profiler, and the program's own comes first."""
 
         def give_way(*_: object) -> None:
-            self._saved["ended_early"] = "it started torch's profiler itself"
+            self._saved["gap"] = "it started torch's profiler itself"
             self._finish()
 
         _call_first(profiler, "_prepare_profiler", give_way)
@@ -153,7 +153,7 @@ class _Recorder:
             yield
         except Exception as error:
             print(f"autotune: the profiler failed: {error}", file=sys.stderr)
-            self._saved["ended_early"] = f"the profiler failed with {type(error).__name__}"
+            self._saved["gap"] = f"the profiler failed with {type(error).__name__}"
             self._save()
         finally:
             self._is_steady.set()
@@ -182,7 +182,7 @@ class _Recorder:
             while not self._is_ending.wait(WINDOW_SECONDS):
                 self._add(self._next_window(options))
             self._wait_for_gpus()
-            self._add(autograd._disable_profiler())
+            self._add(self._end_window())
 
     def _next_window(self, options: tuple[object, ...]) -> Any:
         """Restart the profiler and return what it has seen, or None if that is not safe now."""
@@ -195,12 +195,19 @@ class _Recorder:
                 if self._captures:
                     return None
                 self._wait_for_gpus()
-                window = autograd._disable_profiler()
+                window = self._end_window()
                 autograd._prepare_profiler(*options)
                 autograd._enable_profiler(*options)
                 return window
             finally:
                 self._is_steady.set()
+
+    def _end_window(self) -> Any:
+        try:
+            return sys.modules["torch"].autograd._disable_profiler()
+        except RuntimeError:  # Older versions of torch fail an assertion on the odd window.
+            self._saved["gap"] = "torch's profiler failed on a few seconds of it"
+            return None
 
     def _wait_for_gpus(self) -> None:
         """The profiler drops the kernels that have not finished when it stops."""

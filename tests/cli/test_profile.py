@@ -109,6 +109,31 @@ def test_every_process_is_counted_however_it_ends(profiled, store_folder):
     assert "secret" not in stored.read_text()
 
 
+def test_recording_goes_on_after_a_window_that_torch_fails_on(profiled, cli):
+    program = """
+        import time, torch
+        import profiled_gpu as gpu
+
+        gpu.initialise(window_seconds=0.005)
+        report, failures = torch.autograd._disable_profiler, []
+
+        def fail_once():
+            window = report()
+            if not failures:
+                failures.append(window)
+                raise RuntimeError("INTERNAL ASSERT FAILED")
+            return window
+
+        torch.autograd._disable_profiler = fail_once
+        while not failures:
+            time.sleep(0.01)
+        gpu.launch("after")
+    """
+    assert profiled(program)[0].keys() == {"after"}
+    cli("report")
+    assert "failed on a few seconds" in Page().text
+
+
 def test_a_capture_and_the_programs_own_profiler_are_left_alone(profiled, cli):
     program = """
         import contextlib, time, torch
@@ -134,7 +159,7 @@ def test_a_capture_and_the_programs_own_profiler_are_left_alone(profiled, cli):
     """
     assert profiled(program)[0].keys() == {"before"}
     cli("report")
-    assert "not recorded to its end: it started torch's profiler" in Page().text
+    assert "not recorded in full: it started torch's profiler" in Page().text
 
 
 KERNELS = """
