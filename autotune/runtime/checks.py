@@ -53,13 +53,12 @@ def check_choice(
     return replace(choice, is_provisional=True) if options.named_knobs else choice
 
 
-def check_again(bound: BoundCall, choice: Choice, store: Store, cached: ProcessCache) -> bool:
-    """Return whether a winner passes on this call's data too, which no trait describes."""
+def check_again(bound: BoundCall, choice: Choice, store: Store, cached: ProcessCache) -> None:
+    """Ban a winner that fails on this call's data, which no trait describes."""
     check = _CallCheck(bound, choice, store, cached, may_tune=False, isolate=False)
     passes, _ = check.launch(choice.point)
     if not passes:
         check.ban_winner()
-    return passes
 
 
 @dataclass

@@ -53,6 +53,7 @@ from autotune.runtime.resolve import resolve
 from autotune.runtime.shares import Threshold, Usage, is_warming_up
 from autotune.space.knobs import NamedKnob
 from autotune.space.values import decode, show
+from autotune.store.records import Record
 from autotune.store.store import Store
 from autotune.tuning.bench import IS_TRYING
 from autotune.tuning.call import BoundCall, problem_of
@@ -283,7 +284,18 @@ class _Reviewer:
             announce(bound.tunable, choice.problem, choice.result)
             note_choice(choice)
         self._has_records = True
+        self._drop_harmful_knobs(bound, choice.record)
         self._review_all_again()
+
+    def _drop_harmful_knobs(self, bound: BoundCall, record: Record) -> None:
+        """A knob that has broken one key is not tried on others, where it may be right by luck."""
+        own, named = bound.baseline_data or {}, bound.options.named_knobs
+        for failure in record.rejected().values():
+            changed = [name for name in named if failure.config.get(name, own[name]) != own[name]]
+            if len(changed) == 1:
+                self._knobs = [knob for knob in self._knobs if knob.name != changed[0]]
+                reason = f"the program depends on {changed[0]}, so that stays as it is"
+                _note_once(self._kernel.name, "note", reason=reason)
 
     def _serve(self, plan: _Plan, bound: BoundCall, store: Store) -> None:
         """Give a plan its key's stored winner, if there is one and it passes its checks."""
@@ -293,6 +305,7 @@ class _Reviewer:
             note_choice(choice)
         if choice.result is None or own is None:
             if had_winner:
+                self._drop_harmful_knobs(bound, choice.record)
                 self._review_all_again()
             return
         changes = {name: value for name, value in choice.point.items() if value != own[name]}
@@ -305,7 +318,9 @@ class _Reviewer:
             plan.changes = changes
         elif choice.result.date < PROCESS_BEGAN:
             plan.changes = changes if is_checked else {}
-        elif bound.can_check and check_again(bound, choice, store, self._cached):
+        elif bound.can_check:
+            check_again(bound, choice, store, self._cached)
+            self._drop_harmful_knobs(bound, choice.record)
             plan.review_later()
 
     def _review_all_again(self) -> None:

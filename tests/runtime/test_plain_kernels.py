@@ -244,9 +244,11 @@ class TestNamedKnobs:
 
     def test_a_knob_that_sizes_the_grid_never_wins_though_larger_values_are_right(self, run):
         x, y = torch.rand(128), torch.zeros(128)
-        with run("double:BLOCK=128"):
+        with run("double:BLOCK=128") as events:
             double[(2,)](x, y, 128, BLOCK=64)
+            double[(1,)](x, y, 8, BLOCK=64)  # Here every value would be right.
         (record,) = stored()
+        assert "depends on BLOCK" in reasons(events)
         assert record.results[0].config["BLOCK"] == 64 and torch.equal(y, 2 * x)
         assert any("depends on BLOCK" in tried.reason for tried in record.measurements)
 
