@@ -13,8 +13,9 @@ from typing import Any
 import triton
 from msgspec import structs
 
+from autotune.device import machine_code
 from autotune.device.backend import Backend
-from autotune.device.compile import Binary
+from autotune.device.binary import Binary
 from autotune.device.triton_api import LAUNCH_RECEIVER, KernelSource, Launch
 from autotune.errors import AutotuneError, TuningError
 from autotune.inputs.reading import shapes_from
@@ -26,9 +27,9 @@ from autotune.runtime.lookup import start_that_fits
 from autotune.search.bench import ROUND_SIZE
 from autotune.search.descent import Budget
 from autotune.space.domain import ListDomain
-from autotune.space.values import Data, Point, canonical, cdiv
+from autotune.space.values import Data, Point, canonical
 from autotune.store.records import SHORTLIST, Problem, Record
-from autotune.targets import KIB, Target, target_named
+from autotune.targets import target_named
 from autotune.tuning.bench import KernelBench, checked_arms, launches_made
 from autotune.tuning.builder import Builder
 from autotune.tuning.call import BoundCall, problem_of
@@ -240,7 +241,16 @@ def launches_of(bound: BoundCall, point: Point) -> list[CompiledLaunch]:
 
 
 def figures_of(bound: BoundCall, point: Point) -> list[LaunchFigures]:
-    return [launch.figures for launch in launches_of(bound, point)]
+    return list(map(described, launches_of(bound, point)))
+
+
+def described(launch: CompiledLaunch) -> LaunchFigures:
+    """Add the main loop to a launch's figures. NVIDIA's code is slow to disassemble."""
+    if launch.source is None or not launch.figures.code:
+        return launch.figures
+    texts = machine_code.listings(launch.source)
+    loop = machine_code.main_loop(texts.get("amdgcn") or texts.get("sass", ""))
+    return structs.replace(launch.figures, main_loop=loop)
 
 
 def _compiled(launch: Launch, backend: Backend) -> CompiledLaunch:
@@ -253,58 +263,21 @@ def _compiled(launch: Launch, backend: Backend) -> CompiledLaunch:
     binary = backend.compile_pool.compiled[source.id] if source else code
     if not isinstance(binary, Binary):
         return CompiledLaunch(launch, None, None, figures)
-    resident, capped_by = occupancy(binary, target) or (None, None)
+    registers, waves_per_eu = machine_code.Registers(), 0
+    if source and binary.digest:  # A kernel that cannot fit was never compiled to the end.
+        registers = machine_code.registers_of(source)
+        waves_per_eu = source.options.get("waves_per_eu", 0)
+    held = machine_code.occupancy(binary, target, registers, waves_per_eu)
+    resident, capped_by = held or (None, None)
     copied = ("warps", "registers", "spills", "lds_bytes", "load_bytes", "matrix_instruction")
     figures = structs.replace(
         figures,
         **{name: getattr(binary, name) for name in copied},
+        vgprs=registers.vgprs,
+        agprs=registers.agprs,
+        sgprs=registers.sgprs,
         occupancy=resident,
         capped_by=capped_by,
         code=binary.digest[:16],
     )
     return CompiledLaunch(launch, source, binary, figures)
-
-
-_SIMDS = 4
-"""A CU of CDNA has this many, and so does an SM. Each has its own registers."""
-_REGISTERS_PER_LANE = 512
-_CDNA_WAVES_PER_SIMD = 8
-_NVIDIA_SLOTS = {
-    "sm_80": (64, 32),
-    "sm_86": (48, 16),
-    "sm_89": (48, 24),
-    "sm_90": (64, 32),
-    "sm_100": (64, 32),
-}
-"""The most warps, and the most programs, that an SM holds."""
-
-
-def occupancy(binary: Binary, target: Target) -> tuple[int, str] | None:
-    """Return how many programs a CU holds and what caps that, if its limits are known here."""
-    warps, lds_bytes = binary.warps, binary.lds_bytes
-    if not warps or not binary.registers:
-        return None
-    by_registers = _SIMDS * (_REGISTERS_PER_LANE // _rounded_up(binary.registers, 8)) // warps
-    if target.arch in _NVIDIA_SLOTS:
-        most_warps, most_programs = _NVIDIA_SLOTS[target.arch]
-        limits = {
-            "warp slots": min(most_warps // warps, most_programs),
-            "registers": by_registers,
-            # The driver keeps 1 KiB for each program.
-            "LDS": (target.lds_bytes + KIB) // _rounded_up(lds_bytes + KIB, 128),
-        }
-    elif target.arch.startswith("gfx9") and binary.waves_per_simd:
-        limits = {
-            "warp slots": _SIMDS * _CDNA_WAVES_PER_SIMD // warps,
-            "registers": by_registers,
-            "LDS": target.lds_bytes // max(lds_bytes, 1),
-            "waves_per_eu or scalar registers": _SIMDS * binary.waves_per_simd // warps,
-        }
-    else:
-        return None
-    cap = min(limits, key=limits.__getitem__)
-    return limits[cap], cap
-
-
-def _rounded_up(count: int, step: int) -> int:
-    return cdiv(count, step) * step

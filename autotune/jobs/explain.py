@@ -90,7 +90,7 @@ class ExplainJob(WorkloadJob[Shape, list[Explanation]]):
             config=call.point.data,
             us=us,
             roofline=_roofline(bound, us),
-            launches=[launch.figures for launch in launches],
+            launches=list(map(calls.described, launches)),
             findings=[*dict.fromkeys(findings), *_edge_findings(call, knobs)],
             knobs=knobs,
             notes=notes,

@@ -378,7 +378,9 @@ class ShippedWinner:
             self.failure = failures[self.points[0]]
             self.usable = [point for point, failure in failures.items() if failure is None]
             if self.failure is None:
-                self.launches = calls.figures_of(self.bound, self.points[0])
+                self.launches = [
+                    each.figures for each in calls.launches_of(self.bound, self.points[0])
+                ]
         if self.usable:
             return self.usable[0]
         start = start_that_fits(self.bound)

@@ -85,6 +85,10 @@ class LaunchFigures(Struct, frozen=True, kw_only=True):
     """How many CUs get a program in the last wave."""
     warps: int | None = None
     registers: int | None = None
+    """A thread's share of the register file. On AMD that is its VGPRs and AGPRs, with padding."""
+    vgprs: int | None = None
+    agprs: int | None = None
+    sgprs: int | None = None
     spills: int | None = None
     lds_bytes: int | None = None
     load_bytes: int | None = None
@@ -92,6 +96,9 @@ class LaunchFigures(Struct, frozen=True, kw_only=True):
     occupancy: int | None = None
     """How many programs a CU can hold at once."""
     capped_by: str | None = None
+    """Every resource that allows no more, as in "registers and LDS"."""
+    main_loop: dict[str, int] | None = None
+    """How many instructions of each kind the main loop has."""
     code: str | None = None
     """A digest of the machine code."""
     us: float | None = None

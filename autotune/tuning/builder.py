@@ -33,7 +33,7 @@ from triton.runtime.errors import OutOfResources
 from autotune.checking.tensors import Observer, allocation_of, kernel_access, tensor_of, tensors_in
 from autotune.checking.trial_memory import HostState
 from autotune.device.backend import Backend
-from autotune.device.compile import Binary
+from autotune.device.binary import Binary
 from autotune.device.triton_api import KernelSource, Launch, ThreadOverride
 from autotune.errors import describe_error
 from autotune.fingerprint import digest, fingerprint, own_fingerprint

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from autotune.checking.tensors import Observer
 from autotune.device.backend import CompileOnly
-from autotune.device.compile import ScaledDot
+from autotune.device.binary import ScaledDot
 from autotune.errors import InputError
 from autotune.search.bench import Status
 from autotune.space.domain import SCAN_LIMIT, Domain, ProductDomain

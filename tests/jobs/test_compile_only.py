@@ -48,6 +48,21 @@ def test_one_program_too_many_and_an_odd_K_are_named(arch):
     )
 
 
+@pytest.mark.parametrize(
+    ("arch", "multiplies", "loads"), [("gfx942", 8, 4), ("gfx950", 4, 4), ("sm_90", 4, 8)]
+)
+def test_the_main_loop_does_one_step_of_the_tile(arch, multiplies, loads):
+    """The counts follow from the tile, the matrix instruction's shape, and loads of 16 bytes."""
+    space = only(ROWS=64, COLUMNS=64, DEPTH=64, waves_per_eu=1, matrix_instr_nonkdim=32)
+    (found,) = autotune.explain(GEMM, "8192x8192x512", target=arch, space=space)
+    (launch,) = found.launches
+    assert (launch.main_loop["matrix"], launch.main_loop["memory"]) == (multiplies, loads)
+    if arch != "sm_90":
+        assert launch.registers - 4 < launch.vgprs + launch.agprs <= launch.registers
+        assert 16 < launch.sgprs < 100 and launch.main_loop["LDS"] and launch.main_loop["wait"]
+        assert (launch.occupancy, launch.capped_by) == (1, "waves_per_eu")
+
+
 def test_spills_are_named_and_narrow_loads_that_alignment_would_not_widen_are_not(project):
     space = only(ROWS=128, COLUMNS=128, num_warps=2, waves_per_eu=8)
     (found,) = autotune.explain(GEMM, f"{128 * 304}x128x512", target="gfx942", space=space)

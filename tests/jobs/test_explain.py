@@ -3,9 +3,6 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune.device.compile import Binary
-from autotune.jobs.calls import occupancy
-from autotune.targets import KIB, target_named
 from tests.jobs.project import PRICED, RUN
 
 
@@ -32,21 +29,3 @@ def test_a_winner_inside_its_axis_is_no_edge(project, command):
     (row,) = command.json("explain", RUN, "n=100", "--budget=12")
     assert (row["config"]["BLOCK"], row["findings"]) == (64, [])
     assert "BLOCK       64" in command("explain", RUN, "n=100").out
-
-
-@pytest.mark.parametrize(
-    ("arch", "warps", "registers", "lds_bytes", "waves_per_simd", "expected"),
-    [
-        ("sm_90", 4, 32, 0, None, (16, "warp slots")),
-        ("sm_90", 8, 129, 0, None, (1, "registers")),
-        ("sm_90", 4, 64, 113 * KIB, None, (2, "LDS")),
-        ("sm_90", 4, 64, 114 * KIB, None, (1, "LDS")),
-        ("gfx942", 4, 130, 0, 3, (3, "registers")),
-        ("gfx942", 4, 100, 32 * KIB, 4, (2, "LDS")),
-        ("gfx950", 4, 100, 32 * KIB, 2, (2, "waves_per_eu or scalar registers")),
-        ("gfx1201", 4, 100, 0, 10, None),
-    ],
-)
-def test_occupancy_names_its_cap(arch, warps, registers, lds_bytes, waves_per_simd, expected):
-    binary = Binary(lds_bytes, registers=registers, warps=warps, waves_per_simd=waves_per_simd)
-    assert occupancy(binary, target_named(arch)) == expected
