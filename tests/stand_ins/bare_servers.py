@@ -9,7 +9,7 @@ it has the one of `--target`, or else a gfx950.
 import os
 import runpy
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -96,5 +96,6 @@ if __name__ == "__main__":
     # Without this, a torchvision that was built for another torch can still be imported.
     sys.modules["torchvision._meta_registrations"] = ModuleType("unused")
     wanted = sys.argv[sys.argv.index("--target") + 1] if "--target" in sys.argv else "gfx950"
-    {"vllm": vllm, "sglang": sglang, "aiter": aiter}[server](wanted)
+    with redirect_stdout(sys.stderr):  # As `Server.find` does, or vLLM would log to stdout.
+        {"vllm": vllm, "sglang": sglang, "aiter": aiter}[server](wanted)
     runpy.run_module(sys.argv.pop(1), run_name="__main__")
