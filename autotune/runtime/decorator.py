@@ -239,8 +239,15 @@ class TunedFunction(Tuned):
         is_in_class = bool(scope) and not scope.endswith("<locals>")
         self._is_method = is_in_class or self.arg_names[:1] == ["self"]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.dispatch(None, *args, **kwargs)
+    def __call__(self, /, *args: Any, config: triton.Config | None = None, **kwargs: Any) -> Any:
+        """A `config` is run as it is given, with no search and no check."""
+        if config is None:
+            return self.dispatch(None, *args, **kwargs)
+        if not isinstance(config, triton.Config):
+            raise InputError(f"config= takes a triton.Config, not {config!r}")
+        if config.pre_hook is not None:
+            config.pre_hook(self.tunable.call(args, kwargs).arguments | config.all_kwargs())
+        return self.fn(*args, **kwargs, config=config)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Bind a method. A function that a class only keeps as an attribute is not bound."""

@@ -329,3 +329,21 @@ def test_only_a_terminal_is_shown_a_search_and_the_line_is_erased(is_terminal, c
         assert shown == ""
     run_double(kernel)
     assert capsys.readouterr().err == ""
+
+
+@launches
+def test_a_function_runs_the_config_that_it_is_passed():
+    seen = []
+
+    @autotune(space=Space({"BLOCK": [16, 32]}), key=["n"])
+    def doubled(x, y, n, config):
+        double[over(n)](x, y, n, **config.all_kwargs())
+        return config.kwargs
+
+    x, y = torch.rand(100, device=DEVICE), torch.zeros(100, device=DEVICE)
+    config = triton.Config({"BLOCK": 64}, pre_hook=lambda arguments: seen.append(arguments["n"]))
+    assert doubled(x, y, 100, config=config) == {"BLOCK": 64}
+    assert torch.equal(y, 2 * x) and seen == [100] and not stored()
+    assert doubled(x, y, 100, config=None)["BLOCK"] in (16, 32) and stored()
+    with pytest.raises(InputError, match=r"takes a triton\.Config"):
+        doubled(x, y, 100, config={"BLOCK": 64})
