@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
 from inspect import Parameter, Signature, signature
@@ -94,15 +95,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def _parse_config(text: str) -> dict[str, str]:
     """Leave the values as text, since only a call's axes can say what a dtype's name stands for."""
-    try:
-        pairs = typed_pairs(text.strip(), "--config") if "=" in text else []
-    except InputError:
-        pairs = []
-    if not pairs:
-        raise typer.BadParameter(f"it takes NAME=V,NAME=V..., not {text!r}")
-    if len(dict(pairs)) < len(pairs):
-        raise typer.BadParameter(f"{text!r} gives a name twice")
-    return dict(pairs)
+    with suppress(InputError):
+        if "=" in text and len(dict(pairs := typed_pairs(text.strip(), ""))) == len(pairs):
+            return dict(pairs)
+    raise typer.BadParameter(f"it takes NAME=V,NAME=V..., with no name twice, not {text!r}")
 
 
 Config = Annotated[
@@ -113,7 +109,6 @@ Config = Annotated[
         help="Only this config, with no search. Other knobs keep their start values.",
     ),
 ]
-"""Gives `TuneOptions.config`, which `tuning.call.with_config` applies to a call."""
 
 
 @dataclass(frozen=True)

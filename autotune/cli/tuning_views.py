@@ -41,11 +41,15 @@ COMPUTE_BOUND = 100
 def tuned_views(shapes: Sequence["TunedShape"]) -> Iterator[View]:
     """Yield a table of the winners' times, and then one of their configs."""
     has_several_kernels = len({tuned.problem.kernel for tuned in shapes}) > 1
+    names = dict.fromkeys(name for tuned in shapes for name in tuned.rivals) or ["library"]
     times: list[Row] = []
     winners: list[Row] = []
     notes = []
     for tuned in shapes:
-        result, library = tuned.result, tuned.result.library
+        result, rivals = tuned.result, dict[str, object]()
+        for name in names:
+            gain = tuned.rivals.get(name)
+            rivals |= {f">{name}": gain and duration(gain.baseline_us), f"vs {name}": gain}
         label = f"{tuned.problem.kernel} {tuned.shape}" if has_several_kernels else str(tuned.shape)
         times.append(
             {
@@ -53,8 +57,7 @@ def tuned_views(shapes: Sequence["TunedShape"]) -> Iterator[View]:
                 ">time": Time(result.us, result.spread),
                 ">rate": _rate_text(tuned),
                 f"vs {result.against}": result.gain or "start fails",
-                ">library": library and duration(library.baseline_us),
-                "vs library": library,
+                **rivals,
                 ">tuned in": f"{result.seconds:.1f} s" if tuned.is_fresh else "stored",
             }
         )
@@ -76,6 +79,7 @@ def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
         **_rates(tuned),
         **json_fields(tuned.result, but=("space", "specialisation", "kernels", "shape")),
         "name": tuned.shape.name,
+        "rivals": tuned.rivals,
     }
 
 

@@ -85,7 +85,7 @@ class TunedCall:
 class WorkloadRun:
     calls: list[TunedCall] = field(default_factory=list)
     """The first call of each problem and size, in the order that they were made."""
-    library: Callable[[], object] | None = None
+    rivals: dict[str, Callable[[], object]] = field(default_factory=dict)
     launched: set[str] = field(default_factory=set)
     """The names of all kernels that were launched, tuned or not."""
 
@@ -113,9 +113,9 @@ def run_calls(
         return launch.run() if backend.runs else None
 
     with suppress(StopWorkload), LAUNCH_RECEIVER.set(note):
-        library = workload.run(shape, backend, choose_once)
+        rivals = workload.run(shape, backend, choose_once)
         # The library does the work of the whole function, so it is no rival to one call of several.
-        run.library = library if len(run.calls) == 1 else None
+        run.rivals = rivals if len(run.calls) == 1 else {}
     return run
 
 

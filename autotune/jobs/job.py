@@ -97,7 +97,7 @@ class TuneOptions:
     baseline: dict[Any, Any] | str | None = None
     """A config, a table of configs by size, or `FILE.py:FUNCTION`, which each worker imports."""
     config: dict[str, str] | None = None
-    """The values that `--config` names, as they were typed."""
+    """The values that `--config` names, as typed. `with_config` applies them to a call."""
     isolate: bool | None = None
     retune: bool = False
     recompile: bool = False

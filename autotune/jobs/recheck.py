@@ -220,7 +220,8 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
 
         with running_on(self.backend):
             try:
-                library = calls.run_calls(self.workload, item, self.backend, choose).library
+                rivals = calls.run_calls(self.workload, item, self.backend, choose).rivals
+                library = next(iter(rivals.values()), None)
             except InputError as error:
                 if self.named or winners:
                     raise
@@ -488,7 +489,7 @@ class ShippedWinner:
                 result = search(searched, store, record, retune=retune, on_round=show_round)
         winner = bound.find(result.config)
         assert winner is not None
-        result = timed_again(bound, winner, result, library, problem, store)
+        result, _ = timed_again(bound, winner, result, {"library": library}, problem, store)
         name = self.result.name if self.result else None
         result = structs.replace(result, space=space, shape=shape, name=name)
         with store.editing(problem) as stored:  # The store goes before a table, so they must agree.

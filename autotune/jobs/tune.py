@@ -4,7 +4,7 @@ Both tune whatever is not yet stored. `TuneJob` reports each winner, with its ga
 config and the library. `CompareJob` checks and times all the ways to compute one operation.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,10 +16,12 @@ from autotune.errors import DeviceLost, InputError, TuningError, describe_error
 from autotune.inputs.gemm import Demand
 from autotune.inputs.rows import Shape
 from autotune.jobs.results import ComparisonSetup, StoredComparison
+from autotune.jobs.rivals import UNCHECKED, rival_faults
 from autotune.jobs.workload import WorkloadJob
 from autotune.kernels.gemm import matmul
 from autotune.ops.gemms import Inexpressible, Matmul, Multiply, operation_for, optional_parameters
 from autotune.ops.operation import (
+    Arms,
     Operation,
     VendorLibrary,
     forget_deployments,
@@ -27,6 +29,7 @@ from autotune.ops.operation import (
     use_deployed,
 )
 from autotune.runtime.lookup import Choice
+from autotune.search.verdict import Gain
 from autotune.space.values import Point, sizes_across
 from autotune.store.records import Measurement, Problem, SearchResult
 from autotune.store.store import Store
@@ -36,12 +39,16 @@ from autotune.tuning.builder import calls_intercepted
 from autotune.tuning.call import BoundCall
 from autotune.tuning.tunable import Candidate
 
+Gains = dict[str, Gain | None]
+"""A winner's gain over each rival. One that has failed its check has no call, and so no gain."""
+
 
 @dataclass(frozen=True)
 class TunedShape:
     shape: Shape
     problem: Problem
     result: SearchResult
+    rivals: Gains
     work: Work
     is_fresh: bool
     """Whether it was tuned just now, and not found in the store."""
@@ -70,31 +77,35 @@ class TuneJob(WorkloadJob[Shape, list[TunedShape]]):
             chosen.setdefault(choice.problem.id, (bound, choice))
             return choice.point
 
-        library = self.workload.run(shape, self.backend, choose)
+        rivals = self.workload.run(shape, self.backend, choose)
         # The library does the work of the whole function, so it is no rival to one call of several.
         if len(chosen) > 1 or not self.backend.has_real_times:
-            library = None
+            rivals = {}
         tuned, bucket_shapes = list[TunedShape](), list[Shape]()
         for bound, choice in chosen.values():
             bucket_shapes += _across_buckets(shape, bound)
             is_fresh = choice.was_tuned
             if is_fresh or not only_fresh:
-                result = self._result_for(shape, bound, choice, library)
-                tuned.append(TunedShape(shape, choice.problem, result, bound.work, is_fresh))
+                timed = self._result_for(shape, bound, choice, rivals)
+                tuned.append(TunedShape(shape, choice.problem, *timed, bound.work, is_fresh))
         return tuned, bucket_shapes
 
     def _result_for(
-        self, shape: Shape, bound: BoundCall, choice: Choice, library: Callable[[], object] | None
-    ) -> SearchResult:
-        """Complete a stored result with the shape and the library's time, which `recheck` needs.
+        self, shape: Shape, bound: BoundCall, choice: Choice, rivals: Arms
+    ) -> tuple[SearchResult, Gains]:
+        """Complete a stored result with the shape and the first rival's time, for `recheck`.
 
-        A result from another size of the bucket is timed again for the report, and not stored.
+        Rivals are always timed afresh, since nothing tells whether they have changed. A result from
+        another size of the bucket is timed again for the report, and not stored.
         """
-        result = choice.result
+        result, point, gains = choice.result, choice.point, Gains()
         assert result is not None
-        is_this_call = result.sizes == bound.sizes and result.config == choice.point.data
-        if not is_this_call or (library is not None and result.library is None):
-            result = timed_again(bound, choice.point, result, library, choice.problem, self.store)
+        is_this_call = result.sizes == bound.sizes and result.config == point.data
+        # A bundled operation's library has a tolerance of its own, to which `compare` holds it.
+        faults = rival_faults(rivals, bound, point) if rivals and ":" in self.kernel else {}
+        if rivals or not is_this_call:
+            right = rivals | {name: None for name in faults if faults[name] != UNCHECKED}
+            result, gains = timed_again(bound, point, result, right, choice.problem, self.store)
         stored_shape = result.shape or (self.given_for(shape) if is_this_call else None)
         result = structs.replace(result, name=shape.name or result.name, shape=stored_shape)
         if is_this_call and result != choice.result:
@@ -102,7 +113,9 @@ class TuneJob(WorkloadJob[Shape, list[TunedShape]]):
                 stored = record.result_for(result.space, result.baseline)
                 if stored and stored.config == result.config:
                     record.adopt(structs.replace(result, flaws=stored.flaws))
-        return result
+        notes = result.notes + [f"{name} {fault}" for name, fault in faults.items()]
+        library = result.library if rivals else None
+        return structs.replace(result, notes=notes, library=library), gains
 
 
 def _across_buckets(shape: Shape, bound: BoundCall) -> Iterator[Shape]:
@@ -118,11 +131,13 @@ def timed_again(
     bound: BoundCall,
     winner: Point,
     result: SearchResult,
-    library: Callable[[], object] | None,
+    rivals: Mapping[str, Callable[[], object] | None],
     problem: Problem,
     store: Store,
-) -> SearchResult:
-    """Time a winner on this very call, against the start config and the library."""
+) -> tuple[SearchResult, Gains]:
+    """Time a winner on this very call, against the start config and its rivals."""
+    if taken := rivals.keys() & {"winner", "start", "baseline", "time", "rate"}:
+        raise InputError(f"a rival cannot be called {min(taken)!r}, which the report uses")
     start = bound.find(result.start) or bound.domain.start
     points = {"winner": winner}
     # Only configs that the search has survived are launched here, so this needs no isolation.
@@ -137,9 +152,9 @@ def timed_again(
         arms = {
             name: bench.arms[point] for name, point in points.items() if not bench.failure(point)
         }
-        if library:
-            arms["library"] = Arm(library)
+        arms |= {name: Arm(call) for name, call in rivals.items() if call}
         times = compare(arms, bench.timer)
+    gains = {name: times.gain("winner", name) for name in rivals}
     return structs.replace(
         result,
         config=winner.data,
@@ -149,8 +164,8 @@ def timed_again(
         start=start.data,
         gain=times.gain("winner", "start"),
         against=result.against if start.data == result.start else "start",
-        library=times.gain("winner", "library"),
-    )
+        library=next(iter(gains.values()), None),
+    ), gains
 
 
 class CompareJob(WorkloadJob[Demand | Shape, StoredComparison]):
@@ -208,6 +223,8 @@ class CompareJob(WorkloadJob[Demand | Shape, StoredComparison]):
             correct = {name: arm for name, arm in arms.items() if name not in faults}
             times = compare(correct, self._timer)
         notes = [remark] if remark else []
+        if self.kernel == "gemm" and blank.gemm and blank.gemm.activation_type != "none":
+            notes.append("triton's time includes a separate pass for the activation")
         notes += [f"{name} is wrong: {fault}" for name, fault in faults.items()]
         status = "compared" if len(correct) > 1 and "library" not in faults else "failed"
         if len(arms) == 1:

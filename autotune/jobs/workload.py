@@ -25,7 +25,7 @@ from autotune.device.backend import Backend, CompileOnly, current_backend
 from autotune.errors import AutotuneError, InputError, describe_error, unknown_name, warn
 from autotune.inputs.rows import Shape
 from autotune.jobs.job import Gpus, Item, Job, TuneOptions, Value
-from autotune.ops.operation import Operation, operations
+from autotune.ops.operation import Arms, Operation, operations
 from autotune.runtime.lookup import Choice, Policy, ProcessCache, start_that_fits
 from autotune.runtime.patch import is_patched, patch_this_process
 from autotune.runtime.resolve import resolve
@@ -177,21 +177,21 @@ class Workload:
             raise InputError(f"{self.name} cannot take shape {shape}: {error}") from None
         return arguments
 
-    def run(self, shape: Shape, backend: Backend, choose: Chooser) -> Callable[[], object] | None:
-        """Make a shape's inputs and call the kernels. Return the library's call, if any."""
+    def run(self, shape: Shape, backend: Backend, choose: Chooser) -> Arms:
+        """Make a shape's inputs and call the kernels. Return their rivals' calls, by name."""
         arguments = self.arguments(shape, backend.device)
 
         def make_and_call() -> object:
             with seeded(backend.generators()):  # Two versions of a workload get the same inputs.
                 returned = self.function(**arguments)
                 if isinstance(returned, Operation):
-                    arms = returned.arms()
-                    arms["triton"]()
-                    return arms.get("library")
+                    returned = returned.arms()
+                    returned.pop("triton")()
             return returned
 
-        library = self.call(make_and_call, backend, choose)
-        return library if callable(library) else None
+        returned = self.call(make_and_call, backend, choose)
+        named = returned if isinstance(returned, dict) else {"library": returned}
+        return {str(name): call for name, call in named.items() if callable(call)}
 
     def call(self, host_code: Callable[[], object], backend: Backend, choose: Chooser) -> object:
         """Run some host code, and let `choose` pick the config for each of its tuned calls.

@@ -35,8 +35,14 @@ from autotune.kernels.quantisation import MX_BLOCK, Block, quantise, quantise_mx
 from autotune.kernels.scaled_gemm import fp8_dtypes, scaled_matmul, scaled_reference
 from autotune.ops.operation import Arms, Operation
 
-Multiply = Callable[..., object]
-"""Takes `a` and `b`, and may take `out` and `bias`."""
+Multiply = Callable[..., Any]
+"""Takes `a` and `b`, and may take `out`, `bias` and `activation`."""
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "none": lambda values: values,
+    "relu": torch.relu_,
+    "gelu": lambda values: torch.ops.aten.gelu_(values, approximate="tanh"),
+}
+"""Each works in place. GELU is the approximation that hipBLASLt's and cuBLAS's epilogues use."""
 
 
 @dataclass
@@ -46,6 +52,7 @@ class Matmul(Operation):
     out: torch.Tensor
     bias: torch.Tensor | None
     multiply: Multiply = matmul
+    activation: str = "none"
 
     name = "gemm"
     calls_blas = True
@@ -77,27 +84,37 @@ class Matmul(Operation):
             return torch.randn(extent, dtype=_dtype(gemm), device=device).as_strided(shape, strides)
 
         M, N, K = gemm.torch_sizes.values()
+        a = matrix(M, K, gemm.transB, gemm.ldb, gemm.stride_b)
         return cls(
-            matrix(M, K, gemm.transB, gemm.ldb, gemm.stride_b),
+            # On the large sums of unscaled operands, GELU could not be told from ReLU.
+            a if gemm.activation_type == "none" else a.mul_(K**-0.5),
             matrix(K, N, gemm.transA, gemm.lda, gemm.stride_a),
             matrix(M, N, "N", gemm.ldd, gemm.stride_d),
             torch.randn(N, dtype=_dtype(gemm), device=device) if gemm.bias_vector else None,
             multiply,
+            gemm.activation_type,
         )
 
     def arms(self) -> Arms:
         optional = {name: getattr(self, name) for name in optional_parameters(self.multiply)}
+        if self.activation == "none":  # A function has its own word for that.
+            optional.pop("activation", None)
         ours = partial(self.multiply, self.a, self.b, **optional)
-        return {"triton": ours, "library": self.by_library}
+        # An epilogue in the bundled GEMM would be an edit, after which no stored winner would hit.
+        activate = ACTIVATIONS[self.activation if self.multiply is matmul else "none"]
+        return {"triton": lambda: activate(ours()), "library": self.by_library}
 
     def by_library(self) -> torch.Tensor:
+        if self.bias is not None and self.activation != "none":
+            operands, is_gelu = (self.bias, self.a, self.b), self.activation == "gelu"
+            return torch._addmm_activation(*operands, use_gelu=is_gelu, out=self.out)
         is_batch = self.a.ndim == 3
         if self.bias is None:
             return (torch.bmm if is_batch else torch.mm)(self.a, self.b, out=self.out)
         return (torch.baddbmm if is_batch else torch.addmm)(self.bias, self.a, self.b, out=self.out)
 
     def reference(self) -> torch.Tensor:
-        return reference(self.a, self.b, self.bias)["c"]
+        return ACTIVATIONS[self.activation](reference(self.a, self.b, self.bias)["c"])
 
 
 class GluonMatmul(Matmul):
@@ -111,14 +128,14 @@ class GluonMatmul(Matmul):
 
 
 def optional_parameters(multiply: Multiply) -> list[str]:
-    """Return which of `out` and `bias` a function takes, and refuse one that needs others."""
+    """Return the optional parameters that a function takes, and refuse one that needs others."""
     signature = inspect.signature(multiply)
-    names = [name for name in ("out", "bias") if name in signature.parameters]
+    names = [name for name in ("out", "bias", "activation") if name in signature.parameters]
     try:
         signature.bind("a", "b", **dict.fromkeys(names))
     except TypeError:
         name = multiply.__name__
-        raise InputError(f"{name} must take two operands, and may take out and bias") from None
+        raise InputError(f"{name} must take a and b, and may take out, bias, activation") from None
     return names
 
 
@@ -321,7 +338,9 @@ def why_inexpressible(gemm: Gemm, multiply: Multiply = matmul) -> str | None:
         return f"it mixes the types {', '.join(sorted(types))}"
     if _dtype(gemm) not in (DTYPES if multiply is matmul else (*DTYPES, torch.float32)):
         return f"the kernel takes no {gemm.a_type}"
-    if extras := replace(gemm, batch_count=1, bias_vector=False).features:
+    fused = ACTIVATIONS if gemm.bias_vector else ()  # torch asks for one only beside a bias.
+    plain = replace(gemm, batch_count=1, bias_vector=False)
+    if extras := [extra for extra in plain.features if extra not in fused]:
         return f"it has {', '.join(extras)}"
     if gemm.bias_vector and (gemm.batch_count > 1 or gemm.ldd != gemm.m):
         return "torch cannot ask the library for a bias on a batched or sliced output"

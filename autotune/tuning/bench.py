@@ -271,6 +271,7 @@ class Trials:
         self._memory = TrialMemory(bound.call.tensors, bound.backend.has_room)
         if bound.options.in_place:
             self._memory.stop_copying()
+        self.inputs = self._memory.inputs.keys()  # A live view of the names that trials have read.
         self._live = LiveTensors()
         self._sandbox: Sandbox | None = None
         self._needs_observer: dict[Candidate, bool] = {}

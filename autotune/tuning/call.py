@@ -246,8 +246,7 @@ def _typed_value(bound: BoundCall, name: str, text: str) -> Any:
     """Return the axis's value that is shown as `text`, or else a new one of the same kind."""
     axes = bound.domain.axes
     if name not in axes and name not in KNOBS:
-        unknown = unknown_name("knob", name, [*axes, *sorted(KNOBS - axes.keys())])
-        raise InputError(f"--config: {bound.tunable.name} has an {unknown}")
+        raise InputError(f"--config: {unknown_name('knob', name, sorted({*axes, *KNOBS}))}")
     shown = {show_value(encode(value)): value for value in axes.get(name, ())}
     if text in shown:
         return shown[text]

@@ -1,5 +1,8 @@
 """Whole searches on AMD code that really computes. Only the times are dictated."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 import triton
@@ -15,7 +18,7 @@ from tests.emulator.backend import Emulator
 from tests.emulator.bundled import ARCHES
 from tests.emulator.errors import Unsupported
 from tests.emulator.results import difference
-from tests.support import Clock, stored
+from tests.support import Clock, stored, write
 from tests.toys import blocks, double, over, plain_gemm
 
 pytestmark = pytest.mark.compiles
@@ -142,3 +145,20 @@ def test_an_unknown_instruction_ends_the_search_and_is_blamed_on_no_config():
         kernel[over(100)](torch.rand(100), torch.zeros(100), 100)
     assert isinstance(caught.value, pytest.fail.Exception)
     assert not [each for record in stored() for each in record.measurements]
+
+
+def test_check_runs_amd_code_and_finds_the_one_wrong_config(gpu, cli):
+    workload = """
+        import torch
+        from autotune import autotune
+        from tests.toys import blocks, double, over
+
+        def run(n):
+            configs = blocks(64, 128, 256) + blocks(512, FAULT="edge")
+            x = torch.rand(n)
+            autotune(configs, ["n"])(double)[over(n)](x, torch.zeros(n), n)
+            return lambda: 2 * x
+    """
+    write(Path("edge.py"), workload)
+    out = cli("check", "edge.py:run", "n=300", "--exact", "--no-isolate", "--json", status=1).out
+    assert [failure["config"]["BLOCK"] for failure in json.loads(out)] == [512]

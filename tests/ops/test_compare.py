@@ -17,10 +17,17 @@ from tests.support import MI355, a_race, write
 
 QUICK = ["--budget", 2, "--no-isolate"]
 OWN_KERNEL = """
+    import torch
     from autotune.kernels.gemm import matmul
 
     def product(a, b):
         return matmul(a, b)
+
+    def rectified(a, b, bias):
+        return matmul(a, b, bias=bias).relu()
+
+    def activated(a, b, bias, activation=None):
+        return getattr(torch.nn.functional, activation)(matmul(a, b, bias=bias))
 
     def lazy(a, b, out):
         matmul(a[1:], b, out[1:])
@@ -52,7 +59,8 @@ def test_only_a_gain_beyond_the_noise_saves_time(times, winner, saved):
     ("options", "cause"),
     [
         ({"beta": 1}, "beta 1"),
-        ({"activation_type": "gelu"}, "gelu"),
+        ({"activation_type": "gelu"}, "it has gelu"),
+        ({"activation_type": "swish", "bias_vector": True}, "it has swish"),
         ({"swizzleA": True}, "swizzleA"),
         ({"d_type": "fp32"}, "mixes the types"),
         ({"bias_vector": True, "bias_type": "fp32"}, "mixes the types"),
@@ -164,3 +172,16 @@ def test_a_raced_winner_runs_through_tunableop(cli, monkeypatch, request):
     monkeypatch.setenv("HIPBLASLT_TENSILE_LIBPATH", "rebuilt")
     (rebuilt,) = cli.json("compare", "4x16x16", *QUICK)
     assert rebuilt["raced_us"] is None and "was rebuilt" in rebuilt["notes"][0]
+
+
+@pytest.mark.launches
+def test_a_bias_and_an_activation_are_compared_and_checked(cli, timed_once):
+    write(Path("own.py"), OWN_KERNEL)
+    shapes = [f"M=8,N=16,K=64,bias=1,activation={name}" for name in ("relu", "gelu")]
+    for row in cli.json("compare", *shapes, *QUICK):
+        assert row["status"] == "compared" and "a separate pass" in row["notes"][0]
+    named = cli.json("compare", *shapes, "--kernel", "own.py:activated", *QUICK)
+    assert [(row["status"], row["notes"]) for row in named] == [("compared", [])] * 2
+    out = cli("compare", *shapes, "--kernel", "own.py:rectified", "--json", *QUICK, status=1).out
+    relu, gelu = json.loads(out)
+    assert relu["status"] == "compared" and "triton is wrong" in gelu["notes"][0]
