@@ -22,6 +22,7 @@ from autotune.amd.hipblaslt import KERNELS_VARIABLE, RUN_SECONDS, BenchProgram, 
 from autotune.amd.race import Race, race_gemm
 from autotune.cli import arguments, gemm_views
 from autotune.cli.arguments import Destination
+from autotune.cli.export_python import export_python
 from autotune.cli.view import View, display, source_of
 from autotune.errors import InputError, TuningError
 from autotune.inputs.gemm import Demand
@@ -178,6 +179,7 @@ def race(
 
 
 export = typer.Typer(help="Write winners in the form that a workload reads.", rich_markup_mode=None)
+export.command("python")(export_python)
 
 Replace = Annotated[bool, typer.Option("--replace", help="Replace rows that have the same key.")]
 AiterFolder = Annotated[

@@ -176,6 +176,8 @@ class SearchResult(Struct, frozen=True):
     """The sizes and settings that a command's workload was given, so that it can run again."""
     checked: list[str] | None = None
     """Digests of the code and the launches on which the winner has passed its check."""
+    buckets: Data | None = None
+    """By name, "pow2" or the upper bounds. A function's buckets are left out."""
 
     @property
     def is_shortlist(self) -> bool:

@@ -25,7 +25,7 @@ from autotune.search.descent import Budget, Descent, Round, descend
 from autotune.search.features import Slowdown, slowdowns
 from autotune.search.ranking import NEAREST, Ranker
 from autotune.search.verdict import spread
-from autotune.space.values import WARM_STARTS, Data, Point, canonical, is_number, show
+from autotune.space.values import WARM_STARTS, Data, Point, canonical, encode, is_number, show
 from autotune.store.records import (
     CRASHES,
     DIED,
@@ -255,6 +255,11 @@ class _StoredSearch:
             baseline=self._bound.baseline_data,
             against="baseline" if baseline and not has_failed else "start",
             checked=list(builds[best].digests(self._bound, best)),
+            buckets={
+                name: bucket if isinstance(bucket, str) else encode(sorted(bucket))
+                for name, bucket in self._options.buckets.items()
+                if not callable(bucket)
+            },
         )
 
 
