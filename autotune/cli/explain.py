@@ -4,18 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from autotune.cli import arguments
 from autotune.cli.arguments import SearchFlags, ShapeFlags, with_flags
-from autotune.cli.code_views import code_cells
-from autotune.cli.view import (
-    Marked,
-    View,
-    display,
-    provenance,
-)
+from autotune.cli.code_views import code_figures
+from autotune.cli.view import Marked, Row, View, display, provenance
 from autotune.jobs.job import load_torch
-from autotune.jobs.results import (
-    Explanation,
-    terms_for,
-)
+from autotune.jobs.results import Explanation
 from autotune.jobs.run import run_and_join
 from autotune.space.values import show
 from autotune.targets import target_named
@@ -28,11 +20,12 @@ def explain(
     shapes: ShapeFlags,
     search: SearchFlags,
     target: arguments.CompileFor = None,
+    config: arguments.Config = None,
     json: arguments.Json = False,
 ) -> None:
-    """Say what limits a kernel's winner, and what to try."""
+    """Say what limits a kernel's winner, and what helps."""
     items, gpu = shapes.read(), target_named(target) if target else None
-    options = search.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu)
+    options = search.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu, config=config)
     load_torch()
 
     from autotune.jobs.explain import ExplainJob
@@ -44,25 +37,13 @@ def explain(
 
 
 def explanation_views(explanations: Sequence[Explanation]) -> Iterator[View]:
-    """Yield each winner's launches, the knobs that mattered, and then the findings."""
+    """Yield each winner's launches, the knobs that mattered, and then the findings and advice."""
     for explanation in explanations:
-        terms = terms_for(explanation.arch)
         yield View(
             title=f"What limits {explanation.kernel} at {explanation.label}",
             where=provenance(explanation),
             intro=[Marked(show(explanation.config), "code"), _time_and_roofline(explanation)],
-            rows=[
-                {
-                    "launch": launch.kernel,
-                    ">time": duration(launch.us),
-                    ">programs": f"{launch.programs:,}",
-                    ">last wave": launch.code and f"{launch.last_wave} of {explanation.cu_count}",
-                    f">programs per {terms.unit}": launch.occupancy,
-                    "capped by": terms.memory if launch.capped_by == "LDS" else launch.capped_by,
-                    **code_cells(launch, explanation.arch),
-                }
-                for launch in explanation.launches
-            ],
+            rows=_launch_rows(explanation),
         )
         knobs, heading = [], "the best config with each other value is slower by"
         for knob in explanation.knobs:
@@ -72,8 +53,25 @@ def explanation_views(explanations: Sequence[Explanation]) -> Iterator[View]:
         yield View(rows=knobs)
         findings = [finding.text for finding in explanation.findings]
         if not findings and any(launch.code for launch in explanation.launches):
-            findings = ["No spills, idle waves, unaligned loads or winners at an edge were found."]
+            findings = ["No spills, idle waves or unaligned loads were found."]
         yield View(intro=findings, notes=[f"Note: {note}" for note in explanation.notes])
+
+
+def _launch_rows(explanation: Explanation) -> list[Row]:
+    """Give each figure a row, and each launch a column."""
+    rows: dict[str, dict[str, object]] = {}
+    for number, launch in enumerate(explanation.launches, 1):
+        column = f">{number}: {launch.kernel}" if explanation.launches[1:] else f">{launch.kernel}"
+        figures = {
+            "time": duration(launch.us),
+            "programs": f"{launch.programs:,}",
+            "last wave": launch.code and f"{launch.last_wave} of {explanation.cu_count}",
+            **code_figures(launch, explanation.arch),
+        }
+        for name, value in figures.items():
+            if value is not None:
+                rows.setdefault(name, {"launch": name})[column] = value
+    return [*rows.values()]
 
 
 def _time_and_roofline(explanation: Explanation) -> str:

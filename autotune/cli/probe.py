@@ -11,16 +11,12 @@ import typer
 
 from autotune.cli import arguments
 from autotune.cli.arguments import Destination, SearchFlags, ShapeFlags, with_flags
-from autotune.cli.code_views import code_cells
-from autotune.cli.view import (
-    COMPILED_ONLY,
-    View,
-    display,
-)
+from autotune.cli.view import COMPILED_ONLY, View, display
 from autotune.errors import InputError
 from autotune.inputs.models import DEFAULT_BATCHES
 from autotune.inputs.reading import batches_from
 from autotune.inputs.rows import Shape
+from autotune.jobs.results import terms_for
 from autotune.jobs.run import run_and_join
 from autotune.servers.listing import SERVERS, config_in, wanted_for_model
 from autotune.space.domain import ProductDomain
@@ -46,11 +42,15 @@ def probe(
     target: Annotated[str, typer.Option(help="gfx942, gfx950, gfx1201, sm_90...")] = "gfx942",
     space: arguments.SpaceFile = None,
     limit: Annotated[int, typer.Option(min=1, help="Configs to compile, from the start.")] = 64,
+    config: arguments.Config = None,
     knobs: Annotated[
         bool, typer.Option("--knobs", help="Move one knob at a time, and say what each does.")
     ] = False,
     narrow: Annotated[
         Path | None, typer.Option(help="Do as --knobs, and write what is left of the space here.")
+    ] = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each config's TTGIR and assembly.")
     ] = None,
     json: arguments.Json = False,
 ) -> None:
@@ -60,7 +60,11 @@ def probe(
     """
     gpu = target_named(target)
     options = SearchFlags(space).read(dtype=shapes.dtype, layout=shapes.layout, target=gpu)
-    options = replace(options, isolate=None)
+    options = replace(options, isolate=None, config=config)
+    if config and (knobs or narrow):
+        raise InputError("--config names one config, which leaves --knobs and --narrow no space")
+    if dump:
+        dump.mkdir(parents=True, exist_ok=True)
     destination = Destination(narrow, is_space_text) if narrow else None
     items: Sequence[Any]
     if kernel in SERVERS:
@@ -87,7 +91,8 @@ def probe(
 
     if not items:  # The model has no layer that the server tunes.
         show([])
-    probes = run_and_join(ProbeJob(kernel, options, limit, knobs or bool(narrow)), items, show)
+    job = ProbeJob(kernel, options, limit, knobs or bool(narrow), dump)
+    probes = run_and_join(job, items, show)
     if destination:
         only = probes[0][1] if len(probes) == 1 else None
         if only is None or not isinstance(only.domain, ProductDomain):
@@ -123,7 +128,11 @@ def probe_views(shape: Shape, probe: "Probe") -> Iterator[View]:
             {
                 "config": show(changes(first, probed.point.data)) or "first",
                 "status": probed.status,
-                **code_cells(probed, arch),
+                f">{terms_for(arch).memory}": probed.lds_bytes,
+                ">registers": probed.registers,
+                ">spills": probed.spills,
+                ">load bytes": probed.load_bytes,
+                "matrix instruction": probed.matrix_instruction,
                 "reason": probed.reason
                 or ("dot_scaled is emulated" if probed.scaled_dot == "emulated" else ""),
             }

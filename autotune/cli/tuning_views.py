@@ -21,11 +21,7 @@ from autotune.cli.view import (
     provenance,
     source_of,
 )
-from autotune.jobs.results import (
-    Margin,
-    Rechecked,
-    ShapeResult,
-)
+from autotune.jobs.results import Margin, Rechecked, ShapeResult
 from autotune.search.replay import Replay
 from autotune.space.values import changes, show
 from autotune.targets import peak_rates

@@ -1,5 +1,6 @@
 """A `Binary` is what a search needs to know of a compiled kernel. A compile worker reads it."""
 
+import functools
 import hashlib
 import re
 import statistics
@@ -99,6 +100,7 @@ def number_in(text: str, pattern: str) -> int | None:
     return int(match[1]) if match else None
 
 
+@functools.lru_cache(maxsize=16)
 def inspect_cubin(cubin: bytes, tool: str, option: str) -> str:
     """Return what one of NVIDIA's tools prints. Triton comes with them."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file, suppress(OSError, RuntimeError):

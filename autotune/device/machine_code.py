@@ -3,11 +3,9 @@
 Only the commands that show these read them. The few figures that a search needs are in `binary`.
 """
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import networkx as nx
 
@@ -19,33 +17,20 @@ from autotune.targets import KIB, Target
 
 def listings(source: KernelSource) -> dict[str, str]:
     """Return a kernel's TTGIR and assembly by file suffix. It must be known to compile."""
-    compiled = source.compile()
-    texts = {
-        kind: compiled.asm[kind] for kind in ("ttgir", "amdgcn", "ptx") if kind in compiled.asm
-    }
-    if "ptx" in texts and (sass := _disassembled(compiled.kernel)):
+    compiled, kinds = source.compile(), ("ttgir", "amdgcn", "ptx")
+    texts = {kind: text for kind, text in compiled.asm.items() if kind in kinds}
+    if "ptx" in texts and (sass := inspect_cubin(compiled.kernel, "nvdisasm", "--print-code")):
         texts["sass"] = sass
     return texts
 
 
-@functools.lru_cache(maxsize=16)
-def _disassembled(cubin: bytes) -> str:
-    return inspect_cubin(cubin, "nvdisasm", "--print-code")
-
-
-class Registers(NamedTuple):
-    """AMD's kinds of register, and the waves of a SIMD that its compiler says they leave."""
-
-    vgprs: int | None = None
-    agprs: int | None = None
-    sgprs: int | None = None
-    waves: int | None = None
-
-
-def registers_of(source: KernelSource) -> Registers:
+def amd_figures(source: KernelSource) -> dict[str, int | None]:
+    """Count each of AMD's kinds of register, and give `waves_per_eu` if the compiler met it."""
     summary = source.compile().asm.get("amdgcn", "").partition("; Kernel info:")[2]
-    names = "NumVgprs", "NumAgprs", "TotalNumSgprs", "Occupancy"
-    return Registers(*(number_in(summary, rf"; {name}: (\d+)") for name in names))
+    names = {"vgprs": "NumVgprs", "agprs": "NumAgprs", "sgprs": "TotalNumSgprs"}
+    figures = {ours: number_in(summary, rf"; {name}: (\d+)") for ours, name in names.items()}
+    is_met = number_in(summary, r"; Occupancy: (\d+)") == source.options.get("waves_per_eu")
+    return figures | {"waves_per_eu": source.options.get("waves_per_eu") if is_met else None}
 
 
 # The main loop.
@@ -112,8 +97,6 @@ _SIMDS = 4
 """A CU of CDNA has this many, and so does an SM. Each has its own registers."""
 _REGISTERS_PER_LANE = 512
 _CDNA_WAVES_PER_SIMD = 8
-_MOST_SGPRS = 100
-"""With more than these, a SIMD of CDNA holds one wave fewer."""
 _NVIDIA_SLOTS = {
     "sm_80": (64, 32),
     "sm_86": (48, 16),
@@ -124,9 +107,7 @@ _NVIDIA_SLOTS = {
 """The most warps, and the most programs, that an SM holds."""
 
 
-def occupancy(
-    binary: Binary, target: Target, registers: Registers, waves_per_eu: int = 0
-) -> tuple[int, str] | None:
+def occupancy(binary: Binary, target: Target, **amd: int | None) -> tuple[int, str] | None:
     """Return how many programs a CU holds and all that caps that, if its limits are known here."""
     warps, lds_bytes = binary.warps, binary.lds_bytes
     if not warps or not binary.registers:
@@ -146,9 +127,9 @@ def occupancy(
             "registers": by_registers,
             "LDS": target.lds_bytes // max(lds_bytes, 1),
         }
-        if (registers.sgprs or 0) > _MOST_SGPRS:
+        if (amd.get("sgprs") or 0) > 100:  # These leave room for one wave fewer.
             limits["SGPRs"] = _SIMDS * (_CDNA_WAVES_PER_SIMD - 1) // warps
-        if waves_per_eu == registers.waves:  # The compiler ignores a value that it cannot meet.
+        if waves_per_eu := amd.get("waves_per_eu"):
             limits["waves_per_eu"] = _SIMDS * waves_per_eu // warps
     else:
         return None

@@ -263,19 +263,14 @@ def _compiled(launch: Launch, backend: Backend) -> CompiledLaunch:
     binary = backend.compile_pool.compiled[source.id] if source else code
     if not isinstance(binary, Binary):
         return CompiledLaunch(launch, None, None, figures)
-    registers, waves_per_eu = machine_code.Registers(), 0
-    if source and binary.digest:  # A kernel that cannot fit was never compiled to the end.
-        registers = machine_code.registers_of(source)
-        waves_per_eu = source.options.get("waves_per_eu", 0)
-    held = machine_code.occupancy(binary, target, registers, waves_per_eu)
-    resident, capped_by = held or (None, None)
+    # A kernel that cannot fit was never compiled to the end, and has no digest.
+    amd = machine_code.amd_figures(source) if source and binary.digest else {}
+    resident, capped_by = machine_code.occupancy(binary, target, **amd) or (None, None)
     copied = ("warps", "registers", "spills", "lds_bytes", "load_bytes", "matrix_instruction")
     figures = structs.replace(
         figures,
         **{name: getattr(binary, name) for name in copied},
-        vgprs=registers.vgprs,
-        agprs=registers.agprs,
-        sgprs=registers.sgprs,
+        **{name: amd.get(name) for name in ("vgprs", "agprs", "sgprs")},
         occupancy=resident,
         capped_by=capped_by,
         code=binary.digest[:16],

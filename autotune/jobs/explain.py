@@ -1,14 +1,14 @@
 """`explain` says what limits a winner.
 
-It times the winner and each of its launches, and sets that against the roofline. Findings then come
-from each launch's grid and machine code, and from where the winner lies in its space.
+It times the winner and each of its launches, and sets that against the roofline. Findings come from
+each launch's grid and machine code. All advice comes from changing one knob, and trying the result.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from statistics import median
 from typing import Any
 
 from msgspec import structs
@@ -25,16 +25,23 @@ from autotune.jobs.results import Explanation, Finding, LaunchFigures, Roofline,
 from autotune.jobs.run import run_and_join
 from autotune.jobs.workload import WorkloadJob, running_on
 from autotune.search.descent import Budget
-from autotune.search.verdict import LEAST_GAIN
+from autotune.search.verdict import Gain, judge
+from autotune.space.domain import ProductDomain
 from autotune.space.space import Space
-from autotune.space.values import Point, is_number, show
-from autotune.store.records import Knob, knobs_of
-from autotune.targets import AMD_KNOBS, MAX_THREADS, Target, peak_rates
-from autotune.tuning.call import BoundCall, problem_of
+from autotune.space.values import Point, changes, show
+from autotune.store.records import knobs_of
+from autotune.targets import COMMON_KNOBS, KNOBS, MAX_THREADS, Target, peak_rates
+from autotune.tuning.bench import KernelBench, checked_arms
+from autotune.tuning.builder import Builder
+from autotune.tuning.call import BoundCall, problem_of, with_config
 
 WIDEST_LOAD_BYTES = 16
 IDLE_SHARE = 0.2
 """A grid is reported if its waves leave more than this share of their places empty."""
+NEAR_ROOFLINE = 0.6  # Peak rates assume the top clock, so the best kernels reach little more.
+LEAST_ADVISED = 1.02  # A smaller gain may not outlast the process, whose tensors then move.
+FINALISTS = 4
+_COMPILERS_CHOICE = {"waves_per_eu": 0, "matrix_instr_nonkdim": 0, "maxnreg": None}
 _ANY_LDS = 2**31  # Aligned loads are pipelined, which may take more LDS than the GPU has.
 
 
@@ -62,13 +69,17 @@ def explain(
 class ExplainJob(WorkloadJob[Shape, list[Explanation]]):
     def run(self, item: Shape) -> list[Explanation]:
         with running_on(self.backend):
-            choose = partial(calls.best_config, self)
-            run = calls.run_calls(self.workload, item, self.backend, choose)
+            run = calls.run_calls(self.workload, item, self.backend, self._choose)
             return [self._explain(item, call) for call in run.calls]
 
     def receive(self, value: list[Explanation]) -> None:
         for explanation in value:
             self.store.save(explanation)
+
+    def _choose(self, bound: BoundCall) -> TunedCall:
+        if self.options.config is None:
+            return calls.best_config(self, bound)
+        return TunedCall(bound, with_config(bound, self.options.config).domain.start)
 
     def _explain(self, shape: Shape, call: TunedCall) -> Explanation:
         bound, record = call.bound, call.record
@@ -77,22 +88,26 @@ class ExplainJob(WorkloadJob[Shape, list[Explanation]]):
             notes = [*record.results[0].remarks] if record and record.results else []
         else:
             launches, us = calls.launches_of(bound, call.point), None
-            notes = [calls.origin_of(call)]
+            notes = [] if self.options.config else [calls.origin_of(call)]
         if bound.options.work is None:
             notes.append("it has no work=, so the roofline counts only each tensor's bytes, once")
         findings: list[Finding] = []
         for launch in sorted(launches, key=lambda launch: -(launch.figures.us or 0)):
-            findings += _launch_findings(launch, self.backend)
-        knobs = knobs_of(record) if record else []
+            findings += _launch_findings(launch, call)
+        figures, roofline = list(map(calls.described, launches)), _roofline(bound, us)
+        if self.backend.has_real_times:
+            advice, outcome = _timed_changes(call)
+            findings += advice
+            notes += [outcome] if advice else [outcome, *_bounds(roofline, figures)]
         return Explanation(
             **calls.result_fields(self, shape, bound.tunable.name),
             key=problem_of(bound).key,
             config=call.point.data,
             us=us,
-            roofline=_roofline(bound, us),
-            launches=list(map(calls.described, launches)),
-            findings=[*dict.fromkeys(findings), *_edge_findings(call, knobs)],
-            knobs=knobs,
+            roofline=roofline,
+            launches=figures,
+            findings=[*{finding.text: finding for finding in findings}.values()],
+            knobs=knobs_of(record) if record else [],
             notes=notes,
         )
 
@@ -140,15 +155,15 @@ def _roofline(bound: BoundCall, us: float | None) -> Roofline | None:
     return Roofline("compute" if compute_us > memory_us else "memory", least_us, share)
 
 
-def _launch_findings(launch: CompiledLaunch, backend: Backend) -> Iterator[Finding]:
-    figures, binary = launch.figures, launch.binary
+def _launch_findings(launch: CompiledLaunch, call: TunedCall) -> Iterator[Finding]:
+    figures, binary, backend = launch.figures, launch.binary, call.bound.backend
     if binary is None:  # The interpreter has no machine code, and no CUs to fill.
         return
     if figures.spills:
         yield Finding(
             "spills",
             f"{figures.kernel} spills {figures.spills:,} registers a thread to memory, beyond the "
-            f"{figures.registers} that it holds. Try a smaller tile or more warps.",
+            f"{figures.registers} that it holds. {_cause_of_spills(call)}",
         )
     if text := _idle_waves(figures, backend.target):
         yield Finding("last wave", text)
@@ -158,7 +173,7 @@ def _launch_findings(launch: CompiledLaunch, backend: Backend) -> Iterator[Findi
         text = f"{figures.kernel}'s tl.dot_scaled fell back to bf16; `autotune probe` says why."
         yield Finding("matrix instructions", text)
     elif binary.has_dot and not binary.matrix_instruction:
-        text = f"{figures.kernel} has a tl.dot and no matrix instruction. Check its tile and types."
+        text = f"{figures.kernel} has a tl.dot and no matrix instruction."
         yield Finding("matrix instructions", text)
 
 
@@ -168,15 +183,14 @@ def _idle_waves(figures: LaunchFigures, target: Target) -> str | None:
     programs, too_few = figures.programs, (1 - IDLE_SHARE) * cu_count
     grid = f"{figures.kernel} launches {programs:,} {'program' if programs == 1 else 'programs'}"
     if programs <= cu_count:
-        advice = f"{grid} for {cu_count} {units}. Try smaller tiles, or split the reduction."
-        return advice if programs < too_few else None
+        return f"{grid} for {cu_count} {units}." if programs < too_few else None
     for size in (cu_count, cu_count * (figures.occupancy or 1)):
         waves = math.ceil(programs / size)
         last, idle = programs - (waves - 1) * size, 1 - programs / (waves * size)
         if idle > IDLE_SHARE and last < too_few:
             return (
                 f"{grid}, in {waves} waves of {size:,}. The last has only {last:,}, so {idle:.0%} "
-                "of the places are empty. Try a tile that gives whole waves."
+                "of the places are empty."
             )
     return None
 
@@ -214,22 +228,88 @@ def _misalignment(name: str, value: object) -> str:
     return f"the kernel is not specialised on {name}'s alignment"
 
 
-def _edge_findings(call: TunedCall, knobs: Sequence[Knob]) -> Iterator[Finding]:
-    """Name each axis that may be too short: the winner is at its end, and all other values lost."""
-    axes, wave_size = call.bound.domain.axes, call.bound.backend.target.wave_size
-    for knob in knobs:
-        values, won = axes.get(knob.name, ()), call.point.get(knob.name)
-        if knob.name in AMD_KNOBS or len(values) < 2 or not all(map(is_number, values)):
-            continue  # The values are choices and not sizes, so none lies beyond them.
-        if not is_number(won) or (best := knob.losses.get(show(won))) is None:
-            continue
-        loss = min(other for value, other in knob.losses.items() if value != show(won)) / best - 1
-        may_grow = knob.name != "num_warps" or 2 * won * wave_size <= MAX_THREADS
-        is_largest, is_smallest = won == max(values) and may_grow, won == min(values) and won > 1
-        if loss > LEAST_GAIN and (is_largest or is_smallest):
-            end, further = ("largest", "larger") if is_largest else ("smallest", "smaller")
-            yield Finding(
-                "edge",
-                f"{knob.name}={won} is the {end} value of its axis, and the best config with any "
-                f"other is {loss:.0%} slower. Add a {further} one, if the kernel allows it.",
-            )
+def _cause_of_spills(call: TunedCall) -> str:
+    """Compile each change of one knob, and name those with which nothing spills."""
+    builds = Builder(call.bound).build(_neighbours(call))
+    clean = [p for p, build in builds.items() if not build.failure and build.largest("spills") == 0]
+    cures = [changes(call.point.data, point.data) for point in clean]
+    for knob, value in _COMPILERS_CHOICE.items():
+        if {knob: value} in cures:
+            return f"{knob}={call.point[knob]} causes that: with {value}, nothing spills."
+    if cures:
+        return f"Compiled with {' or '.join(map(show, cures))}, nothing spills."
+    return f"None of {len(builds)} change(s) to one knob ends that."
+
+
+def _timed_changes(call: TunedCall) -> tuple[list[Finding], str]:
+    """Return the changes to one knob that keep the outputs and gain, and a note on the attempt."""
+    config, options, points = call.point, call.bound.options, _neighbours(call)
+    trusting = call.bound.tunable.with_options(trusts_baseline=True)
+    bound = replace(call.bound, tunable=trusting, baseline=config)
+    with checked_arms(bound, [config], options.isolate) as bench:
+        for name, flaw in bench.trials.flaws(bench.builder.builds[config]).items():
+            return [], f"no change was tried, since none could be checked: {name} {flaw}"
+        # The author vouches for the configs of the space. Others need a sandbox and a check.
+        if not options.isolate or options.check is False or bench.trials.doubts(config):
+            points = [point for point in points if bound.domain.find(point.data) == point]
+        swept = bench.sweep([config, *points], math.inf)
+        timed = [point for point in points if swept[point].samples]
+        finalists = sorted(timed, key=lambda point: median(swept[point].samples))[:FINALISTS]
+        # Winning on some samples would flatter a gain that was read from them, so new ones follow.
+        gains = _gains(bench, config, [*_gains(bench, config, finalists)])
+    advice = []
+    for point, gain in sorted(gains.items(), key=lambda pair: -pair[1].speedup):
+        change, is_edge = changes(config.data, point.data), bound.domain.find(point.data) != point
+        text = f"{show(change)} is {gain}{', and lies outside the space' if is_edge else ''}."
+        advice.append(Finding("edge" if is_edge else "knob", text, change, gain))
+    return advice, f"of {len(timed)} change(s) to one knob, each timed alone, {len(advice)} gained"
+
+
+def _gains(bench: KernelBench, config: Point, points: Sequence[Point]) -> dict[Point, Gain]:
+    """Time some points beside a config on fresh samples, and return those that beat it."""
+    times = {point: outcome.samples for point, outcome in bench.confirm([config, *points]).items()}
+    timed = (point for point in points if times[point] and times[config])
+    gains = {point: judge(times[point], times[config], "config") for point in timed}
+    return {p: g for p, g in gains.items() if g.verdict == "faster" and g.speedup >= LEAST_ADVISED}
+
+
+def _bounds(roofline: Roofline | None, launches: Sequence[LaunchFigures]) -> Iterator[str]:
+    """Say what was seen to bound a kernel that no change speeds up."""
+    if roofline and (roofline.share or 0) >= NEAR_ROOFLINE:
+        yield f"the GPU's peak {roofline.bound} rate bounds it"
+    elif launches and (loop := max(launches, key=lambda launch: launch.us or 0).main_loop):
+        work, count = "matrix" if loop["matrix"] else "memory", sum(loop.values())
+        yield f"{loop[work]} of the {count} instructions in its main loop do {work} work"
+
+
+def _neighbours(call: TunedCall) -> list[Point]:
+    """Return the configs that differ from the call's in one knob, and that its rules allow."""
+    bound, config, domain = call.bound, call.point, call.bound.domain
+
+    def is_allowed(point: Point) -> bool:
+        if isinstance(domain, ProductDomain):
+            return domain.rejection({**domain.declared_start, **point}) is None
+        if point in bound.listed or bound.options.prune_configs_by:  # Pruners know only their list.
+            return domain.rejection(point) is None
+        return bool(point.get("num_warps", 1) * bound.backend.target.wave_size <= MAX_THREADS)
+
+    moved = (
+        Point({**config, axis: value})
+        for axis in config
+        if axis != "pre_hook" and not bound.backend.target.lacks(axis)
+        for value in _values_beside(axis, config[axis], domain.axes.get(axis, ()))
+    )
+    return [point for point in dict.fromkeys(moved) if point != config and is_allowed(point)]
+
+
+def _values_beside(axis: str, value: Any, listed: Sequence[Any]) -> list[Any]:
+    """Return a size's next value each way, even beyond its axis, or all of a choice's values."""
+    values = [other for other in listed if other is not None]
+    if axis in _COMPILERS_CHOICE:
+        return [_COMPILERS_CHOICE[axis], *values]
+    is_size = all(type(other) is int and other > 0 for other in [value, *values])
+    if not is_size or axis in KNOBS - COMMON_KNOBS:
+        return values
+    less, more = (value - 1, value + 1) if axis == "num_stages" else (value // 2, value * 2)
+    below = max((other for other in values if other < value), default=less or value)
+    return [below, min((other for other in values if other > value), default=more)]

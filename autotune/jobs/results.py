@@ -174,12 +174,15 @@ class Diff(list[ShapeDiff]):
         return gain.speedup if (gain := self.gain) else None
 
 
-Cause = Literal["spills", "last wave", "unaligned loads", "matrix instructions", "edge"]
+Cause = Literal["spills", "last wave", "unaligned loads", "matrix instructions", "edge", "knob"]
 
 
 class Finding(Struct, frozen=True):
     cause: Cause
     text: str
+    change: Data | None = None
+    """The knob and the value that were timed, if this is advice."""
+    gain: Gain | None = None
 
 
 class Roofline(Struct, frozen=True):

@@ -5,14 +5,17 @@ writes, a landscape, lets `autotune replay` run searches with no GPU.
 """
 
 import math
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from autotune.checking.tensors import record_launches
+from autotune.device.machine_code import listings
 from autotune.errors import InputError
-from autotune.files import file_version, locked
+from autotune.files import file_version, locked, write_atomically
+from autotune.fingerprint import digest
 from autotune.inputs.rows import Shape
 from autotune.jobs.job import Gpus
 from autotune.jobs.workload import WorkloadJob, running_on
@@ -29,12 +32,13 @@ from autotune.servers.kernel import ServerKernel
 from autotune.servers.listing import SERVERS
 from autotune.servers.server import TunedFile
 from autotune.space.domain import list_points
-from autotune.space.values import Point
+from autotune.space.values import Point, show
+from autotune.store.records import file_name
 from autotune.terminal import csv_cell, progress
 from autotune.tuning.bench import checked_arms
 from autotune.tuning.builder import ProgramCounter
 from autotune.tuning.call import BoundCall
-from autotune.tuning.probe import Probe, probe
+from autotune.tuning.probe import Probe, ProbedConfig, probe
 
 CONFIGS_PER_SAVE = 128
 
@@ -55,6 +59,7 @@ class ProbeJob(WorkloadJob[Shape | ServerCall, list[tuple[Shape, Probe]]]):
 
     limit: int
     knobs: bool = False
+    dump: Path | None = None
 
     def prepare(self) -> None:
         """`plan` has loaded the workload in this process, and a server has none."""
@@ -80,7 +85,22 @@ class ProbeJob(WorkloadJob[Shape | ServerCall, list[tuple[Shape, Probe]]]):
         return [*calls.values()]
 
     def _probe(self, bound: BoundCall) -> Probe:
-        return probe(bound.tunable, bound.call, self.backend.target, self.limit, self.knobs)
+        target, config = self.backend.target, self.options.config
+        found = probe(bound.tunable, bound.call, target, self.limit, self.knobs, config)
+        if self.dump:
+            for probed in found:
+                _write_listings(probed, self.dump)
+        return found
+
+
+def _write_listings(probed: ProbedConfig, folder: Path) -> None:
+    """A file's name holds a digest of the code, so none ever needs to be replaced."""
+    config = ",".join(map(file_name, show(probed.point.data).split()))
+    for source in probed.sources:
+        texts, name = listings(source), f"{source.kernel.__name__}.{config}"[:230]
+        for suffix, text in texts.items():
+            if not os.path.lexists(path := folder / f"{name}.{digest(texts)[:8]}.{suffix}"):
+                write_atomically(path, text)
 
 
 @dataclass

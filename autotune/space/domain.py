@@ -490,6 +490,6 @@ def to_config(point: Mapping[str, Any], target: Target) -> "triton.Config":
     import triton
 
     fields = {"num_stages": target.default_stages}
-    fields |= {name: point[name] for name in CONFIG_FIELDS if name in point}
-    others = {axis: value for axis, value in point.items() if axis not in CONFIG_FIELDS}
+    fields |= {name: point[name] for name in (*CONFIG_FIELDS, "pre_hook") if name in point}
+    others = {axis: value for axis, value in point.items() if axis not in fields}
     return triton.Config(others, **fields)

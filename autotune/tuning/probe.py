@@ -6,9 +6,9 @@ moving its tensors to torch's meta device and computing only the values that the
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -20,13 +20,14 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from autotune.checking.tensors import Observer
 from autotune.device.backend import CompileOnly
 from autotune.device.binary import ScaledDot
+from autotune.device.triton_api import KernelSource
 from autotune.errors import InputError
 from autotune.search.bench import Status
 from autotune.space.domain import SCAN_LIMIT, Domain, ProductDomain
 from autotune.space.values import Point
 from autotune.targets import MIB, Target
 from autotune.tuning.builder import Build, Builder
-from autotune.tuning.call import BoundCall, bind
+from autotune.tuning.call import BoundCall, bind, with_config
 from autotune.tuning.tunable import Call, Tunable
 
 DEFAULT_LIMIT = 256
@@ -48,6 +49,7 @@ class ProbedConfig:
     matrix_instruction: str | None = None
     load_bytes: int | None = None
     scaled_dot: ScaledDot | None = None
+    sources: Sequence[KernelSource] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,12 @@ class Probe(list[ProbedConfig]):
 
 
 def probe(
-    tunable: Tunable, call: Call, target: Target, limit: int | None = None, knobs: bool = False
+    tunable: Tunable,
+    call: Call,
+    target: Target,
+    limit: int | None = None,
+    knobs: bool = False,
+    config: Mapping[str, str] | None = None,
 ) -> Probe:
     """Compile a whole list, or the `limit` allowed configs of a space nearest to its start.
 
@@ -84,7 +91,7 @@ def probe(
     is_on_gpu = any(tensor.is_cuda for tensor in call.tensors.values())
     backend = CompileOnly(target)
     with backend.selected(), nullcontext() if is_on_gpu else without_memory():
-        bound = bind(tunable, call, backend)
+        bound = with_config(bind(tunable, call, backend), config)
         domain, builder = bound.domain, Builder(bound)
         moves = _single_moves(domain) if knobs else {}
         moved = itertools.chain.from_iterable(moves.values())
@@ -160,6 +167,7 @@ def _probed(point: Point, build: Build) -> ProbedConfig:
         matrix_instruction=next(filter(None, build.matrix_instructions), None),
         load_bytes=build.largest("load_bytes"),
         scaled_dot="emulated" if "emulated" in dots else next(filter(None, dots), None),
+        sources=build.sources if build.failure is None or build.failure.same_as else (),
     )
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from autotune.device.binary import Binary
-from autotune.device.machine_code import Registers, main_loop, occupancy
+from autotune.device.machine_code import main_loop, occupancy
 from autotune.targets import KIB, target_named
 
 PERSISTENT = """
@@ -69,10 +69,10 @@ def test_code_that_never_goes_back_has_no_main_loop():
 )
 def test_occupancy_names_every_cap(arch, warps, registers, lds_bytes, expected):
     binary = Binary(lds_bytes, registers=registers, warps=warps)
-    assert occupancy(binary, target_named(arch), Registers()) == expected
+    assert occupancy(binary, target_named(arch)) == expected
 
 
 def test_scalar_registers_and_waves_per_eu_are_told_apart():
     binary, target = Binary(0, registers=40, warps=4), target_named("gfx950")
-    assert occupancy(binary, target, Registers(sgprs=106, waves=7)) == (7, "SGPRs")
-    assert occupancy(binary, target, Registers(sgprs=106, waves=2), 2) == (2, "waves_per_eu")
+    assert occupancy(binary, target, sgprs=106) == (7, "SGPRs")
+    assert occupancy(binary, target, sgprs=106, waves_per_eu=2) == (2, "waves_per_eu")

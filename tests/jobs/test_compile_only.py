@@ -63,13 +63,19 @@ def test_the_main_loop_does_one_step_of_the_tile(arch, multiplies, loads):
         assert (launch.occupancy, launch.capped_by) == (1, "waves_per_eu")
 
 
-def test_spills_are_named_and_narrow_loads_that_alignment_would_not_widen_are_not(project):
-    space = only(ROWS=128, COLUMNS=128, num_warps=2, waves_per_eu=8)
-    (found,) = autotune.explain(GEMM, f"{128 * 304}x128x512", target="gfx942", space=space)
-    assert [*causes(found)] == ["spills"]
+def test_narrow_loads_that_alignment_would_not_widen_are_not_named(project):
     project.edit("tl.load(x + offsets,", "tl.load(x + 2 * offsets,")
     (strided,) = autotune.explain("scale.py:run", "n=9727", target="gfx942")
     assert strided.launches[0].load_bytes == 4 and not strided.findings
+
+
+def test_the_one_knob_that_causes_spills_is_found(command):
+    Path("space.yaml").write_text("axes: {ROWS: [64], COLUMNS: [64], DEPTH: [64]}")
+    arguments = GEMM, "8192x8192x512", "--target=gfx942", "--space=space.yaml"
+    (row,) = command.json("explain", *arguments, "--config=waves_per_eu=8")
+    (spills,) = row["findings"]
+    assert spills["cause"] == "spills"
+    assert spills["text"].endswith("waves_per_eu=8 causes that: with 0, nothing spills.")
 
 
 def test_a_diff_gives_what_changed_in_the_code(project, command):

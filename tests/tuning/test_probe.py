@@ -5,6 +5,7 @@ import torch
 import triton
 
 from autotune import Space, autotune
+from tests.support import CHECKOUT
 from tests.toys import blocks, double, meta, over, plain_gemm
 
 pytestmark = pytest.mark.compiles
@@ -99,3 +100,21 @@ def test_a_scaled_dot_that_fell_back_to_bf16_is_named(cli):
     found = {row["config"]["BLOCK_K"]: row["scaled_dot"] for row in probe["configs"]}
     assert found == {64: "emulated", 128: "native"}
     assert "In 1 config(s) tl.dot_scaled fell back to bf16" in cli(*command).out
+
+
+@pytest.mark.parametrize(
+    ("target", "instructions"),
+    [("gfx950", {"amdgcn": "v_mfma"}), ("sm_90", {"ptx": "wgmma", "sass": "HGMMA"})],
+)
+def test_a_named_config_is_dumped_and_an_edited_listing_is_kept(cli, target, instructions):
+    kernel, config = f"{CHECKOUT}/scripts/bench/plain_gemm.py:run", "ROWS=64,COLUMNS=32,num_warps=4"
+    command = "probe", kernel, "64x64x512", "--target", target, "--config", config, "--dump", "a/b"
+    ((row,),) = (probe["configs"] for probe in cli.json(*command))
+    files = {path.suffix[1:]: path for path in Path("a/b").glob("multiply_tile.ROWS=64,*")}
+    assert files.keys() == {"ttgir", *instructions} and row["config"]["COLUMNS"] == 32
+    assert all(text in files[kind].read_text() for kind, text in instructions.items())
+    assert "tensor<64x32xf32" in files["ttgir"].read_text()
+    files["ttgir"].write_text("edited")
+    cli(*command)
+    assert files["ttgir"].read_text() == "edited"
+    assert "leaves --knobs" in cli(*command, "--knobs", status=2).err
