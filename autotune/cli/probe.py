@@ -20,7 +20,7 @@ from autotune.jobs.results import terms_for
 from autotune.jobs.run import run_and_join
 from autotune.servers.listing import SERVERS, config_in, wanted_for_model
 from autotune.space.domain import ProductDomain
-from autotune.space.space import is_space_text, space_text
+from autotune.space.space import is_space_text
 from autotune.space.values import changes, encode, show
 from autotune.targets import target_named
 from autotune.terminal import progress
@@ -44,7 +44,7 @@ def probe(
     limit: Annotated[int, typer.Option(min=1, help="Configs to compile, from the start.")] = 64,
     config: arguments.Config = None,
     knobs: Annotated[
-        bool, typer.Option("--knobs", help="Move one knob at a time, and say what each does.")
+        bool, typer.Option("--knobs", help="Move each knob, and say what it does.")
     ] = False,
     narrow: Annotated[
         Path | None, typer.Option(help="Do as --knobs, and write what is left of the space here.")
@@ -92,13 +92,20 @@ def probe(
     if not items:  # The model has no layer that the server tunes.
         show([])
     job = ProbeJob(kernel, options, limit, knobs or bool(narrow), dump)
-    probes = run_and_join(job, items, show)
+    probes = [probed for _, probed in run_and_join(job, items, show)]
     if destination:
-        only = probes[0][1] if len(probes) == 1 else None
-        if only is None or not isinstance(only.domain, ProductDomain):
-            raise InputError("--narrow writes the space of one kernel for one shape")
-        narrowed = {axis: knob.values for axis, knob in only.knobs.items()}
-        progress(f"wrote {destination.write(space_text(only.domain, narrowed))}")
+        progress(f"wrote {destination.write(_narrowed(probes))}")
+
+
+def _narrowed(probes: Sequence["Probe"]) -> str:
+    if len({each.kernel for each in probes}) != 1 or probes[0].space is None:
+        raise InputError("--narrow writes the space of one kernel")
+    kept = [
+        (each.domain, {axis: knob.values for axis, knob in each.knobs.items()})
+        for each in probes
+        if isinstance(each.domain, ProductDomain)
+    ]
+    return probes[0].space.narrowed_text(probes[0].target, kept)
 
 
 def probe_views(shape: Shape, probe: "Probe") -> Iterator[View]:

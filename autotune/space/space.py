@@ -52,6 +52,7 @@ MAX_VALUES = 100_000
 _FIELDS = ("axes", "constraints", "prefer", "rounds", "start")
 
 Row = Mapping[str, Any]
+Axes = Mapping[str, Sequence[Any]]
 Propose = Callable[..., Iterable[Row]]
 
 _KNOB_DEFAULTS = {
@@ -230,6 +231,28 @@ class Space:
             regime=regime.name if self.regimes else None,
         )
 
+    def narrowed_text(self, target: Target, kept: Sequence[tuple[ProductDomain, Axes]]) -> str:
+        """Write the space as YAML. Each regime has the values that any of its calls has `kept`."""
+        regimes = {}
+        for part in self._parts:
+            calls = [call for call in kept if call[0].regime in (part.name, None)]
+            if calls:
+                domain, narrowed = calls[0]
+                union = {axis: [v for _, own in calls for v in own[axis]] for axis in narrowed}
+                regimes[part] = _fields(domain, union, domain.start)
+            elif part.axes or self._base.axes:
+                whole = self._product(part, target, {}, self.axis_names)
+                regimes[part] = _fields(whole, {}, whole.declared_start)
+            if part.when.text == "True":  # No call reaches the later ones.
+                break
+        if len(regimes) > 1 and all(part.when.text for part in regimes):
+            named = {part.name: {"when": part.when.text} | regimes[part] for part in regimes}
+            return _dumped({"regimes": named})
+        probed = [part for part in regimes if any(d.regime in (part.name, None) for d, _ in kept)]
+        if len(probed) > 1:
+            raise InputError("YAML cannot hold a regime's Python `when`, so narrow one at a time")
+        return _dumped(regimes[probed[0]])
+
     def configs(
         self, target: str | Target | None = None, /, **arguments: Any
     ) -> Sequence["triton.Config"]:
@@ -376,9 +399,12 @@ def read_space(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     return fields, regimes
 
 
-def space_text(domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> str:
-    """Write the space that one call saw as YAML, with the `narrowed` axes in place of its own."""
-    axes = {axis: encode(list(values)) for axis, values in {**domain.axes, **narrowed}.items()}
+def _fields(domain: ProductDomain, narrowed: Axes, start: Point) -> dict[str, Any]:
+    """Give a domain's YAML fields, with only the `narrowed` values of the axes that it names."""
+    axes = {
+        axis: encode([value for value in values if _among(value, narrowed.get(axis, values))])
+        for axis, values in domain.axes.items()
+    }
     for axis, values in axes.items():
         try:
             decode(values)
@@ -394,16 +420,19 @@ def space_text(domain: ProductDomain, narrowed: Mapping[str, Sequence[Any]]) -> 
         "constraints": {rule.name: rule.text for rule in constraints if rule.text},
         "prefer": {rule.name: rule.text for rule in domain.preferences if rule.text},
         "rounds": {name: [axis for axis in group if axis in axes] for name, group in rounds},
-        "start": domain.start.data,
+        "start": start.data,
     }
-    return _dumped({name: field for name, field in fields.items() if field})
+    return {name: field for name, field in fields.items() if field}
 
 
 def is_space_text(text: str) -> bool:
-    """Whether `space_text` wrote this text, so that replacing it loses nothing of a person's."""
+    """Whether `narrowed_text` wrote this text, so that replacing it loses nothing of a person's."""
     with suppress(yaml.YAMLError, LookupError, TypeError, ValueError):
         fields = construct(compose(text, MAX_VALUES))
-        return {*fields["start"]} == {*fields["axes"]} and _dumped(fields) == text
+        parts = dict(fields["regimes"]).values() if "regimes" in fields else [fields]
+        return (
+            all({*part["start"]} == {*part["axes"]} for part in parts) and _dumped(fields) == text
+        )
     return False
 
 

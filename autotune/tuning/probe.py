@@ -24,13 +24,15 @@ from autotune.device.triton_api import KernelSource
 from autotune.errors import InputError
 from autotune.search.bench import Status
 from autotune.space.domain import SCAN_LIMIT, Domain, ProductDomain
-from autotune.space.values import Point
+from autotune.space.values import Point, changes, show
 from autotune.targets import MIB, Target
 from autotune.tuning.builder import Build, Builder
 from autotune.tuning.call import BoundCall, bind, with_config
 from autotune.tuning.tunable import Call, Tunable
 
 DEFAULT_LIMIT = 256
+_LATE_KNOBS = ("waves_per_eu", "maxnreg")
+"""These only steer register allocation, so no other knob depends on them."""
 MAX_COMPUTED_BYTES = 256 * MIB
 """A router's inputs are smaller than this. The experts' weights, which no host reads, are not."""
 
@@ -50,11 +52,12 @@ class ProbedConfig:
     load_bytes: int | None = None
     scaled_dot: ScaledDot | None = None
     sources: Sequence[KernelSource] = field(default=(), repr=False, compare=False)
+    """Its kernels, if they all compiled and fit."""
 
 
 @dataclass(frozen=True)
 class ProbedKnob:
-    """What moving one knob alone from the start config did."""
+    """What moving one knob from the start config did, alone or with others."""
 
     kind: Literal["pinned", "never read", "real"]
     values: list[Any]
@@ -69,11 +72,11 @@ class Probe(list[ProbedConfig]):
         super().__init__(configs)
         self.kernel = bound.tunable.name
         self.target = bound.backend.target
-        self.domain = bound.domain
+        self.space, self.domain = bound.options.space, bound.domain
         self.rule_shares = bound.domain.rule_shares()
         self.inert_knobs = builder.inert_knobs()
         self.knobs: dict[str, ProbedKnob] = {}
-        """This is filled only by a probe that moves one knob at a time."""
+        """This is filled only by a probe of the knobs."""
 
 
 def probe(
@@ -86,7 +89,8 @@ def probe(
 ) -> Probe:
     """Compile a whole list, or the `limit` allowed configs of a space nearest to its start.
 
-    With `knobs`, compile the start and every config that differs from it in one knob.
+    With `knobs`, compile the start and every config that differs from it in one knob. A value that
+    fails or changes nothing is then tried with others. `config` is what `--config` names.
     """
     is_on_gpu = any(tensor.is_cuda for tensor in call.tensors.values())
     backend = CompileOnly(target)
@@ -97,6 +101,11 @@ def probe(
         moved = itertools.chain.from_iterable(moves.values())
         points = [domain.start, *moved] if knobs else nearest_points(domain, limit)
         builds = builder.build(list(domain.allowed(points)))
+        if knobs and (failure := builds[domain.start].failure):
+            raise InputError(
+                f"knobs are moved from the start config, which fails: {failure.reason}"
+            )
+        builds |= _joint_moves(builder, domain, moves, builds)
     configs = (
         _probed(point, builds[point])
         if (reason := domain.rejection(point)) is None
@@ -104,8 +113,6 @@ def probe(
         for point in dict.fromkeys(points)
     )
     found = Probe(configs, bound, builder)
-    if knobs and (failure := builds[domain.start].failure):
-        raise InputError(f"knobs are moved from the start config, which fails: {failure.reason}")
     found.knobs = {axis: _knob(axis, domain.start, moves[axis], builds) for axis in moves}
     return found
 
@@ -138,20 +145,69 @@ def _single_moves(domain: Domain) -> dict[str, list[Point]]:
     }
 
 
+def _joint_moves(
+    builder: Builder,
+    domain: Domain,
+    moves: Mapping[str, list[Point]],
+    builds: Mapping[Point, Build],
+) -> dict[Point, Build]:
+    """Build the configs that could show a value to work, or a knob to be read, only with others.
+
+    Such a value is paired with each other move. Knobs with failing values are also moved all at
+    once, since a layout may need both its warps and its tile.
+    """
+    start = domain.start
+    singles = [(axis, point) for axis in moves for point in moves[axis] if point != start]
+    failing = [(axis, point) for axis, point in singles if _is_broken(builds.get(point))]
+    unread = [move for move in singles if not _is_read(move[0], start, moves[move[0]], builds)]
+    points = [
+        Point({**point, other: partner[other]})
+        for (axis, point), (other, partner) in itertools.product(failing + unread, singles)
+        if other not in (axis, *_LATE_KNOBS)
+    ]
+    for point in itertools.islice(domain.around(start, [*dict(failing)]), DEFAULT_LIMIT):
+        if any(point.data[axis] == move.data[axis] for axis, move in failing):
+            points.append(point)
+    joint = builder.build(list(domain.allowed(points)))
+    mended = filter(None, (_partner(axis, move, joint) for axis, move in failing))
+    points = [Point({**point, axis: move[axis]}) for point in mended for axis, move in unread]
+    return joint | builder.build(list(domain.allowed(points)))
+
+
+def _partner(axis: str, move: Point, builds: Mapping[Point, Build]) -> Point | None:
+    """Return the first config that works with the value that a move gives its axis."""
+    alike = (point for point in builds if point.data[axis] == move.data[axis])
+    return next((point for point in alike if not _is_broken(builds[point])), None)
+
+
 def _knob(axis: str, start: Point, moves: list[Point], builds: Mapping[Point, Build]) -> ProbedKnob:
-    failures = {point: builds[point].failure for point in moves if point in builds}
-    broken = {
-        point: failure.reason
-        for point, failure in failures.items()
-        if failure and failure.status in ("aborted", "compile_error", "timeout")
-    }
-    kept = [point for point in moves if point not in broken]
-    reason = next(iter(broken.values()), "")
-    if kept == [start]:
-        return ProbedKnob("pinned", [start[axis]], reason)
-    if all(point in builds and builds[point].identity == builds[start].identity for point in kept):
+    if not _is_read(axis, start, moves, builds):
         return ProbedKnob("never read", [start[axis]])
-    return ProbedKnob("real", [point[axis] for point in kept], reason)
+    values, reason = [], ""
+    for move in moves:
+        if not _is_broken(builds.get(move)):
+            values.append(move[axis])
+        elif partner := _partner(axis, move, builds):
+            values.append(move[axis])
+            needs = show(changes(move.data, partner.data))
+            reason = f"{show({axis: move.data[axis]})} works with {needs}"
+        elif not reason and (failure := builds[move].failure):
+            reason = failure.reason
+    return ProbedKnob("real" if values[1:] else "pinned", values, reason)
+
+
+def _is_read(axis: str, start: Point, moves: list[Point], builds: Mapping[Point, Build]) -> bool:
+    """Whether setting a knob back to the start's value changes any config, or may do so."""
+    code = {point: build.identity for point, build in builds.items()}
+    return code[start] is None or any(
+        code.get(point) != code.get(Point({**point, axis: start[axis]}))
+        for point in (*moves, *builds)
+    )
+
+
+def _is_broken(build: Build | None) -> bool:
+    """A config that is too large, or slow to compile, is not: other knobs can shrink it."""
+    return bool(build and build.failure and build.failure.status in ("aborted", "compile_error"))
 
 
 def _probed(point: Point, build: Build) -> ProbedConfig:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from autotune import Space
 from autotune.inputs.gemm import Demand, torch_gemm
 from autotune.inputs.logs import is_log_text, log_text
-from autotune.space.space import is_space_text, space_text
+from autotune.space.space import is_space_text
 from autotune.spaces import FOLDER
 from autotune.store.store import Store, read_table
 from autotune.targets import target_named
@@ -89,7 +89,8 @@ def test_a_capture_is_told_from_the_librarys_own_log():
 
 def test_a_narrowed_space_is_told_from_a_persons():
     space = Space.load(FOLDER / "gluon_gemm.yaml")
-    ours = space_text(space.bind(target_named("gfx942"), dict.fromkeys("MNK", 512)), {})
+    target = target_named("gfx942")
+    ours = space.narrowed_text(target, [(space.bind(target, dict.fromkeys("MNK", 512)), {})])
     assert is_space_text(ours) and not is_space_text(f"# Mine now.\n{ours}")
     assert not is_space_text("axes:\n  BLOCK: [1, 2]\n")
 

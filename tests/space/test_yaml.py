@@ -7,7 +7,6 @@ from triton.experimental.gluon import language as gl
 from autotune import Space
 from autotune.errors import InputError
 from autotune.space.rules import Rule
-from autotune.space.space import space_text
 from autotune.targets import target_named
 
 TEXT = """\
@@ -54,7 +53,9 @@ def test_dtypes_and_layouts_are_written_and_read_back(tmp_path):
     axes = {"T": (tl.float16, tl.float8e4nv), "L": (blocked, gl.SliceLayout(0, blocked), mfma)}
     space = Space(axes, constraints={"why": "M > 1"})
     domain = space.bind(target_named("gfx942"), {"M": 2})
-    (tmp_path / "space.yaml").write_text(space_text(domain, {}))
+    (tmp_path / "space.yaml").write_text(
+        space.narrowed_text(target_named("gfx942"), [(domain, {})])
+    )
     domain = bound(tmp_path / "space.yaml", M=1)
     assert domain.axes == axes
     assert domain.rule_shares().removed["why"] == 1
@@ -73,7 +74,8 @@ def test_dtypes_and_layouts_are_written_and_read_back(tmp_path):
 )
 def test_numbers_mean_what_a_person_means_and_are_written_back(tmp_path, typed, values):
     (tmp_path / "space.yaml").write_text(f"axes:\n  A: {typed}\n")
-    (tmp_path / "again.yaml").write_text(space_text(bound(tmp_path / "space.yaml"), {}))
+    space, kept = Space.load(tmp_path / "space.yaml"), [(bound(tmp_path / "space.yaml"), {})]
+    (tmp_path / "again.yaml").write_text(space.narrowed_text(target_named("gfx942"), kept))
     for name in ("space.yaml", "again.yaml"):
         assert bound(tmp_path / name).axes == {"A": values}
 

@@ -5,6 +5,7 @@ import torch
 import triton
 
 from autotune import Space, autotune
+from autotune.targets import target_named
 from tests.support import CHECKOUT
 from tests.toys import blocks, double, meta, over, plain_gemm
 
@@ -118,3 +119,49 @@ def test_a_named_config_is_dumped_and_an_edited_listing_is_kept(cli, target, ins
     cli(*command)
     assert files["ttgir"].read_text() == "edited"
     assert "leaves --knobs" in cli(*command, "--knobs", status=2).err
+
+
+GLUON = """
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from autotune import Regime, Space, autotune
+
+LAYOUTS = [gl.BlockedLayout([4], [64], [warps], [0]) for warps in (4, 8, 2)]
+SPACE = Space(
+    {"LAYOUT": LAYOUTS, "num_warps": [4, 8], "FAR": [0, 1]},
+    regimes=[Regime("few", "n < 100", {"FAR": [0, 2]}), Regime("huge", "n > 10000")],
+)
+
+@autotune(space=SPACE, key=["n"])
+@gluon.jit
+def copy(x, y, n, LAYOUT: gl.constexpr, FAR: gl.constexpr):
+    offsets = gl.arange(0, 2048, LAYOUT)
+    if FAR == 1 and gl.num_warps() == 8:
+        offsets += 2048
+    gl.store(y + offsets, gl.load(x + offsets, offsets < n), offsets < n)
+
+def run(n, device):
+    copy[1,](torch.empty(n, device=device), torch.empty(n, device=device), n)
+"""
+
+
+def test_narrowing_keeps_values_that_work_only_together_in_every_regime(cli):
+    Path("copying.py").write_text(GLUON)
+    command = "probe", "copying.py:run", "n=64", "n=4096", "--narrow", "narrow.yaml"
+    few, _ = cli.json(*command)
+    assert "works with LAYOUT=" in few["knobs"]["num_warps"]["reason"]
+    space = Space.load("narrow.yaml")
+
+    def kept(n):
+        axes = space.bind(target_named("gfx942"), {"n": n}).axes
+        return (
+            [layout.warps_per_cta[0] for layout in axes["LAYOUT"]],
+            axes["num_warps"],
+            axes["FAR"],
+        )
+
+    assert kept(64) == ([4, 8], (4, 8), (0,))
+    assert kept(4096) == ([4, 8], (4, 8), (0, 1))  # Only the eight warps' code reads FAR.
+    assert kept(20000) == ([4, 8, 2], (4, 8), (0, 1))  # No shape reached this regime.
+    assert "replaced the earlier" in cli(*command).err
