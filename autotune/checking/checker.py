@@ -44,6 +44,7 @@ ZEROS, NAN = "is all zeros", "holds NaN"
 """With `EMPTY`, these are the flaws."""
 ALL_OUTPUTS = "the result"
 """A flaw of the outputs is stored under this name, and a flaw of an input under the input's."""
+SPLIT_VOTE = "configs fill it differently, and no majority of tiles writes the same elements"
 
 _MOST_HELD = 6
 """How many differing results are kept in memory, for later configs to agree with."""
@@ -331,7 +332,7 @@ class _VoteJudge:
         others = (other for other in self._groups if other is not group)
         if all(outvotes(group.configs, other.configs) for other in others):
             return None
-        return "configs fill it differently, and no majority of tiles writes the same elements"
+        return SPLIT_VOTE
 
 
 def differences(output: Output, other: Output, tolerance: float) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +10,7 @@ from msgspec import to_builtins
 
 from autotune.cli import arguments
 from autotune.cli.arguments import SearchFlags, ShapeFlags, with_flags
+from autotune.cli.code_views import code_figures
 from autotune.cli.tuning_views import counted_notes, counts_text
 from autotune.cli.view import Marked, View, display, json_fields, provenance
 from autotune.device.fork_server import start_helpers
@@ -28,12 +30,13 @@ def diff(
     new: Annotated[str, typer.Argument(metavar="NEW", help="Likewise.")],
     shapes: ShapeFlags,
     search: SearchFlags,
+    config: arguments.Config = None,
     target: arguments.CompileFor = None,
     json: arguments.Json = False,
 ) -> None:
-    """Tune two versions of a kernel, and compare their outputs and times."""
+    """Compare the results and times of two versions of an operation."""
     items, gpu = shapes.read(), target_named(target) if target else None
-    options = search.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu)
+    options = search.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu, config=config)
     start_helpers(search.isolate and target is None)
     load_torch()
 
@@ -67,7 +70,7 @@ def diff_view(diff: Diff) -> View:
         where=provenance(*diff),
         rows=rows,
         summary=f"Overall: {diff.gain or diff.verdict or 'no verdict'}. Shapes: {verdicts}.",
-        notes=failures + counted_notes(diff),
+        notes=[*failures, *counted_notes(diff), *dict.fromkeys(chain(*map(_code_lines, diff)))],
     )
 
 
@@ -90,34 +93,35 @@ def diff_json(diff: Diff) -> list[dict[str, Any]]:
 def _what_changed(shape: ShapeDiff) -> list[str]:
     """List how the two versions' winning configs, launches and compiled code differ."""
     old, new = shape.old, shape.new
-    if not new.configs:
+    if not (new.launches or new.samples):
         return []
     lines: list[str] = []
     for old_config, new_config in zip(old.configs, new.configs, strict=False):
         lines += _differences(old_config, new_config)
     old_kernels, new_kernels = ([launch.kernel for launch in side.launches] for side in (old, new))
     if old_kernels != new_kernels:
-        lines.append(f"launches {' + '.join(old_kernels)} -> {' + '.join(new_kernels)}")
+        was, now = (" + ".join(names) or "none" for names in (old_kernels, new_kernels))
+        lines.append(f"launches {was} -> {now}")
     for before, after in zip(old.launches, new.launches, strict=False):
         if len(old_kernels) == len(new_kernels) or before.kernel == after.kernel:
             owner = f"{after.kernel}'s " if len(new_kernels) > 1 else ""
-            lines += [owner + line for line in _differences(_figures(before), _figures(after))]
+            figures = (_figures(launch, shape.arch) for launch in (before, after))
+            lines += [owner + line for line in _differences(*figures)]
     old_code, new_code = ([launch.code for launch in side.launches] for side in (old, new))
-    if lines or not all(old_code):
+    if lines or not (old_code and all(old_code)):
         return lines
     return ["the same machine code" if old_code == new_code else "only the instructions"]
 
 
-def _figures(launch: LaunchFigures) -> Data:
-    return {
-        "programs": launch.programs,
-        "registers": launch.registers,
-        "shared memory": launch.lds_bytes,
-        "spills": launch.spills,
-        "load width": launch.load_bytes,
-        "occupancy": launch.occupancy,
-        "matrix instruction": launch.matrix_instruction,
-    }
+def _figures(launch: LaunchFigures, arch: str) -> Data:
+    return {"programs": launch.programs} | code_figures(launch, arch)
+
+
+def _code_lines(shape: ShapeDiff) -> Iterator[str]:
+    for name, side in ("old", shape.old), ("new", shape.new):
+        for launch in filter(lambda launch: launch.code, side.launches):
+            figures = (f"{key} {value}" for key, value in code_figures(launch, shape.arch).items())
+            yield f"{shape.label}: {name} {launch.kernel}: {', '.join(figures)}"
 
 
 def _differences(before: Data, after: Data) -> Iterator[str]:

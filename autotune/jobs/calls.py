@@ -86,8 +86,9 @@ class WorkloadRun:
     calls: list[TunedCall] = field(default_factory=list)
     """The first call of each problem and size, in the order that they were made."""
     rivals: dict[str, Callable[[], object]] = field(default_factory=dict)
-    launched: set[str] = field(default_factory=set)
-    """The names of all kernels that were launched, tuned or not."""
+    launches: list[Launch] = field(default_factory=list)
+    choose: Any = None
+    """Gives the calls of a later run the same configs."""
 
 
 class StopWorkload(BaseException):
@@ -109,14 +110,14 @@ def run_calls(
         return points[identity]
 
     def note(launch: Launch) -> Any:
-        run.launched.add(launch.kernel.__name__)
+        run.launches.append(launch)
         return launch.run() if backend.runs else None
 
     with suppress(StopWorkload), LAUNCH_RECEIVER.set(note):
         rivals = workload.run(shape, backend, choose_once)
         # The library does the work of the whole function, so it is no rival to one call of several.
         run.rivals = rivals if len(run.calls) == 1 else {}
-    return run
+    return replace(run, choose=choose_once)
 
 
 def first_call(workload: Workload, shape: Shape, backend: Backend) -> BoundCall | None:
@@ -237,11 +238,7 @@ class CompiledLaunch:
 
 
 def launches_of(bound: BoundCall, point: Point) -> list[CompiledLaunch]:
-    return [_compiled(launch, bound.backend) for launch in launches_made(bound, point)]
-
-
-def figures_of(bound: BoundCall, point: Point) -> list[LaunchFigures]:
-    return list(map(described, launches_of(bound, point)))
+    return [compiled(launch, bound.backend) for launch in launches_made(bound, point)]
 
 
 def described(launch: CompiledLaunch) -> LaunchFigures:
@@ -253,7 +250,7 @@ def described(launch: CompiledLaunch) -> LaunchFigures:
     return structs.replace(launch.figures, main_loop=loop)
 
 
-def _compiled(launch: Launch, backend: Backend) -> CompiledLaunch:
+def compiled(launch: Launch, backend: Backend) -> CompiledLaunch:
     target, programs, code = backend.target, launch.programs, backend.code_for(launch)
     last_wave = programs and (programs - 1) % target.cu_count + 1
     figures = LaunchFigures(kernel=launch.kernel.__name__, programs=programs, last_wave=last_wave)

@@ -1,7 +1,8 @@
 """`diff` says whether an edit made a kernel faster, and whether it still computes the same.
 
-For each shape, both versions are tuned, their outputs are compared on the same inputs, and their
-winners are timed in turns.
+For each shape, each version runs three times. The first run tunes it. The other two are recorded
+(recording.py), on different random inputs at the same addresses. The second shows which steps only
+make inputs. The third is compared with the other version's (agreement.py), and replayed for timing.
 
 Both versions are loaded into one process, as the end of this file shows. A git revision is first
 copied to a temporary folder, and the repository is only read. Modules whose names both versions
@@ -11,41 +12,45 @@ claim are then swapped in and out of `sys.modules`. All others are shared.
 from __future__ import annotations
 
 import io
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 
-import torch
 from msgspec import structs
 
-from autotune.checking.checker import differences, given_tolerance, is_blank
-from autotune.checking.closeness import describe_mismatches, tolerance_for
-from autotune.checking.tensors import bits, comparable
-from autotune.checking.trial_memory import Output
-from autotune.device.timing import Arm, Comparison, compare
+from autotune.checking.checker import SPLIT_VOTE
+from autotune.checking.trial_memory import seeded
+from autotune.device.timing import Arm, compare
 from autotune.errors import DeviceLost, InputError, TuningError, errors_at
 from autotune.fingerprint import is_library
 from autotune.inputs.rows import Shape
 from autotune.jobs import calls
+from autotune.jobs.agreement import Judge
 from autotune.jobs.calls import Shapes, TunedCall, WorkloadRun, WrongResult, read_options
 from autotune.jobs.job import TuneOptions
-from autotune.jobs.results import Diff, LaunchFigures, ShapeDiff, Side
+from autotune.jobs.recording import Recording, Stage
+from autotune.jobs.results import Diff, ShapeDiff, Side
 from autotune.jobs.run import run_job
 from autotune.jobs.workload import Workload, WorkloadJob, running_on
+from autotune.runtime.patch import patch_this_process
 from autotune.search.descent import Budget
 from autotune.space.space import Space
 from autotune.space.values import Point, show
-from autotune.store.records import Record
-from autotune.tuning.call import BoundCall, problem_of
+from autotune.store.records import CRASHES
+from autotune.tuning.call import BoundCall, problem_of, with_config
 
 _CODE_SUFFIXES = (".py", ".yaml", ".yml", ".json", ".csv")
 _SYMLINK_MODE = b"120000"
+_OLD, _NEW = 0, 1
+_TF32 = re.compile("[tx]f32")
+_UNSEEN = "does work that diff cannot see to time, as in a thread, a graph or a bare extension"
 
 
 def diff(
@@ -91,19 +96,17 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
         return self.new.name
 
     @cached_property
-    def _contested(self) -> set[str]:
-        return self.old.modules_contested_by(self.new)
-
-    @cached_property
     def _sides(self) -> list[LoadedVersion]:
-        return [LoadedVersion(side, self._contested, self.options) for side in (self.old, self.new)]
+        contested = self.old.modules_contested_by(self.new)
+        return [LoadedVersion(side, contested, self) for side in (self.old, self.new)]
 
     def plan(self, items: Sequence[Shape]) -> None:
         for side in self._sides:
             with side.in_use():
                 for shape in items:
                     side.workload.arguments(shape)
-        calls.compile_ahead(self, items, self._likely_configs)
+        if not self.options.config:
+            calls.compile_ahead(self, items, self._likely_configs)
 
     def _likely_configs(self, shape: Shape) -> Iterator[tuple[BoundCall, list[Point]]]:
         """Yield the old side's stored winner, and the shortlist that the new side will try."""
@@ -128,73 +131,96 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
 
     def run(self, item: Shape) -> ShapeDiff:
         """A failure of the old side is an error, and a failure of the new side is the result."""
-        with running_on(self.backend):
-            old_run, before = self._run(self._sides[0], item, partial(calls.best_config, self))
-            blank = ShapeDiff(
-                **calls.result_fields(self, item, old_run.calls[-1].bound.tunable.name),
-                old=_side(self.old, before),
-                new=Side(self.new.name),
+        with running_on(self.backend), patch_this_process():
+            old_run, old = self._first_run(
+                self._sides[_OLD], item, partial(calls.best_config, self)
             )
+            names = [call.bound.tunable.name for call in old_run.calls]
+            kernel = ["torch", *(launch.kernel for launch in old.launches), *names][-1]
+            fields, notes = calls.result_fields(self, item, kernel), list[str]()
+            found = ShapeDiff(**fields, old=old, new=Side(self.new.name), notes=notes)
+            old_calls = iter(old_run.calls)
+
+            def choose(bound: BoundCall) -> TunedCall:
+                call = self._new_config(bound, earlier := next(old_calls, None), notes)
+                _require_none_broken(earlier, call)
+                return call
+
             try:
-                return self._judge_new_side(item, old_run, before, blank)
-            except DeviceLost:
-                raise
-            except TuningError as error:
+                new_run, new = self._first_run(self._sides[_NEW], item, choose)
+                found = structs.replace(found, new=new)
+                if self.backend.runs:
+                    return self._judge(item, [old_run, new_run], found)
+            except (TuningError, InputError) as error:
+                # An input error with a cause is one that the version's own code raised.
+                if isinstance(error, DeviceLost if error.__cause__ else DeviceLost | InputError):
+                    raise
                 outputs = "differ" if isinstance(error, WrongResult) else "unchecked"
-                return structs.replace(blank, failure=str(error), outputs=outputs)
-
-    def _run(
-        self, side: LoadedVersion, shape: Shape, choose: Callable[[BoundCall], TunedCall]
-    ) -> tuple[WorkloadRun, list[ObservedCall]]:
-        observed: list[ObservedCall] = []
-
-        def choose_and_observe(bound: BoundCall) -> TunedCall:
-            # After the workload's own launch, an in-place clamp would change nothing.
-            observed.append(_observe(call := choose(bound)))
-            return call
-
-        with side.in_use():
-            return calls.run_calls(side.workload, shape, self.backend, choose_and_observe), observed
-
-    def _judge_new_side(
-        self, shape: Shape, old_run: WorkloadRun, before: list[ObservedCall], blank: ShapeDiff
-    ) -> ShapeDiff:
-        new, notes, old_calls = self._sides[1], list[str](), iter(old_run.calls)
-
-        def choose(bound: BoundCall) -> TunedCall:
-            call = self._new_config(bound, old := next(old_calls, None), notes)
-            _require_none_broken(old.record if old else None, call.record)
-            return call
-
-        new_run, after = self._run(new, shape, choose)
-        found = structs.replace(blank, new=_side(self.new, after), notes=notes)
-        tuned = {launch.kernel for launch in (*found.old.launches, *found.new.launches)}
-        if untuned := sorted((old_run.launched | new_run.launched) - tuned):
-            notes.append(f"outside any tuned call, and so left out: {', '.join(untuned)}")
-        if not self.backend.runs:
-            notes += map(calls.origin_of, old_run.calls)
+                return structs.replace(found, failure=str(error), outputs=outputs)
+            notes += [] if self.options.config else map(calls.origin_of, old_run.calls)
             return found
 
-        # Where calls were fused or split, only the last ones' results correspond.
-        is_paired = len(before) == len(after)
-        pairs = [*zip(before, after, strict=True)] if is_paired else [(before[-1], after[-1])]
-        with new.in_use():
-            compared = [output for pair in pairs for output in _compare_outputs(*pair).items()]
-        notes += dict.fromkeys(doubt for call in (*before, *after) for doubt in call.doubts)
-        if faults := [f"{name} {fault}" for name, fault in compared if fault]:
-            return structs.replace(found, outputs="differ", failure="; ".join(faults))
-        if not compared:
-            notes.append("no output could be compared: none is checked, or all are zeros or NaN")
+    def _first_run(
+        self, side: LoadedVersion, shape: Shape, choose: Callable[[BoundCall], TunedCall]
+    ) -> tuple[WorkloadRun, Side]:
+        with side.in_use():
+            choose = self._given_config if self.options.config else choose
+            run = calls.run_calls(side.workload, shape, self.backend, choose)
+        launches = [calls.described(calls.compiled(each, self.backend)) for each in run.launches]
+        for launch in launches:
+            if not (self.backend.runs or launch.code):
+                raise TuningError(f"{launch.kernel} does not compile, or does not fit")
+        return run, Side(side.version.name, [call.point.data for call in run.calls], launches)
 
-        new_calls = [_on_same_memory(*pair) for pair in pairs] if is_paired else new_run.calls
-        times = self._time(old_run.calls, new_calls)
+    def _judge(self, shape: Shape, runs: list[WorkloadRun], found: ShapeDiff) -> ShapeDiff:
+        def record(index: int, stage: Stage) -> Recording:
+            with (side := self._sides[index]).in_use():
+                run = partial(side.workload.result_of, shape, self.backend, runs[index].choose)
+                return Recording(stage).take(run)
+
+        # The new side goes first, so that it never finds the old one's answers in memory.
+        stage = Stage(self.backend)
+        new_earlier, old_earlier = record(_NEW, stage), record(_OLD, stage)
+        stage = stage.after(old_earlier, new_earlier)
+        after, before = record(_NEW, stage), record(_OLD, stage)
+        if not before.steps:
+            raise InputError(f"{self.old.name} does nothing that diff can see, but make inputs")
+        # Triton multiplies float32 in tf32 by default, so an edit may bring that in.
+        added = [each for each in found.new.launches if _TF32.search(each.matrix_instruction or "")]
+        judge = Judge(before, [each.matrix_instruction for each in found.old.launches + added])
+        if any((faults := judge.faults(after)).values()):
+            repeated = judge.faults(record(_OLD, stage))
+            for name in filter(repeated.get, repeated):
+                found.notes.append(f"{name} is unchecked: it differs between two runs")
+                faults.pop(name, None)
+        if wrong := [f"{name} {fault}" for name, fault in faults.items() if fault]:
+            raise WrongResult("; ".join(wrong))
+        if after.is_unfinished and not before.is_unfinished:
+            raise WrongResult("it returns without waiting for its work on another stream")
+        if judge.misses_work(old_earlier, before):
+            raise InputError(f"{self.old.name} {_UNSEEN}")
+        if judge.misses_work(new_earlier, after):
+            raise TuningError(f"it {_UNSEEN}")
+        old_code, new_code = map(_loaded_code, runs, (before, after))
+        if old_code == new_code and self.old.name != self.new.name:
+            raise InputError("both sides run the same loaded code; check what each one imports")
+        if not faults:
+            found.notes.append("no output could be compared: none is checked, or all are 0 or NaN")
+
+        arms = {"old": Arm(before.replay, before.restore), "new": Arm(after.replay, after.restore)}
+        times = compare(arms, self.backend.new_timer())
         return structs.replace(
             found,
             old=structs.replace(found.old, samples=times.arms[0].samples),
             new=structs.replace(found.new, samples=times.arms[1].samples),
-            outputs="agree" if compared else "unchecked",
+            outputs="agree" if faults else "unchecked",
             gain=times.gain("new", "old"),
         )
+
+    def _given_config(self, bound: BoundCall) -> TunedCall:
+        only = with_config(bound, self.options.config)
+        with calls.bench_with(only, only.domain.start) if self.backend.runs else nullcontext():
+            return TunedCall(only, only.domain.start)
 
     def _new_config(self, bound: BoundCall, old: TunedCall | None, notes: list[str]) -> TunedCall:
         """Choose the new side's config for a call, from the old side's if that is possible."""
@@ -206,9 +232,7 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
                 call = self._tune(shortlist)
             except (DeviceLost, WrongResult):
                 raise
-            except (
-                TuningError
-            ):  # If the edit needs more shared memory, smaller tiles may still run.
+            except TuningError:  # If the edit needs more shared memory, smaller tiles may run.
                 if not self._has_stored("too_large", bound):
                     raise
             else:
@@ -239,168 +263,30 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
         measurements = self.store.load(problem_of(bound)).measurements
         return any(measurement.status == status for measurement in measurements)
 
-    def _time(self, old: Sequence[TunedCall], new: Sequence[TunedCall]) -> Comparison:
-        """Time the sides in turns, with the old side's timer. A sample is all a side's calls."""
-        with modules_hidden(self._contested), ExitStack() as stack:
-            arms, benches = {}, []
-            for name, side, its_calls in zip(("old", "new"), self._sides, (old, new), strict=True):
-                side.reinstate()
-                parts = []
-                for call in its_calls:
-                    unchecked = calls.without_check(call.bound)
-                    bench = stack.enter_context(calls.bench_with(unchecked, call.point))
-                    benches.append(bench)
-                    parts.append(bench.arms[call.point])
-                arms[name] = Arm(
-                    partial(_call_all, [part.run for part in parts]),
-                    partial(_call_all, [side.reinstate, *(part.prepare for part in parts)]),
-                )
-            return compare(arms, benches[0].timer)
 
-
-def _require_none_broken(old: Record | None, new: Record | None) -> None:
-    """Fail an edit that made a right config wrong, even though a search can avoid that config."""
-    passed = [tried.config for tried in old.with_status("ok")] if old else []
-    for tried in new.with_status("wrong") if new else ():
+def _require_none_broken(old: TunedCall | None, new: TunedCall) -> None:
+    """Fail an edit that breaks a config or adds a wrong one, though a search can avoid either."""
+    passed = [tried.config for tried in old.record.with_status("ok")] if old and old.record else []
+    broken = "wrong", "compile_error", "launch_error", *CRASHES
+    for tried in new.record.with_status(*broken) if new.record else ():
+        kind = WrongResult if tried.status == "wrong" else TuningError
         if tried.config in passed:
-            raise WrongResult(f"{show(tried.config)} was right before, but now {tried.reason}")
+            raise kind(f"{show(tried.config)} was right before, but now {tried.reason}")
+        if tried.status == "wrong" and not (old and old.bound.domain.find(tried.config)):
+            raise kind(f"with {show(tried.config)}, {tried.reason}")
+    if (split := _split_vote(new)) and not (old and _split_vote(old)):
+        raise WrongResult(split.replace("is unchecked", "depends on the config"))
 
 
-def _call_all(functions: Sequence[Callable[[], object]]) -> None:
-    for function in functions:
-        function()
+def _split_vote(call: TunedCall) -> str | None:
+    results = call.record.results if call.record else []
+    return next((note for result in results for note in result.notes if SPLIT_VOTE in note), None)
 
 
-@dataclass(frozen=True)
-class ObservedCall:
-    """What a tuned call launches and writes."""
-
-    call: TunedCall
-    launches: list[LaunchFigures]
-    outputs: dict[str, Output]
-    """The written tensors that the kernel's own check looks at, which leaves out scratch space."""
-    written: Collection[str] = ()
-    doubts: Sequence[str] = ()
-    """Notes on the outputs that are too large to compare, or that differ from run to run."""
-
-    def is_doubted(self, name: str) -> bool:
-        return any(doubt.startswith(f"{name} ") for doubt in self.doubts)
-
-    @property
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return self.call.bound.call.tensors
-
-    @property
-    def inputs(self) -> dict[str, torch.Tensor]:
-        return {name: tensor for name, tensor in self.tensors.items() if name not in self.written}
-
-    def tolerance(self, name: str, output: Output) -> float:
-        if (given := given_tolerance(self.call.bound.options.tolerance, name)) is not None:
-            return given
-        operands = {tensor.dtype for tensor in self.tensors.values()}
-        instructions = [launch.matrix_instruction for launch in self.launches]
-        return tolerance_for(output.values.dtype, operands, instructions)
-
-
-def _observe(call: TunedCall) -> ObservedCall:
-    bound, point = call.bound, call.point
-    if not bound.backend.runs:
-        return ObservedCall(call, calls.figures_of(bound, point), {})
-    with calls.bench_with(bound, point) as bench:
-        written = bench.trials.observe(point).outputs
-        outputs = {name: written[name] for name in written if name in bench.trials.checker.judged}
-        bench.arms[point].prepare()
-        launches = calls.figures_of(bound, point)
-        return ObservedCall(call, launches, outputs, [*written], bench.trials.doubts(point))
-
-
-def _side(version: Version, observed: Sequence[ObservedCall]) -> Side:
-    configs = [seen.call.point.data for seen in observed]
-    return Side(version.name, configs, [launch for seen in observed for launch in seen.launches])
-
-
-def _compare_outputs(old: ObservedCall, new: ObservedCall) -> dict[str, str | None]:
-    """Map each old output that could be compared to what is wrong with the new one, or to None.
-
-    One seed gives both sides the same inputs, unless they draw them in another order. In that case
-    the new call is given the old one's values, and is run again.
-    """
-    faults = dict(_faults(old, new))
-    if not any(faults.values()):
-        return faults
-    ours, theirs = new.inputs, old.inputs
-    their_names = ours if ours.keys() <= theirs.keys() else theirs  # Renamed ones pair by position.
-    unlike = {
-        name: (ours[name], theirs[their_name])
-        for name, their_name in zip(ours, their_names, strict=False)
-        if not _holds_same(ours[name], theirs[their_name])
-    }
-    if not unlike:
-        return faults
-    if all(_may_copy(own, other) for own, other in unlike.values()):
-        for own, other in unlike.values():
-            own.detach().copy_(other)
-        return dict(_faults(old, _observe(new.call)))
-    remark = f", but the two sides make {', '.join(unlike)} differently"
-    return {name: fault and fault + remark for name, fault in faults.items()}
-
-
-def _faults(old: ObservedCall, new: ObservedCall) -> Iterator[tuple[str, str | None]]:
-    added = [name for name in new.outputs if name not in old.outputs]
-    gone = [name for name in old.outputs if name not in new.tensors | new.outputs]
-    renamed = dict(zip(gone, added, strict=True)) if len(gone) == len(added) else {}
-    for name, expected in old.outputs.items():
-        if old.is_doubted(name):
-            continue
-        if (found := new.outputs.get(renamed.get(name, name))) is not None:
-            tolerance = max(old.tolerance(name, expected), new.tolerance(name, found))
-            fault = _fault(expected, found, tolerance)
-            if fault or not is_blank(expected):  # Agreeing on zeros or NaN proves nothing.
-                yield name, fault
-        elif name not in gone and name not in new.written and not new.is_doubted(name):
-            yield name, "is never written"
-
-
-def _fault(old: Output, new: Output, tolerance: float) -> str | None:
-    if old.values.shape != new.values.shape:
-        return f"has shape {list(new.values.shape)}, and the old one's is {list(old.values.shape)}"
-    if (wrong := differences(new, old, tolerance)).any():
-        return f"differs from the old one in {describe_mismatches(new.values, old.values, wrong)}"
-    if None not in (old.skipped, new.skipped):
-        # New memory often holds the last right answer. Zeros and NaN may be written unnoticed.
-        values = comparable(new.values)
-        stale = old.written & ~new.written & (values != 0) & values.isfinite()
-        if count := int(stale.count_nonzero()):
-            return f"is left unwritten in {count:,} elements that the old one writes"
-    return None
-
-
-def _on_same_memory(old: ObservedCall, new: ObservedCall) -> TunedCall:
-    """Move the new call onto the old one's tensors if they match, since addresses move times."""
-    bound, theirs = new.call.bound, old.tensors
-    for name, tensor in new.tensors.items():
-        if name not in bound.call.arguments or name not in theirs:
-            return new.call
-        is_output = name in new.written and name in old.written
-        is_laid_out_alike = _layout(theirs[name]) == _layout(tensor)
-        if not (is_laid_out_alike and (is_output or _holds_same(tensor, theirs[name]))):
-            return new.call
-    shared = {name: theirs[name] for name in new.tensors}
-    return TunedCall(bound.with_arguments(shared), new.call.point)
-
-
-def _may_copy(own: torch.Tensor, other: torch.Tensor) -> bool:
-    """Integers may be indices that mean something else, and a broadcast cannot be written."""
-    is_alike = (own.shape, own.dtype) == (other.shape, other.dtype)
-    return is_alike and own.is_floating_point() and 0 not in own.stride()
-
-
-def _holds_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.dtype == other.dtype and torch.equal(bits(one), bits(other))
-
-
-def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+def _loaded_code(run: WorkloadRun, recording: Recording) -> object:
+    """This is equal where the very same kernel objects get the same configs and arguments."""
+    kernels = [id(launch.kernel) for launch in run.launches] or id(run)
+    return kernels, [call.bound.domain.outline() for call in run.calls], recording.arguments
 
 
 @dataclass(frozen=True)
@@ -449,6 +335,7 @@ def version_named(name: str, scratch: Path) -> Version:
         if not (copy := scratch / path.relative_to(repository)).is_file():
             raise InputError(f"{revision} has no file {path.relative_to(repository)}")
     searched = [path.parent, *(Path(entry).resolve() for entry in sys.path), repository]
+    searched.append(repository / "src")  # The file itself may put this on the path.
     inside = [folder for folder in dict.fromkeys(searched) if folder.is_relative_to(repository)]
     copies = (scratch / folder.relative_to(repository) for folder in inside)
     return Version(name, f"{copy}:{function}", tuple(filter(Path.is_dir, copies)), is_revision=True)
@@ -493,45 +380,32 @@ def _git(folder: Path, *arguments: str, given: bytes = b"") -> bytes:
 class LoadedVersion:
     """A version's workload, with its own copies of the contested modules."""
 
-    def __init__(self, version: Version, contested: Collection[str], options: TuneOptions) -> None:
-        self._version, self._contested = version, contested
+    def __init__(self, version: Version, contested: Collection[str], job: DiffJob) -> None:
+        self.version, self._contested = version, contested
         self._modules: dict[str, ModuleType] = {}
-        with self.in_use():
-            self.workload = Workload(version.kernel, options)
+        with self.in_use(), seeded(job.backend.generators()):  # An import may make inputs.
+            self.workload = Workload(version.kernel, job.options)
+        self.workload.must_tune = False
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Make imports find this version's files, and leave no bytecode beside them."""
-        version, path, writes_none = self._version, list(sys.path), sys.dont_write_bytecode
-        with modules_hidden(self._contested):
-            sys.path[:0], sys.dont_write_bytecode = map(str, version.folders), True
-            self.reinstate()
-            try:
-                yield
-            except InputError as error:
-                if not version.is_revision:
-                    raise
-                # The message should name the revision, and not its temporary copy.
-                copy, named = version.kernel.rpartition(":")[0], version.name.rpartition(":")[0]
-                raise InputError(str(error).replace(copy, named)) from None
-            finally:
-                self._modules = _take_modules(self._contested)
-                sys.path[:], sys.dont_write_bytecode = path, writes_none
-
-    def reinstate(self) -> None:
-        """Put this version's modules back, within `modules_hidden`. It precedes each sample."""
+        version, path, writes_none = self.version, list(sys.path), sys.dont_write_bytecode
+        callers_own = _take_modules(self._contested)
+        sys.path[:0], sys.dont_write_bytecode = map(str, version.folders), True
         sys.modules.update(self._modules)
-
-
-@contextmanager
-def modules_hidden(names: Collection[str]) -> Iterator[None]:
-    """Take some packages out of `sys.modules`, and afterwards restore the caller's own."""
-    hidden = _take_modules(names)
-    try:
-        yield
-    finally:
-        _take_modules(names)
-        sys.modules.update(hidden)
+        try:
+            yield
+        except InputError as error:
+            if not version.is_revision:
+                raise
+            # The message should name the revision, and not its temporary copy.
+            copy, named = version.kernel.rpartition(":")[0], version.name.rpartition(":")[0]
+            raise InputError(str(error).replace(copy, named)) from error.__cause__
+        finally:
+            self._modules = _take_modules(self._contested)
+            sys.modules.update(callers_own)
+            sys.path[:], sys.dont_write_bytecode = path, writes_none
 
 
 def _take_modules(names: Collection[str]) -> dict[str, ModuleType]:

@@ -137,6 +137,8 @@ def show_round(step: Round) -> None:
 class Workload:
     """A bundled operation's `from_sizes`, or a user's `FILE.py:FUNCTION`."""
 
+    must_tune = True
+
     def __init__(self, name: str, options: TuneOptions) -> None:
         dtype = None if options.dtype is None else _dtype_named(options.dtype)
         baseline = options.baseline
@@ -179,6 +181,11 @@ class Workload:
 
     def run(self, shape: Shape, backend: Backend, choose: Chooser) -> Arms:
         """Make a shape's inputs and call the kernels. Return their rivals' calls, by name."""
+        returned = self.result_of(shape, backend, choose)
+        named = returned if isinstance(returned, dict) else {"library": returned}
+        return {str(name): call for name, call in named.items() if callable(call)}
+
+    def result_of(self, shape: Shape, backend: Backend, choose: Chooser) -> object:
         arguments = self.arguments(shape, backend.device)
 
         def make_and_call() -> object:
@@ -189,9 +196,7 @@ class Workload:
                     returned.pop("triton")()
             return returned
 
-        returned = self.call(make_and_call, backend, choose)
-        named = returned if isinstance(returned, dict) else {"library": returned}
-        return {str(name): call for name, call in named.items() if callable(call)}
+        return self.call(make_and_call, backend, choose)
 
     def call(self, host_code: Callable[[], object], backend: Backend, choose: Chooser) -> object:
         """Run some host code, and let `choose` pick the config for each of its tuned calls.
@@ -230,7 +235,7 @@ class Workload:
                 returned = host_code()
             if calls["untuned"] and not calls["tuned"]:
                 return self.call(host_code, backend, choose)  # `is_patched` is true in here.
-        if not calls:
+        if not calls and self.must_tune:
             raise InputError(f"{self.name} called nothing that is decorated with @autotune")
         return returned
 

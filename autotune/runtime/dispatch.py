@@ -42,7 +42,7 @@ from autotune.runtime.static import recorded
 from autotune.space.values import Point, canonical, is_number, show
 from autotune.store.records import Problem, SearchResult
 from autotune.store.store import Store
-from autotune.tuning.builder import INTERCEPTOR, calls_intercepted
+from autotune.tuning.builder import CALL_WATCHER, INTERCEPTOR, calls_intercepted
 from autotune.tuning.call import BoundCall, bind, point_of
 from autotune.tuning.tunable import Call, Candidate, Launcher, Tunable, names_read
 
@@ -168,7 +168,10 @@ class Dispatcher:
             call = self.tunable.call(args, kwargs, grid)
             if (candidate := interceptor(self.tunable, call)) is None:
                 return None
-        return LaunchPlan(candidate.config, self.tunable.launcher(candidate, call), lambda: False)
+        launch = self.tunable.launcher(candidate, call)
+        if watch := CALL_WATCHER.get():
+            launch = partial(watch, self.tunable.options, call, launch)
+        return LaunchPlan(candidate.config, launch, lambda: False)
 
     def _pinned(self, call: Call, slot: CacheSlot) -> Decision:
         """Take the config that the program has put in `cache`, with no timing and no check."""

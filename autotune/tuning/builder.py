@@ -46,6 +46,8 @@ from autotune.tuning.tunable import Call, Candidate, Tunable, constexprs_of
 Interceptor = Callable[[Tunable, Call], Candidate | None]
 """Chooses the config of a tuned call in place of the tuner, or returns None to skip the call."""
 INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+CALL_WATCHER: ContextVar[Callable[..., Any] | None] = ContextVar("call_watcher", default=None)
+"""Makes each intercepted call. It gets the options, the call, its launcher and what that takes."""
 
 _MOST_CATCH_UPS = 4
 """One-time work can hide more of it, behind a value that the host reads."""

@@ -89,6 +89,19 @@ def test_a_diff_gives_what_changed_in_the_code(project, command):
     assert command.json(*diff, status=1)[0]["verdict"] == "failed"
 
 
+def test_a_diff_compiles_plain_kernels_too(project, command):
+    plain = "scale[1,](x, torch.empty_like(x), n, FACTOR, COST, 64)"
+    project.edit("scaled(x, torch.empty_like(x), n)", plain)
+    project.commit()
+    diff = "diff", "HEAD:scale.py:run", "scale.py:run", "n=64", "--target=gfx950"
+    project.edit("COST, 64)", "COST, 4096)")
+    (row,) = command.json(*diff)
+    old, new = (row[side]["launches"][0]["vgprs"] for side in ("old", "new"))
+    assert f"VGPRs {old} -> {new}" in row["changes"]
+    project.edit("tl.arange", "tl.absent")
+    assert "scale does not compile" in command.json(*diff, status=1)[0]["failure"]
+
+
 def test_a_released_table_is_compiled_for_its_own_gpu(command, monkeypatch):
     records = read_table(CHECKOUT / "tests/release/format_1/h100/table.json.gz").values()
     record = next(
