@@ -27,7 +27,9 @@ _TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 _BUILT_AS = {"kimi_k2": "deepseek_v3"}
 _INFINITY = re.compile(r'\{"__float__": "Infinity"\}|"Infinity"')
-_WHOLE_SIZE = re.compile(r'((?:size|heads|layers)": )"?(\d+)(?:\.0|")(?=[,}])')
+_WHOLE_SIZE = re.compile(
+    r'((?:size|heads|layers|experts|per_tok|dim|rank)": )"?(\d+)(?:\.0|")(?=[,}])'
+)
 """Such as 4096.0 or "4096", which an editor may leave and `transformers` refuses."""
 _EXPERTS_WIDTH = re.compile(r"\w*(expert|moe)_\w*(hidden|intermediate|latent)_size")
 
@@ -68,12 +70,16 @@ def build(config: ModelConfig) -> tuple[dict[str, Any], list[Weight]]:
     if find_spec("transformers") is None:
         raise InputError(f"reading {config.path} needs `pip install transformers`")
     counts = (part.get(name) for part in config.parts for name in _LAYER_COUNTS)
-    if any(type(count) is int and count > MAX_LAYERS for count in counts):
+    if any(str(count).isdecimal() and int(count) > MAX_LAYERS for count in counts):
         raise InputError(f"{config.path} has more than the limit of {MAX_LAYERS:,} layers")
     try:
         with _quietly_and_without_hub_kernels():
             text = _text_config(config)
             weights = [*_weights_of(_on_meta_device(text))]
+        # A multimodal family ignores the sizes of a config that has no text part.
+        for key in ("hidden_size", "vocab_size"):
+            if (size := config.parts[0].get(key)) and float(size) != getattr(text, key):
+                raise InputError(f"it ignores the {key}")
         # A model with code of its own may have a size that its relative here does not read.
         if any(weight.name.endswith("experts.down_proj") for weight in weights):
             sizes = {size for weight in weights for size in weight.shape}

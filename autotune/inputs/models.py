@@ -25,14 +25,15 @@ _CHECKED_FAMILIES = re.compile(
 )
 _FUSED_OTHERWISE = ("gpt_bigcode", "hrm_text", "inkling2", "laguna", "minicpm3")
 
-_Split = Literal["N", "K", "keys", "whole", "16-bit"]
-"""The size that the GPUs divide. With fewer key heads than GPUs, each GPU has a copy of one head.
-Each has all of a `whole` or `16-bit` weight, and the latter is never quantised."""
+_Split = Literal["N", "K", "keys", "qkv", "whole", "16-bit"]
+"""What the GPUs divide. With fewer key heads than GPUs, each GPU has a copy of one head. Each has
+all of a `whole` or `16-bit` weight, and the latter is never quantised."""
 
 _ATTENTION = r"(self_att\w+|attention|attn|mixer)\."
 _MLP, _SHARED = r"((mlp|feed_forward|mixer)\.)?", r"(\w+\.shared_experts?|shared_mlp)\."
 _ROLES: dict[str, tuple[str, _Split] | None] = {
-    _ATTENTION + "(q_proj|qkv_proj|query_key_value|c_attn)": ("qkv_proj", "N"),
+    _ATTENTION + "q_proj": ("qkv_proj", "N"),
+    _ATTENTION + "(qkv_proj|query_key_value|c_attn)": ("qkv_proj", "qkv"),
     _ATTENTION + "([kv]_proj|indexer.q_proj)": ("qkv_proj", "keys"),
     _ATTENTION + "indexer.k_proj": ("qkv_proj", "whole"),
     r"(self_att\w+|attention|attn)\.(o_proj|o_b_proj|out_proj|dense|c_proj)": ("o_proj", "K"),
@@ -98,10 +99,11 @@ class Model:
             raise InputError(f"vLLM fuses {self.family} in a way of its own; {WHERE_ELSE}")
         if not _CHECKED_FAMILIES.fullmatch(self.family):
             warn(f"servers are assumed to fuse and divide {self.family} as usual; {WHERE_ELSE}")
-        for name in ("num_attention_heads", "num_kv_heads", "linear_num_key_heads", "n_groups"):
+        for name in ("num_attention_heads", "linear_num_key_heads", "n_groups"):
             self.shard(fields.get(name) or 0, name.replace("num_", "").replace("_", " "))
         names = "num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk"
         self._topk = next(filter(None, map(fields.get, names)), None)
+        self._query_heads: int = fields.get("num_attention_heads") or 0
 
         self.projections = Counter[Projection]()
         """How many layers have each. The last is `lm_head`."""
@@ -147,10 +149,13 @@ class Model:
 
         def rows(weight: Weight, split: _Split) -> int:
             N, keys = weight.shape[0], named.get(weight.name.replace("v_proj", "k_proj"), weight)
-            heads = keys.shape[0] // (keys.head_size or 1)
-            if split == "keys" and 0 < heads < self.tp and self.tp % heads == 0:
-                return N // heads
-            return self.shard(N, f"rows of {weight.name}") if split in ("N", "keys") else N
+            if split not in ("keys", "qkv") or not (size := weight.head_size):
+                is_divided = split in ("N", "keys", "qkv")
+                return self.shard(N, f"rows of {weight.name}") if is_divided else N
+            queries = self._query_heads * size if split == "qkv" else 0
+            heads = (keys.shape[0] - queries) // (2 * size if queries else size) or 1
+            own = self.shard(heads, "key-value heads") if self.tp % heads else 1
+            return queries // self.tp + (N - queries) // heads * own
 
         for name, [(first, split), *others] in parts.items():
             N, K = sum(rows(*part) for part in parts[name]), first.shape[1]

@@ -102,8 +102,8 @@ class Quantisation:
         # An fp8 checkpoint may have its experts in MXFP4, as DeepSeek V4's do by default.
         usual = "fp4" if config.get("model_type") == "deepseek_v4" else None
         stated = (fields.get(key) for key in ("expert_dtype", "store_dtype"))
-        experts = {config.get("expert_dtype") or usual, *map(str, stated)}
-        if given.quant_method == "fp8" and experts & {"fp4", "mxfp4"}:
+        experts = config.get("expert_dtype") or usual, *stated
+        if given.quant_method == "fp8" and ("fp4" in experts or "mxfp4" in experts):
             self._rules.insert(1, (_Modules(["experts"]), Scheme("mxfp4")))
 
     def scheme_of(self, weight: Weight) -> Scheme | None:
@@ -129,6 +129,8 @@ def _stated_for(config: ModelConfig) -> Any:
             match fields:
                 case {"producer": {"name": "modelopt"}, "quantization": {**inner}}:
                     return inner | {"quant_method": method}
+                case {"w_bit": bits, "q_group_size": size}:  # AutoAWQ's own spelling.
+                    return fields | {"quant_method": "awq", "bits": bits, "group_size": size}
                 case {**inner} if method != "modelopt":
                     return {"quant_method": method} | inner
             raise InputError(f"vLLM ignores {path}, which lacks a producer or its settings")

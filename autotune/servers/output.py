@@ -23,11 +23,11 @@ from msgspec import Struct, structs
 from autotune.amd.aiter import NAMING_AITER, triton_configs
 from autotune.errors import InputError, unknown_name, warn
 from autotune.fingerprint import digest
+from autotune.inputs.misses import FILE_NAME
 from autotune.programs import OPENED_LOG, startup_variables
 from autotune.search.verdict import Gain, Verdict
 from autotune.servers.aiter import snake_case
 from autotune.servers.server import TunedFile
-from autotune.servers.vllm_sglang import file_named
 from autotune.space import size_table
 from autotune.space.size_table import (
     VERSION_KEY,
@@ -327,15 +327,14 @@ def _require_loadable(config: Data, path: Path, arch: str) -> None:
     if any(isinstance(value, dict) for value in config.values()):
         raise InputError(f"{show(config)} holds values that plain JSON cannot")
     tile = {"BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M"}
-    if file := file_named(path.name):
+    if (name := FILE_NAME.search(path.name)) and (name["E"] or name["K"]):
         known = tile | (KNOBS if arch.startswith("gfx") else KNOBS - AMD_KNOBS)
-        if file.op == "moe":
+        if name["E"]:
             known |= {"SPLIT_K", "USE_TMA"}
         if strays := sorted((config.keys() - known) | (tile - config.keys())):
             verb = "has" if strays[0] in config else "lacks"
             raise InputError(f"a winner {verb} {strays[0]}, so {path.name} would crash the server")
-        block = file.block_shape
-        if file.op == "block_fp8" and block and block[1] % config["BLOCK_SIZE_K"]:
+        if not name["E"] and int(name["k"] or 0) % config["BLOCK_SIZE_K"]:
             raise InputError(f"{path.name} needs a BLOCK_SIZE_K that divides its block")
 
 

@@ -225,6 +225,12 @@ def test_a_config_that_would_break_a_server_is_not_exported_under_its_name(cli, 
     assert not list(Path().glob("N=8*"))
 
 
+def test_a_servers_name_is_checked_even_for_experts_that_model_cannot_tune(cli):
+    Store().save(a_record(a_problem("theirs", M=2), BLOCK=16))
+    name = "E=8,N=8,device_name={device},dtype=fp8_w8a16.json"
+    assert "would crash" in cli("export", "vllm", name, "--kernel", "theirs", status=2).err
+
+
 def test_an_exported_winner_replaces_the_entry_that_it_has_beaten(cli):
     for M, speedup in ((2, 1.2), (4, 1.0)):
         record = a_record(a_problem("theirs", M=M), BLOCK=M)

@@ -39,6 +39,10 @@ def test_a_model_is_fused_and_sharded(cli):
     )
 
 
+def test_a_checkpoints_own_fused_qkv_gives_each_gpu_a_whole_key_head(cli):
+    assert gemms(cli, LLAMA_8B | {"model_type": "phi3"}, "--tp", 16)["qkv_proj"][0] == 4 * 128
+
+
 QWEN3_32B = LLAMA_8B | {"model_type": "qwen3", "hidden_size": 5120, "intermediate_size": 25600}
 QWEN3_32B |= {"num_attention_heads": 64, "head_dim": 128, "vocab_size": 151936}
 
@@ -96,6 +100,10 @@ def test_a_folder_stands_for_its_config_whose_dtype_and_bias_are_kept(cli):
         ({"hidden_size": None}, [], "hidden_size"),
         ({"num_attention_heads": 0}, [], "cannot build config.json"),
         ({"model_type": "newer"}, [], "it has no model_type newer); the server's log or"),
+        ({"num_attention_heads": 16, "num_key_value_heads": 6}, ["--tp", 4], "6 key-value heads"),
+        ({"model_type": "phi3", "num_key_value_heads": 6}, ["--tp", 4], "6 key-value heads"),
+        ({"model_type": "llava"}, [], "it ignores the vocab_size"),
+        ({"num_hidden_layers": "1001"}, [], "limit of 1,000 layers"),
         ({"model_type": "minicpm3"}, [], "in a way of its own"),
         ({"is_encoder_decoder": True}, [], "only decoders"),
     ],
@@ -108,6 +116,7 @@ def test_what_cannot_be_worked_out_is_refused(cli, change, options, message):
 def test_a_config_that_was_edited_by_hand_reads_the_same(cli):
     expected = gemms(cli, LLAMA_8B)
     edited = json.dumps(LLAMA_8B | {"hidden_size": 4096.0, "vocab_size": "128256"}, indent="\t")
+    edited = edited.replace("{", '{"head_dim": 128.0,')
     Path("config.json").write_text("// Ours\n" + edited.replace("\n}", ",\n}"))
     rows = cli.json("problems", "config.json", "--batch", 16)
     assert {row["name"]: (row["N"], row["K"], row["count"]) for row in rows} == expected

@@ -146,6 +146,22 @@ def test_quantisation_is_read_from_a_side_file(cli, name, content, dtypes):
     assert [row["dtype"] for row in files(cli, NEMOTRON)] == dtypes
 
 
+@pytest.mark.parametrize("name", ["quant_config", "quantize_config"])
+def test_awqs_side_file_gives_its_groups_and_zero_points(cli, name):
+    Path(f"{name}.json").write_text('{"w_bit": 4, "q_group_size": 64, "zero_point": true}')
+    [scheme] = (row["mixture"]["scheme"] for row in files(cli, NEMOTRON))
+    assert (scheme["group_size"], scheme["has_zero_points"]) == (64, True)
+
+
+def test_float32_experts_have_a_file_of_their_own_only_in_a_log(cli):
+    [row] = files(cli, NEMOTRON | {"torch_dtype": "float32"})
+    assert (row["dtype"], row["activations"]) == (None, "bfloat16")
+    name = "E=8,N=64,device_name=X,dtype=float32.json"
+    Path("serve.log").write_text(f"Using default MoE config. Config file not found at /a/{name}")
+    [row] = cli.json("model", "serve.log", "--list")
+    assert (row["file"], row["activations"]) == (name, "float32")
+
+
 @pytest.mark.parametrize("text", ["{", "[]", '{"quantization": 1}', "{}"])
 def test_a_damaged_side_file_is_refused(cli, text):
     Path("hf_quant_config.json").write_text(text)
@@ -153,7 +169,7 @@ def test_a_damaged_side_file_is_refused(cli, text):
 
 
 def test_quantisation_is_read_from_fields_outside_its_own(cli):
-    assert files(cli, LLAMA_8B | {"compression_config": BLOCK_FP8})
+    assert files(cli, LLAMA_8B | {"compression_config": BLOCK_FP8, "expert_dtype": ["fp8"]})
     assert not files(cli, DEEPSEEK_V4, quantised=BLOCK_FP8, op="moe")
     assert files(cli, DEEPSEEK_V4 | {"expert_dtype": "fp8"}, quantised=BLOCK_FP8, op="moe")
 

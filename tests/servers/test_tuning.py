@@ -138,11 +138,11 @@ def test_a_config_that_loses_at_an_end_gets_a_narrower_reach(tune, is_fast, othe
 
 
 @priced
-def test_stored_searches_of_experts_keep_their_identity(vllm):
+def test_stored_searches_of_experts_keep_their_identity(vllm, tmp_path):
     """The id holds function names, the nesting of the inputs and the text of a `Scheme`."""
     pytest.importorskip("transformers")
-    write(Path("config.json"), json.dumps(MODEL | BLOCK_FP8))
-    file = wanted_for_model(Path("config.json"), "vllm", 1, False).files(DEVICE_NAME)[0]
+    write(config := tmp_path / "config.json", json.dumps(MODEL | BLOCK_FP8))
+    file = wanted_for_model(config, "vllm", 1, False).files(DEVICE_NAME)[0]
     with (backend := priced_mi355(None)).selected():
         problem = problem_of(ServerKernel("vllm", file, backend).bound(4))
     assert (problem.code, problem.check) == ("212bd82f5df647bb", "b92868c373770868")
