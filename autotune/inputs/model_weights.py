@@ -69,8 +69,8 @@ def build(config: ModelConfig) -> tuple[dict[str, Any], list[Weight]]:
     """Return the text model's fields, with its family's defaults, and its weights."""
     if find_spec("transformers") is None:
         raise InputError(f"reading {config.path} needs `pip install transformers`")
-    counts = (part.get(name) for part in config.parts for name in _LAYER_COUNTS)
-    if any(str(count).isdecimal() and int(count) > MAX_LAYERS for count in counts):
+    counts = (str(part.get(name)) for part in config.parts for name in _LAYER_COUNTS)
+    if any(count.isdecimal() and int(count) > MAX_LAYERS for count in counts):
         raise InputError(f"{config.path} has more than the limit of {MAX_LAYERS:,} layers")
     try:
         with _quietly_and_without_hub_kernels():

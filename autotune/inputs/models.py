@@ -10,6 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from autotune.errors import InputError, warn
 from autotune.inputs.gemm import QUANTS
 from autotune.inputs.model_weights import WHERE_ELSE, ModelConfig, Weight, build
@@ -74,15 +76,16 @@ class Projection(NamedTuple):
     has_bias: bool = False
 
 
-class Experts(NamedTuple):
-    """A layer's experts before they are divided between GPUs, which servers do differently."""
+class Mixture(Struct, frozen=True):
+    """A layer's experts, or one GPU's share of them."""
 
-    number: int
     width: int
-    K: int
-    topk: int
-    is_gated: bool
     scheme: Scheme | None
+    among: int
+    """How many experts the router chooses from, on all GPUs."""
+    shared: int = 0
+    """How many of them take every token."""
+    is_gated: bool = True
 
 
 class Model:
@@ -102,16 +105,16 @@ class Model:
         for name in ("num_attention_heads", "linear_num_key_heads", "n_groups"):
             self.shard(fields.get(name) or 0, name.replace("num_", "").replace("_", " "))
         names = "num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk"
-        self._topk = next(filter(None, map(fields.get, names)), None)
+        self.topk: int = next(filter(None, map(fields.get, names)), 0)
         self._query_heads: int = fields.get("num_attention_heads") or 0
 
         self.projections = Counter[Projection]()
         """How many layers have each. The last is `lm_head`."""
-        self.experts: list[Experts] = []
-        """One for each kind of layer with experts."""
+        self.experts: dict[Mixture, int] = {}
+        """Each kind, with its K. They are undivided, as each server divides them in its own way."""
         for block in self._known_blocks():
             self.projections.update(self._fused(block))
-            self.experts = [*dict.fromkeys([*self.experts, *self._experts_in(block)])]
+            self.experts.update(self._experts_in(block))
         if not self.projections:
             raise InputError(f"{config.path}: no layer of {self.family} is known; {WHERE_ELSE}")
         (tokens, K), has_bias = self.weights[0].shape, self.weights[0].has_bias
@@ -167,16 +170,16 @@ class Model:
             scheme = None if split == "16-bit" else self.quantisation.scheme_of(first)
             yield Projection(name, N, K, scheme, first.has_bias)
 
-    def _experts_in(self, block: list[Weight]) -> Iterator[Experts]:
+    def _experts_in(self, block: list[Weight]) -> Iterator[tuple[Mixture, int]]:
         stacks = {each.name.rpartition(".")[2]: each for each in block if len(each.shape) == 3}
         if down := stacks.get("down_proj"):
             (number, K, width), gate_up = down.shape, stacks.get("gate_up_proj")
             if gate_up and gate_up.shape[1] != 2 * width:  # Some families transpose them.
                 K, width = width, K
-            if type(self._topk) is not int:
+            if not self.topk or type(self.topk) is not int:
                 raise InputError(f"{self.config.path} does not give num_experts_per_tok")
             scheme = self.quantisation.scheme_of(down)
-            yield Experts(number, width, K, self._topk, gate_up is not None, scheme)
+            yield Mixture(width, scheme, number, is_gated=gate_up is not None), K
 
 
 def _pattern_of(weight: Weight) -> str | None:

@@ -3,7 +3,7 @@
 import fnmatch
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, combinations
 from typing import Annotated, Any
@@ -94,7 +94,7 @@ class Quantisation:
         try:
             given = msgspec.convert(fields, _Settings, strict=False)
             lists = msgspec.convert([fields.get(key) or [] for key in _EXCLUDING], list[list[str]])
-            self._rules = [(_Modules(chain(*lists)), None), *_rules(given)]
+            self._rules = [(_among(chain(*lists)), None), *_rules(given)]
         except (msgspec.ValidationError, re.error) as error:
             raise InputError(f"{config.path}, quantization_config: {error}") from None
         if given.quant_algo and not given.quant_method:
@@ -104,7 +104,7 @@ class Quantisation:
         stated = (fields.get(key) for key in ("expert_dtype", "store_dtype"))
         experts = config.get("expert_dtype") or usual, *stated
         if given.quant_method == "fp8" and ("fp4" in experts or "mxfp4" in experts):
-            self._rules.insert(1, (_Modules(["experts"]), Scheme("mxfp4")))
+            self._rules.insert(1, (_among(["experts"]), Scheme("mxfp4")))
 
     def scheme_of(self, weight: Weight) -> Scheme | None:
         """Return None for a weight in 16 bits. It is sought by each name that checkpoints use."""
@@ -115,7 +115,7 @@ class Quantisation:
             spellings |= {name.replace("down_proj", end) for name in spellings for end in ends}
         layer = "" if weight.layer is None else f"layers.{weight.layer}."
         names = [f"{root}.{layer}{name}" for root in _ROOTS for name in spellings]
-        fitting = (scheme for targets, scheme in self._rules if not targets or targets.has(names))
+        fitting = (scheme for has, scheme in self._rules if not has or any(map(has, names)))
         return next(fitting, None)
 
 
@@ -137,58 +137,53 @@ def _stated_for(config: ModelConfig) -> Any:
     return {}
 
 
-class _Modules:
-    """Modules that are named in whole or in part, by a glob, or by a regex after `re:`."""
+def _among(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """Return a test for modules named in whole or in part, by a glob, or by a regex after `re:`."""
+    plain, expressions = set[str](), list[re.Pattern[str]]()
+    for pattern in patterns:
+        if pattern.startswith("re:"):
+            expressions.append(re.compile(pattern.removeprefix("re:")))
+        elif "*" in pattern:
+            expressions += (re.compile(fnmatch.translate(pattern + end)) for end in ("", ".*"))
+        else:
+            plain.add(pattern)
 
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self._plain, self._expressions = set[str](), list[re.Pattern[str]]()
-        for pattern in patterns:
-            if pattern.startswith("re:"):
-                self._expressions.append(re.compile(pattern.removeprefix("re:")))
-            elif "*" in pattern:
-                globs = map(fnmatch.translate, (pattern, pattern + ".*"))
-                self._expressions += map(re.compile, globs)
-            else:
-                self._plain.add(pattern)
+    def has(name: str) -> bool:
+        parts = name.split(".")
+        runs = (parts[start:end] for start, end in combinations(range(len(parts) + 1), 2))
+        is_named = not plain.isdisjoint(map(".".join, runs))
+        return is_named or any(regex.match(name) for regex in expressions)
 
-    def has(self, names: Iterable[str]) -> bool:
-        """Return whether a module with any of these names is among them."""
-        for name in names:
-            parts = name.split(".")
-            runs = (parts[start:end] for start, end in combinations(range(len(parts) + 1), 2))
-            is_named = not self._plain.isdisjoint(map(".".join, runs))
-            if is_named or any(regex.match(name) for regex in self._expressions):
-                return True
-        return False
+    return has
 
 
-def _rules(given: _Settings) -> Iterator[tuple[_Modules | None, Scheme | None]]:
-    """Yield each scheme after its modules, or None for all. The first that fits applies."""
+def _rules(given: _Settings) -> Iterator[tuple[Callable[[str], bool] | None, Scheme]]:
+    """Yield each scheme after a test for its modules, or None for all. The first to fit applies."""
     method, layers = given.quant_method.lower(), given.quantized_layers
     if method in ("fp8", "fbgemm_fp8"):
         yield None, Scheme("fp8", True, given.weight_block_size, method == "fbgemm_fp8")
     elif layers:
         for algorithm in dict.fromkeys(layer.quant_algo for layer in layers.values()):
             names = (name for name in layers if layers[name].quant_algo == algorithm)
-            yield _Modules(names), _modelopt(algorithm)
+            yield _among(names), _modelopt(algorithm)
     elif given.quant_algo:
         yield None, _modelopt(given.quant_algo)
     elif given.config_groups:
         groups = given.config_groups.values()
         for group in sorted(groups, key=lambda group: "Linear" in group.targets):
             if group.weights:
-                targets = None if "Linear" in group.targets else _Modules(group.targets)
+                targets = None if "Linear" in group.targets else _among(group.targets)
                 yield targets, _compressed(group.weights, group.input_activations is not None)
     elif given.global_quant_config:
         for pattern, own in (given.layer_quant_config or {}).items():
-            yield _Modules([pattern]), _quark(own)
+            yield _among([pattern]), _quark(own)
         yield None, _quark(given.global_quant_config)
     elif method in ("awq", "gptq", "auto-round"):
         size = given.group_size or USUAL_GROUP_SIZE  # -1 is a whole row.
         group_size, has_zeros = size if size > 0 else None, method == "awq" or not given.sym
         yield None, Scheme(f"int{given.bits or 4}", False, None, False, group_size, has_zeros)
     elif method == "mxfp4":
-        yield _Modules(["experts"]), Scheme("mxfp4", quantises_inputs=False)
+        yield _among(["experts"]), Scheme("mxfp4", quantises_inputs=False)
     elif method:
         yield None, Scheme(method)
 

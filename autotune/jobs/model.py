@@ -23,8 +23,7 @@ from autotune.search.ranking import EXPERIENCED
 from autotune.servers.kernel import Selection, ServerKernel, finalists
 from autotune.servers.listing import SERVERS, WantedFiles
 from autotune.servers.output import EntryResult, FileResult, FileSurvey, OutputFile
-from autotune.servers.server import Server, TunedFile
-from autotune.space.size_table import Reach, SizeTable
+from autotune.servers.server import TunedFile
 
 BUDGETS = {EXPERIENCED: 48, 18: 32, math.inf: 24}
 """Until a kernel has had this many searches, each may try that many configs."""
@@ -57,18 +56,13 @@ class SurveyJob(WorkloadJob[WantedFiles, list[FileSurvey]]):
     output: Path
     batches: Sequence[int]
 
-    @property
-    def _server(self) -> Server:
-        return SERVERS[self.kernel]  # On the command line, a server's name stands for its kernels.
-
     def prepare(self) -> None:
-        _ = self._server.version
+        _ = SERVERS[self.kernel].version  # A server's name stands for its kernels.
         if not self.backend.has_real_times:
             raise InputError("a server's files need a GPU's times; unset TRITON_INTERPRET")
 
     def run(self, item: WantedFiles) -> list[FileSurvey]:
-        server = self._server
-        with server.failures_named():
+        with (server := SERVERS[self.kernel]).failures_named():
             files = item.files_to_tune(device := server.device_name(), self.backend.target.arch)
             return [self._survey(file, device) for file in files]
 
@@ -103,8 +97,6 @@ class SurveyJob(WorkloadJob[WantedFiles, list[FileSurvey]]):
 class EntryToTune:
     file: TunedFile
     key: int
-    reach: Reach
-    held: SizeTable
     configs: int
     """How many configs to try, unless the command sets a budget."""
 
@@ -116,11 +108,11 @@ def entries_to_tune(outputs: Iterable[OutputFile]) -> Iterator[EntryToTune]:
     """Begin each file with keys that lie far apart, so that later searches can learn from them."""
     searched = Counter[str]()
     for output in outputs:
-        keys, file, rule = output.tuned_keys, output.survey.file, output.survey.rule
+        keys, file = output.tuned_keys, output.survey.file
         first = [keys[len(keys) * sixths // 6] for sixths in (2, 5, 4)]
         for key in dict.fromkeys([*first, *reversed(keys)]):
             configs = next(BUDGETS[limit] for limit in BUDGETS if searched[file.op] < limit)
-            yield EntryToTune(file, key, rule.reach(key, output.keys), output.held, configs)
+            yield EntryToTune(file, key, configs)
             searched[file.op] += 1
 
 
@@ -152,8 +144,9 @@ class EntryJob(WorkloadJob[EntryToTune, tuple[TunedFile, list[EntryResult]]]):
         timed = bound.domain.find_all(self.store.load(choice.problem).fastest_configs())
         us = choice.result.us
         candidates = finalists([*dict.fromkeys([choice.point, *timed])], us)
-        with Selection(kernel, item.held, choice.problem.id, us) as selection:
-            return file, selection.select(key, item.reach, candidates)
+        reach = kernel.server.rule.reach(key, self.outputs[file].keys)
+        with Selection(kernel, self.outputs[file].held, choice.problem.id, us) as selection:
+            return file, selection.select(key, reach, candidates)
 
     def receive(self, value: tuple[TunedFile, list[EntryResult]]) -> None:
         file, results = value

@@ -18,25 +18,12 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 
 from autotune.errors import AutotuneError, InputError, describe_error
-from autotune.inputs.models import Model
-from autotune.inputs.quantisation import Scheme
+from autotune.inputs.models import Mixture, Model
 from autotune.space.size_table import SizeRule, SizeTable
 from autotune.space.values import Data
 
 ANY_DEVICE = "<device>"
 """Stands for the GPU in a file's name until the server has been asked."""
-
-
-class Mixture(Struct, frozen=True):
-    """What a file's name leaves unsaid about one GPU's experts."""
-
-    width: int
-    scheme: Scheme | None
-    among: int
-    """How many experts the router chooses from, on all GPUs."""
-    shared: int = 0
-    """How many of them take every token."""
-    is_gated: bool = True
 
 
 class TunedFile(Struct, frozen=True):

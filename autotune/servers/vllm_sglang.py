@@ -17,11 +17,13 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 from unittest import mock
 
+from msgspec import structs
+
 from autotune.errors import InputError, warn
 from autotune.inputs.misses import FILE_NAME
-from autotune.inputs.models import Experts, Model, Projection
+from autotune.inputs.models import Mixture, Model, Projection
 from autotune.inputs.quantisation import USUAL_GROUP_SIZE, Scheme
-from autotune.servers.server import Adapter, Caveat, Mixture, Server, TunedFile
+from autotune.servers.server import Adapter, Caveat, Server, TunedFile
 from autotune.space.size_table import Nearest, SizeTable
 from autotune.space.values import Data
 from autotune.targets import KNOBS
@@ -193,7 +195,7 @@ class SglangMoe(MoeAdapter):
         if not self.layer.is_gated:
             self._arguments |= {"is_gated": False, "activation": "relu2"}
         # The second GEMM may have a file of its own, and then takes only BLOCK_SIZE_M from ours.
-        self._down_table = self._table(down_moe=True, reuse_up_config=False)
+        self._down_table = self.table_today(down_moe=True, reuse_up_config=False)
         self._weights = [self._padded(weights.values) for weights in self.layer.weights]
 
     def _padded(self, weights: Any) -> Any:
@@ -217,10 +219,7 @@ class SglangMoe(MoeAdapter):
             fused_experts = self._module.fused_experts_impl
             return fused_experts(x, *self._weights, topk_weights, ids, **self._arguments)
 
-    def table_today(self) -> SizeTable:
-        return self._table()
-
-    def _table(self, **which: bool) -> SizeTable:
+    def table_today(self, **which: bool) -> SizeTable:
         sizes = self.layer.E, self.file.N, self.file.dtype, *(self.block_shape or (0, 0))
         return self._lookups.get_moe_configs(*sizes, self._is_per_channel, **which) or {}
 
@@ -260,19 +259,22 @@ class VllmFamily(Server):
     """The text between a block's two sizes in a file's name."""
 
     @abstractmethod
-    def expert_files(self, model: Model, experts: Experts, device: str) -> Iterator[TunedFile]: ...
+    def expert_files(self, model: Model, share: Mixture, K: int, gpu: str) -> Iterator[TunedFile]:
+        """The `share` has one GPU's width, and still all of the experts."""
 
     def projections(self, model: Model, device: str) -> Iterable[Projection]:
         return model.projections
 
     def files(self, model: Model, device: str) -> Iterator[TunedFile]:
         device = re.sub(r"[\s/]+", "_", device)
-        for experts in model.experts:
-            if not (scheme := experts.scheme) or _dtype_of(scheme) in MOE_DTYPES:
-                yield from self.expert_files(model, experts, device)
-            else:
+        for share, K in model.experts.items():
+            if (scheme := share.scheme) and _dtype_of(scheme) not in MOE_DTYPES:
                 path = model.config.path
                 warn(f"{path}: its {scheme.weights} experts are left out, as we cannot tune them")
+                continue
+            N = share.width
+            N = N if model.is_expert_parallel else model.shard(N, "columns of an expert")
+            yield from self.expert_files(model, structs.replace(share, width=N), K, device)
         # Only block-scaled fp8 projections have files. Others run in a vendor's library.
         for name, N, K, scheme, _ in self.projections(model, device):
             if scheme and scheme.weights == "fp8" and scheme.quantises_inputs and scheme.block:
@@ -325,22 +327,18 @@ class Vllm(VllmFamily):
     adapters: ClassVar = {"moe": VllmMoe, "block_fp8": VllmBlockGemm}
     block_separator = ","
 
-    def expert_files(self, model: Model, experts: Experts, device: str) -> Iterator[TunedFile]:
-        number, N, K, topk, is_gated, scheme = experts
-        if model.is_expert_parallel:
-            # If the experts do not divide evenly, the first GPUs hold one more.
-            counts = {-(-number // model.tp), number // model.tp} - {0}
-        else:
-            counts, N = {number}, model.shard(N, "columns of an expert")
+    def expert_files(self, model: Model, share: Mixture, K: int, gpu: str) -> Iterator[TunedFile]:
+        N, scheme, gpus = share.width, share.scheme, model.tp if model.is_expert_parallel else 1
         if (block := scheme.block if scheme else None) and any(N % size for size in block):
             block = (_finer(math.gcd(*block, K), N),) * 2
-        mixture = Mixture(N, scheme and replace(scheme, block=block), number, 0, is_gated)
+        share = structs.replace(share, scheme=scheme and replace(scheme, block=block))
         dtype = _dtype_of(scheme) if scheme else None
         dtype = None if dtype == "int8_w8a8" else dtype  # It shares the file of 16 bits.
-        labels = self.labels("NVIDIA_H200" if "H200" in device.split("_") else device, dtype, block)
-        for E in sorted(counts):
+        labels = self.labels("NVIDIA_H200" if "H200" in gpu.split("_") else gpu, dtype, block)
+        # If the experts do not divide evenly, the first GPUs hold one more.
+        for E in sorted({-(-share.among // gpus), share.among // gpus} - {0}):
             file = f"E={E},N={N},{labels}.json"
-            yield TunedFile("moe", file, N, K, E, topk, dtype, block, ("experts",), mixture)
+            yield TunedFile("moe", file, N, K, E, model.topk, dtype, block, ("experts",), share)
 
     def caveat(self, file: TunedFile, gpu: str) -> Caveat | None:
         part = "moe" if file.op == "moe" else "linear"
@@ -365,24 +363,19 @@ class Sglang(VllmFamily):
     adapters: ClassVar = {"moe": SglangMoe, "block_fp8": SglangBlockGemm}
     block_separator = ", "
 
-    def expert_files(self, model: Model, experts: Experts, device: str) -> Iterator[TunedFile]:
-        E, N, K, topk, is_gated, scheme = experts
-        if model.is_expert_parallel:
-            E = model.shard(E, "experts")
-        else:
-            N = model.shard(N, "columns of an expert")
+    def expert_files(self, model: Model, share: Mixture, K: int, gpu: str) -> Iterator[TunedFile]:
+        N, scheme, fused = share.width, share.scheme, int(_fuses_shared_expert(model, gpu))
+        E = model.shard(share.among, "experts") if model.is_expert_parallel else share.among
         if (block := scheme.block if scheme else None) and N % block[0]:
             block = _finer(block[0], N), block[1]
-        fused = int(_fuses_shared_expert(model, device))
-        dtype, fitted = (
-            (_dtype_of(scheme), replace(scheme, block=block)) if scheme else (None, None)
-        )
-        mixture = Mixture(N, fitted, experts.number + fused, fused, is_gated)
+        dtype = _dtype_of(scheme) if scheme else None
+        fitted = scheme and replace(scheme, block=block)
+        share = structs.replace(share, scheme=fitted, among=share.among + fused, shared=fused)
         E, N = E + fused, N // 2 if dtype == "int4_w4a16" else N  # The file's name counts bytes.
         is_per_channel = scheme and scheme.is_per_channel and scheme.quantises_inputs
         suffix = _PER_CHANNEL if is_per_channel else ""
-        file = f"E={E},N={N},{self.labels(device, dtype, block)}{suffix}.json"
-        yield TunedFile("moe", file, N, K, E, topk + fused, dtype, block, ("experts",), mixture)
+        file = f"E={E},N={N},{self.labels(gpu, dtype, block)}{suffix}.json"
+        yield TunedFile("moe", file, N, K, E, model.topk + fused, dtype, block, ("experts",), share)
 
     def projections(self, model: Model, device: str) -> Iterable[Projection]:
         is_fused = _fuses_shared_expert(model, device)
@@ -409,12 +402,12 @@ def _fuses_shared_expert(model: Model, device: str) -> bool:
     shared = {(each.K, each.scheme) for each in model.projections if "shared_down" in each.name}
     if len(shared) != 1 or shared != {(e.width // model.tp, e.scheme) for e in model.experts}:
         return False
-    (number, *_, scheme), is_nvidia = model.experts[0], _is_nvidia(device)
+    experts, is_nvidia = next(iter(model.experts)), _is_nvidia(device)
     has_all_experts = not model.is_expert_parallel
     match model.family:
         case "deepseek_v3" | "deepseek_v32" | "glm_moe_dsa":
-            is_int4 = scheme and scheme.weights == "int4"
-            return number == 256 and not is_int4 and (has_all_experts or not is_nvidia)
+            is_int4 = experts.scheme and experts.scheme.weights == "int4"
+            return experts.among == 256 and not is_int4 and (has_all_experts or not is_nvidia)
         case "glm4_moe":
             return has_all_experts or not is_nvidia
         case "glm4_moe_lite":
@@ -424,7 +417,7 @@ def _fuses_shared_expert(model: Model, device: str) -> bool:
     return model.family == "qwen3_next" and is_nvidia
 
 
-def file_named(name: str, server: str = "vllm") -> TunedFile | None:
+def file_named(name: str, server: str) -> TunedFile | None:
     """Read back what a file's name says, if it is that of a kernel which can be tuned."""
     if not (match := FILE_NAME.search(name)) or (dtype := match["dtype"]) not in MOE_DTYPES:
         return None
