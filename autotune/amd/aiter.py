@@ -222,7 +222,10 @@ class _Weight(NamedTuple):
         return _TRITON if self.gfx == "gfx1250" and not (gemm.scaleA or gemm.scaleB) else _TORCH
 
     def guards(self, M: int, rows: Mapping[int, Cells]) -> dict[int, Cells] | None:
-        """Return the rows that keep other sizes' kernels once M has a new one, if any rows can."""
+        """Return the rows that keep other sizes' kernels once M has a new one, if any rows can.
+
+        None can for a size that runs FlyDSL, or the default for shuffled weights.
+        """
         if M == _LARGEST_PADDED_M and self.gemm.torch_sizes["N"] > _WIDE_N:
             return None  # aiter rounds every larger size down to this one.
         if M not in self.sizes_tried(M - 1):

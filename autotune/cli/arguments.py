@@ -57,6 +57,10 @@ Batch = Annotated[
     list[str] | None,
     typer.Option(metavar="N,N...", help="For a model: tokens a step. By default 1,16,256,2048."),
 ]
+Dtype = Annotated[str | None, typer.Option(help="For shapes that name none: bf16, fp16 or fp32.")]
+Layout = Annotated[
+    str | None, typer.Option(help="For shapes that name none: NT (x @ w.T), NN, TN or TT.")
+]
 Key = Annotated[str | None, typer.Option("--shape", help="Only this shape: MxNxK or NAME=SIZE.")]
 Device = Annotated[int | None, typer.Option(min=0, help="Only this one of the visible GPUs.")]
 Ray = Annotated[
@@ -124,12 +128,8 @@ class ShapeFlags:
     ] = None
     tp: Tp = None
     batch: Batch = None
-    dtype: Annotated[
-        str | None, typer.Option(help="bf16, fp16 or fp32; passed to the function.")
-    ] = None
-    layout: Annotated[
-        str | None, typer.Option(help="NT (x @ w.T), NN, TN or TT; passed likewise.")
-    ] = None
+    dtype: Dtype = None
+    layout: Layout = None
 
     def read(self) -> list[Shape]:
         return shapes_from(self.shapes, self.tp, self.batch, self.dtype)
@@ -148,18 +148,16 @@ class GemmFlags:
     ]
     tp: Tp = None
     batch: Batch = None
-    dtype: Annotated[
-        str | None,
-        typer.Option(help="For shapes that name none. By default a model's own, or bf16."),
-    ] = None
-    layout: Annotated[str, typer.Option(help="Likewise: NT (x @ w.T), NN, TN or TT.")] = "NT"
+    dtype: Dtype = None
+    layout: Layout = None
     top: Annotated[
         int | None,
         typer.Option(min=1, help="Only this many: the first by GPU time, or else by calls."),
     ] = None
 
     def read(self) -> list[Demand]:
-        return demands_from(self.sources, self.tp, self.batch, self.dtype, self.layout)[: self.top]
+        layout = self.layout or "NT"
+        return demands_from(self.sources, self.tp, self.batch, self.dtype, layout)[: self.top]
 
     def read_as_shapes(self) -> list[Shape]:
         return shapes_from(self.sources, self.tp, self.batch, self.dtype)[: self.top]
