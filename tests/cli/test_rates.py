@@ -21,7 +21,8 @@ from tests.support import a_problem, a_record
 )
 def test_no_rate_is_beyond_the_hardwares_peak(capsys, device, work, tflops, gbps, shown):
     problem = a_problem(device=device)
-    tuned = TunedShape(Shape({"M": 1}), problem, a_record(problem).results[0], work, True)
+    result = a_record(problem).results[0]
+    tuned = TunedShape(Shape({"M": 1}), problem, result, {}, work, True)
     assert (tuned_json(tuned)["tflops"], tuned_json(tuned)["gbps"]) == (tflops, gbps)
     display(False, None, tuned_views([tuned]))
     table = capsys.readouterr().out
