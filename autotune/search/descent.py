@@ -1,8 +1,11 @@
 """Warm-start coordinate descent, in which only a confirmed win replaces the incumbent.
 
-The incumbent is the best config so far. Each round varies a few related axes around it, and takes a
-few samples of each candidate (a sweep). The candidates that look faster are timed again with many
+The incumbent is the best config so far. Each round varies a few axes around it, and takes a few
+samples of each candidate (a sweep). The candidates that look faster are timed again with many
 samples (a confirmation), and one is adopted only if its lead exceeds the noise.
+
+The ranker chooses which axes move, unless the space has rounds of its own. Those come first. They
+suit axes that constraints tie together, but use up a small budget before the ranker has its say.
 """
 
 import itertools

@@ -8,7 +8,6 @@ import heapq
 import itertools
 import math
 import random
-import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -225,15 +224,6 @@ class ListDomain(Domain):
 
 Rounds = Mapping[str, Iterable[str]] | Iterable[Iterable[str]]
 
-# In order of impact. BLOCK_K is in two rounds: it trades against the tile and against the stages.
-_MECHANISMS = {
-    "tile": r"block|tile|^b[a-z]$|num_warps",
-    "split": r"split",
-    "pipeline": r"stages|(block|tile)(_size)?_?k$|^bk$|num_warps",
-    "matrix": r"^(matrix_instr_nonkdim|kpack|waves_per_eu|maxnreg)$",
-    "order": r"group|swizzle|xcd|cache|evict|num_ctas",
-}
-
 
 def named_rounds(rounds: Rounds) -> dict[str, tuple[str, ...]]:
     """Read rounds as the user gave them: a mapping of names to axes, or a list of groups."""
@@ -247,19 +237,6 @@ def named_rounds(rounds: Rounds) -> dict[str, tuple[str, ...]]:
 def _group(axes: Iterable[str]) -> tuple[str, ...]:
     group = tuple(axes) if isinstance(axes, list | tuple) else (axes,)
     return tuple(dict.fromkeys(map(str, group)))
-
-
-def complete_rounds(
-    given: Mapping[str, tuple[str, ...]], axes: Collection[str]
-) -> dict[str, tuple[str, ...]]:
-    """Keep the given rounds, and group the axes that they leave out by their names."""
-    rounds = {name: tuple(axis for axis in group if axis in axes) for name, group in given.items()}
-    for mechanisms in (_MECHANISMS, {"other": ""}):
-        left = [axis for axis in axes if not any(axis in group for group in rounds.values())]
-        for name, pattern in mechanisms.items():
-            matching = tuple(axis for axis in left if re.search(pattern, axis, re.IGNORECASE))
-            rounds[name] = rounds.get(name, ()) + matching
-    return {name: group for name, group in rounds.items() if group}
 
 
 class ProductDomain(Domain):
@@ -283,9 +260,11 @@ class ProductDomain(Domain):
         self._starts, self._proposals = starts, proposed
         self.constraints, self.preferences = constraints, preferences
         self.scope = scope or {}
-        self.given_rounds = rounds or {}
-        open_axes = [axis for axis, values in axes.items() if len(values) > 1]
-        self.rounds = complete_rounds(self.given_rounds, open_axes)
+        self.rounds = {
+            name: movable
+            for name, group in (rounds or {}).items()
+            if (movable := tuple(axis for axis in group if len(axes.get(axis, ())) > 1))
+        }
         self._verdicts: dict[tuple[Any, ...], bool] = {}
         middle = {axis: _middle(values) for axis, values in axes.items()}
         self.declared_start = self.point_at(self.place_of(Point({**middle, **(start or {})})))

@@ -100,7 +100,7 @@ class Space:
         constraints: Rules that every config keeps. They read axes, the call's arguments and the
             target's facts. In a mapping, the keys are the reasons shown for dropped configs.
         prefer: Rules of thumb. Configs that break them are tried last, never dropped.
-        rounds: Groups of axes that are searched together. Other axes are grouped by their names.
+        rounds: Groups of axes to search first, one group at a time. After that, any axis may move.
         start: The config to beat. An axis that it leaves out starts in the middle.
         regimes: Variations on the space for different kinds of call.
         starts: Configs that won elsewhere, each with the arguments and target facts that it won
@@ -414,12 +414,11 @@ def _fields(domain: ProductDomain, narrowed: Axes, start: Point) -> dict[str, An
         if rule.text is None:
             warn(f"rule {rule.name!r} is a Python function, so it is left out of the YAML")
     constraints = [rule for rule in domain.constraints if rule not in LAUNCH_RULES]
-    rounds = domain.given_rounds.items()
     fields = {
         "axes": axes,
         "constraints": {rule.name: rule.text for rule in constraints if rule.text},
         "prefer": {rule.name: rule.text for rule in domain.preferences if rule.text},
-        "rounds": {name: [axis for axis in group if axis in axes] for name, group in rounds},
+        "rounds": {name: list(group) for name, group in domain.rounds.items()},
         "start": start.data,
     }
     return {name: field for name, field in fields.items() if field}

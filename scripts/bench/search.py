@@ -17,7 +17,7 @@ from pathlib import Path
 from autotune.search.descent import DEFAULT_CONFIGS, Budget
 from autotune.search.replay import Landscape, Replay, Replayer, Timings, read_landscape
 
-WITH_HISTORY = 30
+FEW = 30
 
 Figure = tuple[str, float, int]
 """A way to search, its pick's time over the best point's, and the configs that it tried."""
@@ -62,8 +62,9 @@ def figures(job: tuple[Path, int, int]) -> list[Figure]:
         recording = landscape[problem]
         found.append(("At random", sampled(recording.timings, budget, seed), budget))
         note("No history", Replayer(seed).search(problem, recording, Budget(budget)))
+        note("No history, small budget", Replayer(seed).search(problem, recording, Budget(FEW)))
         if past.searched:
-            for way, limit in (("History", Budget(WITH_HISTORY)), ("History, no budget", None)):
+            for way, limit in (("History", Budget(FEW)), ("History, no budget", None)):
                 note(way, Replayer(seed, past.searched).search(problem, recording, limit))
             note("History, no timing", past.predict(problem, recording))
     return found

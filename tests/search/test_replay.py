@@ -63,7 +63,7 @@ def test_a_replay_keeps_its_budget_warm_starts_and_repeats_by_seed():
     )
     assert first == again
     assert [len(each.descent.outcomes) for each in first] == [60] * 3
-    assert [each.descent.rounds[0].name for each in first[:2]] == ["tile", "warm start"]
+    assert [each.descent.rounds[0].name for each in first[:2]] == ["all", "warm start"]
     assert all(each.best_time <= each.time < 1.25 * each.best_time for each in first)
 
 

@@ -125,16 +125,12 @@ def test_a_look_around_visits_each_point_once_from_the_centre(lengths, data):
     assert len(seen) == domain.size and set(seen) == set(domain.points())
 
 
-def test_axes_without_a_round_are_grouped_by_mechanism():
-    names = ["BLOCK_M", "BLOCK_K", "num_warps", "num_stages", "SPLIT_K", "kpack", "GROUP_M", "ODD"]
-    assert Space({name: [1, 2] for name in names}).bind(GFX942, {}).rounds == {
-        "tile": ("BLOCK_M", "BLOCK_K", "num_warps"),
-        "split": ("SPLIT_K",),
-        "pipeline": ("BLOCK_K", "num_warps", "num_stages"),
-        "matrix": ("kpack",),
-        "order": ("GROUP_M",),
-        "other": ("ODD",),
-    }
+def test_a_round_holds_only_the_given_axes_that_can_move():
+    axes = {"BLOCK": [1, 2], "kpack": [1, 2], "GROUP": [1], "SPLIT": [1, 2]}
+    space = Space(axes, rounds={"tile": ["BLOCK", "GROUP"], "matrix": ["kpack"]})
+    assert space.bind(GFX942, {}).rounds == {"tile": ("BLOCK",), "matrix": ("kpack",)}
+    assert space.bind(target_named("sm_90"), {}).rounds == {"tile": ("BLOCK",)}
+    assert Space(axes).bind(GFX942, {}).rounds == {}
 
 
 def test_values_of_any_kind_are_found_again_from_their_stored_form():
