@@ -149,7 +149,7 @@ class MoeLayer:
     @staticmethod
     def reference(inputs: MoeInputs) -> torch.Tensor:
         (weights, ids), out = inputs.routing, torch.zeros_like(inputs.x, dtype=torch.float32)
-        for expert in ids[ids < len(inputs.w1.values)].unique().tolist():
+        for expert in ids[(ids >= 0) & (ids < len(inputs.w1.values))].unique().tolist():
             tokens, places = torch.where(ids == expert)
             up = inputs.x[tokens].float() @ inputs.w1.matrix(expert).T
             N = (w2 := inputs.w2.matrix(expert)).shape[1]
