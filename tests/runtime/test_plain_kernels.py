@@ -60,6 +60,7 @@ def price(arguments):
 class Machine(PricedSingly):
     """The program's own launches take as long as a test says."""
 
+    default_configs = 24  # The interpreter's own budget ends a search after its first round.
     us = 100.0
     is_full = is_in_graph = False
 

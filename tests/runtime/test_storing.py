@@ -100,7 +100,7 @@ def test_an_interrupted_search_keeps_its_measurements_and_resumes():
 
     with pytest.raises(KeyboardInterrupt):
         run_double(tuned(interrupt)[0], 20)
-    assert (stored()[0].results, len(stored()[0].measurements)) == ([], 5)
+    assert (stored()[0].results, len(stored()[0].measurements)) == ([], 6)
     kernel, clock = tuned(lambda arguments: 1 / arguments["BLOCK"])
     assert run_double(kernel, 20) == 64
     assert (2, 1) not in {(each["BLOCK"], each["num_warps"]) for each in clock.timed}
