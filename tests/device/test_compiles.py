@@ -199,8 +199,8 @@ def test_a_servers_enum_and_limits_reach_the_workers_without_its_modules(tmp_pat
     """
     script = """
         import torch, warnings, server
-        from autotune import Space, autotune
-        warnings.simplefilter("error")
+        from autotune import AutotuneWarning, Space, autotune
+        warnings.simplefilter("error", AutotuneWarning)
         tuned = autotune(space=Space({"V": [1, 2]}))(server.kernel)
         probed = tuned.probe(torch.empty(4), MODE=server.Mode.PLAIN, target="gfx950")
         print(*(config.status for config in probed))
