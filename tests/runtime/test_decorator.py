@@ -1,3 +1,4 @@
+import gc
 import inspect
 import sys
 
@@ -73,7 +74,9 @@ def test_one_config_means_no_timing(given):
 
 
 @launches
-def test_the_real_timer_tunes_and_the_result_is_printed_on_request(monkeypatch, capsys):
+def test_the_real_timer_tunes_and_the_result_is_printed_on_request(monkeypatch, capsys, request):
+    gc.disable()  # The interpreter's timer would count a collection as part of a launch.
+    request.addfinalizer(gc.enable)
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
     kernel = autotune(blocks(2, 1024), ["n"])(double)
     assert run_double(kernel, 2**20 if DEVICE == "cuda" else 64) == 1024
