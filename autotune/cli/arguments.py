@@ -36,6 +36,7 @@ from autotune.space.space import Space
 from autotune.store.records import Record
 from autotune.store.store import Item, Store, Stored
 from autotune.tables import parse_size
+from autotune.targets import target_named
 from autotune.terminal import progress
 
 Kernel = Annotated[
@@ -175,6 +176,11 @@ class SearchFlags:
         budget = Budget(self.budget, self.seconds) if is_limited else None
         space = None if self.space is None else Space.load(self.space)
         return TuneOptions(space=space, budget=budget, isolate=self.isolate, **more)
+
+    def read_with(self, shapes: ShapeFlags, target: str | None = None, **more: Any) -> TuneOptions:
+        """Also take the dtype and layout of the shapes, and any GPU to compile for."""
+        gpu = target_named(target) if target else None
+        return self.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu, **more)
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

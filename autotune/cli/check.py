@@ -27,7 +27,7 @@ def check(
 ) -> None:
     """Check that every config is right, at these sizes and at awkward ones near them."""
     given, search = shapes.read(), SearchFlags(space, isolate=isolate)
-    options = search.read(dtype=shapes.dtype, layout=shapes.layout, config=config)
+    options = search.read_with(shapes, config=config)
     load_torch()
 
     from autotune.jobs.check import Checked, CheckJob, awkward_shapes

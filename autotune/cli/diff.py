@@ -18,7 +18,6 @@ from autotune.errors import TuningError
 from autotune.jobs.job import load_torch
 from autotune.jobs.results import Diff, LaunchFigures, ShapeDiff
 from autotune.space.values import Data, show
-from autotune.targets import target_named
 from autotune.terminal import duration
 
 _SIDE = "A bundled kernel, FILE.py:FUNCTION, or REVISION:FILE.py:FUNCTION from git."
@@ -35,8 +34,7 @@ def diff(
     json: arguments.Json = False,
 ) -> None:
     """Compare the results and times of two versions of an operation."""
-    items, gpu = shapes.read(), target_named(target) if target else None
-    options = search.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu, config=config)
+    items, options = shapes.read(), search.read_with(shapes, target, config=config)
     start_helpers(search.isolate and target is None)
     load_torch()
 

@@ -10,7 +10,6 @@ from autotune.jobs.job import load_torch
 from autotune.jobs.results import Explanation
 from autotune.jobs.run import run_and_join
 from autotune.space.values import show
-from autotune.targets import target_named
 from autotune.terminal import duration
 
 
@@ -24,8 +23,7 @@ def explain(
     json: arguments.Json = False,
 ) -> None:
     """Say what limits a kernel's winner, and what helps."""
-    items, gpu = shapes.read(), target_named(target) if target else None
-    options = search.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu, config=config)
+    items, options = shapes.read(), search.read_with(shapes, target, config=config)
     load_torch()
 
     from autotune.jobs.explain import ExplainJob

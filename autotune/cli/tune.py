@@ -32,7 +32,6 @@ from autotune.search.replay import Replayer, read_landscape
 from autotune.spaces import FOLDER
 from autotune.store.records import Record
 from autotune.store.store import Store, read_table
-from autotune.targets import target_named
 
 
 @with_flags
@@ -60,7 +59,7 @@ def tune(
 ) -> None:
     """Tune a kernel over shapes, and store the winners."""
     items = shapes.read()
-    options = replace(_options(shapes, search), retune=retune, recompile=recompile)
+    options = replace(search.read_with(shapes), retune=retune, recompile=recompile)
     if baseline and re.search(r"\.py(:\w+)?$", baseline):  # Each worker imports it for itself.
         options = replace(options, baseline=str(Path(baseline).absolute()))
     elif baseline is not None:
@@ -128,7 +127,7 @@ def record(
     json: arguments.Json = False,
 ) -> None:
     """Time every config of a space, for `replay`. A stopped run resumes."""
-    items, options = shapes.read(), _options(shapes, SearchFlags(space, isolate=isolate))
+    items, options = shapes.read(), SearchFlags(space, isolate=isolate).read_with(shapes)
 
     from autotune.jobs.survey import RecordJob
 
@@ -196,7 +195,7 @@ def recheck(
     """
     if not shapes.shapes and (shapes.tp or shapes.batch):
         raise InputError("--tp and --batch are for a model's config.json, and no shape names one")
-    named, options = shapes.read() if shapes.shapes else None, _options(shapes, search, target)
+    named, options = shapes.read() if shapes.shapes else None, search.read_with(shapes, target)
     read_table(table)  # This refuses a bad table at once.
     if markdown and markdown.exists() and markdown.samefile(table):
         raise InputError(f"--markdown would replace the table, {table}")
@@ -223,11 +222,6 @@ def recheck(
     rows = run_recheck(RecheckJob(kernel, options, table, named, tolerance, update), show)
     if failed := sum(not row.passes for row in rows):
         raise TuningError(f"{failed} of {len(rows)} winners in {table} do not pass")
-
-
-def _options(shapes: ShapeFlags, search: SearchFlags, target: str | None = None) -> TuneOptions:
-    gpu = target_named(target) if target else None
-    return search.read(dtype=shapes.dtype, layout=shapes.layout, target=gpu)
 
 
 def _start_helpers_if_needed(
