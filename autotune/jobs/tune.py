@@ -19,13 +19,13 @@ from autotune.jobs.results import ComparisonSetup, StoredComparison
 from autotune.jobs.rivals import UNCHECKED, rival_faults
 from autotune.jobs.workload import WorkloadJob
 from autotune.kernels.gemm import matmul
-from autotune.ops.gemms import Inexpressible, Matmul, Multiply, operation_for, optional_parameters
+from autotune.ops.gemms import OPERATIONS as GEMMS
+from autotune.ops.gemms import Inexpressible, Multiply, operation_for, optional_parameters
 from autotune.ops.operation import (
     Arms,
     Operation,
     VendorLibrary,
     forget_deployments,
-    operations,
     use_deployed,
 )
 from autotune.runtime.lookup import Choice
@@ -189,7 +189,7 @@ class CompareJob(WorkloadJob[Demand | Shape, StoredComparison]):
 
     def run(self, item: Demand | Shape) -> StoredComparison:
         target, device = self.backend.target, self.backend.device
-        library = self._vendor.name if operations().get(self.kernel, Matmul).calls_blas else "torch"
+        library = self._vendor.name if ":" in self.kernel or self.kernel in GEMMS else "torch"
         setup = ComparisonSetup(self.kernel, library, target.name, target.arch, target.cu_count)
         failed = StoredComparison(name=item.name, setup=setup, status="failed")
         if isinstance(item, Shape):
@@ -211,7 +211,7 @@ class CompareJob(WorkloadJob[Demand | Shape, StoredComparison]):
 
     def _compare(self, operation: Operation, blank: StoredComparison) -> StoredComparison:
         """Fill in a comparison. If hipBLASLt was raced for this GEMM, its winner is an arm too."""
-        arms = {name: Arm(run) for name, run in operation.arms().items()}
+        arms = {name: Arm(run) for name, run in operation.arms.items()}
         arms["triton"], choices = self._tuned_arm(arms["triton"].run)
         with self._vendor.deployed(blank.gemm if "library" in arms else None) as (race, remark):
             if race is not None:

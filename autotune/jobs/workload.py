@@ -135,7 +135,7 @@ def show_round(step: Round) -> None:
 
 
 class Workload:
-    """A bundled operation's `from_sizes`, or a user's `FILE.py:FUNCTION`."""
+    """A bundled operation's function, or a user's `FILE.py:FUNCTION`."""
 
     must_tune = True
 
@@ -192,7 +192,7 @@ class Workload:
             with seeded(backend.generators()):  # Two versions of a workload get the same inputs.
                 returned = self.function(**arguments)
                 if isinstance(returned, Operation):
-                    returned = returned.arms()
+                    returned = dict(returned.arms)
                     returned.pop("triton")()
             return returned
 
@@ -264,7 +264,7 @@ def _find_function(name: str) -> Callable[..., Any]:
     if not file:
         if name not in operations():
             raise InputError(unknown_name("kernel", name, [*operations(), "FILE.py:FUNCTION"]))
-        return operations()[name].from_sizes
+        return operations()[name]
     functions = dict(inspect.getmembers(_import_file(Path(file)), inspect.isfunction))
     if function not in functions:
         raise InputError(f"{file}: {unknown_name('function', function, functions)}")

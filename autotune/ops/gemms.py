@@ -1,6 +1,6 @@
 """The GEMM operations, and the choice of one for a GEMM from a log or a list.
 
-`Matmul` is `a @ b + bias` in 16 bits. A `QuantisedMatmul` is `x @ w.T` with scaled operands. Some
+In 16 bits a GEMM is `a @ b + bias`. A quantised one is `x @ w.T` with scaled operands, and some
 get those from a `LinearLayer`, as a server's kernels do. `operation_for` finds the operation that
 computes a logged GEMM, or says why none does.
 """
@@ -45,86 +45,63 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 """Each works in place. GELU is the approximation that hipBLASLt's and cuBLAS's epilogues use."""
 
 
-@dataclass
-class Matmul(Operation):
-    a: torch.Tensor
-    b: torch.Tensor
-    out: torch.Tensor
-    bias: torch.Tensor | None
-    multiply: Multiply = matmul
-    activation: str = "none"
-
-    name = "gemm"
-    calls_blas = True
-
-    @classmethod
-    def from_sizes(
-        cls,
-        M: int,
-        N: int,
-        K: int,
-        device: str,
-        dtype: torch.dtype = torch.bfloat16,
-        layout: str = "NT",
-        batch: int = 1,
-        bias: bool = False,
-    ) -> "Matmul":
-        gemm = torch_gemm(M, N, K, str(dtype), layout, batch_count=batch, bias_vector=bias)
-        return cls.from_log(gemm, device)
-
-    @classmethod
-    def from_log(cls, gemm: Gemm, device: str, multiply: Multiply = matmul) -> "Matmul":
-        """Make random operands with the logged strides."""
-
-        def matrix(rows: int, columns: int, trans: str, pitch: int, stride: int) -> torch.Tensor:
-            shape, strides = [rows, columns], [pitch, 1] if trans == "N" else [1, pitch]
-            if gemm.batch_count > 1:
-                shape, strides = [gemm.batch_count, *shape], [stride, *strides]
-            extent = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-            return torch.randn(extent, dtype=_dtype(gemm), device=device).as_strided(shape, strides)
-
-        M, N, K = gemm.torch_sizes.values()
-        a = matrix(M, K, gemm.transB, gemm.ldb, gemm.stride_b)
-        return cls(
-            # On the large sums of unscaled operands, GELU could not be told from ReLU.
-            a if gemm.activation_type == "none" else a.mul_(K**-0.5),
-            matrix(K, N, gemm.transA, gemm.lda, gemm.stride_a),
-            matrix(M, N, "N", gemm.ldd, gemm.stride_d),
-            torch.randn(N, dtype=_dtype(gemm), device=device) if gemm.bias_vector else None,
-            multiply,
-            gemm.activation_type,
-        )
-
-    def arms(self) -> Arms:
-        optional = {name: getattr(self, name) for name in optional_parameters(self.multiply)}
-        if self.activation == "none":  # A function has its own word for that.
-            optional.pop("activation", None)
-        ours = partial(self.multiply, self.a, self.b, **optional)
-        # An epilogue in the bundled GEMM would be an edit, after which no stored winner would hit.
-        activate = ACTIVATIONS[self.activation if self.multiply is matmul else "none"]
-        return {"triton": lambda: activate(ours()), "library": self.by_library}
-
-    def by_library(self) -> torch.Tensor:
-        if self.bias is not None and self.activation != "none":
-            operands, is_gelu = (self.bias, self.a, self.b), self.activation == "gelu"
-            return torch._addmm_activation(*operands, use_gelu=is_gelu, out=self.out)
-        is_batch = self.a.ndim == 3
-        if self.bias is None:
-            return (torch.bmm if is_batch else torch.mm)(self.a, self.b, out=self.out)
-        return (torch.baddbmm if is_batch else torch.addmm)(self.bias, self.a, self.b, out=self.out)
-
-    def reference(self) -> torch.Tensor:
-        return ACTIVATIONS[self.activation](reference(self.a, self.b, self.bias)["c"])
+def plain_gemm(
+    M: int,
+    N: int,
+    K: int,
+    device: str,
+    dtype: torch.dtype = torch.bfloat16,
+    layout: str = "NT",
+    batch: int = 1,
+    bias: bool = False,
+) -> Operation:
+    gemm = torch_gemm(M, N, K, str(dtype), layout, batch_count=batch, bias_vector=bias)
+    return _as_logged(gemm, device, matmul)
 
 
-class GluonMatmul(Matmul):
-    name = "gluon_gemm"
+def gluon_gemm(
+    M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
+) -> Operation:
+    return _as_logged(torch_gemm(M, N, K, str(dtype)), device, lambda a, b: linear(a, b.T))
 
-    @classmethod
-    def from_sizes(  # type: ignore[override]
-        cls, M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
-    ) -> Matmul:
-        return cls.from_log(torch_gemm(M, N, K, str(dtype)), device, lambda a, b: linear(a, b.T))
+
+def _as_logged(gemm: Gemm, device: str, multiply: Multiply) -> Operation:
+    (a, b, out), activation = matrices_of(gemm, device), gemm.activation_type
+    bias = torch.randn(gemm.m, dtype=out.dtype, device=device) if gemm.bias_vector else None
+    given = {"out": out, "bias": bias, "activation": activation}
+    optional = {name: given[name] for name in optional_parameters(multiply)}
+    if activation == "none":  # A function has its own word for that.
+        optional.pop("activation", None)
+    else:  # On the large sums of unscaled operands, GELU could not be told from ReLU.
+        a.mul_(gemm.k**-0.5)
+    # An epilogue in the bundled GEMM would be an edit, after which no stored winner would hit.
+    activate = ACTIVATIONS[activation if multiply is matmul else "none"]
+
+    def by_library() -> torch.Tensor:
+        if bias is None:
+            return (torch.bmm if a.ndim == 3 else torch.mm)(a, b, out=out)
+        if activation == "none":
+            return (torch.baddbmm if a.ndim == 3 else torch.addmm)(bias, a, b, out=out)
+        return torch._addmm_activation(bias, a, b, use_gelu=activation == "gelu", out=out)
+
+    arms: Arms = {"triton": lambda: activate(multiply(a, b, **optional)), "library": by_library}
+    return Operation(arms, lambda: ACTIVATIONS[activation](reference(a, b, bias)["c"]), out)
+
+
+def matrices_of(gemm: Gemm, device: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Make a random `a`, `b` and result with the logged strides."""
+
+    def matrix(rows: int, columns: int, trans: str, pitch: int, stride: int) -> torch.Tensor:
+        shape, strides = [rows, columns], [pitch, 1] if trans == "N" else [1, pitch]
+        if gemm.batch_count > 1:
+            shape, strides = [gemm.batch_count, *shape], [stride, *strides]
+        extent = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        return torch.randn(extent, dtype=_dtype(gemm), device=device).as_strided(shape, strides)
+
+    M, N, K = gemm.torch_sizes.values()
+    a = matrix(M, K, gemm.transB, gemm.ldb, gemm.stride_b)
+    b = matrix(K, N, gemm.transA, gemm.lda, gemm.stride_a)
+    return a, b, matrix(M, N, "N", gemm.ldd, gemm.stride_d)
 
 
 def optional_parameters(multiply: Multiply) -> list[str]:
@@ -183,136 +160,90 @@ class LinearLayer:
         return quantise(values, block, fp8_dtypes()[0])
 
 
-@dataclass
-class QuantisedMatmul(Operation):
-    x: torch.Tensor
-    w: torch.Tensor
-    x_scale: torch.Tensor
-    w_scale: torch.Tensor
-    out: torch.Tensor
-
-    calls_blas = True
-
-    def beside_library(self, ours: Callable[[], object], *operands: Any, **options: Any) -> Arms:
-        """Pair our kernel with `torch._scaled_mm`, unless this torch refuses these arguments."""
-        options |= {"out": self.out, "out_dtype": self.out.dtype}
-        theirs = partial(torch._scaled_mm, *operands, **options)
-        if not self.out.is_meta:
-            with suppress(RuntimeError, ValueError):
-                theirs()
-                return {"triton": ours, "library": theirs}
-        return {"triton": ours}
+def scaled_gemm(
+    fast_accum: bool, M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
+) -> Operation:
+    gemm = torch_gemm(M, N, K, str(dtype))
+    return scaled_as_logged(gemm, device, (fp8_dtypes()[0],) * 2, dtype, fast_accum)
 
 
-@dataclass
-class ScaledMatmul(QuantisedMatmul):
-    """Each operand is in fp8, with one scale or a scale for each row."""
-
-    bias: torch.Tensor | None = None
-
-    name = "scaled_gemm"
+def scaled_as_logged(
+    gemm: Gemm,
+    device: str,
+    operands: tuple[torch.dtype, ...],
+    result: torch.dtype,
+    fast_accum: bool = False,
+) -> Operation:
+    """`x` and `w` are of the fp8 types in `operands`. Each has one scale, or one for each row."""
+    M, N, K = gemm.torch_sizes.values()
+    x = torch.randn(M, K, device=device).to(operands[0])
+    w = torch.randn(N, K, device=device).to(operands[1])
+    x_scale = 0.25 + torch.rand((M, 1) if gemm.scaleB == ROW_SCALE else (), device=device) / 2
+    w_scale = 0.25 + torch.rand((1, N) if gemm.scaleA == ROW_SCALE else (), device=device) / 2
+    inputs, out = (x, w.T, x_scale, w_scale), torch.empty(M, N, dtype=result, device=device)
+    bias = torch.randn_like(out[0]) if gemm.bias_vector else None
+    arms: Arms = {"triton": partial(scaled_matmul, *inputs, out, bias, result, fast_accum)}
+    arms |= _library_arm(out, *inputs, bias=bias, use_fast_accum=fast_accum)
     tolerance = 2**-3  # Fast accumulation can lose several percent over a long K.
-    fast_accum = False
-
-    @classmethod
-    def from_sizes(
-        cls, M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
-    ) -> "ScaledMatmul":
-        return cls.from_types(M, N, K, device, (fp8_dtypes()[0],) * 2, dtype)
-
-    @classmethod
-    def from_types(
-        cls,
-        M: int,
-        N: int,
-        K: int,
-        device: str,
-        operands: tuple[torch.dtype, ...],
-        result: torch.dtype,
-        rowwise: tuple[bool, bool] = (False, False),
-        bias: bool = False,
-    ) -> "ScaledMatmul":
-        """`operands` and `rowwise` each describe `x` first, and then `w`."""
-        x = torch.randn(M, K, device=device).to(operands[0])
-        w = torch.randn(N, K, device=device).to(operands[1])
-        x_scale = 0.25 + torch.rand((M, 1) if rowwise[0] else (), device=device) / 2
-        w_scale = 0.25 + torch.rand((1, N) if rowwise[1] else (), device=device) / 2
-        out = torch.empty(M, N, dtype=result, device=device)
-        return cls(x, w, x_scale, w_scale, out, torch.randn_like(out[0]) if bias else None)
-
-    def arms(self) -> Arms:
-        operands, out, bias = (self.x, self.w.T, self.x_scale, self.w_scale), self.out, self.bias
-        ours = partial(scaled_matmul, *operands, out, bias, out.dtype, self.fast_accum)
-        return self.beside_library(ours, *operands, bias=bias, use_fast_accum=self.fast_accum)
-
-    def reference(self) -> torch.Tensor:
-        return scaled_reference(self.x, self.w.T, self.bias, self.x_scale, self.w_scale)["c"]
+    expected = partial(scaled_reference, x, w.T, bias, x_scale, w_scale)
+    return Operation(arms, lambda: expected()["c"], out, tolerance)
 
 
-class FastScaledMatmul(ScaledMatmul):
-    name = "scaled_gemm_fast"
-    fast_accum = True
-
-
-@dataclass
-class BlockMatmul(QuantisedMatmul):
-    block: Block
-
-    name = "block_gemm"
-    tolerance = LinearLayer.tolerance
-
-    @classmethod
-    def from_sizes(
-        cls,
-        M: int,
-        N: int,
-        K: int,
-        device: str,
-        dtype: torch.dtype = torch.bfloat16,
-        block_n: int = 128,
-        block_k: int = 128,
-    ) -> "BlockMatmul":
-        check_block(block := (block_n, block_k))
-        inputs = LinearLayer("block_fp8", N, K, device, dtype, block).inputs(M)
-        return cls(*inputs, torch.empty(M, N, dtype=dtype, device=device), block)
-
-    def arms(self) -> Arms:
-        x, w, x_scale, w_scale = self.x, self.w, self.x_scale, self.w_scale
-        ours = partial(block_matmul, x, w, x_scale, w_scale, self.block, self.out, self.out.dtype)
-        if self.block != (128, 128):  # cuBLAS takes only this, on Hopper. hipBLASLt takes none.
-            return {"triton": ours}
+def block_gemm(
+    M: int,
+    N: int,
+    K: int,
+    device: str,
+    dtype: torch.dtype = torch.bfloat16,
+    block_n: int = 128,
+    block_k: int = 128,
+) -> Operation:
+    check_block(block := (block_n, block_k))
+    layer = LinearLayer("block_fp8", N, K, device, dtype, block)
+    x, w, x_scale, w_scale = inputs = layer.inputs(M)
+    out = torch.empty(M, N, dtype=dtype, device=device)
+    arms: Arms = {"triton": partial(block_matmul, *inputs, block, out, dtype)}
+    if block == (128, 128):  # cuBLAS takes only this, on Hopper. hipBLASLt takes none.
         # cuBLAS reads the scales of `x` by columns, and those of `w` in rows padded to four.
         blocks = w_scale.shape[1]
         padded = pad(w_scale, (0, -blocks % 4))[:, :blocks]
-        return self.beside_library(ours, x, w.T, x_scale.T.contiguous().T, padded.T)
-
-    def reference(self) -> torch.Tensor:
-        return block_reference(self.x, self.w, self.x_scale, self.w_scale, *self.block)["out"]
+        arms |= _library_arm(out, x, w.T, x_scale.T.contiguous().T, padded.T)
+    return Operation(arms, partial(layer.reference, inputs), out, layer.tolerance)
 
 
-class Mxfp4Matmul(QuantisedMatmul):
-    name = "mxfp4_gemm"
-
-    @classmethod
-    def from_sizes(
-        cls, M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
-    ) -> "Mxfp4Matmul":
-        inputs = LinearLayer("mxfp4", N, K, device, dtype).inputs(M)
-        return cls(*inputs, torch.empty(M, N, dtype=dtype, device=device))
-
-    def arms(self) -> Arms:
-        scales = self.x_scale, self.w_scale
-        ours = partial(mxfp4_matmul, self.x, self.w, *scales, self.out, self.out.dtype)
-        if current_target().vendor != "amd":  # On NVIDIA, torch wants the scales shuffled.
-            return {"triton": ours}
-        x, w = self.x.view(torch.float4_e2m1fn_x2), self.w.view(torch.float4_e2m1fn_x2)
+def mxfp4_gemm(
+    M: int, N: int, K: int, device: str, dtype: torch.dtype = torch.bfloat16
+) -> Operation:
+    layer = LinearLayer("mxfp4", N, K, device, dtype)
+    inputs, out = layer.inputs(M), torch.empty(M, N, dtype=dtype, device=device)
+    arms: Arms = {"triton": partial(mxfp4_matmul, *inputs, out, dtype)}
+    if current_target().vendor == "amd":  # On NVIDIA, torch wants the scales shuffled.
+        x, w = (operand.view(torch.float4_e2m1fn_x2) for operand in inputs[:2])
         # torch wants the scales' rows padded to 128.
-        padded = [pad(scale, (0, 0, 0, -len(scale) % 128)) for scale in scales]
-        typed = [scale.view(torch.float8_e8m0fnu) for scale in padded]
-        return self.beside_library(ours, x, w.T, *typed)
+        padded = [pad(scale, (0, 0, 0, -len(scale) % 128)) for scale in inputs[2:]]
+        arms |= _library_arm(out, x, w.T, *(scale.view(torch.float8_e8m0fnu) for scale in padded))
+    return Operation(arms, partial(layer.reference, inputs), out)
 
-    def reference(self) -> torch.Tensor:
-        return mxfp4_reference(self.x, self.w, self.x_scale, self.w_scale)["out"]
+
+def _library_arm(out: torch.Tensor, *operands: Any, **options: Any) -> Arms:
+    """Return `torch._scaled_mm` as an arm, unless this torch refuses these arguments."""
+    options |= {"out": out, "out_dtype": out.dtype}
+    theirs = partial(torch._scaled_mm, *operands, **options)
+    if not out.is_meta:
+        with suppress(RuntimeError, ValueError):
+            theirs()
+            return {"library": theirs}
+    return {}
+
+
+OPERATIONS: dict[str, Callable[..., Operation]] = {
+    "gemm": plain_gemm,
+    "gluon_gemm": gluon_gemm,
+    "scaled_gemm": partial(scaled_gemm, False),
+    "scaled_gemm_fast": partial(scaled_gemm, True),
+    "block_gemm": block_gemm,
+    "mxfp4_gemm": mxfp4_gemm,
+}
 
 
 class Inexpressible(Exception):
@@ -327,7 +258,7 @@ def operation_for(gemm: Gemm, device: str, multiply: Multiply = matmul) -> Opera
         return _quantised(gemm, device)
     if obstacle := why_inexpressible(gemm, multiply):
         raise Inexpressible(obstacle)
-    return Matmul.from_log(gemm, device, multiply)
+    return _as_logged(gemm, device, multiply)
 
 
 def why_inexpressible(gemm: Gemm, multiply: Multiply = matmul) -> str | None:
@@ -363,19 +294,17 @@ def _quantised(gemm: Gemm, device: str) -> Operation:
     (M, N, K), result = gemm.torch_sizes.values(), _logged_dtype(gemm.d_type)
     # The library's A is torch's second operand.
     types = _logged_dtype(gemm.b_type), _logged_dtype(gemm.a_type)
-    modes = gemm.scaleB, gemm.scaleA
-    is_fp8 = {*types} <= {*fp8_dtypes()}
-    if is_fp8 and {*modes} <= {TENSOR_SCALE, ROW_SCALE}:
-        rowwise = modes[0] == ROW_SCALE, modes[1] == ROW_SCALE
-        return ScaledMatmul.from_types(M, N, K, device, types, result, rowwise, gemm.bias_vector)
+    modes, is_fp8 = {gemm.scaleA, gemm.scaleB}, {*types} <= {*fp8_dtypes()}
+    if is_fp8 and modes <= {TENSOR_SCALE, ROW_SCALE}:
+        return scaled_as_logged(gemm, device, types, result)
     if gemm.bias_vector and (gemm.is_mx or gemm.scale_block):
         raise Inexpressible("the block-scaled kernels take no bias")
     if is_fp8 and (block := gemm.scale_block) and block[1] % 32 == 0:
-        return BlockMatmul.from_sizes(M, N, K, device, result, *block)
-    if {*types} == {torch.float4_e2m1fn_x2} and {*modes} == {MX_SCALE} and K % 2 == 0:
+        return block_gemm(M, N, K, device, result, *block)
+    if {*types} == {torch.float4_e2m1fn_x2} and modes == {MX_SCALE} and K % 2 == 0:
         if obstacle := why_unsupported(current_target()):
             raise Inexpressible(obstacle)
-        return Mxfp4Matmul.from_sizes(M, N, K, device, result)
+        return mxfp4_gemm(M, N, K, device, result)
     scales = gemm.more.get(SCALE_BLOCK) or f"modes {gemm.scaleA} and {gemm.scaleB}"
     raise Inexpressible(f"no kernel for this GPU takes {gemm.types} with scales of {scales}")
 

@@ -1,14 +1,14 @@
 """A mixture of experts: M tokens of size K, each sent to `topk` of E experts of width N.
 
 `MoeLayer` has the random inputs and the reference, for a server's kernel as for the bundled one.
-`Moe` and `BlockMoe` are the operations that run the bundled kernel beside torch's grouped GEMM.
+The `OPERATIONS` run the bundled kernel beside torch's grouped GEMM.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import silu
@@ -197,58 +197,39 @@ class MoeLayer:
         return random_weights(shape, fp8_dtypes()[0] if is_fp8 else torch.int8, self.device, block)
 
 
-@dataclass
-class Moe(Operation):
-    x: torch.Tensor
-    w1: Weights
-    w2: Weights
-    routing: Routing
-    out: torch.Tensor
-
-    name = "moe"
-    tolerance = TOLERANCE
-    scheme: ClassVar[Scheme | None] = None
-
-    @classmethod
-    def from_sizes(
-        cls,
-        M: int,
-        E: int,
-        N: int,
-        K: int,
-        topk: int,
-        device: str,
-        dtype: torch.dtype = torch.bfloat16,
-    ) -> "Moe":
-        if topk > E:
-            raise InputError(f"topk is {topk}, and there are only {E} experts")
-        layer = MoeLayer(E, N, K, topk, E, device, dtype, cls.scheme)
-        x, w1, w2, [routing] = layer.inputs(M, [USUAL_SKEW])
-        return cls(x, w1, w2, routing, torch.empty_like(x))
-
-    def arms(self) -> Arms:
-        w1, w2 = self.w1, self.w2
-        inputs = self.x, w1.values, w2.values, *self.routing, w1.scales, w2.scales
-        ours = partial(fused_experts, *inputs)
-        if w1.values.dtype != torch.bfloat16 or any(size % 8 for size in w2.values.shape[1:]):
-            return {"triton": ours}  # torch refuses these.
-        return {"triton": ours, "library": self.by_library}
-
-    def by_library(self) -> torch.Tensor:
-        """Compute the mixture with torch's grouped GEMM."""
-        (weights, ids), w1, w2 = self.routing, self.w1.values, self.w2.values
-        experts, pairs = ids.flatten().sort()
-        all_experts = torch.arange(len(w1), dtype=ids.dtype, device=ids.device)
-        ends = torch.searchsorted(experts, all_experts, right=True, out_int32=True)
-        gate, up = torch._grouped_mm(self.x[pairs // ids.shape[1]], w1.mT, ends).chunk(2, 1)
-        in_order = torch._grouped_mm(silu(gate) * up, w2.mT, ends)
-        results = torch.empty_like(in_order).index_copy_(0, pairs, in_order).unflatten(0, ids.shape)
-        return torch.sum(results * weights.to(results.dtype)[..., None], 1, out=self.out)
-
-    def reference(self) -> torch.Tensor:
-        return MoeLayer.reference(MoeInputs(self.x, self.w1, self.w2, [self.routing]))
+def _mixture(
+    scheme: Scheme | None,
+    M: int,
+    E: int,
+    N: int,
+    K: int,
+    topk: int,
+    device: str,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Operation:
+    if topk > E:
+        raise InputError(f"topk is {topk}, and there are only {E} experts")
+    layer = MoeLayer(E, N, K, topk, E, device, dtype, scheme)
+    x, w1, w2, [routing] = inputs = layer.inputs(M, [USUAL_SKEW])
+    operands, out = (x, w1.values, w2.values, *routing), torch.empty_like(x)
+    arms: Arms = {"triton": partial(fused_experts, *operands, w1.scales, w2.scales)}
+    if w1.values.dtype == torch.bfloat16 and N % 8 == K % 8 == 0:  # torch refuses all others.
+        arms["library"] = partial(_by_grouped_gemm, inputs, out)
+    return Operation(arms, partial(layer.reference, inputs), out, TOLERANCE)
 
 
-class BlockMoe(Moe):
-    name = "block_moe"
-    scheme = Scheme("fp8", block=(SCALE_BLOCK, SCALE_BLOCK))
+def _by_grouped_gemm(inputs: MoeInputs, out: torch.Tensor) -> torch.Tensor:
+    (weights, ids), w1, w2 = inputs.routing, inputs.w1.values, inputs.w2.values
+    experts, pairs = ids.flatten().sort()
+    all_experts = torch.arange(len(w1), dtype=ids.dtype, device=ids.device)
+    ends = torch.searchsorted(experts, all_experts, right=True, out_int32=True)
+    gate, up = torch._grouped_mm(inputs.x[pairs // ids.shape[1]], w1.mT, ends).chunk(2, 1)
+    in_order = torch._grouped_mm(silu(gate) * up, w2.mT, ends)
+    results = torch.empty_like(in_order).index_copy_(0, pairs, in_order).unflatten(0, ids.shape)
+    return torch.sum(results * weights.to(results.dtype)[..., None], 1, out=out)
+
+
+OPERATIONS = {
+    "moe": partial(_mixture, None),
+    "block_moe": partial(_mixture, Scheme("fp8", block=(SCALE_BLOCK, SCALE_BLOCK))),
+}

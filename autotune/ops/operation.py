@@ -1,20 +1,20 @@
 """What an operation is, and the vendor library that it is compared with.
 
-An `Operation` holds the inputs of one computation, the arms that compute it, and a reference.
+An `Operation` holds the arms that compute one result from the same inputs, and a reference.
 `VendorLibrary` is the library as torch calls it: by its own choice of kernel, or with the winner of
 a hipBLASLt race deployed through TunableOp.
 """
 
 import os
 import pkgutil
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.cuda import tunable
@@ -33,32 +33,16 @@ from autotune.targets import Target
 
 Arms = dict[str, Callable[[], object]]
 
-_BY_NAME: dict[str, type["Operation"]] = {}
 
-
-class Operation(ABC):
-    """A subclass with a `name`, in any file of this package, is a `KERNEL` for every command."""
-
-    name: ClassVar[str]
-    calls_blas: ClassVar[bool] = False
-    """Whether its `library` arm goes to hipBLASLt or cuBLAS, rather than to a kernel of torch's."""
-    tolerance: ClassVar[float | None] = None
-    """The allowed relative error, if it is not the one that the result's dtype suggests."""
+@dataclass(frozen=True)
+class Operation:
+    arms: Arms
+    """The ways to compute it. `triton` calls tuned kernels, and `library` is the baseline."""
+    reference: Callable[[], torch.Tensor]
     out: torch.Tensor
     """Where the arms may write their result."""
-    from_sizes: ClassVar[Callable[..., Any]]
-    """A class method that makes the inputs. It takes sizes, `device`, and the result's `dtype`."""
-
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            _BY_NAME[cls.name] = cls
-
-    @abstractmethod
-    def arms(self) -> Arms:
-        """Name the ways to compute it. `triton` calls tuned kernels; `library` is the baseline."""
-
-    @abstractmethod
-    def reference(self) -> torch.Tensor: ...
+    tolerance: float | None = None
+    """The allowed relative error, if it is not the one that the result's dtype suggests."""
 
     def faults(self, arms: dict[str, Arm]) -> dict[str, str]:
         """Run each arm, and say why the wrong ones are wrong. An unwritten element is wrong."""
@@ -80,11 +64,12 @@ class Operation(ABC):
         return faults
 
 
-def operations() -> dict[str, type[Operation]]:
-    """Import every file of this package, and return their operations by name."""
+def operations() -> dict[str, Callable[..., Operation]]:
+    """Gather the `OPERATIONS` of this package's files. Each is a `KERNEL` for every command."""
+    found: dict[str, Callable[..., Operation]] = {}
     for module in pkgutil.iter_modules(ops.__path__):
-        import_module(f"{ops.__name__}.{module.name}")
-    return _BY_NAME
+        found |= getattr(import_module(f"{ops.__name__}.{module.name}"), "OPERATIONS", {})
+    return found
 
 
 def forget_deployments() -> None:

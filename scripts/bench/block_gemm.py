@@ -6,18 +6,18 @@ Run as `python -m scripts.bench.block_gemm SHAPES...`, where vLLM is installed.
 import statistics
 import sys
 from importlib import import_module
+from typing import Any
 
 from autotune.inputs.reading import shapes_from
-from autotune.ops.gemms import BlockMatmul
 from scripts.bench.gemm import replayed_speedup
 
 
 def main(shapes: list[str]) -> None:
     vllm = import_module("vllm.model_executor.layers.quantization.utils.fp8_utils")
 
-    def by_vllm(inputs: BlockMatmul) -> object:
-        operands = inputs.x, inputs.w, inputs.x_scale, inputs.w_scale
-        return vllm.w8a8_triton_block_scaled_mm(*operands, [*inputs.block], inputs.out.dtype)
+    def by_vllm(operation: Any) -> object:
+        *operands, block, _, dtype = operation.arms["triton"].args
+        return vllm.w8a8_triton_block_scaled_mm(*operands, [*block], dtype)
 
     speedups = []
     for shape in shapes_from(shapes, None, None, None):

@@ -21,7 +21,9 @@ import torch
 
 from autotune.device.backend import current_backend
 from autotune.device.timing import GRAPH_CALL, Arm
+from autotune.inputs.gemm import torch_gemm
 from autotune.kernels.gemm import matmul
+from autotune.ops.gemms import matrices_of
 from autotune.ops.operation import operations
 from autotune.search.verdict import judge
 
@@ -32,12 +34,12 @@ HOST_ROUNDS, HOST_CALLS = 9, 20
 def replayed_speedup(
     kernel: str, sizes: Mapping[str, Any], peer: Callable[[Any], object] | None = None
 ) -> tuple[float, float]:
-    """The library's microseconds, and our speed-up. A `peer` of the inputs takes its place."""
-    backend, make = current_backend(), operations()[kernel].from_sizes
+    """The library's microseconds, and our speed-up. A `peer` of the operation takes its place."""
+    backend, make = current_backend(), operations()[kernel]
     weights = sizes["N"] * sizes["K"]
     count = next((n for n in COPIES if n * weights > 3 * backend.target.cache_bytes), COPIES[-1])
     inputs = [make(**sizes, device="cuda") for _ in range(count)]
-    copies = [each.arms() | ({"library": partial(peer, each)} if peer else {}) for each in inputs]
+    copies = [each.arms | ({"library": partial(peer, each)} if peer else {}) for each in inputs]
 
     def run(arm: str) -> None:
         copies[GRAPH_CALL.get()][arm]()
@@ -57,10 +59,10 @@ def host_us(sizes: Mapping[str, Any]) -> list[float]:
         torch.cuda.synchronize()
         began = time.perf_counter()
         for _ in range(HOST_CALLS):
-            multiply(inputs.a, inputs.b)
+            multiply(a, b)
         return (time.perf_counter() - began) * 1e6 / HOST_CALLS
 
-    inputs = operations()["gemm"].from_sizes(**sizes, device="cuda")
+    a, b, _ = matrices_of(torch_gemm(**sizes), "cuda")
     rounds = [(us(matmul), us(torch.mm)) for _ in range(HOST_ROUNDS)]
     return [*map(statistics.median, zip(*rounds, strict=True))]
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from autotune.amd.deployment_files import TunableOpFile, signature
 from autotune.inputs.gemm import LAYOUTS, torch_gemm
 from autotune.inputs.logs import tunableop_demands
-from autotune.ops.gemms import Matmul
+from autotune.ops.gemms import matrices_of
 from tests.support import a_race, run_python, write
 
 FP8 = {"c_type": "bf16", "d_type": "bf16", "scaleA": 1, "scaleB": 1}
@@ -84,8 +84,8 @@ class Products(TorchFunctionMode):
 def test_torchs_offline_tuner_rebuilds_our_operands_from_our_signature(gemm):
     with Products() as products:
         tunable._process_single_offline_gemm(signature(gemm), 0)
-    ours = Matmul.from_log(replace(gemm, a_type="bf16_r"), "cpu")
-    for theirs, operand in zip(products.operands, (ours.a, ours.b), strict=True):
+    ours = matrices_of(replace(gemm, a_type="bf16_r"), "cpu")
+    for theirs, operand in zip(products.operands, ours[:2], strict=True):
         assert (theirs.shape, theirs.stride()) == (operand.shape, operand.stride())
     if gemm.scaleA:
         assert [t.dtype for t in products.operands] == [torch.float8_e5m2, torch.float8_e4m3fn]

@@ -63,7 +63,7 @@ class Case:
             sizes |= {"M": 3 * sizes["M"] // 2, "E": 3, "topk": 2}
         torch.manual_seed(0)
         with Emulator(target_named(self.arch)).selected():  # The GPU decides the fp8 format.
-            return operations()[self.kernel].from_sizes(**sizes, device="cpu", **options)
+            return operations()[self.kernel](**sizes, device="cpu", **options)
 
     def difference(self, operation=None, edit=str):
         """How the emulated result differs from the reference, if it does."""

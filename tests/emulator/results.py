@@ -5,6 +5,7 @@ import torch
 from autotune import current_target
 from autotune.checking.closeness import describe_mismatches, mismatches
 from autotune.checking.tensors import Observer
+from autotune.kernels import moe
 from autotune.tuning.builder import calls_intercepted
 
 
@@ -23,7 +24,7 @@ class _NanInNewTensors(Observer):
 
 def result_with(operation, config):
     """Its tuned kernel is given this config, with no search."""
-    run, target = operation.arms()["triton"], current_target()
+    run, target = operation.arms["triton"], current_target()
     operation.out.fill_(float("nan"))
     with calls_intercepted(lambda tunable, call: tunable.candidate(config, target)):
         return _NanInNewTensors().run(run)
@@ -31,6 +32,6 @@ def result_with(operation, config):
 
 def difference(result, operation):
     """None if the result is right. It allows less than the tuner does: only a few roundings."""
-    expected, roundings = operation.reference(), 4 if "moe" in operation.name else 1
+    expected, roundings = operation.reference(), 4 if operation.tolerance == moe.TOLERANCE else 1
     wrong = mismatches(result, expected, roundings * torch.finfo(result.dtype).eps)
     return describe_mismatches(result, expected, wrong) if wrong.any() else None

@@ -10,9 +10,10 @@ import torch
 import triton
 
 from autotune.errors import InputError
+from autotune.inputs.gemm import ROW_SCALE, torch_gemm
 from autotune.kernels.block_gemm import block_matmul
 from autotune.kernels.scaled_gemm import fp8_dtypes, scaled_matmul
-from autotune.ops.gemms import ScaledMatmul
+from autotune.ops.gemms import scaled_as_logged
 from autotune.targets import target_named
 from tests.emulator.backend import Emulator
 from tests.emulator.bundled import ARCHES, KERNELS, listed_starts, sample, small_case, starts
@@ -61,7 +62,8 @@ def test_the_gemm_is_right_in_other_layouts(arch, knobs, options):
 def test_the_fp8_gemm_is_right_with_e5m2_and_a_scale_for_each_row(arch):
     with Emulator(target_named(arch)).selected():
         types = (fp8_dtypes()[1],) * 2, torch.float16
-    operation = ScaledMatmul.from_types(35, 48, 368, "cpu", *types, (True, True), bias=True)
+    gemm = torch_gemm(35, 48, 368, scaleA=ROW_SCALE, scaleB=ROW_SCALE, bias_vector=True)
+    operation = scaled_as_logged(gemm, "cpu", *types)
     assert small_case("scaled_gemm", arch).difference(operation) is None
 
 

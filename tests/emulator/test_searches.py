@@ -10,8 +10,9 @@ import triton.language as tl
 
 from autotune import AutotuneWarning, Budget, Space, autotune
 from autotune.errors import TuningError
+from autotune.inputs.gemm import torch_gemm
 from autotune.kernels import gemm, scaled_gemm
-from autotune.ops.gemms import Matmul, ScaledMatmul
+from autotune.ops.gemms import OPERATIONS, scaled_as_logged
 from autotune.runtime.decorator import TunedFunction
 from autotune.targets import target_named
 from tests.emulator.backend import Emulator
@@ -55,8 +56,8 @@ def search_plain_gemm(clock, space):
 def test_a_search_of_the_bundled_gemm_is_checked_stored_and_served(gpu, monkeypatch):
     def multiply_with(clock):
         search_afresh(monkeypatch, gemm, "gemm", clock, configs=4)
-        operation = Matmul.from_sizes(9, 48, 112, "cpu", bias=True)
-        assert difference(operation.arms()["triton"](), operation) is None
+        operation = OPERATIONS["gemm"](9, 48, 112, "cpu", bias=True)
+        assert difference(operation.arms["triton"](), operation) is None
         return gemm.gemm.best_config.all_kwargs()
 
     def cost(config):
@@ -111,8 +112,8 @@ def test_mixed_fp8_formats_on_gfx942_are_right_or_refused(monkeypatch):
     search_afresh(monkeypatch, scaled_gemm, "scaled_gemm", Clock(lambda config: 1), configs=2)
     with Emulator(target_named("gfx942")).selected():
         types = scaled_gemm.fp8_dtypes(), torch.bfloat16
-        operation = ScaledMatmul.from_types(9, 16, 128, "cpu", *types)
-        multiply = operation.arms()["triton"]
+        operation = scaled_as_logged(torch_gemm(9, 16, 128), "cpu", *types)
+        multiply = operation.arms["triton"]
         if triton.__version__.startswith("3.6."):
             with pytest.raises(TuningError, match="wrong"):
                 multiply()

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from autotune.inputs.rows import parse_shape
 from autotune.jobs.job import TuneOptions
 from autotune.jobs.survey import ProbeJob
 from autotune.kernels import block_gemm, mxfp4_gemm
-from autotune.ops.gemms import BlockMatmul, Mxfp4Matmul
+from autotune.ops.gemms import LinearLayer
 from autotune.targets import target_named
 from tests.support import DEVICE, outside_data, stored
 from tests.toys import meta
@@ -22,10 +23,25 @@ TILE = {"BLOCK_M": 16, "BLOCK_N": 64, "BLOCK_K": 128}
 PATHS = [{}, {"SWAP": 1, "SPLIT_K": 2, "SCALES_AHEAD": 1}, {"BLOCK_N": 256, "GROUP_M": 2}]
 
 
+class Product:
+    """A layer's operands, which a test may replace."""
+
+    def __init__(self, op, M, N, K, device=DEVICE, dtype=torch.bfloat16, block=(128, 128)):
+        self.layer = LinearLayer(op, N, K, device, dtype, block)
+        self.x, self.w, self.x_scale, self.w_scale = self.layer.inputs(M)
+        self.out = torch.empty(M, N, dtype=dtype, device=device)
+
+    def reference(self):
+        return self.layer.reference(inputs(self))
+
+
+block_fp8 = partial(Product, "block_fp8")
+
+
 def mxfp4(*sizes):
     if reason := mxfp4_gemm.why_unsupported(current_target()):
         pytest.skip(reason)
-    return Mxfp4Matmul.from_sizes(*sizes, DEVICE)
+    return Product("mxfp4", *sizes, block=(1, 32))
 
 
 def inputs(operation):
@@ -35,8 +51,8 @@ def inputs(operation):
 def launch(operation, knobs):
     config, (M, N) = triton.Config(TILE | knobs, num_stages=2), operation.out.shape
     tensors, width = (*inputs(operation), operation.out.fill_(torch.nan)), operation.x.shape[1]
-    if isinstance(operation, BlockMatmul):
-        block_gemm.block_gemm.fn(*tensors, M, N, width, *operation.block, config)
+    if operation.layer.op == "block_fp8":
+        block_gemm.block_gemm.fn(*tensors, M, N, width, *operation.layer.block, config)
     else:
         mxfp4_gemm.mxfp4_gemm.fn(*tensors, M, N, 2 * width, config)
 
@@ -49,7 +65,7 @@ def is_close(result, expected):
 @pytest.mark.parametrize("knobs", PATHS)
 @pytest.mark.parametrize("sizes", [(21, 140, 300), (1, 64, 256)])
 def test_every_path_is_right(knobs, sizes):
-    for operation in (BlockMatmul.from_sizes(*sizes, DEVICE), mxfp4(*sizes)):
+    for operation in (block_fp8(*sizes), mxfp4(*sizes)):
         launch(operation, knobs)
         assert is_close(operation.out, operation.reference())
 
@@ -57,7 +73,7 @@ def test_every_path_is_right(knobs, sizes):
 @pytest.mark.launches
 @pytest.mark.parametrize(("block", "step"), [((1, 64), 64), ((48, 96), 32), ((128, 256), 128)])
 def test_any_block_and_any_layout_is_right(block, step):
-    operation = BlockMatmul.from_sizes(20, 100, 300, DEVICE, torch.float16, *block)
+    operation = block_fp8(20, 100, 300, DEVICE, torch.float16, block)
     for name in ("w", "x_scale", "w_scale", "out"):
         setattr(operation, name, getattr(operation, name).T.contiguous().T)
     launch(operation, {"BLOCK_K": step, "SPLIT_K": 3})
@@ -68,7 +84,7 @@ def test_any_block_and_any_layout_is_right(block, step):
 @pytest.mark.parametrize("name", ["x_scale", "w_scale"])
 def test_a_misread_scale_fails_the_check(name):
     torch.manual_seed(0)
-    for operation in (BlockMatmul.from_sizes(4, 256, 512, DEVICE), mxfp4(4, 64, 256)):
+    for operation in (block_fp8(4, 256, 512), mxfp4(4, 64, 256)):
         right = operation.reference()
         setattr(operation, name, getattr(operation, name).roll(1, 1))
         assert (operation.reference() - right).norm() > right.norm() / 4
@@ -76,7 +92,7 @@ def test_a_misread_scale_fails_the_check(name):
 
 @pytest.mark.launches
 def test_a_first_call_is_tuned_checked_and_stored():
-    fp8, fp4 = BlockMatmul.from_sizes(5, 15, 100, DEVICE), mxfp4(5, 15, 100)
+    fp8, fp4 = block_fp8(5, 15, 100), mxfp4(5, 15, 100)
     assert is_close(block_gemm.block_matmul(*inputs(fp8)), fp8.reference())
     types = 2 * [torch.float4_e2m1fn_x2] + 2 * [torch.float8_e8m0fnu]
     typed = map(torch.Tensor.view, inputs(fp4), types)
@@ -88,13 +104,13 @@ def test_a_first_call_is_tuned_checked_and_stored():
 @pytest.mark.launches
 @pytest.mark.parametrize("sizes", [(0, 8, 64), (8, 0, 64), (8, 8, 0)])
 def test_an_empty_product_is_zeros(sizes):
-    fp8, fp4 = BlockMatmul.from_sizes(*sizes, DEVICE), mxfp4(*sizes)
+    fp8, fp4 = block_fp8(*sizes), mxfp4(*sizes)
     for result in (block_gemm.block_matmul(*inputs(fp8)), mxfp4_gemm.mxfp4_matmul(*inputs(fp4))):
         assert result.shape == sizes[:2] and not result.any()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("make", [lambda *sizes: BlockMatmul.from_sizes(*sizes, DEVICE), mxfp4])
+@pytest.mark.parametrize("make", [block_fp8, mxfp4])
 def test_offsets_may_pass_32_bits(make):
     operation = make(3, 64, 512)
     wide = torch.empty(3, 2**30 + 2**20, dtype=operation.x.dtype, device=DEVICE)
@@ -116,7 +132,7 @@ def test_offsets_may_pass_32_bits(make):
 )
 def test_bad_operands_are_refused(change, message):
     with CompileOnly(target_named("gfx942")).selected(), pytest.raises(InputError, match=message):
-        given = inputs(BlockMatmul.from_sizes(4, 8, 256, "meta"))
+        given = inputs(block_fp8(4, 8, 256, "meta"))
         block_gemm.block_matmul(
             **dict(zip(("x", "w", "x_scale", "w_scale"), given, strict=True)) | change
         )

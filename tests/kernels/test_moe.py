@@ -5,7 +5,7 @@ import triton
 from autotune.checking.closeness import mismatches
 from autotune.errors import InputError
 from autotune.kernels import moe
-from autotune.ops.moe import BlockMoe, Moe, random_routing, random_weights
+from autotune.ops.moe import OPERATIONS, random_routing, random_weights
 from tests.support import DEVICE
 
 CONFIG = triton.Config({"BLOCK_M": 16, "BLOCK_N": 64, "BLOCK_K": 64}, num_stages=2)
@@ -27,12 +27,12 @@ def test_the_reference_is_the_sum_over_each_tokens_experts():
 
 
 @pytest.mark.launches
-@pytest.mark.parametrize("kind", [Moe, BlockMoe])
+@pytest.mark.parametrize("kind", OPERATIONS)
 def test_ragged_sizes_an_idle_expert_and_another_gpus(kind, untuned):
-    layer = kind.from_sizes(M=21, E=5, N=136, K=200, topk=2, device=DEVICE)
-    ids = layer.routing.ids
+    layer = OPERATIONS[kind](M=21, E=5, N=136, K=200, topk=2, device=DEVICE)
+    ids = layer.arms["triton"].args[4]
     ids[:, 0], ids[:, 1] = 3, torch.tensor([0, 4, -1, 7, 1, 4, 0] * 3)
-    assert not mismatches(layer.arms()["triton"](), layer.reference(), moe.TOLERANCE).any()
+    assert not mismatches(layer.arms["triton"](), layer.reference(), moe.TOLERANCE).any()
 
 
 @pytest.mark.launches
@@ -49,16 +49,16 @@ def test_ragged_sizes_an_idle_expert_and_another_gpus(kind, untuned):
     ],
 )
 def test_ids_of_a_narrow_type_reach_their_expert(dtype, E, expert, untuned):
-    layer = Moe.from_sizes(M=1, E=E, N=16, K=32, topk=1, device=DEVICE)
-    weights, ids = layer.routing.weights, layer.routing.ids.fill_(expert).to(dtype)
-    result = moe.fused_experts(layer.x, layer.w1.values, layer.w2.values, weights, ids)
+    layer = OPERATIONS["moe"](M=1, E=E, N=16, K=32, topk=1, device=DEVICE)
+    *operands, ids, _, _ = layer.arms["triton"].args
+    result = moe.fused_experts(*operands, ids.fill_(expert).to(dtype))
     assert not mismatches(result, layer.reference(), moe.TOLERANCE).any()
 
 
 @pytest.mark.launches
 def test_torchs_grouped_gemm_computes_the_same():
-    layer = Moe.from_sizes(M=9, E=4, N=32, K=64, topk=2, device=DEVICE)
-    assert not mismatches(layer.by_library(), layer.reference(), moe.TOLERANCE).any()
+    layer = OPERATIONS["moe"](M=9, E=4, N=32, K=64, topk=2, device=DEVICE)
+    assert not mismatches(layer.arms["library"](), layer.reference(), moe.TOLERANCE).any()
 
 
 def test_only_the_experts_with_tokens_count_as_read():
@@ -67,13 +67,13 @@ def test_only_the_experts_with_tokens_count_as_read():
 
 
 def test_bad_operands_are_named():
-    layer = Moe.from_sizes(M=2, E=2, N=8, K=16, topk=1, device="cpu")
-    x, w1, w2 = layer.x, layer.w1.values, layer.w2.values
+    layer = OPERATIONS["moe"](M=2, E=2, N=8, K=16, topk=1, device="cpu")
+    x, w1, w2, *routing, _, _ = layer.arms["triton"].args
     with pytest.raises(InputError, match="the shapes must be"):
-        moe.fused_experts(x, w2, w1, *layer.routing)
+        moe.fused_experts(x, w2, w1, *routing)
     with pytest.raises(InputError, match=r"without scales are .*bfloat16"):
-        moe.fused_experts(x, w1.half(), w2, *layer.routing)
-    assert moe.fused_experts(x[:0], w1, w2, *(each[:0] for each in layer.routing)).shape == (0, 16)
+        moe.fused_experts(x, w1.half(), w2, *routing)
+    assert moe.fused_experts(x[:0], w1, w2, *(each[:0] for each in routing)).shape == (0, 16)
 
 
 @pytest.mark.compiles

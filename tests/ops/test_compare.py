@@ -11,7 +11,7 @@ from autotune.inputs.gemm import torch_gemm
 from autotune.jobs import tune as compare_task
 from autotune.jobs.results import StoredComparison
 from autotune.ops import operation as vendor
-from autotune.ops.gemms import Matmul, why_inexpressible
+from autotune.ops.gemms import matrices_of, operation_for, why_inexpressible
 from autotune.targets import target_named
 from tests.support import MI355, a_race, write
 
@@ -85,10 +85,10 @@ def test_an_arm_with_two_names_is_timed_once_and_ties_with_itself():
 def test_operands_have_the_logged_strides():
     gemm = torch_gemm(4, 8, 16, batch_count=3, ldb=48, stride_b=16, stride_a=0, ldd=24, stride_d=8)
     assert why_inexpressible(gemm) is None
-    operands = Matmul.from_log(gemm, "cpu")
-    strides = [each.stride() for each in (operands.a, operands.b, operands.out)]
+    strides = [each.stride() for each in matrices_of(gemm, "cpu")]
     assert strides == [(16, 48, 1), (0, 1, 16), (8, 24, 1)]
-    torch.testing.assert_close(operands.by_library(), operands.a @ operands.b)
+    operation = operation_for(gemm, "cpu")
+    assert operation.faults({"library": Arm(operation.arms["library"])}) == {}
 
 
 @pytest.mark.launches
@@ -147,7 +147,7 @@ class StandInTunableOp:
 
 @pytest.mark.launches
 def test_a_raced_winner_runs_through_tunableop(cli, monkeypatch, request):
-    tunable, by_library = StandInTunableOp(), Matmul.by_library
+    tunable, mm = StandInTunableOp(), torch.mm
     monkeypatch.setattr(vendor, "tunable", tunable)
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda name: None)
     monkeypatch.setattr(
@@ -155,11 +155,12 @@ def test_a_raced_winner_runs_through_tunableop(cli, monkeypatch, request):
         "VendorLibrary",
         lambda target, store: vendor.VendorLibrary(target_named("gfx950"), store),
     )
-    monkeypatch.setattr(
-        Matmul,
-        "by_library",
-        lambda self: (tunable.calls.append(tunable.is_on), by_library(self))[1],
-    )
+
+    def noted(*operands, **options):
+        tunable.calls.append(tunable.is_on)
+        return mm(*operands, **options)
+
+    monkeypatch.setattr(torch, "mm", noted)
     a_race(torch_gemm(4, 16, 16))
     a_race(torch_gemm(3, 16, 16), library=replace(MI355, git="99ff99ff"))
     (raced,) = cli.json("compare", "4x16x16", *QUICK)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from autotune import ops
-from autotune.ops import operation
 from tests.support import DEVICE, write
 
 DOUBLING = """
@@ -18,38 +17,24 @@ DOUBLING = """
 
     kernel = autotune(space=Space({"BLOCK": [64, 128]}), key=["n"])(double)
 
-    class Doubling(Operation):
-        name = "doubling"
+    def doubling(length, device):
+        x, out = torch.rand(2, length, device=device)
 
-        @classmethod
-        def from_sizes(cls, length, device):
-            self = cls()
-            self.x, self.out = torch.rand(2, length, device=device)
-            return self
+        def by_triton():
+            kernel[over(length)](x, out, length)
 
-        def arms(self):
-            def by_triton():
-                kernel[over(len(self.x))](self.x, self.out, len(self.x))
+        others = {"library": lambda: 2 * x, "added": lambda: x + x, "careless": lambda: 3 * x}
+        return Operation({"triton": by_triton, **others}, lambda: 2 * x.double(), out)
 
-            return {
-                "triton": by_triton,
-                "library": lambda: 2 * self.x,
-                "added": lambda: self.x + self.x,
-                "careless": lambda: 3 * self.x,
-            }
-
-        def reference(self):
-            return 2 * self.x.double()
+    OPERATIONS = {"doubling": doubling}
 """
 
 
 @pytest.fixture(autouse=True)
 def doubling(tmp_path, monkeypatch):
-    operation.operations()
     (tmp_path / "ops").mkdir()
     write(tmp_path / "ops" / "doubling.py", DOUBLING)
     monkeypatch.setattr(ops, "__path__", [*ops.__path__, str(tmp_path / "ops")])
-    monkeypatch.setattr(operation, "_BY_NAME", dict(operation._BY_NAME))
     yield
     sys.modules.pop("autotune.ops.doubling", None)
 

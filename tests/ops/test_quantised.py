@@ -27,8 +27,11 @@ def on(arch, gemm):
 def test_a_real_log_keeps_its_types_and_bias():
     log = outside_data("hipblaslt/logs/mask32_fp8_bias-and-mixed.log")
     biased, mixed = (on("gfx942", demand.gemm) for demand in demands_from([str(log)], None, None))
-    assert (biased.bias.shape, biased.out.dtype, mixed.bias) == ((4096,), torch.float16, None)
-    assert (mixed.x.dtype, mixed.w.dtype) == (torch.float8_e5m2fnuz, torch.float8_e4m3fnuz)
+    (*_, out, bias, _, _), (x, w, *_, no_bias, _, _) = (
+        operation.arms["triton"].args for operation in (biased, mixed)
+    )
+    assert (bias.shape, out.dtype, no_bias) == ((4096,), torch.float16, None)
+    assert (x.dtype, w.dtype) == (torch.float8_e5m2fnuz, torch.float8_e4m3fnuz)
 
 
 @pytest.mark.compiles
