@@ -16,7 +16,7 @@ from autotune.terminal import print_text, progress, say
 
 TASKS = {
     "Tune a kernel": {"tune": "tune", "probe": "probe", "record": "tune", "replay": "tune"},
-    "Edit a kernel": {"explain": "explain", "diff": "diff", "check": "check", "recheck": "tune"},
+    "Edit a kernel": dict.fromkeys(["explain", "diff", "check", "recheck"], "editing"),
     "Tune a program or a served model": {
         "profile": "profile",
         "run": "run",

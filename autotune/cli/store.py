@@ -22,12 +22,10 @@ from autotune import settings
 from autotune.amd.race import RACES, Race
 from autotune.cli import arguments
 from autotune.cli.arguments import KINDS, Destination, KernelName, stored_items
-from autotune.cli.diff import diff_view
-from autotune.cli.explain import explanation_views
+from autotune.cli.editing import diff_view, explanation_views, recheck_view
 from autotune.cli.gemm_views import comparison_views, race_json, race_views, tally
 from autotune.cli.model import file_view
 from autotune.cli.profile import profile_view
-from autotune.cli.tuning_views import recheck_view
 from autotune.cli.view import Marked, Row, Time, View, display, grouped, provenance, source_of
 from autotune.errors import InputError, warn
 from autotune.files import require_writable

@@ -1,37 +1,44 @@
-"""The commands that work on one Triton kernel.
+"""The commands that search a kernel's space, `tune` and `compare`, and those that study it.
 
-`tune` and `compare` search its space. `record` and `replay` study the space. `recheck` serves
-someone who is editing the kernel.
-
-Each checks its arguments before it imports its job, because that import loads torch and Triton.
+Each reads its arguments before it imports its job, because that import loads torch and Triton.
 """
 
-import os
+import math
 import re
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from autotune import settings
-from autotune.cli import arguments, gemm_views, tuning_views
+from autotune.cli import arguments, gemm_views
 from autotune.cli.arguments import Destination, GemmFlags, SearchFlags, ShapeFlags, with_flags
-from autotune.cli.view import View, display
+from autotune.cli.view import REPLAY, Row, Time, View, display, json_fields, provenance, source_of
 from autotune.device.fork_server import start_helpers
 from autotune.errors import InputError, TuningError
 from autotune.inputs.gemm import Demand
 from autotune.inputs.reading import read_baseline
 from autotune.inputs.rows import Shape
 from autotune.jobs.job import TuneOptions, load_torch
-from autotune.jobs.results import TOLERANCE, Rechecked, StoredComparison
+from autotune.jobs.results import StoredComparison
 from autotune.jobs.run import run_and_join, run_job
 from autotune.search.descent import DEFAULT_CONFIGS, Budget
-from autotune.search.replay import Replayer, read_landscape
+from autotune.search.replay import Replay, Replayer, read_landscape
+from autotune.space.values import show
 from autotune.spaces import FOLDER
 from autotune.store.records import Record
-from autotune.store.store import Store, read_table
+from autotune.store.store import Store
+from autotune.targets import peak_rates
+from autotune.terminal import duration
+
+if TYPE_CHECKING:  # These load torch and Triton.
+    from autotune.jobs.tune import TunedShape
+
+COMPUTE_BOUND = 100
+"""The operations per byte above which a rate is shown in TFLOPS rather than GB/s."""
 
 
 @with_flags
@@ -71,9 +78,72 @@ def tune(
     from autotune.jobs.tune import TunedShape, TuneJob
 
     def show(tuned: list[TunedShape]) -> None:
-        display(json, map(tuning_views.tuned_json, tuned), tuning_views.tuned_views(tuned))
+        display(json, map(tuned_json, tuned), tuned_views(tuned))
 
     run_and_join(TuneJob(kernel, options, whole_buckets), items, show, ray)
+
+
+def tuned_views(shapes: Sequence["TunedShape"]) -> Iterator[View]:
+    """Yield a table of the winners' times, and then one of their configs."""
+    has_several_kernels = len({tuned.problem.kernel for tuned in shapes}) > 1
+    names = dict.fromkeys(name for tuned in shapes for name in tuned.rivals) or ["library"]
+    times: list[Row] = []
+    winners: list[Row] = []
+    notes = []
+    for tuned in shapes:
+        result, rivals = tuned.result, dict[str, object]()
+        for name in names:
+            gain = tuned.rivals.get(name)
+            rivals |= {f">{name}": gain and duration(gain.baseline_us), f"vs {name}": gain}
+        label = f"{tuned.problem.kernel} {tuned.shape}" if has_several_kernels else str(tuned.shape)
+        times.append(
+            {
+                "shape": label,
+                ">time": Time(result.us, result.spread),
+                ">rate": _rate_text(tuned),
+                f"vs {result.against}": result.gain or "start fails",
+                **rivals,
+                ">tuned in": f"{result.seconds:.1f} s" if tuned.is_fresh else "stored",
+            }
+        )
+        winners.append({"shape": label, "winner": show(result.config)})
+        notes += [f"{label}: {remark}" for remark in result.remarks]
+    yield View(where=provenance(*(tuned.problem for tuned in shapes)), rows=times)
+    yield View(rows=winners, notes=notes)
+
+
+def tuned_json(tuned: "TunedShape") -> dict[str, Any]:
+    return {
+        "kernel": tuned.problem.kernel,
+        "shape": tuned.shape.sizes,
+        "regime": tuned.problem.regime,
+        "source": source_of(tuned.problem),
+        "device": tuned.problem.device,
+        "triton": tuned.problem.triton,
+        "raced": tuned.is_fresh,
+        **_rates(tuned),
+        **json_fields(tuned.result, but=("space", "specialisation", "kernels", "shape")),
+        "name": tuned.shape.name,
+        "rivals": tuned.rivals,
+    }
+
+
+def _rates(tuned: "TunedShape") -> dict[str, float | None]:
+    """A rate above the GPU's peak is None: it counts work not done, such as an idle expert's."""
+    problem, work, us = tuned.problem, tuned.work, tuned.result.us or math.inf
+    rates = {"tflops": work.flops / us / 1e6, "gbps": work.bytes / us / 1e3}
+    peaks = peak_rates(problem.arch, problem.device, work.operand_bits)
+    return {
+        name: rate if source_of(problem) == "device" and 0 < rate <= peak else None
+        for (name, rate), peak in zip(rates.items(), peaks, strict=True)
+    }
+
+
+def _rate_text(tuned: "TunedShape") -> str | None:
+    rates = _rates(tuned)
+    if rates["tflops"] and tuned.work.flops > COMPUTE_BOUND * tuned.work.bytes:
+        return f"{rates['tflops']:.1f} TFLOPS"
+    return f"{rates['gbps']:.0f} GB/s" if rates["gbps"] else None
 
 
 @with_flags
@@ -114,6 +184,19 @@ def compare(
     comparisons = run_job(CompareJob(kernel, options), items, show, ray)
     if failed := sum(comparison.status == "failed" for comparison in comparisons):
         raise TuningError(f"{failed} of {len(comparisons)} comparisons failed")
+
+
+def _start_helpers_if_needed(
+    kernel: str, sizes: list[dict[str, int]], options: TuneOptions
+) -> None:
+    """Start the compile and sandbox servers early, if the store's file names foretell a search."""
+    names = " ".join(path.name for path in Store().paths(Record.PATTERN))
+    # The bundled kernels' keys hold N and K as they are. A user's key could be anything.
+    exact = [] if ":" in kernel else [shape for shape in sizes if shape.keys() >= {"N", "K"}]
+    is_new = not names or any("N={N},K={K}".format(**shape) not in names for shape in exact)
+    retunes = options.retune or options.recompile or settings.retune()
+    if not settings.frozen() and (retunes or (is_new and not settings.table())):
+        start_helpers(bool(options.isolate))
 
 
 @with_flags
@@ -168,70 +251,35 @@ def replay(
     else:
         limit = Budget(budget) if budget else None
         replays = [replayer.search(problem, landscape[problem], limit) for problem in landscape]
-    display(json, map(tuning_views.replay_json, replays), tuning_views.replay_view(replays))
+    display(json, map(replay_json, replays), replay_view(replays))
 
 
-@with_flags
-def recheck(
-    kernel: arguments.Kernel,
-    table: Annotated[Path, typer.Option(metavar="FILE", help="What `cache export` wrote.")],
-    shapes: ShapeFlags,
-    search: SearchFlags,
-    update: Annotated[
-        bool, typer.Option("--update", help="Rewrite the table, tuning only what needs it.")
-    ] = False,
-    tolerance: Annotated[
-        float, typer.Option(help="The share of a lead that may be lost, beyond the noise.")
-    ] = TOLERANCE,
-    markdown: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write a summary here.")
-    ] = None,
-    target: arguments.CompileFor = None,
-    json: arguments.Json = False,
-) -> None:
-    """Check that a table's winners are still found, and still compile, fit, agree and win.
-
-    Without SHAPE, the shapes are those that the table was tuned for.
-    """
-    if not shapes.shapes and (shapes.tp or shapes.batch):
-        raise InputError("--tp and --batch are for a model's config.json, and no shape names one")
-    named, options = shapes.read() if shapes.shapes else None, search.read_with(shapes, target)
-    read_table(table)  # This refuses a bad table at once.
-    if markdown and markdown.exists() and markdown.samefile(table):
-        raise InputError(f"--markdown would replace the table, {table}")
-    destination = None
-    # Each command of a GitHub step appends to the step's one summary. Any other file is replaced.
-    if markdown and markdown != Path(os.environ.get("GITHUB_STEP_SUMMARY", "")):
-        destination = Destination(markdown, tuning_views.is_recheck_markdown)
-    start_helpers(search.isolate and target is None)
-    load_torch()
-
-    from autotune.jobs.recheck import RecheckJob, run_recheck
-
-    def show(rows: list[Rechecked]) -> None:
-        try:
-            if destination:
-                destination.write(tuning_views.recheck_markdown(rows))
-            elif markdown:
-                with markdown.open("a", encoding="utf-8") as summary:
-                    gap = "\n" if summary.tell() else ""
-                    summary.write(gap + tuning_views.recheck_markdown(rows))
-        finally:
-            display(json, rows, tuning_views.recheck_view(rows))
-
-    rows = run_recheck(RecheckJob(kernel, options, table, named, tolerance, update), show)
-    if failed := sum(not row.passes for row in rows):
-        raise TuningError(f"{failed} of {len(rows)} winners in {table} do not pass")
+def replay_view(replays: Sequence[Replay]) -> View:
+    ratios = [replay.time / replay.best_time for replay in replays]
+    rows = [
+        {
+            "problem": replay.problem,
+            ">tried": f"{replay.tried} of {replay.points}",
+            ">time": duration(replay.time),
+            "vs start": (replay.descent.gain or "start fails") if replay.descent else "predicted",
+            ">over the best": f"{ratio:.3f}x",
+            "pick": replay.pick,
+        }
+        for replay, ratio in zip(replays, ratios, strict=True)
+    ]
+    mean, worst = statistics.geometric_mean(ratios), max(ratios)
+    summary = f"Picks take {mean:.3f}x the best recorded time (geomean), and {worst:.3f}x at worst."
+    return View(where=REPLAY, rows=rows, summary=summary)
 
 
-def _start_helpers_if_needed(
-    kernel: str, sizes: list[dict[str, int]], options: TuneOptions
-) -> None:
-    """Start the compile and sandbox servers early, if the store's file names foretell a search."""
-    names = " ".join(path.name for path in Store().paths(Record.PATTERN))
-    # The bundled kernels' keys hold N and K as they are. A user's key could be anything.
-    exact = [] if ":" in kernel else [shape for shape in sizes if shape.keys() >= {"N", "K"}]
-    is_new = not names or any("N={N},K={K}".format(**shape) not in names for shape in exact)
-    retunes = options.retune or options.recompile or settings.retune()
-    if not settings.frozen() and (retunes or (is_new and not settings.table())):
-        start_helpers(bool(options.isolate))
+def replay_json(replay: Replay) -> dict[str, Any]:
+    return {
+        "problem": replay.problem,
+        "source": "replay",
+        "best": replay.pick.data,
+        "tried": replay.tried,
+        "points": replay.points,
+        "us": replay.time,
+        "best_recorded_us": replay.best_time,
+        "trajectory": replay.descent.rounds if replay.descent else [],
+    }

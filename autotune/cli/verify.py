@@ -2,29 +2,53 @@
 
 import os
 import statistics
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from functools import partial
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import starmap, zip_longest
 from pathlib import Path
-from typing import Annotated, cast, get_args
+from typing import Annotated, get_args
 
 import typer
 from msgspec import to_builtins
 
-from autotune.amd.deploy import Engagement, exported_files
+from autotune import programs
+from autotune.amd.aiter import AITER_VARIABLE
+from autotune.amd.deploy import Engagement, capture, engagements, exported_files
+from autotune.amd.deployment_files import OVERRIDE_VARIABLE, TUNABLEOP_VARIABLE, DeploymentFile
 from autotune.cli import arguments
 from autotune.cli.gemm_views import engagement_json, engagement_view
 from autotune.cli.model import reads_view
 from autotune.cli.view import Row, View, display
 from autotune.errors import InputError, TuningError, unknown_name
-from autotune.inputs.metric import Direction, Metric
-from autotune.jobs.verify import JudgedMetric, Trial, Usage, observe, run_in_turns
-from autotune.search.verdict import RUNS_CONFIDENCE, Gain
-from autotune.servers.output import FileRead
+from autotune.inputs.metric import Direction, Figure, Metric
+from autotune.search.verdict import RUNS_CONFIDENCE, Gain, Verdict, judge_runs
+from autotune.servers.output import FileRead, reads_watched
+from autotune.settings import USAGE_LOG
 from autotune.space.values import show
-from autotune.store.misses import Use
+from autotune.store.misses import Use, read_uses
+from autotune.store.store import Store
+from autotune.terminal import progress
 
 USUAL_REPEAT = 5
+_FILE_VARIABLES = ("AUTOTUNE_TABLE", OVERRIDE_VARIABLE, TUNABLEOP_VARIABLE, AITER_VARIABLE)
+_FOLDER_VARIABLES = ("VLLM_TUNED_CONFIG_FOLDER", "SGLANG_MOE_CONFIG_DIR")
+_LOOKUPS = {
+    "hit": "hit",
+    "raced": "missed, then tuned",
+    "predicted": "MISSED, used a predicted config",
+    "nearest": "MISSED, used the nearest winner",
+    "untuned": "MISSED, ran untuned",
+    "triton": "left to Triton's tuner",
+}
+_NOTES = {
+    "compared": "Results compared",
+    "not_hidden": "NOT COMPARED, since they could not be hidden",
+    "missed": "Some keys had no stored winner",
+    "unset": "Unset for the runs without",
+    "untuned": "In the runs without, these ran their baseline or else their start",
+}
+"""The lists of names that `--metric` reports: the key of each in JSON, and its heading."""
 
 
 def verify(
@@ -57,82 +81,98 @@ def verify(
     if not metric and (repeat or better):
         raise InputError("--repeat and --better need a --metric")
     files = exported_files(exported or [], command)
-    require_used = partial(_require_used, fail_on_miss=fail_on_miss)
     if metric:
-        metrics = _metrics(metric, better or [])
-        trial = run_in_turns(command, metrics, repeat or USUAL_REPEAT, files, require_used)
-        display(json, _trial_json(trial), _trial_view(trial))
+        metrics, runs = _metrics(metric, better or []), repeat or USUAL_REPEAT
+        _display_trial(json, *_run_in_turns(command, metrics, runs, files, fail_on_miss))
         return
 
-    usage = _without_others_files(observe(command, os.environ, files))
+    usage = _observe(command, os.environ, files)
     lookups = [{**to_builtins(use), "hit": use.lookup == "hit"} for use in usage.uses]
-    views = [_lookups_view(usage.uses), engagement_view(usage.gemms), reads_view(usage.reads)]
-    display(json, [*lookups, *map(engagement_json, usage.gemms), *usage.reads], views)
+    views = [_lookups_view(usage.uses), engagement_view(usage.gemms), reads_view(usage.own_reads)]
+    display(json, [*lookups, *map(engagement_json, usage.gemms), *usage.own_reads], views)
     if usage.status:
         raise TuningError(f"the workload failed with exit status {usage.status}")
-    require_used(usage)
+    usage.require_used(fail_on_miss)
 
 
 def _metrics(patterns: Sequence[str], better: Sequence[str]) -> list[Metric]:
-    if not better:
-        return list(map(Metric, patterns))
     if unknown := [word for word in better if word not in get_args(Direction)]:
         raise InputError(f"--better: {unknown_name('direction', unknown[0], get_args(Direction))}")
-    if len(better) != len(patterns):
+    if better and len(better) != len(patterns):
         raise InputError("give --better once for each --metric, in the same order")
-    return list(map(Metric, patterns, cast(Sequence[Direction], better)))
+    return list(starmap(Metric, zip_longest(patterns, better)))
 
 
-def _without_others_files(usage: Usage) -> Usage:
-    """Leave out a server's files if they were written for another workload."""
-    is_for_another = usage.winners and not any(read.opened for read in usage.reads)
-    return replace(usage, reads=[]) if is_for_another else usage
+@dataclass(frozen=True)
+class Usage:
+    """What one run of a workload did with our results."""
+
+    status: int | None
+    """The exit status, or None if the user stopped the run."""
+    uses: list[Use]
+    gemms: list[Engagement]
+    reads: list[FileRead]
+
+    @property
+    def winners(self) -> set[str]:
+        """The kernels that ran a stored winner, and the exported files whose solutions ran."""
+        files = {gemm.file for gemm in self.gemms if gemm.status == "engaged"}
+        return files | {use.kernel for use in self.uses if use.is_tuned}
+
+    @property
+    def server_files(self) -> set[str]:
+        return {str(read.opened) for read in self.reads if read.status == "read"}
+
+    @property
+    def own_reads(self) -> list[FileRead]:
+        """Leaves out a server's files if they were written for another workload."""
+        return [] if self.winners and not any(read.opened for read in self.reads) else self.reads
+
+    def require_used(self, fail_on_miss: bool) -> None:
+        if fail_on_miss and (missed := [use for use in self.uses if use.lookup != "hit"]):
+            first, reason = missed[0], missed[0].reason or "it was left to Triton's tuner"
+            raise TuningError(
+                f"{len(missed)} of {len(self.uses)} lookups missed; the first, "
+                f"{first.kernel} {show(first.key)}, because {reason}"
+            )
+        if unread := [read for read in self.own_reads if read.status != "read"]:
+            raise TuningError(
+                f"the server did not read {len(unread)} of {len(self.reads)} files; unless it runs "
+                f"another backend, it needs: {unread[0].install}"
+            )
+        if ignored := [gemm for gemm in self.gemms if gemm.status == "ignored"]:
+            raise TuningError(
+                f"{len(ignored)} GEMM(s) did not run the solution in {ignored[0].file}: the "
+                "workload may not be told of the file, may load another build of hipBLASLt, or may "
+                "call it by a path that skips the file"
+            )
+        if any(gemm.status == "not logged" for gemm in self.gemms):
+            raise TuningError(
+                "this hipBLASLt does not log which solution ran; that came with ROCm 6.4"
+            )
+        if not (self.reads or self.winners):
+            no_kernel = "it called no kernel with configs to choose from"
+            cause = "every key missed" if self.uses else no_kernel
+            no_gemm = ", and no exported GEMM" if self.gemms else ""
+            raise TuningError(f"the workload used no tuned config: {cause}{no_gemm}")
 
 
-def _require_used(usage: Usage, fail_on_miss: bool) -> None:
-    if fail_on_miss:
-        _require_hits(usage.uses)
-    _require_files_used(usage.gemms, _without_others_files(usage).reads)
-    if not (usage.reads or usage.winners):
-        no_kernel = "it called no kernel with configs to choose from"
-        cause = "every key missed" if usage.uses else no_kernel
-        no_gemm = ", and no exported GEMM" if usage.gemms else ""
-        raise TuningError(f"the workload used no tuned config: {cause}{no_gemm}")
-
-
-def _require_hits(uses: Sequence[Use]) -> None:
-    if missed := [use for use in uses if use.lookup != "hit"]:
-        first, reason = missed[0], missed[0].reason or "it was left to Triton's tuner"
-        raise TuningError(
-            f"{len(missed)} of {len(uses)} lookups missed; the first, "
-            f"{first.kernel} {show(first.key)}, because {reason}"
-        )
-
-
-def _require_files_used(gemms: Sequence[Engagement], reads: Sequence[FileRead]) -> None:
-    if unread := [read for read in reads if read.status != "read"]:
-        raise TuningError(
-            f"the server did not read {len(unread)} of {len(reads)} files; unless it runs another "
-            f"backend, it needs: {unread[0].install}"
-        )
-    if ignored := [gemm for gemm in gemms if gemm.status == "ignored"]:
-        raise TuningError(
-            f"{len(ignored)} GEMM(s) did not run the solution in {ignored[0].file}: the workload "
-            "may not be told of the file, may load another build of hipBLASLt, or may call it by "
-            "a path that skips the file"
-        )
-    if any(gemm.status == "not logged" for gemm in gemms):
-        raise TuningError("this hipBLASLt does not log which solution ran; that came with ROCm 6.4")
-
-
-_LOOKUPS = {
-    "hit": "hit",
-    "raced": "missed, then tuned",
-    "predicted": "MISSED, used a predicted config",
-    "nearest": "MISSED, used the nearest winner",
-    "untuned": "MISSED, ran untuned",
-    "triton": "left to Triton's tuner",
-}
+def _observe(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    files: Sequence[DeploymentFile] = (),
+    transcript: programs.Transcript | None = None,
+) -> Usage:
+    """Run a workload once. If there are exported `files`, hipBLASLt logs its calls."""
+    with tempfile.NamedTemporaryFile(prefix="autotune-") as log:
+        environment, gemms = {**environment, USAGE_LOG: log.name}, list[Engagement]()
+        with reads_watched(environment, Store()) as files_read:
+            if files:
+                demands, status = capture(command, environment)
+                gemms += engagements(files, demands)
+            else:
+                status = programs.run_workload(command, environment, transcript)
+            return Usage(status, read_uses(Path(log.name)), gemms, files_read())
 
 
 def _lookups_view(uses: Sequence[Use]) -> View:
@@ -152,31 +192,123 @@ def _lookups_view(uses: Sequence[Use]) -> View:
     return View(rows=rows, notes=list(dict.fromkeys(misses)))
 
 
-def _trial_json(trial: Trial) -> dict[str, object]:
+@dataclass(frozen=True)
+class JudgedMetric:
+    metric: str
+    unit: str
+    better: Direction
+    with_results: list[float]
+    without_results: list[float]
+    speedup: float
+    noise: float
+    verdict: Verdict
+
+
+@dataclass
+class _Side:
+    name: str
+    environment: dict[str, str]
+    runs: list[list[Figure]] = field(default_factory=list)
+    usage: Usage = field(default_factory=lambda: Usage(0, [], [], []))
+
+    def run(
+        self, command: Sequence[str], metrics: Sequence[Metric], files: Sequence[DeploymentFile]
+    ) -> None:
+        gemms, transcript = self.usage.gemms, programs.Transcript()
+        if files and not self.runs:
+            progress(f"a run {self.name} our results, not counted: hipBLASLt's log slows it")
+            gemms = self._finished(_observe(command, self.environment, files), "").gemms
+        usage = _observe(command, self.environment, transcript=transcript)
+        self.usage = replace(self._finished(usage, transcript.text), gemms=gemms)
+        self.runs.append([metric.read(transcript.text) for metric in metrics])
+        for metric, figure in zip(metrics, self.runs[-1], strict=True):
+            progress(f"run {len(self.runs)} {self.name} our results: {figure} for {metric.pattern}")
+
+    def _finished(self, usage: Usage, output: str) -> Usage:
+        if usage.status is None:
+            raise TuningError("stopped before the last run, so there is no verdict")
+        if usage.status:
+            ending = programs.describe_exit(usage.status, output)
+            raise TuningError(f"the workload failed {self.name} our results, with {ending}")
+        return usage
+
+
+def _run_in_turns(
+    command: Sequence[str],
+    metrics: Sequence[Metric],
+    repeat: int,
+    files: Sequence[DeploymentFile],
+    fail_on_miss: bool,
+) -> tuple[list[JudgedMetric], dict[str, list[str]]]:
+    """Run a workload `repeat` times with our results, and as often without them.
+
+    Both sides are frozen, or a kernel with our decorator would fill the empty store and tie.
+    """
+    frozen = os.environ | {"AUTOTUNE_FROZEN": "1"}
+    ours = _Side("with", frozen | programs.startup_variables(frozen, programs.PATCH, "text"))
+    # Ours goes first. A cold start then counts against us, and an idle result is found at once.
+    ours.run(command, metrics, files)
+    ours.usage.require_used(fail_on_miss)
+    unset = _variables_naming_results(ours.usage)
+    kept = {name: value for name, value in frozen.items() if name not in (*unset, programs.PATCH)}
+    with tempfile.TemporaryDirectory(prefix="autotune-") as empty_store:
+        stock = _Side("without", kept | {programs.OFF: "1", "AUTOTUNE_CACHE_DIR": empty_store})
+        for turn in range(1, 2 * repeat):
+            side = (ours, stock, stock, ours)[turn % 4]  # In this order, a steady drift cancels.
+            side.run(command, metrics, files)
+            ours.usage.require_used(fail_on_miss)
+            used, leaked = (s.usage.winners | s.usage.server_files for s in (ours, stock))
+            if used <= leaked:
+                raise TuningError(
+                    f"{min(used)} was tuned in both runs, so there is nothing to compare: a copy "
+                    "in a server's tree, or a variable that the workload sets, cannot be hidden"
+                )
+    judged = map(_judged, metrics, zip(*ours.runs, strict=True), zip(*stock.runs, strict=True))
+    return list(judged), {
+        "compared": sorted(used - leaked),
+        "not_hidden": sorted(leaked),
+        "unset": unset,
+        "missed": sorted({use.kernel for use in ours.usage.uses if use.reason}),
+        "untuned": sorted({use.kernel for use in stock.usage.uses if use.reason}),
+    }
+
+
+def _variables_naming_results(usage: Usage) -> list[str]:
+    def holds_ours(folder: str) -> bool:
+        """A folder of the user's own files is part of what the workload runs today."""
+        paths = (Path(file).parent.resolve() for file in usage.server_files)
+        return any(path.is_relative_to(Path(folder).resolve()) for path in paths)
+
+    names = [name for name in _FILE_VARIABLES if os.environ.get(name)]
+    if TUNABLEOP_VARIABLE in names:  # With no file, TunableOp would tune by itself.
+        names.append("PYTORCH_TUNABLEOP_ENABLED")
+    folders = {name: os.environ.get(name) for name in _FOLDER_VARIABLES}
+    return names + [name for name, folder in folders.items() if folder and holds_ours(folder)]
+
+
+def _judged(metric: Metric, ours: Sequence[Figure], stock: Sequence[Figure]) -> JudgedMetric:
+    unit, better = ours[0].unit, ours[0].better
+    values = [figure.value for figure in ours], [figure.value for figure in stock]
+    times = [[value if better == "lower" else 1 / value for value in side] for side in values]
+    rounding = min(figure.last_digit for figure in (*ours, *stock)) / min(map(min, values))
+    speedup, noise, verdict = judge_runs(times[0], times[1], rounding)
+    return JudgedMetric(metric.pattern, unit, better, *values, speedup, noise, verdict)
+
+
+def _display_trial(json: bool, metrics: list[JudgedMetric], names: dict[str, list[str]]) -> None:
     """Of several metrics, a loss in any counts before a win, and the speed-up is the geomean."""
-    verdicts = {judged.verdict for judged in trial.metrics}
-    return {
+    verdicts, runs = {judged.verdict for judged in metrics}, len(metrics[0].with_results)
+    overall = {
         "verdict": next(verdict for verdict in ("slower", "faster", "tie") if verdict in verdicts),
-        "speedup": statistics.geometric_mean(judged.speedup for judged in trial.metrics),
+        "speedup": statistics.geometric_mean(judged.speedup for judged in metrics),
         "confidence": RUNS_CONFIDENCE,
-        **asdict(trial),
     }
-
-
-def _trial_view(trial: Trial) -> View:
-    notes = {
-        "Results compared": trial.compared,
-        "NOT COMPARED, since they could not be hidden": trial.not_hidden,
-        "Some keys had no stored winner": trial.missed,
-        "Unset for the runs without": trial.unset,
-        "In the runs without, these ran their baseline or else their start": trial.untuned,
-    }
-    runs = len(trial.metrics[0].with_results)
-    return View(
-        rows=[_metric_row(judged) for judged in trial.metrics],
+    view = View(
+        rows=[_metric_row(judged) for judged in metrics],
         summary=f"Geomeans of {runs} runs each. A verdict has {RUNS_CONFIDENCE:.0%} confidence.",
-        notes=[f"{note}: {', '.join(names)}" for note, names in notes.items() if names],
+        notes=[f"{note}: {', '.join(names[key])}" for key, note in _NOTES.items() if names[key]],
     )
+    display(json, {**overall, "metrics": metrics, **names}, view)
 
 
 def _metric_row(judged: JudgedMetric) -> Row:

@@ -8,6 +8,5 @@ A job that runs Triton kernels is a `WorkloadJob` (workload.py), with the comman
 - check.py, diff.py, explain.py and recheck.py serve a kernel's author, and share calls.py.
   diff.py runs on recording.py and agreement.py.
 
-results.py has what they store. verify.py runs a user's whole program, with and without our results.
-The jobs that run AMD's own programs are beside their commands.
+results.py has what they store. The jobs that run AMD's own programs are beside their commands.
 """

@@ -12,7 +12,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
@@ -27,13 +26,15 @@ from autotune import settings
 from autotune.amd.race import Race
 from autotune.device.triton_api import compiler_switches
 from autotune.errors import DeviceLost, InputError, describe_error
-from autotune.files import write_atomically
+from autotune.files import file_version, write_atomically
 from autotune.jobs.job import Job, Reply, Worker, reply_to
 from autotune.store.records import Record
 from autotune.store.store import Store
 
 Files = dict[str, bytes]
 """The contents of files, by their path within a folder."""
+Versions = dict[Path, object]
+"""The version of the file of each search and race in a store."""
 
 MAX_JOB_BYTES = 256 * 2**20
 _CONNECT_SECONDS = 5
@@ -52,8 +53,7 @@ def cluster_workers(address: str, job: Job[Any, Any], most: int) -> Iterator[lis
         try:
             if not (gpus := int(ray.cluster_resources().get("GPU", 0))):
                 raise InputError(f"the Ray cluster at {address} has no GPUs")
-            shared = SharedResults(job.store)
-            yield [RayWorker(job, shared) for _ in range(min(gpus, most))]
+            yield [RayWorker(job) for _ in range(min(gpus, most))]
         finally:
             ray.shutdown()
 
@@ -71,47 +71,22 @@ def _connect(address: str) -> None:
         raise InputError(f"cannot reach Ray at {address}: {cause}") from None
 
 
-class SharedResults:
-    """A log of stored files: all that the caller's store held, then each that a worker returns."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._files = list(_pack(store.root, _stored_files(store), math.inf).items())
-        self._lock = threading.Lock()
-
-    def since(self, seen: int) -> tuple[Files, int]:
-        """Return the files after the first `seen`, and the length of the log."""
-        with self._lock:
-            return dict(self._files[seen:]), len(self._files)
-
-    def add(self, results: Files) -> None:
-        """Log a worker's results, and merge them into the caller's store."""
-        with self._lock:
-            self._files += results.items()
-        with tempfile.TemporaryDirectory() as folder, self._store.failures_warned():
-            _unpack(Path(folder), results)
-            received = Store(Path(folder))
-            for race in received.select(Race).values():
-                self._store.write(race)
-            for record in received.select(Record).values():
-                self._store.merge(record)
-
-
 class RayWorker:
     """The caller's end of an actor."""
 
-    def __init__(self, job: Job[Any, Any], shared: SharedResults) -> None:
-        self.name = "a Ray worker"
+    name = "a Ray worker"
+    _actor: Any = None
+
+    def __init__(self, job: Job[Any, Any]) -> None:
         self._job = job
-        self._shared = shared
-        self._actor: Any = None
 
     def start(self) -> Reply:
+        self.stop()
         ours = {name for name in os.environ if name.startswith("AUTOTUNE_")}
         forwarded = ours.difference(_LOCAL_VARIABLES).union(compiler_switches())
         variables = {name: os.environ[name] for name in forwarded}
         table = path.read_bytes() if (path := settings.table()) else None
-        self._seen = 0
+        self._sent: Versions = {}
         self._actor = ray.remote(_Actor).options(num_gpus=1, num_cpus=0).remote()
         try:
             self.name = ray.get(self._actor.set_up.remote(replace(self._job), variables, table))
@@ -121,8 +96,8 @@ class RayWorker:
         return self.run(None)
 
     def run(self, item: Any) -> Reply:
-        job = self._job
-        unseen, self._seen = self._shared.since(self._seen)
+        job, store = self._job, self._job.store
+        unseen, self._sent = _stored_since(self._sent, store)
         files = _pack(job.folder, job.files(item))
         try:
             reply: Reply
@@ -132,7 +107,12 @@ class RayWorker:
             raise job.timed_out() from None
         except RayError as error:
             raise DeviceLost(describe_error(error)) from None
-        self._shared.add(results)
+        with tempfile.TemporaryDirectory() as folder, store.failures_warned():
+            _unpack((received := Store(Path(folder))).root, results)
+            for _, race in received.scan(Race):
+                store.write(race)
+            for _, record in received.scan(Record):
+                store.merge(record)
         _unpack(job.folder, written)
         return reply
 
@@ -172,20 +152,23 @@ class _Actor:
         job, store = self._job, self._job.store
         _unpack(store.root, unseen)
         _unpack(job.folder, files)
-        before = _stored_files(store).items()
+        before = _versions(store)
         reply = reply_to(job, item)
         if reply.error:  # The message should name the caller's file, and not this copy.
             cause = str(reply.error).replace(str(job.folder), str(self._callers_folder))
             reply = replace(reply, error=type(reply.error)(cause))
-        changed = dict(_stored_files(store).items() - before)
         written = job.files(item) if job.writes_files else ()
-        return reply, _pack(store.root, changed, math.inf), _pack(job.folder, written)
+        return reply, _stored_since(before, store)[0], _pack(job.folder, written)
 
 
-def _stored_files(store: Store) -> dict[Path, int]:
-    """Map the file of each stored search or race to the time at which it was written."""
+def _versions(store: Store) -> Versions:
     paths = (*store.paths(Record.PATTERN), *store.paths(Race.PATTERN))
-    return {path: path.stat().st_mtime_ns for path in paths}
+    return {path: file_version(path) for path in paths}
+
+
+def _stored_since(before: Versions, store: Store) -> tuple[Files, Versions]:
+    now = _versions(store)
+    return _pack(store.root, dict(now.items() - before.items()), math.inf), now
 
 
 def _pack(folder: Path, paths: Iterable[Path], limit: float = MAX_JOB_BYTES) -> Files:

@@ -115,7 +115,7 @@ class Reply:
 
 
 class Worker(Protocol):
-    """A process that runs a job on one GPU. After DeviceLost it can be stopped and restarted."""
+    """A process that runs a job on one GPU. If it is lost, `start` replaces it."""
 
     name: str
 

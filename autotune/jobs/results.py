@@ -1,8 +1,9 @@
 """The results of `diff`, `explain`, `recheck` and `compare`, as they are returned and stored."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from statistics import geometric_mean, median
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -42,6 +43,8 @@ class ShapeResult(Struct, frozen=True, kw_only=True):
     """A result for one shape. The store keeps the latest of each kind, workload, shape and GPU."""
 
     PATTERN: ClassVar[str]
+    SUBJECT: ClassVar["attrgetter[Any]"]
+    """Gives what tells apart the results of one kind that share a workload, a shape and a GPU."""
 
     workload: str
     kernel: str
@@ -58,14 +61,9 @@ class ShapeResult(Struct, frozen=True, kw_only=True):
     notes: list[str] = []
 
     @property
-    def subject(self) -> object:
-        """Distinguishes results of one kind that share a workload, a shape and a GPU."""
-        raise NotImplementedError
-
-    @property
     def stem(self) -> str:
         where = [self.source, self.device, self.arch, self.cu_count]
-        identity = digest([self.workload, self.kernel, self.shape, where, self.subject])
+        identity = digest([self.workload, self.kernel, self.shape, where, self.SUBJECT(self)])
         return self.PATTERN.replace("*.json", f"{file_name(show(self.shape))}.{identity}")
 
     def has_sizes(self, sizes: Mapping[str, int]) -> bool:
@@ -123,6 +121,7 @@ DiffVerdict = Verdict | Literal["wrong", "failed"] | None
 
 class ShapeDiff(ShapeResult, frozen=True, kw_only=True):
     PATTERN: ClassVar = ".diffs/*.json"
+    SUBJECT: ClassVar = attrgetter("old.name")
 
     old: Side
     new: Side
@@ -134,10 +133,6 @@ class ShapeDiff(ShapeResult, frozen=True, kw_only=True):
     def validate(self) -> None:
         require_positive("a time", *self.old.samples, *self.new.samples)
         require_possible(self.gain)
-
-    @property
-    def subject(self) -> str:
-        return self.old.name
 
     @property
     def verdict(self) -> DiffVerdict:
@@ -195,6 +190,7 @@ class Roofline(Struct, frozen=True):
 
 class Explanation(ShapeResult, frozen=True, kw_only=True):
     PATTERN: ClassVar = ".explanations/*.json"
+    SUBJECT: ClassVar = attrgetter("key")
 
     key: Data
     config: Data
@@ -207,10 +203,6 @@ class Explanation(ShapeResult, frozen=True, kw_only=True):
     def validate(self) -> None:
         require_not_negative("a time", self.us, *(launch.us for launch in self.launches))
         require_positive("a count of CUs", self.cu_count)
-
-    @property
-    def subject(self) -> Data:
-        return self.key
 
 
 class Margin(Struct, frozen=True):
@@ -228,6 +220,7 @@ Status = Literal["broken", "wrong", "slower", "missed", "unreached", "ok"]
 
 class Rechecked(ShapeResult, frozen=True, kw_only=True):
     PATTERN: ClassVar = ".rechecks/*.json"
+    SUBJECT: ClassVar = attrgetter("table", "key")
 
     table: str
     key: Data
@@ -243,10 +236,6 @@ class Rechecked(ShapeResult, frozen=True, kw_only=True):
 
     def validate(self) -> None:
         require_possible(*(margin.now for margin in self.margins))
-
-    @property
-    def subject(self) -> list[object]:
-        return [self.table, self.key]
 
 
 class ComparisonSetup(Struct, frozen=True):

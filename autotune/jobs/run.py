@@ -158,18 +158,13 @@ def schedule(job: Job[Any, Any], items: Sequence[Any], workers: list[Worker]) ->
                     raise reply.error
                 warn(f"{worker.name} is left out: {reply.error}")
             elif is_lost and unfinished:
-                busy[threads.submit(_restart, worker)] = worker, None
+                busy[threads.submit(worker.start)] = worker, None
             else:
                 idle.append(worker)
     finally:
         wait([threads.submit(worker.stop) for worker in workers])
         wait(busy, 1)  # A call to Ray after its shutdown would start a cluster.
         threads.shutdown(wait=False)
-
-
-def _restart(worker: Worker) -> Reply:
-    worker.stop()
-    return worker.start()
 
 
 def _reply_of(future: Future[Reply]) -> Reply:
@@ -203,6 +198,7 @@ class LocalWorker:
         )
 
     def start(self) -> Reply:
+        self.stop()
         self._pipe = self._process.connection()
         return self.run((Path.cwd(), replace(self._job)))  # The copy has no cached properties.
 

@@ -60,6 +60,7 @@ class WorkloadJob(Job[Item, Value]):
     """A bundled kernel, a server, or `FILE.py:FUNCTION`."""
     options: TuneOptions
     began: str = field(default_factory=now, kw_only=True)
+    _cached: ProcessCache = field(default_factory=ProcessCache, init=False)
 
     def __post_init__(self) -> None:
         # The file's folder becomes the job's, which is what a worker elsewhere gets a copy of.
@@ -80,10 +81,6 @@ class WorkloadJob(Job[Item, Value]):
     def backend(self) -> Backend:
         target = self.options.target
         return current_backend() if target is None else CompileOnly(target)
-
-    @cached_property
-    def _cached(self) -> ProcessCache:
-        return ProcessCache()
 
     def prepare(self) -> None:
         _ = self.workload, self.backend

@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.cli.tuning_views import tuned_json, tuned_views
+from autotune.cli.tune import tuned_json, tuned_views
 from autotune.cli.view import display
 from autotune.inputs.rows import Shape
 from autotune.jobs.tune import TunedShape
