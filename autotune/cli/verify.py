@@ -4,7 +4,7 @@ import os
 import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Annotated, get_args
@@ -21,7 +21,8 @@ from autotune.cli.gemm_views import engagement_json, engagement_view
 from autotune.cli.model import reads_view
 from autotune.cli.view import Row, View, display
 from autotune.errors import InputError, TuningError, unknown_name
-from autotune.inputs.metric import Direction, Figure, Metric
+from autotune.inputs.metric import Direction, Metric
+from autotune.programs import OFF, PATCH, startup_variables
 from autotune.search.verdict import RUNS_CONFIDENCE, Gain, Verdict, judge_runs
 from autotune.servers.output import FileRead, reads_watched
 from autotune.settings import USAGE_LOG
@@ -195,8 +196,8 @@ def _lookups_view(uses: Sequence[Use]) -> View:
 @dataclass(frozen=True)
 class JudgedMetric:
     metric: str
-    unit: str
-    better: Direction
+    unit: str | None
+    better: Direction | None
     with_results: list[float]
     without_results: list[float]
     speedup: float
@@ -204,25 +205,26 @@ class JudgedMetric:
     verdict: Verdict
 
 
-@dataclass
 class _Side:
-    name: str
-    environment: dict[str, str]
-    runs: list[list[Figure]] = field(default_factory=list)
-    usage: Usage = field(default_factory=lambda: Usage(0, [], [], []))
+    """The runs with our results, or those without."""
 
-    def run(
-        self, command: Sequence[str], metrics: Sequence[Metric], files: Sequence[DeploymentFile]
-    ) -> None:
+    def __init__(self, name: str, environment: dict[str, str], metrics: Sequence[Metric]) -> None:
+        self.name, self.environment, self.usage = name, environment, Usage(None, [], [], [])
+        self.samples = {metric: list[float]() for metric in metrics}
+
+    def run(self, command: Sequence[str], files: Sequence[DeploymentFile]) -> None:
         gemms, transcript = self.usage.gemms, programs.Transcript()
-        if files and not self.runs:
+        if files and self.usage.status is None:
             progress(f"a run {self.name} our results, not counted: hipBLASLt's log slows it")
             gemms = self._finished(_observe(command, self.environment, files), "").gemms
         usage = _observe(command, self.environment, transcript=transcript)
         self.usage = replace(self._finished(usage, transcript.text), gemms=gemms)
-        self.runs.append([metric.read(transcript.text) for metric in metrics])
-        for metric, figure in zip(metrics, self.runs[-1], strict=True):
-            progress(f"run {len(self.runs)} {self.name} our results: {figure} for {metric.pattern}")
+        for metric, samples in self.samples.items():
+            # One run's figures share a process, so they make one sample.
+            samples.append(statistics.median(figures := metric.read(transcript.text)))
+            shown = f"{samples[-1]:g} {metric.unit}".strip()
+            shown += f" (the median of {len(figures)})" if figures[1:] else ""
+            progress(f"run {len(samples)} {self.name} our results: {shown} for {metric.pattern}")
 
     def _finished(self, usage: Usage, output: str) -> Usage:
         if usage.status is None:
@@ -245,17 +247,17 @@ def _run_in_turns(
     Both sides are frozen, or a kernel with our decorator would fill the empty store and tie.
     """
     frozen = os.environ | {"AUTOTUNE_FROZEN": "1"}
-    ours = _Side("with", frozen | programs.startup_variables(frozen, programs.PATCH, "text"))
+    ours = _Side("with", frozen | startup_variables(frozen, PATCH, "text"), metrics)
     # Ours goes first. A cold start then counts against us, and an idle result is found at once.
-    ours.run(command, metrics, files)
+    ours.run(command, files)
     ours.usage.require_used(fail_on_miss)
     unset = _variables_naming_results(ours.usage)
-    kept = {name: value for name, value in frozen.items() if name not in (*unset, programs.PATCH)}
+    kept = {name: value for name, value in frozen.items() if name not in (*unset, PATCH)}
     with tempfile.TemporaryDirectory(prefix="autotune-") as empty_store:
-        stock = _Side("without", kept | {programs.OFF: "1", "AUTOTUNE_CACHE_DIR": empty_store})
+        stock = _Side("without", kept | {OFF: "1", "AUTOTUNE_CACHE_DIR": empty_store}, metrics)
         for turn in range(1, 2 * repeat):
             side = (ours, stock, stock, ours)[turn % 4]  # In this order, a steady drift cancels.
-            side.run(command, metrics, files)
+            side.run(command, files)
             ours.usage.require_used(fail_on_miss)
             used, leaked = (s.usage.winners | s.usage.server_files for s in (ours, stock))
             if used <= leaked:
@@ -263,8 +265,7 @@ def _run_in_turns(
                     f"{min(used)} was tuned in both runs, so there is nothing to compare: a copy "
                     "in a server's tree, or a variable that the workload sets, cannot be hidden"
                 )
-    judged = map(_judged, metrics, zip(*ours.runs, strict=True), zip(*stock.runs, strict=True))
-    return list(judged), {
+    return [_judged(each, ours.samples[each], stock.samples[each]) for each in metrics], {
         "compared": sorted(used - leaked),
         "not_hidden": sorted(leaked),
         "unset": unset,
@@ -286,13 +287,11 @@ def _variables_naming_results(usage: Usage) -> list[str]:
     return names + [name for name, folder in folders.items() if folder and holds_ours(folder)]
 
 
-def _judged(metric: Metric, ours: Sequence[Figure], stock: Sequence[Figure]) -> JudgedMetric:
-    unit, better = ours[0].unit, ours[0].better
-    values = [figure.value for figure in ours], [figure.value for figure in stock]
-    times = [[value if better == "lower" else 1 / value for value in side] for side in values]
-    rounding = min(figure.last_digit for figure in (*ours, *stock)) / min(map(min, values))
-    speedup, noise, verdict = judge_runs(times[0], times[1], rounding)
-    return JudgedMetric(metric.pattern, unit, better, *values, speedup, noise, verdict)
+def _judged(metric: Metric, ours: list[float], stock: list[float]) -> JudgedMetric:
+    power = 1 if metric.better == "lower" else -1
+    with_ours, without = ([value**power for value in side] for side in (ours, stock))
+    judged = judge_runs(with_ours, without, metric.last_digit / min(ours + stock))
+    return JudgedMetric(metric.pattern, metric.unit, metric.better, ours, stock, *judged)
 
 
 def _display_trial(json: bool, metrics: list[JudgedMetric], names: dict[str, list[str]]) -> None:

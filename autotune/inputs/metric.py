@@ -2,8 +2,6 @@
 
 import math
 import re
-import statistics
-from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Literal
 
@@ -17,29 +15,16 @@ _TIME = r"[numµμ]?s(?:ecs?)?|(?:nano|micro|milli)?seconds?|min(?:ute)?s?"
 _UNIT = rf"(?i:(?P<higher>{_RATE})|(?P<lower>{_TIME}))\b"
 
 
-@dataclass(frozen=True)
-class Figure:
-    """What one run printed. Its lines share a process, so they make one sample: their median."""
-
-    value: float
-    unit: str
-    better: Direction
-    last_digit: float
-    """What a step of 1 in the last printed digit is worth."""
-    matches: int
-
-    def __str__(self) -> str:
-        text = f"{self.value:g} {self.unit}".strip()
-        return text if self.matches == 1 else f"{text} (the median of {self.matches})"
-
-
 class Metric:
-    """A regular expression whose first group is a figure."""
+    """A regular expression whose first group is a figure. It learns the unit as it reads."""
+
+    unit: str | None = None
+    last_digit = math.inf
+    """What a step of 1 in the last printed digit is worth."""
 
     def __init__(self, pattern: str, better: Direction | None = None) -> None:
         """By default, the figure's unit says whether lower or higher is `better`."""
-        self.pattern, self._better, self._place = pattern, better, f"--metric '{pattern}'"
-        self._unit: str | None = None
+        self.pattern, self.better, self._place = pattern, better, f"--metric '{pattern}'"
         try:
             self._regex = re.compile(pattern, re.MULTILINE)
         except (re.error, OverflowError) as error:
@@ -47,22 +32,21 @@ class Metric:
         if not self._regex.groups:
             raise InputError(rf"{self._place} needs a group around the figure, as in '([\d.]+) ms'")
 
-    def read(self, output: str) -> Figure:
+    def read(self, output: str) -> list[float]:
         text = re.sub(r"\r\n?", "\n", without_colours(output))
         with errors_at(self._place):
             if not (matches := list(self._regex.finditer(text))):
                 raise InputError("it matches nothing that the workload printed")
             numbers = [_number_in(match) for match in matches]
             for unit, direction in map(_unit_of, matches):
-                if self._unit not in (None, unit):  # As when a progress bar turns it/s into s/it.
-                    raise InputError(f"the figure's unit changed from {self._unit!r} to {unit!r}")
-                self._unit, better = unit, self._better or direction
-            if better is None:
+                if self.unit not in (None, unit):  # As when a progress bar turns it/s into s/it.
+                    raise InputError(f"the figure's unit changed from {self.unit!r} to {unit!r}")
+                self.unit, self.better = unit, self.better or direction
+            if self.better is None:
                 raise InputError("the figure has no unit of time or rate; add --better")
-        last_digit = min(10.0 ** int(number.as_tuple().exponent) for number in numbers)
-        return Figure(
-            statistics.median(map(float, numbers)), unit, better, last_digit, len(numbers)
-        )
+        steps = (10.0 ** int(number.as_tuple().exponent) for number in numbers)
+        self.last_digit = min(self.last_digit, *steps)
+        return list(map(float, numbers))
 
 
 def _number_in(match: re.Match[str]) -> Decimal:

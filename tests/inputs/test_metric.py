@@ -1,3 +1,5 @@
+from statistics import median
+
 import pytest
 
 from autotune.errors import InputError
@@ -20,8 +22,8 @@ from autotune.inputs.metric import Metric
     ],
 )
 def test_the_unit_says_which_way_is_better(line, value, better):
-    figure = Metric(r": +([\d.,e-]+)").read(line)
-    assert (figure.value, figure.better) == (value, better)
+    metric = Metric(r": +([\d.,e-]+)")
+    assert (median(metric.read(line)), metric.better) == (value, better)
 
 
 @pytest.mark.parametrize(
@@ -47,4 +49,4 @@ def test_a_figure_that_could_mislead_is_refused(pattern, output, cause):
 
 
 def test_a_column_of_a_table_is_no_part_of_a_number():
-    assert Metric(r"^64,([\d.]+),", "higher").read("64,125,300").value == 125
+    assert Metric(r"^64,([\d.]+),", "higher").read("64,125,300") == [125]
