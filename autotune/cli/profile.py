@@ -24,6 +24,7 @@ _KINDS: dict[Kind, tuple[str, str | None]] = {
     "triton-plain": ("Triton, no tuner", "autotune run --all"),
     "triton-decorated": ("Triton, our decorator", "its decorator"),
     "triton-by-name": ("Triton, by its name", "autotune run --all"),
+    "gluon-plain": ("Gluon, no tuner", None),
     "inductor": ("Inductor's", None),
     "vendor-gemm": ("vendor GEMM", None),
     "other": ("other", None),
@@ -96,6 +97,8 @@ def profile_view(found: Profile) -> View:
     notes = [f"A process was not recorded in full: {cause}." for cause in found.gaps]
     if rest:
         notes.append(f"{len(rest)} more take {sum(timed.us for timed in rest) / total:.1%}.")
+    if "autotune run --all" in shares:  # Only a launch shows all that `why_untunable` asks.
+        notes.append("`run --all` leaves alone, and names, kernels with locks, waits or assembly.")
     if any(timed.kind == "triton-by-name" for timed in found.kernels):
         notes.append(
             "A trace holds only names. `autotune profile -- CMD` sees tuners and constexprs."

@@ -20,7 +20,7 @@ MAX_KERNELS = 50_000
 
 Kind = Literal[
     "triton-tuner", "triton-plain", "triton-decorated", "triton-by-name",
-    "inductor", "vendor-gemm", "other",
+    "gluon-plain", "inductor", "vendor-gemm", "other",
 ]  # fmt: skip
 """A trace does not say what launched a kernel, so there Triton's can only be told by name."""
 

@@ -127,7 +127,7 @@ class _Recorder:
             if binary.module is not None:
                 return
             parameters = [given for given in binary.src.fn.params if given.is_constexpr]
-            blank = {"kind": _kind_of_launch(), "constexprs": {}}
+            blank = {"kind": _kind_of_launch(binary.src.fn), "constexprs": {}}
             constexprs = self._saved["triton"].setdefault(binary.name, blank)["constexprs"]
             for parameter in parameters:
                 value = binary.src.constants.get((parameter.num,))
@@ -251,7 +251,7 @@ class _Recorder:
         os.kill(os.getpid(), number)
 
 
-def _kind_of_launch() -> str:
+def _kind_of_launch(kernel: Any) -> str:
     """Tell by the callers of a Triton kernel's first launch which tuner it has, if any."""
     modules = set()
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -265,7 +265,7 @@ def _kind_of_launch() -> str:
         return "triton-tuner"
     if "autotune.runtime.dispatch" in modules and "autotune.runtime.plain" not in modules:
         return "triton-decorated"
-    return "triton-plain"
+    return "gluon-plain" if getattr(kernel, "is_gluon", bool)() else "triton-plain"
 
 
 def _call_first(owner: object, name: str, first: Callable[..., None]) -> None:

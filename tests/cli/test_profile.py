@@ -164,6 +164,7 @@ def test_a_capture_and_the_programs_own_profiler_are_left_alone(profiled, cli):
 
 KERNELS = """
     import torch, triton, triton.language as tl
+    from triton.experimental import gluon
     from autotune import autotune
 
     configs = [triton.Config({"BLOCK": 16})]
@@ -183,6 +184,10 @@ KERNELS = """
     def decorated(x, BLOCK: tl.constexpr):
         tl.store(x + tl.arange(0, BLOCK), 3.0)
 
+    @gluon.jit
+    def glued(x):
+        pass
+
     def launch_all(x):
         plain[1,](x, 32), plain[1,](x, 64), listed[1,](x), decorated[1,](x)
 """
@@ -200,11 +205,16 @@ def test_a_triton_kernels_tuner_and_constexprs_are_observed(profiled):
         gpu.initialise()
         with (backend := backends.StandInGpu(target_named("gfx942"))).selected():
             kernels_of_test.launch_all(torch.zeros(64))
+            kernels_of_test.glued[1,](torch.zeros(64))
         for name in ["not_tritons", *(metadata.name for metadata in backend.launched)]:
             gpu.launch(name)
     """
     write(Path("kernels_of_test.py"), KERNELS)
     rows, _ = profiled(program)
+    assert (rows["plain"]["tuned_by"], rows.pop("glued")["tuned_by"]) == (
+        "autotune run --all",
+        None,
+    )
     assert {name: row["kind"] for name, row in rows.items()} == KINDS | {"not_tritons": "other"}
     assert rows["plain"]["constexprs"] == {"BLOCK": [32, 64], "EVEN": [True], "NAME": []}
 
