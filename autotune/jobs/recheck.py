@@ -24,7 +24,7 @@ from autotune.inputs.rows import Shape
 from autotune.jobs import calls
 from autotune.jobs.calls import Shapes, StopWorkload, TunedCall, read_options
 from autotune.jobs.job import TuneOptions
-from autotune.jobs.results import TOLERANCE, LaunchFigures, Margin, Rechecked, Status
+from autotune.jobs.results import TOLERANCE, Margin, Rechecked, Status
 from autotune.jobs.run import run_job
 from autotune.jobs.tune import timed_again
 from autotune.jobs.workload import Workload, WorkloadJob, running_on, show_round
@@ -181,16 +181,15 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
         no_shape = "no shape that the table shows leads to this call; name the shapes"
         for record in self.shipped.records:
             if record.kernel in called and record.problem.id not in covered:
-                shape = _shape_of(record, self.workload)
-                yield Rechecked(
-                    **calls.result_fields(self, shape or Shape(record.problem.key), record.kernel),
-                    table=str(self.table),
-                    key=record.problem.key,
-                    config=record.results[0].config,
-                    status="unreached",
-                    reasons=[(errors[shape.text] if shape else None) or no_shape],
-                    passes=False,
-                )
+                shape, key = _shape_of(record, self.workload), record.problem.key
+                row = self.row_for(shape or Shape(key), record.problem, record.results[0].config)
+                yield _failed(row, "unreached", (shape and errors[shape.text]) or no_shape)
+
+    def row_for(self, shape: Shape, problem: Problem, config: Data | None) -> Rechecked:
+        fields, table = calls.result_fields(self, shape, problem.kernel), str(self.table)
+        return Rechecked(
+            **fields, table=table, key=problem.key, config=config, status="ok", passes=True
+        )
 
     def plan(self, items: Sequence[Shape]) -> None:
         super().plan(items)
@@ -211,7 +210,7 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
 
         def choose(bound: BoundCall) -> TunedCall:
             found.called.add(bound.tunable.name)
-            winner = ShippedWinner(bound, self.shipped)
+            winner = ShippedWinner(bound, self, item)
             if self._is_reported(winner, item):
                 winners.append(winner)
             if (point := winner.check()) is None:  # It may crash, so the workload must not try it.
@@ -229,12 +228,11 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
             library = library if self.backend.has_real_times else None
             for winner in winners:
                 if self.backend.runs:
-                    winner.time(library, self.tolerance)
+                    winner.time(library)
+                if self.update and not winner.row.passes:
+                    winner.update(library, found)
                 found.covered |= winner.covers
-                row = self._row(winner, item)
-                if self.update and not row.passes:
-                    row = self._update(row, winner, library, found)
-                found.rows.append(row)
+                found.rows.append(winner.row)
         return found
 
     def _is_reported(self, winner: "ShippedWinner", shape: Shape) -> bool:
@@ -243,44 +241,6 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
         # Another record's shape may lead to the same call, or to its bucket.
         own = shape if self.named else _shape_of(winner.record, self.workload)
         return own is None or own.text == shape.text
-
-    def _row(self, winner: "ShippedWinner", shape: Shape) -> Rechecked:
-        stored_config = winner.result.config if winner.result else None
-        return Rechecked(
-            **calls.result_fields(self, shape, winner.bound.tunable.name),
-            table=str(self.table),
-            key=winner.problem.key,
-            config=winner.points[0].data if winner.points else stored_config,
-            status=winner.status,
-            reasons=winner.reasons,
-            margins=winner.margins,
-            launches=winner.launches,
-            notes=winner.notes,
-            passes=winner.status == "ok",
-        )
-
-    def _update(
-        self, row: Rechecked, old: "ShippedWinner", library: Library, found: ShapeRecheck
-    ) -> Rechecked:
-        """Add a record to `found` in place of one that does not pass, and say so in its row."""
-        try:
-            record = old.replacement(library, self.given_for(found.shape), self.store)
-        except DeviceLost:
-            raise
-        except TuningError as error:
-            return structs.replace(row, reasons=[*row.reasons, f"it was not updated: {error}"])
-        self.shipped.cached.records[record.problem.id] = record  # Later shapes' lookups find it.
-        found.updates.append(record)
-        if old.record and old.is_from_this_gpu:
-            found.superseded.add(old.record.problem.id)
-        result, reasons, lead = record.results[0], row.reasons, old.library_lead
-        # The table is then the best there is, and someone should still hear of the loss, once.
-        if is_behind := result.library and not lead.holds(result.library, self.tolerance):
-            reasons = [*reasons, "no config won back its margin over the library"]
-        how = "carried" if old.can_be_carried else "raced"
-        return structs.replace(
-            row, update=how, updated_config=result.config, reasons=reasons, passes=not is_behind
-        )
 
 
 class ShippedTable:
@@ -335,11 +295,11 @@ class Lead:
 
 
 class ShippedWinner:
-    """The table's winner for one call. `check` and then `time` fill in what is wrong with it."""
+    """The table's winner for one call. `check`, `time` and `update` in turn fill in its `row`."""
 
-    def __init__(self, bound: BoundCall, shipped: ShippedTable) -> None:
-        records = shipped.records_for(bound)
-        self.bound = bound
+    def __init__(self, bound: BoundCall, job: RecheckJob, shape: Shape) -> None:
+        self.bound, self._job, self.usable = bound, job, list[Point]()
+        records = (shipped := job.shipped).records_for(bound)
         self.record = record = records[0] if records else None
         self.result = result = _result_of(record, bound) if record else None
         same_size = [other for other in records if _was_timed_on(other.results[0], bound)]
@@ -356,32 +316,33 @@ class ShippedWinner:
         self.problem = found.problem
         self.points = _contenders(bound, record) if record else []
         """The config that serves this call, and then its runners-up."""
-        self.miss: str | None = None
+        miss = None
         if isinstance(found, Miss) and record:
-            self.miss = ", and ".join(differences(record.problem, found.problem))
+            miss = ", and ".join(differences(record.problem, found.problem))
         elif isinstance(found, Miss):
-            self.miss = why_missed(found.problem, shipped.store.summaries(found.problem.kernel))
+            miss = why_missed(found.problem, shipped.store.summaries(found.problem.kernel))
         elif not is_tuned_size:
             self.points = [*dict.fromkeys([found.point, *self.points])]
         elif not self.points:
-            self.miss = "the space does not allow its winner for this call"
-
-        self.usable: list[Point] = []
-        self.failure: Outcome | None = None
-        self.launches: list[LaunchFigures] = []
-        self.margins: list[Margin] = []
-        self.notes: list[str] = []
+            miss = "the space does not allow its winner for this call"
+        stored = result.config if result else None
+        self.row = job.row_for(shape, found.problem, self.points[0].data if self.points else stored)
+        if miss:
+            reason = f"a frozen program would miss it, because {miss}"
+            self.row = _failed(self.row, "missed", reason)
 
     def check(self) -> Point | None:
         """Compile and check the configs. Return one with which the workload can go on, if any."""
         if self.points:
-            failures, self.notes = self._failures_of(self.points)
-            self.failure = failures[self.points[0]]
+            failures, doubts = self._failures_of(self.points)
             self.usable = [point for point, failure in failures.items() if failure is None]
-            if self.failure is None:
-                self.launches = [
-                    each.figures for each in calls.launches_of(self.bound, self.points[0])
-                ]
+            self.row.notes.extend(doubts)
+            if failure := failures[self.points[0]]:
+                status: Status = "wrong" if failure.status == "wrong" else "broken"
+                self.row = _failed(self.row, status, failure.reason)
+            else:
+                launches = calls.launches_of(self.bound, self.points[0])
+                self.row.launches.extend(launch.figures for launch in launches)
         if self.usable:
             return self.usable[0]
         start = start_that_fits(self.bound)
@@ -395,40 +356,37 @@ class ShippedWinner:
         with checked_arms(bound, points, bound.options.isolate) as bench:
             return {point: bench.failure(point) for point in points}, bench.trials.doubts(first)
 
-    def time(self, library: Library, tolerance: float) -> None:
+    def time(self, library: Library) -> None:
         """Measure the winner's margins. One is lost only if a second measurement agrees."""
-        if self.failure or not (self.usable and self.record):
+        if not (self.record and self.points and self.points[0] in self.usable):
             return
-        winner, *others = self.usable
+        (winner, *others), notes, margins = self.usable, self.row.notes, self.row.margins
         with checked_arms(calls.without_check(self.bound), self.usable) as bench:
             if bench.timer.name == WallClockTimer.name:
-                self.notes.append("the interpreter's times say nothing, so none was judged")
+                notes.append("the interpreter's times say nothing, so none was judged")
                 return
             arms, leads = {"winner": bench.arms[winner]}, dict[str, Lead]()
-            for point in others:
-                if point in bench.arms:
-                    name = show(changes(winner.data, point.data) or point.data)
-                    arms[name] = bench.arms[point]
-                    leads[name] = self._lead_over(self.record, point, bench.timer.sweep_samples)
+            for point in filter(bench.arms.get, others):
+                name = show(changes(winner.data, point.data) or point.data)
+                arms[name] = bench.arms[point]
+                leads[name] = self._lead_over(self.record, point, bench.timer.sweep_samples)
             if library is not None:
                 arms["library"], leads["library"] = Arm(library), self.library_lead
             if library is None or self.library_lead.stored is None:
-                self.notes.append(
-                    "with no margin over a library, a loss in every config goes unseen"
-                )
+                notes.append("with no margin over a library, a loss in every config goes unseen")
 
-            def measure() -> list[Margin]:
+            def measure() -> Iterator[Margin]:
                 times = compare(arms, bench.timer)
-                return [
-                    Margin(name, lead.stored, gain, lead.holds(gain, tolerance))
-                    for name, lead in leads.items()
-                    if (gain := times.gain("winner", name))
-                ]
+                for name, lead in leads.items():
+                    if gain := times.gain("winner", name):
+                        yield Margin(name, lead.stored, gain, lead.holds(gain, self._job.tolerance))
 
-            self.margins = measure() if leads else []
-            if not all(margin.holds for margin in self.margins):
-                both = zip(self.margins, measure(), strict=True)
-                self.margins = [first if first.holds else second for first, second in both]
+            margins += measure() if leads else ()
+            if not all(margin.holds for margin in margins):
+                both = zip(margins, measure(), strict=True)
+                margins[:] = [first if first.holds else second for first, second in both]
+        if lost := [_loss_text(margin) for margin in margins if not margin.holds]:
+            self.row = _failed(self.row, "slower", *lost)
 
     def _lead_over(self, record: Record, rival: Point, samples: int) -> Lead:
         """With no stored margin, or one from fewer `samples`, the winner must only not lose."""
@@ -442,34 +400,35 @@ class ShippedWinner:
         stored = theirs / ours
         return Lead(stored, max(stored / (1 + DRIFT), min(stored, 1)))
 
-    @property
-    def status(self) -> Status:
-        if self.failure is not None:
-            return "wrong" if self.failure.status == "wrong" else "broken"
-        if not all(margin.holds for margin in self.margins):
-            return "slower"
-        return "missed" if self.miss else "ok"
-
-    @property
-    def reasons(self) -> list[str]:
-        reasons = [self.failure.reason] if self.failure else []
-        for lost in (margin for margin in self.margins if not margin.holds):
-            rival = "the library" if lost.rival == "library" else f"the config with {lost.rival}"
-            stored = f", and was {lost.stored:.2f}x" if lost.stored else ""
-            reasons.append(f"it is {lost.now.speedup:.2f}x as fast as {rival}{stored}")
-        if self.miss:
-            reasons.append(f"a frozen program would miss it, because {self.miss}")
-        return reasons
-
-    @property
-    def can_be_carried(self) -> bool:
-        """A winner that only missed needs no search, beyond a race with its runners-up."""
+    def update(self, library: Library, found: ShapeRecheck) -> None:
+        """Add a record to `found` in place of this winner's, and say so in the row."""
+        # A winner that only missed needs no search, beyond a race with its runners-up.
         is_same_space = self.result is not None and self.result.space == self.bound.domain.outline()
-        is_sound = self.status == "missed" and bool(self.usable)
-        return is_sound and is_same_space and self.is_from_this_gpu
+        is_sound = self.row.status == "missed" and bool(self.usable)
+        is_carried = is_sound and is_same_space and self.is_from_this_gpu
+        try:
+            record = self._replacement(library, is_carried)
+        except DeviceLost:
+            raise
+        except TuningError as error:
+            self.row.reasons.append(f"it was not updated: {error}")
+            return
+        self._job.shipped.cached.records[record.problem.id] = record  # Later lookups find it.
+        found.updates.append(record)
+        if self.record and self.is_from_this_gpu:
+            found.superseded.add(self.record.problem.id)
+        result, lead = record.results[0], self.library_lead
+        # The table is then the best there is, and someone should still hear of the loss, once.
+        if is_behind := result.library and not lead.holds(result.library, self._job.tolerance):
+            self.row.reasons.append("no config won back its margin over the library")
+        how = "carried" if is_carried else "raced"
+        self.row = structs.replace(
+            self.row, update=how, updated_config=result.config, passes=not is_behind
+        )
 
-    def replacement(self, library: Library, shape: Data, store: Store) -> Record:
+    def _replacement(self, library: Library, is_carried: bool) -> Record:
         """Find the call's winner anew, and return a record to ship in place of the old one."""
+        store = self._job.store
         bound, problem, space = self.bound, self.problem, self.bound.domain.outline()
         if self.record is not None:  # Keep it, since it leaves the table and starts the search.
             with store.lock(self.record.problem):
@@ -480,21 +439,32 @@ class ShippedWinner:
             result = record.result_for(space, bound.baseline_data)
             is_own = self.record is not None and self.record.problem == problem
             is_unusable = result is not None and bound.find(result.config) is None
-            if retune := is_unusable or (is_own and self.status != "missed"):
+            if retune := is_unusable or (is_own and self.row.status != "missed"):
                 # Times from before the regression would give the new winner false margins.
                 record.measurements = [failed for failed in record.measurements if not failed.us]
             if retune or result is None:
                 usable = [point.data for point in self.usable]
-                searched = calls.shortlisted(bound, usable) if self.can_be_carried else bound
+                searched = calls.shortlisted(bound, usable) if is_carried else bound
                 result = search(searched, store, record, retune=retune, on_round=show_round)
         winner = bound.find(result.config)
         assert winner is not None
         result, _ = timed_again(bound, winner, result, {"library": library}, problem, store)
         name = self.result.name if self.result else None
-        result = structs.replace(result, space=space, shape=shape, name=name)
+        result = structs.replace(result, space=space, shape=self.row.shape, name=name)
         with store.editing(problem) as stored:  # The store goes before a table, so they must agree.
             stored.adopt(result)
         return Record(problem, [result], record.measurements)
+
+
+def _failed(row: Rechecked, status: Status, *reasons: str) -> Rechecked:
+    """Faults are found from the mildest to the worst, so the latest comes first."""
+    return structs.replace(row, status=status, reasons=[*reasons, *row.reasons], passes=False)
+
+
+def _loss_text(lost: Margin) -> str:
+    rival = "the library" if lost.rival == "library" else f"the config with {lost.rival}"
+    stored = f", and was {lost.stored:.2f}x" if lost.stored else ""
+    return f"it is {lost.now.speedup:.2f}x as fast as {rival}{stored}"
 
 
 def _contenders(bound: BoundCall, record: Record) -> list[Point]:
