@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from autotune.errors import InputError
@@ -12,6 +13,36 @@ USAGE_LOG = "AUTOTUNE_USAGE_LOG"
 ALL, KNOBS = "AUTOTUNE_ALL", "AUTOTUNE_KNOBS"
 """Set by `autotune run` for `--all`, and with one `--knob` on each line."""
 MOST_WORKERS = 32
+
+
+def _flag(name: str) -> bool:
+    text = os.environ.get(name, "").strip().lower()
+    if text in ("1", "true", "on", "yes", "y"):
+        return True
+    if text in ("", "0", "false", "off", "no", "n"):
+        return False
+    raise InputError(f"{name} must be 1 or 0, not {text!r}")
+
+
+def _positive(name: str, default: float) -> float:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return default
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise InputError(f"{name} must be a positive number, not {text!r}")
+
+
+retune = partial(_flag, "AUTOTUNE_RETUNE")
+frozen = partial(_flag, "AUTOTUNE_FROZEN")
+tunes_all = partial(_flag, ALL)
+printing = partial(_flag, "TRITON_PRINT_AUTOTUNING")
+interpreting = partial(_flag, "TRITON_INTERPRET")
+compile_seconds = partial(_positive, "AUTOTUNE_COMPILE_SECONDS", 60)
+launch_seconds = partial(_positive, "AUTOTUNE_LAUNCH_SECONDS", 10)
+shape_seconds = partial(_positive, "AUTOTUNE_SHAPE_SECONDS", 1800)
+compile_gigabytes = partial(_positive, "AUTOTUNE_COMPILE_GB", 4)
 
 
 def cache_dir() -> Path:
@@ -29,44 +60,8 @@ def usage_log() -> Path | None:
     return Path(os.environ[USAGE_LOG]) if USAGE_LOG in os.environ else None
 
 
-def retune() -> bool:
-    return _flag("AUTOTUNE_RETUNE")
-
-
-def frozen() -> bool:
-    return _flag("AUTOTUNE_FROZEN")
-
-
-def tunes_all() -> bool:
-    return _flag(ALL)
-
-
 def knobs() -> list[str]:
     return os.environ.get(KNOBS, "").splitlines()
-
-
-def printing() -> bool:
-    return _flag("TRITON_PRINT_AUTOTUNING")
-
-
-def interpreting() -> bool:
-    return _flag("TRITON_INTERPRET")
-
-
-def compile_seconds() -> float:
-    return _positive("AUTOTUNE_COMPILE_SECONDS", 60)
-
-
-def launch_seconds() -> float:
-    return _positive("AUTOTUNE_LAUNCH_SECONDS", 10)
-
-
-def shape_seconds() -> float:
-    return _positive("AUTOTUNE_SHAPE_SECONDS", 1800)
-
-
-def compile_gigabytes() -> float:
-    return _positive("AUTOTUNE_COMPILE_GB", 4)
 
 
 def workers() -> int:
@@ -105,22 +100,3 @@ def cpu_allowance(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
             if quota > 0:
                 return min(cores, quota / period)
     return cores
-
-
-def _flag(name: str) -> bool:
-    text = os.environ.get(name, "").strip().lower()
-    if text in ("1", "true", "on", "yes", "y"):
-        return True
-    if text in ("", "0", "false", "off", "no", "n"):
-        return False
-    raise InputError(f"{name} must be 1 or 0, not {text!r}")
-
-
-def _positive(name: str, default: float) -> float:
-    text = os.environ.get(name, "").strip()
-    if not text:
-        return default
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise InputError(f"{name} must be a positive number, not {text!r}")
