@@ -29,7 +29,6 @@ from autotune.store.records import (
     now,
     require_not_negative,
     require_positive,
-    require_possible,
 )
 from autotune.store.store import Store
 from autotune.targets import family_of
@@ -91,7 +90,6 @@ class Race(Struct, frozen=True):
             raise ValueError(f"{min(strange)!r} is no datatype")
         for solution in filter(None, [self.default, self.challenger, *self.others]):
             require_positive("a time", solution.us, solution.raced_us)
-        require_possible(self.gain)
         if self.decision == "adopt" and self.challenger is None:
             raise ValueError("it adopts no solution")
 
@@ -131,7 +129,7 @@ def race_gemm(
     workspace = demand.workspace_bytes()
     # A race whose library lacks a digest matches on the other fields. `_is_current` checks it.
     stems = [_stem(demand.gemm, bench.library), _stem(demand.gemm, bench.library.with_kernels(""))]
-    with store.lock_item(stems[0]):  # Whoever races the same GEMM waits, and takes this result.
+    with store.lock(stems[0]):  # Whoever races the same GEMM waits, and takes this result.
         stored = next(filter(None, (store.find(Race, stem) for stem in stems)), None)
         if stored and not _is_current(stored, bench):
             progress("  hipBLASLt was rebuilt after its stored race")

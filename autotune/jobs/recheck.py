@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 
 from msgspec import structs
@@ -19,7 +18,7 @@ from msgspec import structs
 from autotune import settings
 from autotune.device.timing import Arm, WallClockTimer, compare
 from autotune.errors import DeviceLost, InputError, TuningError
-from autotune.files import locked, require_writable, write_atomically
+from autotune.files import require_writable
 from autotune.inputs.rows import Shape
 from autotune.jobs import calls
 from autotune.jobs.calls import Shapes, StopWorkload, TunedCall, read_options
@@ -44,7 +43,7 @@ from autotune.space.space import Space
 from autotune.space.values import Data, Point, changes, show
 from autotune.store.misses import differences, why_missed
 from autotune.store.records import Problem, Record, SearchResult
-from autotune.store.store import Store, read_table, read_whole_table, table_text
+from autotune.store.store import Store, add_to_table, read_table
 from autotune.targets import Target
 from autotune.tuning.bench import checked_arms
 from autotune.tuning.builder import Builder
@@ -95,7 +94,7 @@ def run_recheck(job: "RecheckJob", show: Callable[[list[Rechecked]], None]) -> l
             raise InputError("an update needs times, and nothing runs with a target")
         if settings.frozen():
             raise InputError("an update needs tuning, which AUTOTUNE_FROZEN forbids")
-        read_whole_table(job.table)
+        read_table(job.table, whole=True)
         require_writable(job.table)
     rows: list[Rechecked] = []
     try:
@@ -153,9 +152,7 @@ class RecheckJob(WorkloadJob[Shape, ShapeRecheck]):
             rows.extend(row for found in done for row in found.rows)
             if updates := {record.problem.id: record for found in done for record in found.updates}:
                 gone = set(updates).union(*(found.superseded for found in done))
-                with locked(self.table):  # It is read again, since another run may have changed it.
-                    kept = read_whole_table(self.table).all_but(gone)
-                    write_atomically(self.table, table_text(chain(kept, updates.values())))
+                add_to_table(self.table, updates.values(), dropped=gone)
 
         done = run_job(self, self.named or self._shapes_in_table(), keep)
         called = set[str]().union(*(found.called for found in done))

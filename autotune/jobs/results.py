@@ -18,7 +18,6 @@ from autotune.store.records import (
     file_name,
     require_not_negative,
     require_positive,
-    require_possible,
 )
 
 TOLERANCE = 0.03
@@ -132,7 +131,6 @@ class ShapeDiff(ShapeResult, frozen=True, kw_only=True):
 
     def validate(self) -> None:
         require_positive("a time", *self.old.samples, *self.new.samples)
-        require_possible(self.gain)
 
     @property
     def verdict(self) -> DiffVerdict:
@@ -233,9 +231,6 @@ class Rechecked(ShapeResult, frozen=True, kw_only=True):
     updated_config: Data | None = None
     passes: bool
     """Whether the status is `ok`, or an update has mended what was wrong."""
-
-    def validate(self) -> None:
-        require_possible(*(margin.now for margin in self.margins))
 
 
 class ComparisonSetup(Struct, frozen=True):

@@ -22,7 +22,7 @@ from msgspec import Struct
 
 from autotune.errors import InputError, TuningError
 from autotune.search.bench import ROUND_SIZE, Bench, Outcome
-from autotune.search.verdict import Gain, judge
+from autotune.search.verdict import Gain, Microseconds, judge
 from autotune.space.values import Data, Point, cdiv, is_number
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Round(Struct, frozen=True, rename={"name": "round"}):
     name: str
     tried: int
     best: Data | None
-    us: float | None
+    us: Microseconds | None
     adopted: bool
 
 

@@ -5,9 +5,9 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 LEAST_GAIN = 0.01
 """Smaller differences come and go with memory placement, however many samples agree on them."""
@@ -18,19 +18,21 @@ RUNS_CONFIDENCE = 0.99
 _Z = 2.81  # Two-sided 99.5%.
 
 Verdict = Literal["faster", "tie", "slower"]
+Microseconds = Annotated[float, Meta(ge=0)]
+"""A time may be 0, since a user's own `do_bench` may say so."""
 
 
 class Gain(Struct, frozen=True):
     """A candidate's speed-up over a baseline, and whether that exceeds the noise."""
 
     baseline: str
-    baseline_us: float
-    speedup: float
+    baseline_us: Annotated[float, Meta(gt=0)]
+    speedup: Annotated[float, Meta(gt=0)]
     """The baseline's time over the candidate's."""
-    noise: float
+    noise: Annotated[float, Meta(ge=0)]
     """The relative difference that the samples could not have told from none."""
     verdict: Verdict
-    baseline_spread: float | None = None
+    baseline_spread: Annotated[float, Meta(ge=0)] | None = None
 
     def __str__(self) -> str:
         if self.verdict == "tie":

@@ -38,7 +38,7 @@ from autotune.space.size_table import (
     read_json_table,
 )
 from autotune.space.values import Data, holds_sizes, show
-from autotune.store.records import Problem, Record, SearchResult, require_possible
+from autotune.store.records import Problem, Record, SearchResult
 from autotune.store.store import Store
 from autotune.targets import AMD_KNOBS, KNOBS
 
@@ -53,9 +53,6 @@ class EntryTiming(Struct, frozen=True):
     us: float
     gain: Gain | None
     """None if what the server runs today fails."""
-
-    def __post_init__(self) -> None:
-        require_possible(self.gain)
 
 
 class EntryResult(Struct, frozen=True):
@@ -135,7 +132,7 @@ class OutputFile:
 
     def take(self, found: EntryResult) -> None:
         """Store a result, and write its entry if it won. Until one wins, no file is made."""
-        with self._store.lock_item(self.result.stem):
+        with self._store.lock(self.result.stem):
             entries = self.result.entries
             if found.reach is not None:
                 self._write(found, found.reach)

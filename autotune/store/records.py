@@ -12,20 +12,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from autotune.fingerprint import digest
 from autotune.search.bench import NO_FIGURES, Figures, Status
 from autotune.search.descent import Round
-from autotune.search.verdict import Gain
+from autotune.search.verdict import Gain, Microseconds
 from autotune.space.values import Data, canonical, distance, holds_sizes, outvotes, show
 from autotune.targets import INTERPRETER
-
-Microseconds = Annotated[float, Meta(ge=0)]
-"""A time may be 0, since a user's own `do_bench` may say so."""
 
 EMPTY = "is empty"
 """The flaw of a tensor that has no elements."""
@@ -202,11 +199,6 @@ class Record(Struct):
     results: list[SearchResult] = []
     """One for each version of the space and each baseline, the newest first."""
     measurements: list[Measurement] = []
-
-    def validate(self) -> None:
-        for result in self.results:
-            require_not_negative("a time", *(step.us for step in result.trajectory))
-            require_possible(result.gain, result.library)
 
     @property
     def stem(self) -> str:
@@ -394,10 +386,3 @@ def require_positive(what: str, *figures: float | None) -> None:
 def require_not_negative(what: str, *figures: float | None) -> None:
     if (least := min(filter(None, figures), default=0)) < 0:
         raise ValueError(f"{what} cannot be {least}")
-
-
-def require_possible(*gains: Gain | None) -> None:
-    for gain in filter(None, gains):
-        require_positive("a speed-up", gain.speedup)
-        require_positive("a time", gain.baseline_us)
-        require_not_negative("the noise", gain.noise, gain.baseline_spread)

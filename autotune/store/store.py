@@ -8,8 +8,8 @@ records are encoded and decoded one at a time.
 import itertools
 import json
 import os
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -53,7 +53,6 @@ DAMAGE = (
 """What decoding or using a damaged value may raise."""
 
 Content = TypeVar("Content")
-ObjectHook = Callable[[dict[str, Any]], object]
 
 _HOLDERS: dict[Path, int] = {}
 """The id of the process that took each lock which is held here. A fork inherits the entries."""
@@ -152,16 +151,10 @@ class Store:
             with self.lock(item.problem) if isinstance(item, Record) else ExitStack():
                 path.unlink(missing_ok=True)
 
-    def lock(self, problem: Problem) -> AbstractContextManager[None]:
-        """Hold a problem, so that processes which share the store tune it once and agree."""
-        return self._lock(problem.id)
-
-    def lock_item(self, stem: str) -> AbstractContextManager[None]:
-        """Hold any other kind of result in the same way."""
-        return self._lock(digest(stem))
-
     @contextmanager
-    def _lock(self, name: str) -> Iterator[None]:
+    def lock(self, subject: Problem | str) -> Iterator[None]:
+        """Hold a problem or an item's stem, so that processes do its work once and agree."""
+        name = subject.id if isinstance(subject, Problem) else digest(subject)
         path = self.root / ".locks" / name
         with ExitStack() as stack:
             # A fork does not wait for its parent's lock, since the parent may be waiting for it.
@@ -208,7 +201,7 @@ class Store:
 
     def summaries(self, kernel: str) -> list[RecordSummary]:
         """Summarise all of a kernel's records, in the table and in the folder."""
-        found = self._table.summaries(kernel)
+        found = [each for each in self._table.summaries.values() if each.problem.kernel == kernel]
         for path in self.paths(_pattern_of(kernel)):
             with suppress(OSError):  # Cleared by another process meanwhile.
                 found += filter(None, [_summary_at(path, path.stat().st_mtime_ns)])
@@ -273,80 +266,66 @@ class RecordTable(Mapping[str, Record]):
     """Records by problem id. It holds their text, which takes less memory than they do."""
 
     def __init__(self) -> None:
-        self._texts: dict[str, Raw] = {}
-        self._summaries: dict[str, RecordSummary] = {}
-
-    def add(self, text: Raw) -> None:
-        record = _decode(text, Record)
-        key = record.problem.id
-        self._texts[key], self._summaries[key] = text, summary_of(record, partial(self.get, key))
-
-    def summaries(self, kernel: str) -> list[RecordSummary]:
-        return [summary for summary in self._summaries.values() if summary.problem.kernel == kernel]
-
-    def all_but(self, keys: Container[str]) -> Iterator[Data]:
-        """Yield the other records as plain data, which keeps any unknown fields."""
-        return (_decode(text, dict) for key, text in self._texts.items() if key not in keys)
+        self.texts: dict[str, Raw] = {}
+        self.summaries: dict[str, RecordSummary] = {}
 
     def __getitem__(self, key: str) -> Record:
-        return _decode(self._texts[key], Record)
+        return _decode(self.texts[key], Record)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._texts)
+        return iter(self.texts)
 
     def __len__(self) -> int:
-        return len(self._texts)
+        return len(self.texts)
 
 
 def table_text(records: Iterable[Record | Data]) -> Iterator[str]:
     """Yield a table's text in pieces. Fail before it grows too large to be read."""
-    size = 0
-    for piece in _pieces(records):
-        if (size := size + len(piece)) > MAX_TABLE_BYTES:
-            raise InputError(
-                f"the table would be {_larger_than(MAX_TABLE_BYTES)}; "
-                "export each kernel or --shape to a file of its own"
-            )
-        yield piece
-
-
-def _pieces(records: Iterable[Record | Data]) -> Iterator[str]:
-    yield _OPENING + '  "records": ['
+    opening, closing = _OPENING + '  "records": [', "\n  ]\n}\n"
+    size = len(opening + closing)
+    yield opening
     for place, record in enumerate(records):
         separator = ",\n" if place else "\n"
-        yield f"{separator}{_INDENT}{_layout(to_builtins(record), _INDENT)}"
-    yield "\n  ]\n}\n"
+        piece = separator + _INDENT + _layout(to_builtins(record), _INDENT)
+        if (size := size + len(piece)) > MAX_TABLE_BYTES:
+            advice = "export each kernel or --shape to a file of its own"
+            raise InputError(f"the table would be {_larger_than(MAX_TABLE_BYTES)}; {advice}")
+        yield piece
+    yield closing
 
 
-def add_to_table(path: Path, records: Iterable[Record]) -> tuple[int, int]:
+def add_to_table(
+    path: Path, records: Iterable[Record], dropped: Container[str] = ()
+) -> tuple[int, int]:
     """Merge records into a table. Return their number, and that of the table's other records.
 
-    Where both have a winner, the table takes the new one. The file may be absent or empty.
+    Where both have a winner, the table takes the new one. What it held for the `dropped` ids is
+    lost. The file may be absent or empty.
     """
     added: set[str] = set()
 
-    def joined(table: RecordTable) -> Iterator[Record | Data]:
+    def joined(held: dict[str, Raw]) -> Iterator[Record | Data]:
         for record in records:
             added.add(record.problem.id)
-            if held := table.get(record.problem.id):
-                held.merge(record)
-            yield held or record
-        yield from table.all_but(added)
+            text = held.pop(record.problem.id, None)
+            if earlier := text and _decode(text, Record):
+                earlier.merge(record)
+            yield earlier or record
+        yield from (_decode(text, dict) for text in held.values())  # Unknown fields are kept.
 
     with locked(path):
-        table = read_whole_table(path) if path.is_file() and path.stat().st_size else RecordTable()
-        write_atomically(path, table_text(joined(table)))
-    return len(added), len(table.keys() - added)
+        texts = read_table(path, whole=True).texts if path.is_file() and path.stat().st_size else {}
+        held = {key: text for key, text in texts.items() if key not in dropped}
+        write_atomically(path, table_text(joined(held)))
+    return len(added), len(held)
 
 
-def read_table(path: Path) -> RecordTable:
-    """Read a table. A damaged record is left out with a warning, unless all are damaged."""
-    return _read(path, file_version(path), may_leave_out=True)
+def read_table(path: Path, whole: bool = False) -> RecordTable:
+    """Read a table. A damaged record is left out with a warning, unless all are damaged.
 
-
-def read_whole_table(path: Path) -> RecordTable:
-    """Read a table that is to be written again, which would lose any damaged record."""
-    return _read(path, file_version(path), may_leave_out=False)
+    A table that is to be written again must be read `whole`, or such records would be lost.
+    """
+    return _read(path, file_version(path), whole)
 
 
 class _TableFile(Struct):
@@ -354,19 +333,20 @@ class _TableFile(Struct):
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, version: object, may_leave_out: bool) -> RecordTable:
+def _read(path: Path, version: object, whole: bool) -> RecordTable:
     """`version` is there only to key the cache."""
-    file = _parse_file(path, read_bytes(path, MAX_TABLE_BYTES), _TableFile, _keep_as_text)
+    file = read_file(path, _TableFile)
     table, damaged, first_fault = RecordTable(), 0, ""
     for number, text in enumerate(file.records, 1):
         try:
             with _damage_named(f"record {number} of {path}"):
-                table.add(text)
+                summary = summary_of(_decode(text, Record), partial(_decode, text, Record))
+            table.texts[summary.problem.id], table.summaries[summary.problem.id] = text, summary
         except StoreError as error:
             damaged, first_fault = damaged + 1, first_fault or str(error)
     if damaged and not table:
         raise StoreError(first_fault)
-    if damaged and not may_leave_out:
+    if damaged and whole:
         raise StoreError(f"{first_fault}; writing the table would lose its damaged records")
     if damaged:
         warn(f"{first_fault}; {damaged} of its {len(file.records)} records are left out")
@@ -376,7 +356,7 @@ def _read(path: Path, version: object, may_leave_out: bool) -> RecordTable:
 def _keep_as_text(parsed: dict[str, Any]) -> object:
     """Have the standard parser leave each record as text, as msgspec does."""
     is_record = isinstance(problem := parsed.get("problem"), dict) and "kernel" in problem
-    return Raw(json.dumps(parsed).encode()) if is_record else parsed
+    return Raw(json.dumps(parsed).encode()) if is_record and "format" not in parsed else parsed
 
 
 # Every file is JSON with a format number, laid out for people to read. A stored class's fields are
@@ -390,7 +370,18 @@ class _Header(Struct):
 
 
 def read_file(path: Path, kind: type[Content]) -> Content:
-    return _parse_file(path, read_bytes(path, MAX_FILE_BYTES), kind)
+    data = read_bytes(path, MAX_TABLE_BYTES if kind is _TableFile else MAX_FILE_BYTES)
+    with _damage_named(path):
+        is_as_written = data.startswith(_OPENING.encode())  # That saves a pass over the file.
+        number = FORMAT if is_as_written else _decode(data, _Header).format
+        if type(number) is not int:
+            raise ValueError("it has no format number")
+        if number > FORMAT:
+            raise StoreError(
+                f"cannot use {path}: it has format {number} and this release reads up to "
+                f"{FORMAT}; upgrade autotune to use it"
+            )
+        return _decode(data, kind)
 
 
 def read_if_usable(path: Path, kind: type[Content]) -> Content | None:
@@ -419,22 +410,6 @@ def _larger_than(limit: int) -> str:
     return f"larger than the limit of {limit // 2**20:,} MiB"
 
 
-def _parse_file(
-    path: Path, data: bytes, kind: type[Content], object_hook: ObjectHook | None = None
-) -> Content:
-    with _damage_named(path):
-        is_as_written = data.startswith(_OPENING.encode())  # That saves a pass over the file.
-        number = FORMAT if is_as_written else _decode(data, _Header, object_hook).format
-        if type(number) is not int:
-            raise ValueError("it has no format number")
-        if number > FORMAT:
-            raise StoreError(
-                f"cannot use {path}: it has format {number} and this release reads up to "
-                f"{FORMAT}; upgrade autotune to use it"
-            )
-        return _decode(data, kind, object_hook)
-
-
 @contextmanager
 def _damage_named(what: object) -> Iterator[None]:
     """Turn any sign of damage into a StoreError that names the file or record."""
@@ -444,9 +419,7 @@ def _damage_named(what: object) -> Iterator[None]:
         raise StoreError(f"cannot use {what}: it is damaged ({error})") from None
 
 
-def _decode(
-    data: bytes | Raw, kind: type[Content], object_hook: ObjectHook | None = None
-) -> Content:
+def _decode(data: bytes | Raw, kind: type[Content]) -> Content:
     """Decode JSON, and check its types and figures."""
     try:
         content = msgspec.json.decode(data, type=kind)
@@ -455,7 +428,8 @@ def _decode(
     except (msgspec.DecodeError, UnicodeError):
         # The slower parser takes a byte-order mark, and says on which line the damage is.
         # It is told to read NaN as text, which no figure accepts.
-        parsed = json.loads(bytes(data), parse_constant=str, object_hook=object_hook)
+        hook = _keep_as_text if kind in (_Header, _TableFile) else None
+        parsed = json.loads(bytes(data), parse_constant=str, object_hook=hook)
         content = msgspec.convert(parsed, kind)
     if validate := getattr(content, "validate", None):
         validate()

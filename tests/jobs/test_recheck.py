@@ -106,7 +106,7 @@ def test_an_update_carries_what_holds_and_races_what_does_not(project, ship, com
         assert len(project.configs_timed(n=100)) == 4 < len(project.configs_timed(n=60))
         assert [row["status"] for row in command.json(*RECHECK)] == ["ok", "ok"]
     records = [*read_table(TABLE).values()]
-    assert records[0] == foreign and [each.problem.triton for each in records[1:]] == ["9.0.0"] * 2
+    assert records[2] == foreign and [each.problem.triton for each in records[:2]] == ["9.0.0"] * 2
     assert {row["triton"] for row in command.json("cache", "list")} == {old, "9.0.0"}
     monkeypatch.setenv("AUTOTUNE_CACHE_DIR", "empty")
     monkeypatch.setenv("AUTOTUNE_TABLE", str(TABLE))
