@@ -14,7 +14,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ GRACE_SECONDS = 20.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 END_BYTES = 2**20
-"""How much is kept of the start of a tool's output, and of its end."""
+"""About this much is kept of the start of a tool's output, and up to twice this of its end."""
 MAX_RESULT_BYTES = 32 * 2**20
 MAX_RESULT_LINES = 100_000
 MAX_PRINTED_BYTES = 2**30
@@ -109,7 +108,7 @@ def run_tool(
     `has_result` says whether one or more lines hold anything that the caller will read.
     """
     output, errors = _Excerpt(has_result), _Excerpt(has_result)
-    printed_bytes, printed_too_much = 0, False
+    printed_bytes, failure = 0, None
     with log.open("wb") if log else nullcontext() as log_file:
         group = ProcessGroup(
             # The shell turns a program that cannot start into an ordinary exit status.
@@ -128,19 +127,16 @@ def run_tool(
                     log_file.flush()
                 printed_bytes += len(data)
                 if printed_bytes > MAX_PRINTED_BYTES or output.is_full or errors.is_full:
-                    printed_too_much = True
+                    failure = "stopped at the limit on its output"
                     group.send(signal.SIGKILL)
                     break
             with suppress(subprocess.TimeoutExpired):
-                group.leader.wait(None if printed_too_much else deadline - time.monotonic())
+                group.leader.wait(None if failure else deadline - time.monotonic())
             status = group.leader.returncode
-    failure: str | None
-    if printed_too_much:
-        failure = "stopped at the limit on its output"
-    elif status is None:
+    if status is None:
         failure = f"stopped at the limit of {seconds:g} s"
-    else:
-        failure = describe_exit(status, f"{errors.text}\n{output.text}") if status else None
+    elif status and not failure:
+        failure = describe_exit(status, f"{errors.text}\n{output.text}")
     return ToolRun(output.text, errors.text, status, failure)
 
 
@@ -168,38 +164,26 @@ class _Excerpt:
 
     def __init__(self, has_result: Callable[[str], object]) -> None:
         self._has_result = has_result
-        self._kept: list[str] = []
-        self._end: deque[bytes] = deque()
-        self._unfinished_line = b""
-        self._start_bytes = self._end_bytes = self._result_bytes = self._result_lines = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self._result_bytes > MAX_RESULT_BYTES or self._result_lines > MAX_RESULT_LINES
+        self._start, self._results, self._end = "", list[str](), bytearray()
+        self.is_full = False
 
     @property
     def text(self) -> str:
-        end = b"".join([*self._end, self._unfinished_line])
-        return "".join(self._kept) + end.decode(errors="replace")
+        return "".join([self._start, *self._results, self._end.decode(errors="replace")])
 
     def add(self, data: bytes) -> None:
-        lines, newline, rest = (self._unfinished_line + data).rpartition(b"\n")
-        self._unfinished_line = rest[:END_BYTES]
-        if newline:
-            self._end.append(lines + newline)
-            self._end_bytes += len(lines) + 1
-        while self._end_bytes > END_BYTES and len(self._end) > 1:
-            oldest = self._end.popleft()
-            self._end_bytes -= len(oldest)
-            text = oldest.decode(errors="replace")
-            if self._start_bytes < END_BYTES:
-                self._start_bytes += len(oldest)
-                self._kept.append(text)
-            elif self._has_result(text):
-                results = [line + "\n" for line in text.split("\n") if self._has_result(line)]
-                self._kept += results
-                self._result_lines += len(results)
-                self._result_bytes += sum(map(len, results))
+        self._end += data
+        if len(self._end) < 2 * END_BYTES:
+            return
+        length = self._end.rfind(b"\n", 0, END_BYTES) + 1 or END_BYTES  # A line may never end.
+        oldest = self._end[:length].decode(errors="replace").removesuffix("\n")
+        del self._end[:length]
+        if not self._start:
+            self._start = oldest + "\n"
+        elif self._has_result(oldest):
+            self._results += [line + "\n" for line in oldest.split("\n") if self._has_result(line)]
+            size = sum(map(len, self._results))
+            self.is_full = size > MAX_RESULT_BYTES or len(self._results) > MAX_RESULT_LINES
 
 
 class Transcript:

@@ -32,7 +32,7 @@ def test_results_amid_noise_are_kept_and_the_noise_is_only_logged(tmp_path):
 
 def test_an_endless_line_is_cut():
     done = shell("head -c 9000000 /dev/zero; echo; echo last")
-    assert len(done.output) < 2 * END_BYTES and done.output.endswith("\nlast\n")
+    assert len(done.output) < 3 * END_BYTES and done.output.endswith("\nlast\n")
 
 
 @pytest.mark.parametrize("is_result", [True, False])
