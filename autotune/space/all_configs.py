@@ -14,9 +14,6 @@ from autotune.targets import Target
 
 MAX_PRODUCT = 50_000_000
 
-Mask = NDArray[np.bool_]
-"""Says which points of a domain are allowed. It has a dimension for each axis."""
-
 
 def all_configs(domains: Sequence[ProductDomain], target: Target) -> Sequence[triton.Config]:
     """Join the domains' configs without repeats. The result is a list unless it is too long."""
@@ -24,20 +21,21 @@ def all_configs(domains: Sequence[ProductDomain], target: Target) -> Sequence[tr
         points = dict.fromkeys(point for domain in domains for point in list_points(domain))
         # With no point, asking for the start names the rule to blame.
         return [to_config(point, target) for point in points or [domains[0].start]]
-    masks = [_allowed(domain) for domain in domains]
-    for later, domain in enumerate(domains):
-        for earlier in range(later):
-            _remove_shared(domain, masks[later], domains[earlier], masks[earlier])
-    configs = _LazyConfigs(domains, masks, target)
+    configs = _LazyConfigs(domains, target)
     return list(configs) if len(configs) <= MAX_LISTED else configs
 
 
 class _LazyConfigs(Sequence[triton.Config]):
     """Makes each config when it is asked for."""
 
-    def __init__(self, domains: Sequence[ProductDomain], masks: list[Mask], target: Target) -> None:
-        self._domains, self._target = domains, target
-        self._numbers = [np.flatnonzero(mask) for mask in masks]
+    def __init__(self, domains: Sequence[ProductDomain], target: Target) -> None:
+        self._domains, self._target, self._numbers = domains, target, []
+        for place, domain in enumerate(domains):
+            mask = _held_by(domain, domain)
+            for earlier in domains[:place]:
+                if earlier.axes.keys() == domain.axes.keys():
+                    mask &= ~_held_by(earlier, domain)
+            self._numbers.append(np.flatnonzero(mask))
         self._firsts = [0, *itertools.accumulate(map(len, self._numbers))]
 
     def __len__(self) -> int:
@@ -52,37 +50,25 @@ class _LazyConfigs(Sequence[triton.Config]):
         if isinstance(position, range):
             return [self[i] for i in position]
         part = bisect.bisect_right(self._firsts, position) - 1
-        number, config = int(self._numbers[part][position - self._firsts[part]]), {}
-        for axis, values in reversed([*self._domains[part].axes.items()]):
-            number, at = divmod(number, len(values))
-            config[axis] = values[at]
-        return to_config(dict(reversed(config.items())), self._target)
+        domain, number = self._domains[part], self._numbers[part][position - self._firsts[part]]
+        place = np.unravel_index(number, [*domain.choices().values()])
+        return to_config(domain.values_at(place), self._target)
 
 
-def _allowed(domain: ProductDomain) -> Mask:
-    """Evaluate each rule once for each combination that it reads and that earlier rules left."""
-    mask = np.ones([*map(len, domain.axes.values())], bool)
+def _held_by(domain: ProductDomain, grid: ProductDomain) -> NDArray[np.bool_]:
+    """Say which points of `grid`'s product, which has the same axes, `domain` has and allows.
+
+    Each rule is evaluated once for each combination that it reads and that earlier rules left.
+    """
+    mask = np.zeros([*grid.choices().values()], bool)
+    shared = (
+        [text in domain.positions[axis] for text in grid.positions[axis]] for axis in grid.axes
+    )
+    mask[np.ix_(*shared)] = True
     for rule in domain.constraints:
-        unread = tuple(at for at, axis in enumerate(domain.axes) if axis not in rule.reads)
+        unread = tuple(at for at, axis in enumerate(grid.axes) if axis not in rule.reads)
         holds = np.array(mask.any(unread, keepdims=True))
         for place in np.argwhere(holds).tolist():
-            pairs = zip(domain.axes.items(), place, strict=True)
-            config = {axis: values[at] for (axis, values), at in pairs}
-            holds[tuple(place)] = rule.holds({**domain.scope, **config})
+            holds[tuple(place)] = rule.holds({**domain.scope, **grid.values_at(place)})
         mask &= holds
     return mask
-
-
-def _remove_shared(domain: ProductDomain, mask: Mask, other: ProductDomain, taken: Mask) -> None:
-    """Clear from `mask` the points that the `other` domain has already `taken`."""
-    if domain.axes.keys() != other.axes.keys():
-        return
-    shared = {
-        axis: [text for text in positions if text in other.positions[axis]]
-        for axis, positions in domain.positions.items()
-    }
-    here, there = (
-        np.ix_(*([side.positions[axis][text] for text in shared[axis]] for axis in domain.axes))
-        for side in (domain, other)
-    )
-    mask[here] &= ~taken.transpose([[*other.axes].index(axis) for axis in domain.axes])[there]

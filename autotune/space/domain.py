@@ -99,9 +99,12 @@ class Domain(ABC):
         """Return where each of a point's values stands on its axis."""
         return [at[canonical(point.data.get(axis))] for axis, at in self.positions.items()]
 
-    def point_at(self, place: Iterable[int]) -> Point:
+    def values_at(self, place: Iterable[Any]) -> dict[str, Any]:
         pairs = zip(self.axes.items(), place, strict=True)
-        return Point({axis: values[at] for (axis, values), at in pairs})
+        return {axis: values[at] for (axis, values), at in pairs}
+
+    def point_at(self, place: Iterable[int]) -> Point:
+        return Point(self.values_at(place))
 
     def choices(self) -> dict[str, int]:
         return {axis: len(values) for axis, values in self.axes.items()}
@@ -275,21 +278,17 @@ class ProductDomain(Domain):
 
     @cached_property
     def start(self) -> Point:
-        given = itertools.chain(self._all_proposed(), self._starts)
+        given = itertools.chain(self._proposals(), self._starts)
         return next(self._found(given), None) or self._own_start
 
     @cached_property
     def proposed(self) -> Sequence[Point]:
-        return [*itertools.islice(self._found(self._all_proposed()), MOST_PROPOSED)]
+        return [*itertools.islice(self._found(self._proposals()), MOST_PROPOSED)]
 
     @property
     def starts(self) -> Sequence[Point]:
         nearest = itertools.islice(self._found(self._starts), WARM_STARTS)
         return [*dict.fromkeys([*self.proposed, *nearest, self._own_start])]
-
-    def _all_proposed(self) -> Iterator[Data]:
-        """Yield the author's proposals, except those that name another regime's axes."""
-        return (config for config in self._proposals() if config.keys() <= self.axes.keys())
 
     @cached_property
     def _own_start(self) -> Point:

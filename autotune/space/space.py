@@ -227,7 +227,7 @@ class Space:
             rounds=self._base.rounds | regime.rounds,
             start={axis: value for axis, value in start if _among(value, axes.get(axis, ()))},
             starts=self._starts.nearest_first(scope),
-            proposed=partial(self._starts.proposed, scope),
+            proposed=partial(self._starts.proposed, scope, axes),
             regime=regime.name if self.regimes else None,
         )
 
@@ -336,14 +336,15 @@ class Starts:
             if name not in names:
                 raise InputError(f"starts: {unknown_name('name', name, [*names, *self._axes])}")
 
-    def proposed(self, scope: Mapping[str, Any]) -> Iterator[Data]:
-        """Yield the author's proposals, or none if the function reads an unknown argument."""
+    def proposed(self, scope: Mapping[str, Any], axes: Axes) -> Iterator[Data]:
+        """Yield the author's proposals for a regime's axes, unless an argument is not known."""
         if self._propose is None or not scope.keys() >= {*self._reads}:
             return
         for config in self._propose(**{name: scope[name] for name in self._reads}):
             for name in config.keys() - {*self._axes}:
                 raise InputError(f"propose: {unknown_name('axis', name, self._axes)}")
-            yield Point(config).data
+            if config.keys() <= axes.keys():
+                yield Point(config).data
 
     def nearest_first(self, scope: Mapping[str, Any]) -> list[Data]:
         """List the configs that won for calls which differ from this one only in numbers."""
