@@ -19,6 +19,7 @@ from autotune.inputs.rows import Shape
 from autotune.jobs.results import terms_for
 from autotune.jobs.run import run_and_join
 from autotune.servers.listing import SERVERS, config_in, wanted_for_model
+from autotune.servers.server import ServerCall
 from autotune.space.domain import ProductDomain
 from autotune.space.space import is_space_text
 from autotune.space.values import changes, encode, show
@@ -74,9 +75,6 @@ def probe(
             )
         wanted = wanted_for_model(config_in(Path(shapes.shapes[0])), kernel, shapes.tp or 1, ep)
         batches = batches_from(shapes.batch) or DEFAULT_BATCHES
-
-        from autotune.jobs.survey import ServerCall
-
         items = [ServerCall(file, tokens) for file in wanted.files(gpu.arch) for tokens in batches]
     elif ep:
         raise InputError("--ep is for a server's kernels")

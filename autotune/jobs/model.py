@@ -23,7 +23,7 @@ from autotune.search.ranking import EXPERIENCED
 from autotune.servers.kernel import Selection, ServerKernel, finalists
 from autotune.servers.listing import SERVERS, WantedFiles
 from autotune.servers.output import EntryResult, FileResult, FileSurvey, OutputFile
-from autotune.servers.server import TunedFile
+from autotune.servers.server import ServerCall, TunedFile
 
 BUDGETS = {EXPERIENCED: 48, 18: 32, math.inf: 24}
 """Until a kernel has had this many searches, each may try that many configs."""
@@ -93,18 +93,7 @@ class SurveyJob(WorkloadJob[WantedFiles, list[FileSurvey]]):
         )
 
 
-@dataclass(frozen=True)
-class EntryToTune:
-    file: TunedFile
-    key: int
-    configs: int
-    """How many configs to try, unless the command sets a budget."""
-
-    def __str__(self) -> str:
-        return f"M={self.key} of {self.file.file}"
-
-
-def entries_to_tune(outputs: Iterable[OutputFile]) -> Iterator[EntryToTune]:
+def entries_to_tune(outputs: Iterable[OutputFile]) -> Iterator[ServerCall]:
     """Begin each file with keys that lie far apart, so that later searches can learn from them."""
     searched = Counter[str]()
     for output in outputs:
@@ -112,12 +101,12 @@ def entries_to_tune(outputs: Iterable[OutputFile]) -> Iterator[EntryToTune]:
         first = [keys[len(keys) * sixths // 6] for sixths in (2, 5, 4)]
         for key in dict.fromkeys([*first, *reversed(keys)]):
             configs = next(BUDGETS[limit] for limit in BUDGETS if searched[file.op] < limit)
-            yield EntryToTune(file, key, configs)
+            yield ServerCall(file, key, configs)
             searched[file.op] += 1
 
 
 @dataclass
-class EntryJob(WorkloadJob[EntryToTune, tuple[TunedFile, list[EntryResult]]]):
+class EntryJob(WorkloadJob[ServerCall, tuple[TunedFile, list[EntryResult]]]):
     outputs: dict[TunedFile, OutputFile]
 
     @cached_property
@@ -128,11 +117,11 @@ class EntryJob(WorkloadJob[EntryToTune, tuple[TunedFile, list[EntryResult]]]):
     def prepare(self) -> None:
         _ = SERVERS[self.kernel].version, self.backend
 
-    def cost(self, item: EntryToTune) -> float:
-        return item.key * item.file.N * (item.file.K or 0) * (item.file.topk or 1)
+    def cost(self, item: ServerCall) -> float:
+        return item.tokens * item.file.N * (item.file.K or 0) * (item.file.topk or 1)
 
-    def run(self, item: EntryToTune) -> tuple[TunedFile, list[EntryResult]]:
-        file, key, options = item.file, item.key, self.options
+    def run(self, item: ServerCall) -> tuple[TunedFile, list[EntryResult]]:
+        file, key, options = item.file, item.tokens, self.options
         if file not in self._kernels:
             self._kernels.clear()
             kernel = ServerKernel(self.kernel, file, self.backend, options.space, options.isolate)

@@ -9,7 +9,6 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from autotune.checking.tensors import record_launches
 from autotune.device.machine_code import listings
@@ -21,7 +20,6 @@ from autotune.jobs.job import Gpus
 from autotune.jobs.workload import WorkloadJob, running_on
 from autotune.search.bench import Outcome
 from autotune.search.replay import (
-    MAX_CELLS,
     Landscape,
     Recording,
     as_recorded,
@@ -30,7 +28,7 @@ from autotune.search.replay import (
 )
 from autotune.servers.kernel import ServerKernel
 from autotune.servers.listing import SERVERS
-from autotune.servers.server import TunedFile
+from autotune.servers.server import ServerCall
 from autotune.space.domain import list_points
 from autotune.space.values import Point, show
 from autotune.store.records import file_name
@@ -41,16 +39,6 @@ from autotune.tuning.call import BoundCall
 from autotune.tuning.probe import Probe, ProbedConfig, probe
 
 CONFIGS_PER_SAVE = 128
-
-
-class ServerCall(NamedTuple):
-    """The kernel behind one of a server's tuned files, at one batch size."""
-
-    file: TunedFile
-    tokens: int
-
-    def __str__(self) -> str:
-        return f"M={self.tokens} of {self.file.file}"
 
 
 @dataclass
@@ -169,8 +157,6 @@ class LandscapeWriter:
     def save(self) -> None:
         with locked(self._path):
             self._merge_file()
-            if self._most_cells() > MAX_CELLS:
-                raise InputError(f"{self._path} would pass {MAX_CELLS:,} cells; use another file")
             write_landscape(self._path, self.landscape)
             self._version = file_version(self._path)
 
@@ -183,10 +169,3 @@ class LandscapeWriter:
             ours.timings |= theirs.timings | ours.timings
             ours.programs |= theirs.programs | ours.programs
             ours.cus = ours.cus or theirs.cus
-
-    def _most_cells(self) -> int:
-        """Beside its axes and samples, a row has its problem, its programs and the GPU's CUs."""
-        rows = [row for recording in self.landscape.values() for row in recording.timings.items()]
-        axes = {axis for point, _ in rows for axis in point}
-        most_samples = max([1, *(len(samples) for _, samples in rows)])
-        return (len(rows) + 1) * (3 + len(axes) + most_samples)

@@ -101,6 +101,8 @@ def write_landscape(path: Path, landscape: Landscape) -> None:
             grid = [recording.programs.get(point), recording.cus] if has_grids else []
             times = [f"{sample:.6g}" for sample in samples] + [""] * (most_samples - len(samples))
             rows.append([csv_cell(problem), *values, *grid, *times])
+    if len(rows) * len(rows[0]) > MAX_CELLS:  # It could not be read again.
+        raise InputError(f"{path} would pass {MAX_CELLS:,} cells; use another file")
     write_atomically(path, map(csv_line, rows))
 
 

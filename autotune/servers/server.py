@@ -13,7 +13,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -44,6 +44,18 @@ class TunedFile(Struct, frozen=True):
     read: Literal["yes", "maybe", "no"] = "yes"
     """Whether a server that is started in this environment reads it."""
     reason: str | None = None
+
+
+class ServerCall(NamedTuple):
+    """The kernel behind one of a server's tuned files, at one batch size."""
+
+    file: TunedFile
+    tokens: int
+    configs: int | None = None
+    """How many configs a search may try, unless the command sets a budget."""
+
+    def __str__(self) -> str:
+        return f"M={self.tokens} of {self.file.file}"
 
 
 Caveat = tuple[Literal["maybe", "no"], str]

@@ -111,12 +111,12 @@ def test_two_recordings_of_one_landscape_keep_both():
 
 
 def test_a_landscape_never_grows_too_large_to_read(monkeypatch):
-    monkeypatch.setattr("autotune.jobs.survey.MAX_CELLS", 15)
+    monkeypatch.setattr("autotune.search.replay.MAX_CELLS", 12)
     writer = LandscapeWriter(Path("l.csv"))
     writer.landscape["first"] = Recording({Point({"BLOCK": n}): (1.0,) for n in (1, 2)})
     writer.save()
     writer.landscape["second"] = writer.landscape["first"]
-    with pytest.raises(InputError, match="would pass 15 cells"):
+    with pytest.raises(InputError, match="would pass 12 cells"):
         writer.save()
     assert [*read_landscape(Path("l.csv"))] == ["first"]
 
