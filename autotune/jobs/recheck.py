@@ -29,10 +29,10 @@ from autotune.jobs.tune import timed_again
 from autotune.jobs.workload import Workload, WorkloadJob, running_on, show_round
 from autotune.runtime.lookup import (
     Choice,
+    Finder,
     Miss,
     Policy,
     ProcessCache,
-    look_up,
     start_that_fits,
     winner_of,
 )
@@ -270,7 +270,7 @@ class ShippedTable:
         problem = problem_of(bound)
         found: Choice | Miss = Miss(problem)
         with suppress(TuningError):  # No stored config can serve the call.
-            found = look_up(bound, self.store, Policy("frozen"), self.cached)
+            found = Finder(bound, self.store, Policy("frozen"), self.cached).find()
         if record is None or not record.problem.is_bucket_part:
             return found
         # If this part of a split bucket is lost, the call only borrows another part's config.

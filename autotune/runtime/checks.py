@@ -20,9 +20,9 @@ from msgspec import structs
 from autotune import settings
 from autotune.checking.checker import NAN, flaw_of
 from autotune.errors import TuningError, advise, without_advice
-from autotune.runtime.lookup import Choice, ProcessCache, TuneSeparately
+from autotune.runtime.lookup import Choice, ProcessCache
 from autotune.space.values import QUORUM, Point, canonical, cdiv, tile_of
-from autotune.store.records import CRASHES, EMPTY, Measurement, SearchResult
+from autotune.store.records import CRASHES, EMPTY, Measurement, Problem
 from autotune.store.store import Store
 from autotune.tuning.bench import KernelBench, Trials
 from autotune.tuning.builder import Builder
@@ -41,7 +41,7 @@ Traits = set[Hashable]
 
 def check_choice(
     bound: BoundCall, choice: Choice, store: Store, cached: ProcessCache, may_tune: bool
-) -> Choice | TuneSeparately:
+) -> Choice | Problem:
     """Return the choice if it passes, or else a config that does, or else a variant to tune."""
     options = bound.options
     has_checks = options.check is not False and bound.backend.runs
@@ -55,8 +55,8 @@ def check_choice(
 
 def check_again(bound: BoundCall, choice: Choice, store: Store, cached: ProcessCache) -> None:
     """Ban a winner that fails on this call's data, which no trait describes."""
-    check = _CallCheck(bound, choice, store, cached, may_tune=False, isolate=False)
-    passes, _ = check.launch(choice.point)
+    check = _CallCheck(bound, choice, store, cached, may_tune=False)
+    passes, _ = check.launch(choice.point, isolate=False)
     if not passes:
         check.ban_winner()
 
@@ -85,17 +85,15 @@ class _CallCheck:
     store: Store
     cached: ProcessCache
     may_tune: bool
-    isolate: bool = True
-    """Whether to isolate a launch that changes a named knob. Others never are."""
 
-    def run(self) -> Choice | TuneSeparately:
+    def run(self) -> Choice | Problem:
         choice = self.choice
         if checked := self._check(choice.point):
             return checked
         if self.bound.options.trusts_baseline and self.bound.baseline:
             self.ban_winner()
             return Choice(self.bound.baseline, choice.problem, "untuned", choice.record)
-        separately = TuneSeparately(self._digests(choice.point)[1])
+        separately = problem_of(self.bound, variant=self._digests(choice.point)[1])
         # At the sizes where it won, only a change of code can fail it, and that changes times too.
         if self.may_tune and self._is_at_tuned_sizes:
             return separately
@@ -115,9 +113,8 @@ class _CallCheck:
         """Store that the winner has failed beside the baseline, so that it serves no other call."""
         point, problem = self.choice.point, self.choice.problem
         if (failure := self._bench.failure(point)) and failure.status in ("wrong", *CRASHES):
-            banned = Measurement(
-                point.data, failure.status, self.bound.call.redacted(failure.reason)
-            )
+            reason = self.bound.call.redacted(failure.reason)
+            banned = Measurement(point.data, failure.status, reason)
             self.choice.record.add([banned])
             if not settings.frozen():
                 with self.store.editing(problem) as record:
@@ -144,13 +141,17 @@ class _CallCheck:
             return replace(choice, flaws=evidence.flaws)
         if not bound.can_check:
             return replace(choice, is_provisional=True)
-        passes, flaws = self.launch(point)
+        passes, flaws = self.launch(point, isolate=bool(bound.options.named_knobs))
         if not passes:
             evidence.failed |= new
             return None
         evidence.add_pass(traits, flaws)
         if choice.result is not None and not (flaws or choice.flaws):
-            self._store_pass(choice.result, point, code, launch)
+            # With the check in the store, the next process need not repeat it.
+            digests = [code] if point.data == choice.result.config else []
+            digests += [launch] if self._is_at_tuned_sizes else []
+            if not set(digests).issubset(choice.result.checked or ()):
+                self.store.note_checked(choice.problem, choice.result, digests)
         return replace(choice, flaws=flaws)
 
     def _is_covered_by_search(self, point: Point, code: str, launch: str, new: Traits) -> bool:
@@ -164,12 +165,12 @@ class _CallCheck:
         is_covered = launch in stored or (is_code_enough and code in stored)
         return is_covered and not can_check_more(bound, point, choice.flaws)
 
-    def launch(self, point: Point) -> tuple[bool, dict[str, str]]:
+    def launch(self, point: Point, isolate: bool) -> tuple[bool, dict[str, str]]:
         """Return whether a point passes on this call's data, and what makes that inconclusive."""
         bench, others = self._bench, []
         if not self.bound.options.has_reference:
             others = list(dict.fromkeys([self.choice.point, *self._stand_ins()]))
-        with bench.open(isolate=self.isolate and bool(self.bound.options.named_knobs)):
+        with bench.open(isolate):
             bench.check(voters := [point, *_fewest_voters(others, against=point)])
             if any(map(bench.failure, voters)) or bench.trials.doubts(point):
                 bench.check(others)  # A few voters do not settle a disagreement.
@@ -180,13 +181,6 @@ class _CallCheck:
         # Where the inputs hold NaN, as a server's dummy ones may, right configs can fail too.
         is_garbage = any(flaws.get(name) == NAN for name in self.bound.call.tensors)
         return is_garbage or not bench.failure((failure and failure.same_as) or point), flaws
-
-    def _store_pass(self, result: SearchResult, point: Point, code: str, launch: str) -> None:
-        """Note the check in the store, so that the next process need not repeat it."""
-        digests = [code] if point.data == result.config else []
-        digests += [launch] if self._is_at_tuned_sizes else []
-        if not set(digests).issubset(result.checked or ()):
-            self.store.note_checked(self.choice.problem, result, digests)
 
     def _stand_ins(self) -> list[Point]:
         """Return the runners-up, and then the configs near the start."""

@@ -12,9 +12,8 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from operator import attrgetter
 from typing import Any, Literal
-
-from msgspec import structs
 
 from autotune.errors import TuningError
 from autotune.fingerprint import digest
@@ -49,6 +48,9 @@ TOLERATED_WASTE = 1.2
 """How far a winner's time may outgrow the size. The search may not have timed what would win."""
 TRUSTED_DOUBLINGS = 2
 """Between sizes that are further apart, grids alone do not say what wins."""
+
+_build_of = attrgetter("code", "device", "arch", "triton")
+_setting_of = attrgetter("regime", "check", "device", "arch", "cu_count", "triton")
 
 
 @dataclass(frozen=True)
@@ -100,14 +102,6 @@ class Miss:
     """Set if there is a winner, but it was tuned on worse data than this call's."""
 
 
-@dataclass(frozen=True)
-class TuneSeparately:
-    """No config in a problem's record can serve this call, which becomes a problem of its own."""
-
-    variant: str
-    """Sets the new problem's identity apart from the old one's."""
-
-
 @dataclass
 class ProcessCache:
     """What a process has learnt from earlier calls."""
@@ -118,11 +112,6 @@ class ProcessCache:
     """By problem id and space: the number of records that the ranker saw, and its ranking."""
     evidence: dict[Hashable, Any] = field(default_factory=dict)
     """The outcomes of earlier checks. It belongs to `checks`."""
-
-
-def look_up(bound: BoundCall, store: Store, policy: Policy, cached: ProcessCache) -> Choice | Miss:
-    """Walk the store as a launch would, but check nothing and pick no fallback, for `recheck`."""
-    return Finder(bound, store, policy, cached).find()
 
 
 @dataclass
@@ -139,41 +128,46 @@ class Finder:
     def find(self) -> Choice | Miss:
         """Return the first of the bucket's parts whose winner is good at this call's size."""
         bound = self.bound
-        found = self.find_variant(problem := problem_of(bound))
-        first_part = structs.replace(problem, variant=found.problem.variant)
+        found = self.find_variant(problem_of(bound))
+        variant = found.problem.variant
         doubted: list[tuple[Choice, list[Data]]] = []
         while isinstance(found, Choice) and (substitutes := _configs_if_doubted(bound, found)):
             doubted.append((found, substitutes))
             if len(doubted) == MOST_PARTS:
                 return self._nearest_part(doubted)
-            found = self.find_variant(first_part.bucket_part(len(doubted) + 1))
+            found = self.find_variant(problem_of(bound, variant).bucket_part(len(doubted) + 1))
         if doubted and isinstance(found, Miss) and not self.policy.may_tune:
             return self._nearest_part(doubted)
         return found
 
     def _nearest_part(self, doubted: list[tuple[Choice, list[Data]]]) -> Choice:
         """Return the likeliest config of the part that was tuned nearest to this call's size."""
-        choice, substitutes = min(doubted, key=lambda part: _doublings(self.bound, part[0]))
+
+        def doublings(choice: Choice) -> float:
+            assert choice.result is not None
+            here = experience_of(choice.problem, self.bound.sizes)
+            return distance(here.sizes, experience_of(choice.problem, choice.result.sizes).sizes)
+
+        choice, substitutes = min(doubted, key=lambda part: doublings(part[0]))
         return replace(choice, point=self._first_usable(substitutes) or choice.point)
 
     def find_variant(self, problem: Problem) -> Choice | Miss:
         """Return the winner of a problem, or of the first of its variants that can serve."""
         for _ in range(MOST_VARIANTS):
             found = self.find_winner(problem)
-            if not isinstance(found, TuneSeparately):
+            if not isinstance(found, Problem):
                 return found
             if found.variant == problem.variant:
                 break
-            problem = structs.replace(problem, variant=found.variant)
+            problem = found
         raise TuningError(
             f"no stored config of {problem.kernel} can serve {show(problem.key)}; "
             "tune it again with AUTOTUNE_RETUNE=1"
         )
 
-    def find_winner(self, problem: Problem) -> Choice | Miss | TuneSeparately:
+    def find_winner(self, problem: Problem) -> Choice | Miss | Problem:
         """Return what one problem's record says: a config, a miss, or a variant to try next."""
-        may_search = self.policy.may_tune and problem.id not in self.settled
-        record = self.cached.records.get(problem.id)
+        record, may_search = self.cached.records.get(problem.id), self.may_search(problem)
         if record is None or self._result_in(record, may_search) is None:
             if may_search and self.policy.retune:
                 record = self.store.load(problem)
@@ -183,19 +177,11 @@ class Finder:
         if (result := self._result_in(record, may_search)) is None:
             return Miss(problem)
         found = self.usable_choice(record, result, winner_of(self.bound, record, result))
-        if isinstance(found, TuneSeparately):
-            return found
-        if may_search and self.has_better_data(found):
-            self.cached.records.pop(problem.id, None)  # Another process may have tuned it again.
-            return Miss(problem, found.flaws)
-        return replace(found, lookup=self.settled.get(problem.id, "hit"))
+        lookup = self.settled.get(problem.id, "hit")
+        return replace(found, lookup=lookup) if isinstance(found, Choice) else found
 
-    def has_better_data(self, choice: Choice) -> bool:
-        """Whether a winner's check was inconclusive, and this call's data would tell more.
-
-        Finding out takes a launch, so only the subclass in `resolve` ever says yes.
-        """
-        return False
+    def may_search(self, problem: Problem) -> bool:
+        return self.policy.may_tune and problem.id not in self.settled
 
     def _result_in(self, record: Record, may_search: bool) -> SearchResult | None:
         """Return the record's result for this call's space, unless a search is due.
@@ -220,7 +206,7 @@ class Finder:
 
     def usable_choice(
         self, record: Record, result: SearchResult, point: Point | None
-    ) -> Choice | TuneSeparately:
+    ) -> Choice | Problem:
         """Return `point` if this call can run it, or else a runner-up, or else a variant."""
         bound, builder = self.bound, Builder(self.bound)
         build = None if point is None else builder.trace(point)
@@ -229,11 +215,11 @@ class Finder:
             point = self._first_usable([*preferred, *record.runners_up()], record.rejected())
         if point is None:
             specialisation = builder.trace(bound.domain.start).specialisation
-            return TuneSeparately(digest([bound.sizes, specialisation]))
+            return problem_of(bound, variant=digest([bound.sizes, specialisation]))
         # A kernel that the search never launched, or that has been edited since, was never checked.
         kernels = builder.trace(point).fingerprints
         if result.kernels is not None and not kernels.issubset(result.kernels):
-            return TuneSeparately(digest([record.problem.variant, sorted(kernels)]))
+            return problem_of(bound, variant=digest([record.problem.variant, sorted(kernels)]))
         return Choice(point, record.problem, "hit", record, result, result.flaws or {})
 
     def _first_usable(self, configs: Iterable[Data], skipped: Collection[str] = ()) -> Point | None:
@@ -254,7 +240,7 @@ class Finder:
             return Choice(bound.baseline, problem, "untuned", record)
         nearest = self.store.nearest(problem)
         same_code = [summary for summary in nearest if summary.problem.code == problem.code]
-        own = (problem.id, structs.replace(problem, variant=None).id)
+        own = problem.id, problem_of(bound).id
         barred = {
             text for summary in same_code if summary.problem.id in own for text in summary.rejected
         }
@@ -287,7 +273,8 @@ class Finder:
         key = problem.id, canonical(bound.domain.outline())
         records_seen, ranking = self.cached.predictions.get(key, (0, here))
         if records_seen != len(nearest):
-            alike = [summary for summary in nearest if _is_same_build(summary.problem, problem)]
+            build = _build_of(problem)
+            alike = [summary for summary in nearest if _build_of(summary.problem) == build]
             others = stored_experience(alike, problem)
             # What fits the GPU for one dtype may not for another.
             others = [other for other in others if other.labels == here.labels] or others
@@ -319,7 +306,7 @@ def record_for(bound: BoundCall, problem: Problem, store: Store) -> Record:
         return own
     # The caller's text is never stored now, but an older record may state it.
     with_text = replace(bound, call=replace(bound.call, source_strings=None))
-    truth = structs.replace(problem_of(with_text), variant=problem.variant)
+    truth = problem_of(with_text, problem.variant)
     matches = [record.problem for record in others if _is_true(record, truth, bound)]
     return store.load(min(matches, key=truth.distance)) if matches else own
 
@@ -329,9 +316,8 @@ def _is_true(record: Record, truth: Problem, bound: BoundCall) -> bool:
     stated = record.problem
     if record.has_full_identity:
         return stated == truth
-    shared = ("regime", "check", "device", "arch", "cu_count", "triton")
     return (
-        all(getattr(stated, name) == getattr(truth, name) for name in shared)
+        _setting_of(stated) == _setting_of(truth)
         and stated.operands.items() <= truth.operands.items()
         and stated.constants.items() <= truth.constants.items()
         and stated.code in (truth.code, bound.tunable.shallow_code)
@@ -363,11 +349,6 @@ def _first_that_fits(bound: BoundCall, points: Iterable[Point]) -> Point | None:
         if len(builder.builds) >= MOST_COMPILED:
             break
     return None
-
-
-def _is_same_build(one: Problem, other: Problem) -> bool:
-    fields = ("code", "device", "arch", "triton")
-    return all(getattr(one, name) == getattr(other, name) for name in fields)
 
 
 def _configs_if_doubted(bound: BoundCall, choice: Choice) -> list[Data]:
@@ -406,10 +387,3 @@ def _configs_if_doubted(bound: BoundCall, choice: Choice) -> list[Data]:
         or distance(here.sizes, there.sizes) > TRUSTED_DOUBLINGS
     )
     return [chosen] if is_in_doubt else []
-
-
-def _doublings(bound: BoundCall, choice: Choice) -> float:
-    """Return how far this call's sizes are from those at which a stored winner was tuned."""
-    assert choice.result is not None
-    here = experience_of(choice.problem, bound.sizes)
-    return distance(here.sizes, experience_of(choice.problem, choice.result.sizes).sizes)

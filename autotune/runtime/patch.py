@@ -13,9 +13,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from types import ModuleType
 from typing import Any
 
 _TUNERS_MODULE = "triton.runtime.autotuner"
@@ -37,42 +35,32 @@ def patch_triton() -> AbstractContextManager[object]:
     _open_log()
     undo = patch_this_process()
     if PATCH not in os.environ:
-        for name, value in startup_variables(os.environ, PATCH, "text").items():
-            undo.callback(_set_variable, name, os.environ.get(name))
-            _set_variable(name, value)
+        variables = startup_variables(os.environ, PATCH, "text")
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
+        undo.callback(os.environ.update, before)
+        for name in variables.keys() - before.keys():
+            undo.callback(os.environ.pop, name, None)
     return undo
 
 
-def patch_this_process() -> ExitStack:
-    """Patch until the returned stack is closed. There is no summary, and no child is patched."""
-    undo = ExitStack()
-    undo.callback(_install(import_module(_TUNERS_MODULE).Autotuner))
-    return undo
-
-
-def patch_when_imported() -> None:
+def patch_when_imported(when_imported: Callable[[str, Callable[[Any], object]], None]) -> None:
     """Patch as soon as the program imports Triton, if it ever does. `sitecustomize` calls this."""
     _open_log()
-    if _TUNERS_MODULE in sys.modules:  # A .pth file may have loaded it.
-        _install(sys.modules[_TUNERS_MODULE].Autotuner)
-    else:
-        sys.meta_path.insert(0, _ImportHook())
+    when_imported(_TUNERS_MODULE, lambda module: patch_this_process())
 
 
 def is_patched() -> bool:
     return _users > 0
 
 
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
+def patch_this_process() -> ExitStack:
+    """Replace what every tuner and every `kernel[grid]` goes through, until the stack is closed.
 
-
-def _install(tuner_class: Any) -> Callable[[], None]:
-    """Replace what every tuner and every `kernel[grid]` goes through. Return the undoing."""
+    There is no summary, and no child is patched.
+    """
     global _users
+    tuner_class = import_module(_TUNERS_MODULE).Autotuner
     kernel_class = tuner_class.__base__
     tritons_run, tritons_bind = tuner_class.run, kernel_class.__getitem__
     launch: Any = None
@@ -109,7 +97,9 @@ def _install(tuner_class: Any) -> Callable[[], None]:
     if not _users:
         tuner_class.run, kernel_class.__getitem__ = run, bind
     _users += 1
-    return uninstall
+    undo = ExitStack()
+    undo.callback(uninstall)
+    return undo
 
 
 def _load_launcher(kernel: str) -> Callable[..., Any]:
@@ -119,11 +109,10 @@ def _load_launcher(kernel: str) -> Callable[..., Any]:
         _start_compiling_if_new(kernel)
         launch: Callable[..., Any] = import_module("autotune.runtime.adopted").launch
     except (ImportError, AttributeError, TypeError) as error:  # A dependency is missing or old.
-        note = functools.partial(note_for_summary, lookup="triton", reason=str(error))
-        note_once = functools.cache(note)
+        reason = str(error)
 
         def step_aside(tuner: Any, tritons_run: Any, args: Any, kwargs: Any) -> Any:
-            note_once(tuner.base_fn.__name__)
+            note_once(tuner.base_fn.__name__, "triton", reason=reason)
             return tritons_run(tuner, *args, **kwargs)
 
         return step_aside
@@ -180,21 +169,6 @@ def _start_compiling_if_new(kernel: str) -> None:
             start_helpers(isolate=False)
 
 
-class _ImportHook:
-    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        if name != _TUNERS_MODULE or (spec := PathFinder.find_spec(name, path)) is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_patch(module: ModuleType) -> None:
-            execute(module)
-            _install(module.Autotuner)
-
-        loader.exec_module = execute_and_patch
-        return spec
-
-
 # The summary covers all of a program's processes. The first patched one keeps a log in memory, so
 # that nothing is left behind however it ends, and its descendants reach that log through /proc.
 
@@ -211,6 +185,9 @@ def note_for_summary(kernel: str, lookup: str, **details: object) -> None:
         line = json.dumps({"kernel": kernel, "lookup": lookup, **details}) + "\n"
         with suppress(OSError), open(path, "ab", buffering=0) as log:
             log.write(line.encode())  # One write, so that ranks do not interleave.
+
+
+note_once = functools.cache(note_for_summary)
 
 
 def _open_log() -> None:

@@ -40,15 +40,8 @@ from autotune.runtime.dispatch import (
     announce,
     signal_errors_raised,
 )
-from autotune.runtime.lookup import (
-    PROCESS_BEGAN,
-    Choice,
-    Policy,
-    ProcessCache,
-    look_up,
-    record_for,
-)
-from autotune.runtime.patch import note_for_summary
+from autotune.runtime.lookup import PROCESS_BEGAN, Choice, Finder, Policy, ProcessCache, record_for
+from autotune.runtime.patch import note_once
 from autotune.runtime.resolve import resolve
 from autotune.runtime.shares import Threshold, Usage, is_warming_up
 from autotune.space.knobs import NamedKnob
@@ -78,8 +71,6 @@ _OTHER_VERSION = "the bundled space was written for other versions, so its const
 
 _FROZEN = Policy("frozen")
 
-_note_once = functools.cache(note_for_summary)
-
 
 def server_for(fn: Any) -> "Server | None":
     """Return what serves the launches of `fn[grid]`, or None if they need nothing from us."""
@@ -88,8 +79,8 @@ def server_for(fn: Any) -> "Server | None":
         inner = inner.fn
     if not is_launchable(inner) or str(inner.fn.__module__).startswith("autotune."):
         return None
-    reviewer = _Reviewer(kernel := PlainKernel(fn))
-    return Server(kernel, reviewer) if reviewer.has_work or kernel.may_follow else None
+    server = Server(PlainKernel(fn))
+    return server if server.has_work or server.kernel.may_follow else None
 
 
 @dataclass
@@ -124,7 +115,7 @@ class _Leader(NamedTuple):
                 f"{name} ran with {show(self.changes)}, and {reason}; "
                 f"`autotune cache clear {name}` forgets those values"
             )
-        _note_once(name, "own", problem=name, reason=reason)
+        note_once(name, "own", problem=name, reason=reason)
 
 
 class _Thread(threading.local):
@@ -137,66 +128,56 @@ _THREAD = _Thread()
 class Server:
     """Serves the launches of one plain kernel."""
 
-    def __init__(self, kernel: PlainKernel, reviewer: "_Reviewer") -> None:
-        self.kernel, self.reviewer, self.fn = kernel, reviewer, kernel.fn
+    def __init__(self, kernel: PlainKernel) -> None:
+        self.kernel, self._fn = kernel, kernel.fn
+        self._tied_to = functools.cache(functools.partial(PlainKernel, kernel.fn))
+        knobs = map(NamedKnob.parse, settings.knobs())
+        self._knobs = [knob for knob in knobs if knob.is_for(kernel.module, kernel.name)]
+        for knob in self._knobs:
+            note_once(kernel.name, "named", named=knob.kernel)
+        self._may_tune = bool(settings.tunes_all() or self._knobs) and not settings.frozen()
+        stored = Store().summaries(kernel.name)
+        self._has_records = any(GRID in summary.problem.key for summary in stored)
+        self.has_work = bool(self._may_tune or self._has_records or self._knobs)
         self._signature = Signature(kernel.parameters, set(kernel.constexprs), BY_DIVISORS)
+        self._plans: dict[Hashable, _Plan] = {}
+        self._usages: dict[str, Usage] = {}
+        self._threshold = Threshold()
+        self._cached = ProcessCache()
 
     def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         if compiler.is_dynamo_compiling():
             from autotune.runtime.dynamo import between_graphs
 
             return between_graphs(self.launch, grid, *args, **kwargs)
-        run = functools.partial(self.fn.run, *args, grid=grid, warmup=False, **kwargs)
+        run = functools.partial(self._fn.run, *args, grid=grid, warmup=False, **kwargs)
         if IS_TRYING.get() or LAUNCH_RECEIVER.get():  # A tuned function is being tuned.
             return run()
         kernel, leader, _THREAD.leader = self.kernel, _THREAD.leader, None
         own = kernel.own_launch(grid, args, kwargs)
         if leader and leader.server.kernel.is_followed_by(kernel):
-            leader.server.reviewer.review_if_due(leader.plan, [leader.launch, own])
+            leader.server._review_if_due(leader.plan, [leader.launch, own])
             return own.run(leader.changes) if leader.changes else run()
         if leader:
             leader.abandon()
 
         sizes = map(BY_DIVISORS.__getitem__, kernel.sizes_of(own).values())
-        plan = self.reviewer.plan_for((self._signature.of(args, kwargs), *sizes))
+        signature = self._signature.of(args, kwargs), *sizes
+        if (plan := self._plans.get(signature)) is None:
+            if len(self._plans) >= MOST_REMEMBERED_CALLS:
+                self._plans.clear()
+            plan = self._plans[signature] = _Plan(next_review=0 if self.has_work else math.inf)
         if kernel.leads(own):
             _THREAD.leader = _Leader(self, own, plan, kernel.tied_values(plan.changes))
         else:
-            self.reviewer.review_if_due(plan, [own])
+            self._review_if_due(plan, [own])
         if plan.changes:
             run = functools.partial(own.run, plan.changes)
         if plan.usage is not None and _has_real_inputs():
             return plan.usage.watch(run, current_backend())
         return run()
 
-
-class _Reviewer:
-    """Makes one kernel's plans."""
-
-    def __init__(self, kernel: PlainKernel) -> None:
-        self._kernel = kernel
-        self._tied_to = functools.cache(functools.partial(PlainKernel, kernel.fn))
-        knobs = map(NamedKnob.parse, settings.knobs())
-        self._knobs = [knob for knob in knobs if knob.is_for(kernel.module, kernel.name)]
-        for knob in self._knobs:
-            note_for_summary(kernel.name, "named", named=knob.kernel)
-        self._may_tune = bool(settings.tunes_all() or self._knobs) and not settings.frozen()
-        stored = Store().summaries(kernel.name)
-        self._has_records = any(GRID in summary.problem.key for summary in stored)
-        self.has_work = bool(self._may_tune or self._has_records or self._knobs)
-        self._plans: dict[Hashable, _Plan] = {}
-        self._usages: dict[str, Usage] = {}
-        self._threshold = Threshold()
-        self._cached = ProcessCache()
-
-    def plan_for(self, signature: Hashable) -> _Plan:
-        if (plan := self._plans.get(signature)) is None:
-            if len(self._plans) >= MOST_REMEMBERED_CALLS:
-                self._plans.clear()
-            plan = self._plans[signature] = _Plan(next_review=0 if self.has_work else math.inf)
-        return plan
-
-    def review_if_due(self, plan: _Plan, launches: Sequence[OwnLaunch]) -> None:
+    def _review_if_due(self, plan: _Plan, launches: Sequence[OwnLaunch]) -> None:
         if plan.next_review == math.inf and plan.usage is None:
             return
         is_real = _has_real_inputs()
@@ -214,23 +195,23 @@ class _Reviewer:
             except Exception as error:
                 plan.changes, plan.usage, plan.next_review = {}, None, math.inf
                 reason = str(error) if isinstance(error, AutotuneError) else describe_error(error)
-                _note_once(self._kernel.name, "own", problem=self._kernel.name, reason=reason)
+                note_once(self.kernel.name, "own", problem=self.kernel.name, reason=reason)
 
     def _named_axes(self, launch: OwnLaunch) -> Axes:
         try:
-            return self._kernel.named_axes(launch, self._knobs)
+            return self.kernel.named_axes(launch, self._knobs)
         except InputError as error:  # Our command line is at fault, and not the program.
             print(f"autotune: {error}", file=sys.stderr)
             raise SystemExit(2) from None
 
     def _bind(self, launches: Sequence[OwnLaunch], named: Axes) -> BoundCall:
         """A stored winner keeps the axes that it was tuned on, so `--knob` need not be repeated."""
-        kernel, backend = self._kernel, current_backend()
+        kernel, backend = self.kernel, current_backend()
         if reason := why_untunable(kernel, launches[0]):
             raise TuningError(reason)
         kernel = self._tied_to(launches[1].fn) if launches[1:] else kernel
         if kernel.space and not kernel.fits_space:
-            _note_once(kernel.name, "note", reason=_OTHER_VERSION)
+            note_once(kernel.name, "note", reason=_OTHER_VERSION)
         bound = kernel.bind(launches, backend, named)
         results = record_for(bound, problem_of(bound), Store()).results
         if not results or (named and self._may_tune):
@@ -252,7 +233,7 @@ class _Reviewer:
 
     def _tune_if_due(self, bound: BoundCall, store: Store, obstacle: str) -> Usage | None:
         """Search if this launch deserves it. Return its key's usage, unless that is done with."""
-        found = look_up(bound, store, Policy(retune=settings.retune()), self._cached)
+        found = Finder(bound, store, Policy(retune=settings.retune()), self._cached).find()
         usage = self._usages.setdefault(found.problem.id, Usage(self._threshold, bool(self._knobs)))
         policy, has_better_data = Policy(), False
         if isinstance(found, Choice) and (winner := found.result):
@@ -274,7 +255,7 @@ class _Reviewer:
                 self._search(bound, store, policy)
             usage.put_off()
         reason = obstacle or _NOT_WORTH_IT
-        _note_once(self._kernel.name, "own", problem=found.problem.id, reason=reason)
+        note_once(self.kernel.name, "own", problem=found.problem.id, reason=reason)
         return usage
 
     def _search(self, bound: BoundCall, store: Store, policy: Policy) -> None:
@@ -295,11 +276,11 @@ class _Reviewer:
             if len(changed) == 1:
                 self._knobs = [knob for knob in self._knobs if knob.name != changed[0]]
                 reason = f"the program depends on {changed[0]}, so that stays as it is"
-                _note_once(self._kernel.name, "note", reason=reason)
+                note_once(self.kernel.name, "note", reason=reason)
 
     def _serve(self, plan: _Plan, bound: BoundCall, store: Store) -> None:
         """Give a plan its key's stored winner, if there is one and it passes its checks."""
-        had_winner = isinstance(look_up(bound, store, _FROZEN, self._cached), Choice)
+        had_winner = isinstance(Finder(bound, store, _FROZEN, self._cached).find(), Choice)
         choice, own = resolve(bound, store, _FROZEN, self._cached), bound.baseline
         if choice.result or not self._may_tune:
             note_choice(choice)

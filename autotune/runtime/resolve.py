@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from msgspec import structs
-
 from autotune import settings
 from autotune.errors import TuningError, advise
 from autotune.programs import fork_safe_lock
@@ -45,15 +43,21 @@ def resolve(
         policy: AUTOTUNE_FROZEN, or the capture of a graph, turns "tune" into "frozen".
         keep: An earlier call's stored choice, which this call also gets unless it fails here.
     """
-    policy = _in_force(policy, bound)
+    if policy.may_tune and (settings.frozen() or bound.backend.is_capturing()):
+        policy = replace(policy, mode="frozen")
+    elif policy.may_tune and (policy.recompile or settings.retune()):
+        policy = replace(policy, retune=True)
     resolution = _Resolution(bound, store, policy, cached, keep=keep)
     while isinstance(found := resolution.attempt(), Miss):
         with resolution.claim(found.problem) as record:
             if record is not None:
                 with _progress(record.problem, policy) as on_round:
                     search(bound, store, record, policy.retune, policy.recompile, on_round)
-    if policy.mode != "predict":
-        _tell_verify(found, store)
+    # Finding the reason for a miss reads all of the kernel's records, so it is done only on demand.
+    if policy.mode != "predict" and settings.usage_log():
+        problem, config = found.problem, found.point.data
+        reason = None if found.lookup == "hit" else _reason_for_miss(found, store)
+        note_use(Use(problem.kernel, problem.key, problem.device, found.lookup, config, reason))
     return found
 
 
@@ -85,15 +89,6 @@ def _rewrite_line(text: str) -> None:
         print(f"\x1b[K{printable(text)[:width]}", end="\r", file=sys.stderr, flush=True)
 
 
-def _in_force(policy: Policy, bound: BoundCall) -> Policy:
-    """Return the policy as the environment modifies it."""
-    if not policy.may_tune:
-        return policy
-    if settings.frozen() or bound.backend.is_capturing():
-        return replace(policy, mode="frozen")
-    return replace(policy, retune=policy.retune or policy.recompile or settings.retune())
-
-
 @dataclass
 class _Resolution(Finder):
     """A walk through the store that may also launch the kernel, to check what it finds."""
@@ -116,8 +111,8 @@ class _Resolution(Finder):
         checked = check_choice(self.bound, found, self.store, self.cached, self.policy.may_tune)
         if isinstance(checked, Choice):
             return checked
-        self.variant = structs.replace(problem_of(self.bound), variant=checked.variant)
-        return self.find_variant(self.variant)
+        self.variant = checked
+        return self.find_variant(checked)
 
     @contextmanager
     def claim(self, problem: Problem) -> Iterator[Record | None]:
@@ -134,8 +129,15 @@ class _Resolution(Finder):
                 yield None
         self.settled[problem.id] = "raced" if isinstance(miss, Miss) else "hit"
 
-    def has_better_data(self, choice: Choice) -> bool:
-        return can_check_more(self.bound, choice.point, choice.flaws)
+    def find_winner(self, problem: Problem) -> Choice | Miss | Problem:
+        """A winner of inconclusive data counts as a miss, if this call's data would tell more."""
+        found = super().find_winner(problem)
+        if not (isinstance(found, Choice) and self.may_search(problem)):
+            return found
+        if can_check_more(self.bound, found.point, found.flaws):
+            self.cached.records.pop(problem.id, None)  # Another process may have tuned it again.
+            return Miss(problem, found.flaws)
+        return found
 
     def _kept(self, earlier: Choice) -> Choice:
         assert earlier.result is not None
@@ -149,19 +151,14 @@ def _fall_back(finder: Finder, problem: Problem) -> Choice:
     choice, is_prediction = finder.fallback(problem), finder.policy.mode == "predict"
     if is_prediction and choice is not None:
         return choice
-    if is_prediction:
-        obstacle = "this is a prediction"
-    elif is_capturing and not settings.frozen():
-        obstacle = "a graph is being captured"
-    else:
-        obstacle = "AUTOTUNE_FROZEN is set"
+    obstacle = "AUTOTUNE_FROZEN is set" if settings.frozen() else "a graph is being captured"
     operands = ", ".join(f"{name}: {layout}" for name, layout in problem.operands.items())
     switches = f" and {show(problem.switches)}" if problem.switches else ""
     places = " or ".join(str(place) for place in (store.root, settings.table()) if place)
     miss = (
         f"{problem.kernel} has no stored winner for {show(problem.key | problem.constants)} "
         f"({operands}) on {problem.device} with Triton {problem.triton}{switches} in "
-        f"{places}, and {obstacle}"
+        f"{places}, and {'this is a prediction' if is_prediction else obstacle}"
     )
     why = f"It missed because {why_missed(problem, store.summaries(problem.kernel))}"
     if choice is None:
@@ -180,13 +177,6 @@ def refuse_if_wrong(bound: BoundCall, store: Store) -> None:
             f"{problem.kernel}: its only config, {point}, is stored as wrong for "
             f"{show(problem.key)} ({failure.reason}); `autotune cache clear` forgets that"
         )
-
-
-def _tell_verify(choice: Choice, store: Store) -> None:
-    if settings.usage_log():  # Finding the reason for a miss reads all of the kernel's records.
-        problem, config = choice.problem, choice.point.data
-        reason = None if choice.lookup == "hit" else _reason_for_miss(choice, store)
-        note_use(Use(problem.kernel, problem.key, problem.device, choice.lookup, config, reason))
 
 
 def _reason_for_miss(choice: Choice, store: Store) -> str:

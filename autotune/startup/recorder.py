@@ -21,7 +21,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 WINDOW_SECONDS = 2.0
@@ -33,14 +32,11 @@ MOST_VALUES = 8
 """How many values of a constexpr are kept."""
 
 
-def record_when_imported(folder: str) -> None:
+def record(folder: str, when_imported: Callable[[str, Callable[[Any], None]], None]) -> None:
     recorder = _Recorder(folder)
-    actions = {
-        "torch.cuda": recorder.watch_gpu,
-        "torch.autograd.profiler": recorder.give_way_to_profiler,
-        "triton.compiler.compiler": recorder.watch_triton,
-    }
-    sys.meta_path.insert(0, _ImportHook(actions))
+    when_imported("torch.cuda", recorder.watch_gpu)
+    when_imported("torch.autograd.profiler", recorder.give_way_to_profiler)
+    when_imported("triton.compiler.compiler", recorder.watch_triton)
 
 
 class _Pause:
@@ -278,22 +274,3 @@ def _call_first(owner: object, name: str, first: Callable[..., None]) -> None:
         return original(*args, **kwargs)
 
     setattr(owner, name, wrapper)
-
-
-class _ImportHook:
-    def __init__(self, actions: dict[str, Callable[[Any], None]]) -> None:
-        self._actions = actions
-
-    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        if name not in self._actions or (spec := PathFinder.find_spec(name, path)) is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_act(module: Any) -> None:
-            execute(module)
-            with suppress(AttributeError):  # A version that we do not know must still import.
-                self._actions[name](module)
-
-        loader.exec_module = execute_and_act
-        return spec

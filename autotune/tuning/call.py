@@ -308,8 +308,9 @@ def _edits_undone(configs: Sequence[triton.Config]) -> Iterator[None]:
                     config.kwargs.update(kwargs)
 
 
-def problem_of(bound: BoundCall) -> Problem:
+def problem_of(bound: BoundCall, variant: str | None = None) -> Problem:
     tunable, call, target = bound.tunable, bound.call, bound.backend.target
+    timer = CustomTimer.name if bound.options.do_bench else bound.backend.timer_name
     return Problem(
         kernel=tunable.name,
         key={name: _key_value(name, bound) for name in bound.options.key if name in call.arguments},
@@ -322,25 +323,17 @@ def problem_of(bound: BoundCall) -> Problem:
         arch=target.arch,
         cu_count=target.cu_count,
         triton=triton.__version__,
-        timer=_timer_name(bound),
+        timer=GraphTimer.name if bound.options.graph_calls else timer,
         switches=(compiler_switches() if bound.backend.compiles else None) or None,
+        variant=variant,
     )
 
 
 def _key_value(name: str, bound: BoundCall) -> Any:
     """Return a key argument's bucket or value. Tensors give their shapes."""
     value = bound.options.bucket_of(name, bound.call.arguments[name])
-    shapes = [
-        list(tensor.shape)
-        for tensor in tensors_in(value, name, bound.call.attributes_read).values()
-    ]
-    return shapes or encode(value)
-
-
-def _timer_name(bound: BoundCall) -> str:
-    if bound.options.graph_calls:
-        return GraphTimer.name
-    return CustomTimer.name if bound.options.do_bench else bound.backend.timer_name
+    tensors = tensors_in(value, name, bound.call.attributes_read).values()
+    return [list(tensor.shape) for tensor in tensors] or encode(value)
 
 
 def _constants(bound: BoundCall) -> Iterator[tuple[str, Any]]:

@@ -93,7 +93,7 @@ def run(monkeypatch):
         monkeypatch.setattr(plain, "PROCESS_BEGAN", now())
         monkeypatch.setattr(shares, "_CLOCK", shares._BusyClock())
         monkeypatch.setattr(shares, "_LONGEST_PAUSE_US", 0)
-        for name in ("plain.note_for_summary", "plain._note_once", "adopted.note_for_summary"):
+        for name in ("plain.note_once", "adopted.note_for_summary"):
             monkeypatch.setattr(f"autotune.runtime.{name}", note)
         (machine := Machine(INTERPRETER, price)).attach()
         with machine.selected(), patch.patch_this_process():

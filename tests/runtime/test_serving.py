@@ -7,7 +7,7 @@ import torch
 import triton
 
 from autotune import AutotuneWarning, Space, autotune
-from autotune.runtime.lookup import MOST_PARTS, Miss, Policy, ProcessCache, look_up
+from autotune.runtime.lookup import MOST_PARTS, Finder, Miss, Policy, ProcessCache
 from autotune.space.values import bucket_function, sizes_across
 from autotune.store.store import Store
 from autotune.targets import target_named
@@ -100,7 +100,8 @@ def test_a_prediction_a_frozen_call_and_a_tables_lookup_give_one_answer(gpu, mon
         assert predicted.kwargs["BLOCK"] == launch(later, n)
         call = later.tunable.call((torch.ones(n), torch.ones(n), n), {}, over(n))
         table = Store.of_table(tmp_path / "table.json")
-        found = look_up(bind(later.tunable, call, gpu), table, Policy("frozen"), ProcessCache())
+        bound = bind(later.tunable, call, gpu)
+        found = Finder(bound, table, Policy("frozen"), ProcessCache()).find()
         assert isinstance(found, Miss) == (predicted.lookup != "hit") == (n == 2**12)
         assert isinstance(found, Miss) or found.point["BLOCK"] == predicted.kwargs["BLOCK"]
 

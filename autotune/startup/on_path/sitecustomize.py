@@ -5,6 +5,8 @@ our dependencies or have an `autotune` module of its own, so this file never imp
 It loads the patch and the recorder by their paths, and those need only the standard library.
 """
 
+# mypy: allow-untyped-defs, allow-untyped-calls
+
 import os
 import sys
 
@@ -15,7 +17,7 @@ _PROFILE_FOLDER = os.environ.get("AUTOTUNE_PROFILE_FOLDER", "")
 _TOO_OLD = "autotune: left to Triton's tuner: this Python is older than 3.10\n"
 
 
-def _note_opened(event, arguments):  # type: ignore[no-untyped-def]
+def _note_opened(event, arguments):
     """Tell `autotune verify` of each server's tuned file that this process opens."""
     name = str(arguments[0]) if event == "open" else ""
     if "N=" in name and name.endswith(".json"):
@@ -31,7 +33,7 @@ if _OPENED_LOG and hasattr(sys, "addaudithook"):
     sys.addaudithook(_note_opened)
 
 
-def _load(folder, name):  # type: ignore[no-untyped-def]
+def _load(folder, name):
     from importlib.util import module_from_spec, spec_from_file_location
 
     path = os.path.join(_PACKAGE, folder, name + ".py")
@@ -42,13 +44,37 @@ def _load(folder, name):  # type: ignore[no-untyped-def]
     return module
 
 
+def _when_imported(wanted, action):
+    """Call `action` with a module as soon as that has run."""
+    from contextlib import suppress
+    from functools import partial
+    from importlib.machinery import PathFinder
+
+    def execute_and_act(execute, module):
+        execute(module)
+        with suppress(AttributeError):  # A version that we do not know must still import.
+            action(module)
+
+    class Hook:
+        def find_spec(self, name, path, target=None):
+            spec = PathFinder.find_spec(name, path) if name == wanted else None
+            if spec and spec.loader:
+                vars(spec.loader)["exec_module"] = partial(execute_and_act, spec.loader.exec_module)
+            return spec
+
+    if wanted in sys.modules:  # A .pth file may have loaded it.
+        execute_and_act(lambda module: None, sys.modules[wanted])
+    else:
+        sys.meta_path.insert(0, Hook())
+
+
 _is_new_enough = sys.version_info >= (3, 10)
 if _PROFILE_FOLDER and _is_new_enough:
-    _load("startup", "recorder").record_when_imported(_PROFILE_FOLDER)  # type: ignore[no-untyped-call]
+    _load("startup", "recorder").record(_PROFILE_FOLDER, _when_imported)
 
 _should_patch = os.environ.get("AUTOTUNE_PATCH") and not os.environ.get("AUTOTUNE_OFF")
 if _should_patch and _is_new_enough:
-    _load("runtime", "patch").patch_when_imported()  # type: ignore[no-untyped-call]
+    _load("runtime", "patch").patch_when_imported(_when_imported)
 elif _should_patch:
     import atexit
 
