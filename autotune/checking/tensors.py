@@ -19,7 +19,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -337,39 +336,31 @@ _WRITES = re.compile(r"store|scatter")
 _UPDATES = re.compile(r"atomic|async|asm|extern|specialize")
 
 
-@dataclass
-class _Effects:
-    """What a jit function does with its parameters."""
-
-    reads: set[str] = field(default_factory=set)
-    writes: set[str] = field(default_factory=set)
-    returns: set[str] = field(default_factory=set)
-    addresses: set[_Origins] = field(default_factory=set)
-    """The origins of the address of each plain store or atomic."""
-
-
 @functools.lru_cache(maxsize=4096)
-def _effects(function: Any, source: str | None, callers: tuple[Any, ...] = ()) -> _Effects | None:
+def _effects(function: Any, source: str | None, callers: tuple[Any, ...] = ()) -> "_Effects | None":
     """Return None for a function that has no source, or that calls itself."""
-    tree = definition(function, source)
-    if tree is None or function in callers:
+    if function in callers or (tree := definition(function, source)) is None:
         return None
-    analysis = _PointerAnalysis(function, (*callers, function))
-    analysis.block(tree.body)
-    return analysis.effects
+    return _Effects(function, tree.body, (*callers, function))
 
 
-class _PointerAnalysis:
-    """Interprets a function abstractly: each variable holds the origins of its value."""
+class _Effects:
+    """What a jit function does with its parameters.
 
-    def __init__(self, function: Any, callers: tuple[Any, ...]) -> None:
-        self.effects = _Effects()
+    Its body is interpreted abstractly: each variable holds the origins of its value.
+    """
+
+    def __init__(self, function: Any, body: list[ast.stmt], callers: tuple[Any, ...]) -> None:
+        self.reads, self.writes, self.returns = set[str](), set[str](), set[str]()
+        self.addresses: set[_Origins] = set()
+        """The origins of the address of each plain store or atomic."""
         self._scope = vars(builtins) | scope_of(function)
         self._callers = callers
         parameters = inspect.signature(function).parameters
         self._variables = {name: frozenset([name]) for name in parameters}
+        self._block(body)
 
-    def block(self, statements: Iterable[ast.stmt]) -> None:
+    def _block(self, statements: Iterable[ast.stmt]) -> None:
         for statement in statements:
             self._statement(statement)
 
@@ -389,18 +380,18 @@ class _PointerAnalysis:
             case ast.If(test, body, orelse):
                 self._value(test)
                 before = dict(self._variables)
-                self.block(body)
+                self._block(body)
                 taken, self._variables = self._variables, before
-                self.block(orelse)
+                self._block(orelse)
                 self._merge(taken)
             case ast.For(target, steps, body):
                 self._loop([ast.Assign([target], steps), *body])
             case ast.While(test, body):
                 self._loop([ast.Expr(test), *body])
             case ast.With(_, body):
-                self.block(body)
+                self._block(body)
             case ast.Return():
-                self.effects.returns |= self._value(node)
+                self.returns |= self._value(node)
             case ast.Expr() | ast.Assert() | ast.Pass() | ast.AnnAssign():
                 self._value(node)
             case _:
@@ -410,7 +401,7 @@ class _PointerAnalysis:
         before = None
         while before != self._variables:
             before = dict(self._variables)
-            self.block(body)
+            self._block(body)
             self._merge(before)
 
     def _merge(self, other: Mapping[str, _Origins]) -> None:
@@ -452,7 +443,7 @@ class _PointerAnalysis:
             if name != "store" and not name.startswith("atomic_"):
                 return self._builtin(name, everything, everything)
             address = positional[0] if positional else keywords.get("pointer", everything)
-            self.effects.addresses.add(address)
+            self.addresses.add(address)
             return self._builtin(name, address, address)
         has_star = any(isinstance(argument, ast.Starred) for argument in node.args)
         if inspect.isfunction(function) and not has_star:
@@ -473,30 +464,30 @@ class _PointerAnalysis:
 
     def _builtin(self, name: str, address: _Origins, everything: _Origins) -> _Origins:
         if _READS.search(name):
-            self.effects.reads |= address
+            self.reads |= address
         elif _UPDATES.search(name):
             self._escape(everything)
         elif _WRITES.search(name):
-            self.effects.writes |= address
+            self.writes |= address
         else:
             return everything
         return _NOTHING
 
-    def _apply(self, callee: _Effects, passed: Mapping[str, _Origins]) -> _Origins:
+    def _apply(self, callee: "_Effects", passed: Mapping[str, _Origins]) -> _Origins:
         """Add a callee's effects, translated from its parameters to this function's."""
 
         def ours(names: Iterable[str]) -> _Origins:
             return _NOTHING.union(*(passed.get(name, _NOTHING) for name in names))
 
-        self.effects.reads |= ours(callee.reads)
-        self.effects.writes |= ours(callee.writes)
-        self.effects.addresses |= set(map(ours, callee.addresses))
+        self.reads |= ours(callee.reads)
+        self.writes |= ours(callee.writes)
+        self.addresses |= set(map(ours, callee.addresses))
         return ours(callee.returns)
 
     def _escape(self, origins: _Origins) -> _Origins:
         """Assume the worst of values that reach code which is not understood."""
-        self.effects.reads |= origins
-        self.effects.writes |= origins
+        self.reads |= origins
+        self.writes |= origins
         return origins
 
 

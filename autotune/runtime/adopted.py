@@ -51,7 +51,7 @@ def launch(
     try:
         adopted = getattr(tuner, _ADOPTED, None)
         if adopted is None or adopted.owner is not tuner:  # A copy of a tuner has its original's.
-            adopted = _adopt(tuner)
+            setattr(tuner, _ADOPTED, adopted := _adopt(tuner))
         result = adopted.dispatch(own.pop("grid"), *args, **own)
     except _LeftToTriton as left:
         reason = str(left)
@@ -72,11 +72,9 @@ def _note_left(kernel: str, reason: str) -> None:
 def _adopt(tuner: Any) -> "_Adopted":
     try:
         with without_advice():
-            adopted = _Adopted(_kernel_of(tuner), tuner)
+            return _Adopted(_kernel_of(tuner), tuner)
     except Exception as error:
         raise _LeftToTriton(error) from None
-    setattr(tuner, _ADOPTED, adopted)
-    return adopted
 
 
 def _kernel_of(tuner: Any) -> TunableKernel:

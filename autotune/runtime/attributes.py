@@ -43,12 +43,11 @@ class CacheSlot:
 
 
 class Attributes:
-    def __init__(self, owner: Any, tunable: Tunable) -> None:
+    def __init__(self, owner: Any) -> None:
         """`owner` is the object that the program holds."""
         self._owner = owner
         self._slots: dict[CacheKey, CacheSlot] = {}
         self._lock = fork_safe_lock()
-        self.accept(tunable)
 
     def accept(self, tunable: Tunable) -> None:
         """Take the attributes as they are now to be those of `tunable`."""

@@ -23,7 +23,6 @@ from autotune.runtime.resolve import resolve
 from autotune.search.descent import Budget
 from autotune.space.space import Space
 from autotune.space.values import Bucket
-from autotune.store.misses import LookupKind
 from autotune.store.store import Store
 from autotune.targets import Target, Work, target_named
 from autotune.tuning.call import bind, prune
@@ -36,6 +35,7 @@ from autotune.tuning.tunable import (
     TunableFunction,
     TunableKernel,
     deprecated_timer,
+    edited_config,
 )
 
 
@@ -179,11 +179,14 @@ class Tuned:
         call = self.tunable.call(args, kwargs, grid)
         return probe(self.tunable, call, target_named(target or current_target()), limit, knobs)
 
-    def predict(self, *args: Any, grid: Any = (1,), **kwargs: Any) -> "Prediction":
-        """Return the config that a frozen call would try first. Nothing is compiled or launched."""
+    def predict(self, *args: Any, grid: Any = (1,), **kwargs: Any) -> triton.Config:
+        """Return the config that a frozen call would try first. Nothing is compiled or launched.
+
+        Its `lookup` says where it came from: "predicted", a "hit", and so on.
+        """
         bound = bind(self.tunable, self.tunable.call(args, kwargs, grid), current_backend())
         choice = resolve(bound, Store(), Policy("predict"), self._dispatcher.cached)
-        return Prediction(bound.config(choice.point), choice.lookup)
+        return edited_config(bound.config(choice.point), lookup=choice.lookup)
 
 
 class TunedKernel(Tuned):
@@ -252,11 +255,3 @@ class TunedFunction(Tuned):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Bind a method. A function that a class only keeps as an attribute is not bound."""
         return MethodType(self, instance) if self._is_method and instance is not None else self
-
-
-class Prediction(triton.Config):  # type: ignore[misc]
-    """A config whose `lookup` says where it came from: "predicted", a "hit", and so on."""
-
-    def __init__(self, config: triton.Config, lookup: LookupKind) -> None:
-        self.__dict__.update(vars(config))
-        self.kwargs, self.lookup = dict(config.kwargs), lookup

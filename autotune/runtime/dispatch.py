@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ from autotune.runtime.checks import can_check_more, inputs_may_be_better
 from autotune.runtime.lookup import Choice, Policy, ProcessCache
 from autotune.runtime.resolve import refuse_if_wrong, resolve
 from autotune.runtime.static import recorded
-from autotune.space.values import Point, canonical, is_number, show
+from autotune.space.values import canonical, is_number, show
 from autotune.store.records import Problem, SearchResult
 from autotune.store.store import Store
 from autotune.tuning.builder import CALL_WATCHER, INTERCEPTOR, calls_intercepted
@@ -82,16 +82,18 @@ class Dispatcher:
 
     def __init__(self, tunable: Tunable, owner: Any) -> None:
         """`owner` is the object that the program holds, with the attributes of Triton's tuner."""
-        self.tunable, self.owner = tunable, owner
-        self.cached = ProcessCache()
-        self.traceable = Traceable(tunable, self.dispatch)
-        self._attributes = Attributes(owner, tunable)
-        self._signature = self._signature_for(tunable)
-        self._plans: dict[Hashable, LaunchPlan] = {}
+        self.owner, self.cached = owner, ProcessCache()
+        self._attributes = Attributes(owner)
         self._key_warnings = _KeyWarnings()
-        self._ever_rejected: set[str] | None = None
         self._latest: triton.Config | None = None
         self._thread = threading.local()
+        self._begin_with(tunable)
+
+    def _begin_with(self, tunable: Tunable) -> None:
+        self.tunable, self.traceable = tunable, Traceable(tunable, self.dispatch)
+        self._attributes.accept(tunable)
+        self._signature = self._signature_for(tunable)
+        self._plans: dict[Hashable, LaunchPlan] = {}
 
     def dispatch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Dynamo skips a frame that names no part of torch and is passed no tensor, as a method's
@@ -100,12 +102,11 @@ class Dispatcher:
             from autotune.runtime.dynamo import traced_call
 
             return traced_call(self.traceable, args, kwargs, grid)
+        if INTERCEPTOR.get() is not None:
+            return self._intercept(args, kwargs, grid)
         signature = self._signature.of(args, kwargs)
         plan = self._plans.get(signature)
-        if INTERCEPTOR.get() is not None:  # A command or a dry run chooses the config itself.
-            if (plan := self._intercept(args, kwargs, grid)) is None:
-                return None
-        elif plan is None or not plan.is_current():
+        if plan is None or not plan.is_current():
             with self._choosing():
                 self.take_edits()
                 call = self.tunable.call(args, kwargs, grid)
@@ -125,11 +126,7 @@ class Dispatcher:
         if edits := self._attributes.edits():
             buckets = self.tunable.options.buckets
             kept = {name: buckets[name] for name in self.owner.keys if name in buckets}
-            self.tunable = self.tunable.with_options(**edits, buckets=kept)
-            self._attributes.accept(self.tunable)
-            self._signature = self._signature_for(self.tunable)
-            self._plans.clear()
-            self.traceable = Traceable(self.tunable, self.dispatch)
+            self._begin_with(self.tunable.with_options(**edits, buckets=kept))
 
     @staticmethod
     def _signature_for(tunable: Tunable) -> "Signature":
@@ -157,10 +154,8 @@ class Dispatcher:
             except TuningError as error:
                 raise as_triton_error(error) from None
 
-    def _intercept(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
-    ) -> LaunchPlan | None:
-        """Let a command or a dry run choose the config. None means that nothing is launched."""
+    def _intercept(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+        """Let a command or a dry run choose the config, or skip the launch."""
         interceptor = INTERCEPTOR.get()
         assert interceptor is not None
         with signal_errors_raised(), calls_intercepted(None):
@@ -169,9 +164,10 @@ class Dispatcher:
             if (candidate := interceptor(self.tunable, call)) is None:
                 return None
         launch = self.tunable.launcher(candidate, call)
+        self._thread.latest = self._latest = candidate.config
         if watch := CALL_WATCHER.get():
-            launch = partial(watch, self.tunable.options, call, launch)
-        return LaunchPlan(candidate.config, launch, lambda: False)
+            return watch(self.tunable.options, call, launch, args, kwargs, grid)
+        return launch(args, kwargs, grid)
 
     def _pinned(self, call: Call, slot: CacheSlot) -> Decision:
         """Take the config that the program has put in `cache`, with no timing and no check."""
@@ -182,7 +178,7 @@ class Dispatcher:
         tunable, backend = self.tunable, current_backend()
         if len(tunable.options.configs) == 1 and tunable.options.baseline is None:
             (config,) = tunable.configs_for(call)
-            if not self._was_ever_rejected(point_of(config)):
+            if point_of(config).text not in self._ever_rejected:
                 tunable.refuse_tuned_arguments(call)
                 return Decision(tunable.candidate(config, backend.target))
         bound = bind(tunable, call, backend)
@@ -191,7 +187,7 @@ class Dispatcher:
             choice = resolve(bound, Store(), policy, self.cached)
             decision = Decision(bound.candidate(choice.point), choice, bound)
         else:
-            if self._was_ever_rejected(bound.domain.start):
+            if bound.domain.start.text in self._ever_rejected:
                 refuse_if_wrong(bound, Store())
             decision = Decision(bound.candidate(bound.domain.start))
         is_new_key = slot.config is None
@@ -201,12 +197,10 @@ class Dispatcher:
             self._report(bound, decision.choice, slot.key, is_new_key)
         return decision
 
-    def _was_ever_rejected(self, point: Point) -> bool:
+    @cached_property
+    def _ever_rejected(self) -> set[str]:
         """A call's only config needs no lookup, unless the store has something against it."""
-        if self._ever_rejected is None:
-            summaries = Store().summaries(self.tunable.name)
-            self._ever_rejected = {text for summary in summaries for text in summary.rejected}
-        return point.text in self._ever_rejected
+        return {text for stored in Store().summaries(self.tunable.name) for text in stored.rejected}
 
     def _report(
         self, bound: BoundCall, choice: Choice, key: CacheKey | None, is_new_key: bool
@@ -425,47 +419,34 @@ def signal_errors_raised() -> Iterator[None]:
     A search catches many errors, and blames a config or a file for them. A handler can raise at any
     of those places.
     """
-    if _Handler.is_carrying or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handlers = {number: signal.getsignal(number) for number in range(1, signal.NSIG)}
+    process: int | None = os.getpid()
+
+    class Carried(BaseException):
+        """Takes an exception past every `except Exception`, and past any nested block."""
+
+    def carry(handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
+        try:
+            handler(number, frame)
+        except Exception as error:
+            if os.getpid() != process:  # Nothing would unwrap it in a fork, or after the block.
+                raise
+            raise Carried(error) from None
+
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in range(1, signal.NSIG) if is_main}
     wrappers = {
-        number: _Handler(handler)
+        number: partial(carry, handler)
         for number, handler in handlers.items()
         if callable(handler) and handler is not signal.default_int_handler
     }
     try:
-        _Handler.is_carrying = True
         for number, wrapper in wrappers.items():
             signal.signal(number, wrapper)
         yield
-    except _Carried as carried:
+    except Carried as carried:
         raise carried.args[0] from None
     finally:
-        _Handler.is_carrying = False
+        process = None
         for number, wrapper in wrappers.items():
-            if id(signal.getsignal(number)) == id(wrapper):  # Or the program has set another.
-                signal.signal(number, wrapper.original)
-
-
-class _Carried(BaseException):
-    """Takes a signal handler's exception past every `except Exception`."""
-
-
-class _Handler:
-    is_carrying = False
-
-    def __init__(self, original: Callable[[int, FrameType | None], Any]) -> None:
-        self.original = original
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        try:
-            self.original(number, frame)
-        except Exception as error:
-            if _Handler.is_carrying:
-                raise _Carried(error) from None
-            raise
-
-
-# A fork never returns to the frame that would unwrap an exception.
-os.register_at_fork(after_in_child=lambda: setattr(_Handler, "is_carrying", False))
+            if signal.getsignal(number) is wrapper:  # Or the program has set another.
+                signal.signal(number, handlers[number])

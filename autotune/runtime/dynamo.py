@@ -15,7 +15,6 @@ import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,7 +28,7 @@ from autotune.device.backend import current_backend
 from autotune.device.triton_api import Launch
 from autotune.errors import describe_error
 from autotune.runtime.attributes import BY_SERIAL, Traceable
-from autotune.space.values import Point, text_of
+from autotune.space.values import Point
 from autotune.tuning.builder import Rehearsal, rehearse, start_configs_used
 from autotune.tuning.call import BoundCall, bind
 from autotune.tuning.probe import OnMeta
@@ -169,14 +168,14 @@ def _add_function(serial: str, values: list[Any], keywords: list[str]) -> Any:
 def _add_function_operator(tuned: Traceable, values: list[Any], keywords: list[str]) -> Any:
     with _disable_current_modes():
         twins = tree_map(_without_data, values)
-        uses, returned = _dry_run(tuned, *_arguments_from(twins, keywords, {}))
+        only_read, returned = _dry_run(tuned, *_arguments_from(twins, keywords, {}))
     pairs = zip(tree_leaves(twins), tree_leaves(values), strict=True)
     given = {twin: value for twin, value in pairs if isinstance(twin, torch.Tensor)}
     leaves, structure = tree_flatten(returned)
     new = [index for index, leaf in enumerate(leaves) if leaf is not None and leaf not in given]
     _require_plain_results([leaves[index] for index in new], list(given))
     # A tensor that this config leaves alone may be another config's workspace.
-    is_written = [bool(_allocations(twin) - (uses.read - uses.written)) for twin in twins]
+    is_written = [bool(_allocations(twin) - only_read) for twin in twins]
     start = len(tuned.starts) - 1
     made = iter(_add_operator(tuned, values, keywords, is_written, results=new, start=start))
     return structure.unflatten(
@@ -208,25 +207,22 @@ def _allocations(value: Any) -> set[int]:
     return set(map(allocation_of, tensors_in(value).values()))
 
 
-@dataclass
-class _Uses:
-    """The caller's allocations that a function's dry runs read and write."""
+def _dry_run(
+    tuned: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[set[int], Any]:
+    """Return the caller's allocations that a function only reads, and its start config's result.
 
-    read: set[int] = field(default_factory=set)
-    written: set[int] = field(default_factory=set)
-    keeps_tensors: bool = False
-
-
-def _dry_run(tuned: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Uses, Any]:
-    """Run a function's start config dry. Raise if a nearby config returns other shapes."""
+    Raise if a nearby config returns other shapes.
+    """
     bound = bind(tuned.tunable, tuned.tunable.call(args, kwargs), current_backend())
-    domain, uses = bound.domain, _Uses()
+    domain, read, written = bound.domain, set[int](), set[int]()
+    new_finder, rehearsals = functools.partial(_UseFinder, bound, read, written), []
 
     def run(point: Point) -> Any:
         launch = functools.partial(bound.launch, bound.candidate(point))
         with start_configs_used(bound.backend), _AsDevice(bound.backend.device):
-            rehearsal, returned = rehearse(functools.partial(_UseFinder, bound, uses), launch)
-        uses.keeps_tensors |= rehearsal.keeps_tensors
+            rehearsal, returned = rehearse(new_finder, launch)
+        rehearsals.append(rehearsal)
         return returned
 
     tuned.starts.append(tuned.tunable.launcher(bound.candidate(domain.start), bound.call))
@@ -238,9 +234,9 @@ def _dry_run(tuned: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
                 other = run(point)
             if _layouts(other) != _layouts(returned):
                 raise ValueError("the shapes of its results depend on its config")
-    if uses.keeps_tensors:
+    if any(rehearsal.keeps_tensors for rehearsal in rehearsals):
         raise ValueError("it keeps a tensor from one call to the next")
-    return uses, returned
+    return read - written, returned
 
 
 def _layouts(returned: Any) -> Any:
@@ -261,9 +257,9 @@ class _AsDevice(OnMeta):
 
 
 class _UseFinder(Rehearsal):
-    def __init__(self, bound: BoundCall, uses: _Uses) -> None:
+    def __init__(self, bound: BoundCall, read: set[int], written: set[int]) -> None:
         super().__init__(bound, fill=None)
-        self.is_real, self._uses = False, uses
+        self.is_real, self._read, self._written = False, read, written
 
     def on_launch(self, launch: Launch) -> None:
         super().on_launch(launch)
@@ -279,8 +275,8 @@ class _UseFinder(Rehearsal):
     def _note_use(self, read: Any, written: Any) -> None:
         if not all(tensor.is_meta for tensor in self.callers([read, written])):
             raise ValueError("it uses a tensor that is not among its arguments")
-        self._uses.read |= _allocations(self.callers(read))
-        self._uses.written |= _allocations(self.callers(written))
+        self._read |= _allocations(self.callers(read))
+        self._written |= _allocations(self.callers(written))
 
 
 def _add_operator(
@@ -343,7 +339,7 @@ def _run_operator(serial: str, plan: str, *operands: Sequence[Any], is_fake: boo
     slots = dict(zip(("written", "read", "integers"), operands, strict=True))
     args, kwargs = _arguments_from(arguments, keywords, slots)
     if not is_fake:
-        grid = _grid(serial, axes, slots["integers"]) if tuned.is_kernel else None
+        grid = functools.partial(_grid, tuned, axes, slots["integers"]) if tuned.is_kernel else None
         returned = tuned.dispatch(grid, *args, **kwargs)
     elif results:  # Only then, since running on symbolic sizes may make them specific.
         with record_launches(), start_configs_used(current_backend()):
@@ -354,19 +350,9 @@ def _run_operator(serial: str, plan: str, *operands: Sequence[Any], is_fake: boo
     return tuple(made) if len(made) > 1 else next(iter(made), None)
 
 
-def _grid(serial: str, axes: Sequence[str], extents: Sequence[int]) -> Callable[[Any], Any]:
-    """Return a grid function that looks its config up among the grids that were traced."""
-
-    def grid(meta: Mapping[str, Any]) -> Sequence[int]:
-        index = 0
-        for axis in axes:
-            positions = _positions(serial, axis)
-            index = index * len(positions) + positions[text_of(meta[axis])]
-        return tuple(extents[3 * index : 3 * index + 3])
-
-    return grid
-
-
-@functools.cache
-def _positions(serial: str, axis: str) -> dict[str, int]:
-    return {text_of(value): index for index, value in enumerate(BY_SERIAL[serial].choices[axis])}
+def _grid(tuned: Traceable, axes: list[str], extents: Sequence[int], meta: Any) -> Sequence[int]:
+    """Look a config's grid up among those that were traced."""
+    index = 0
+    for axis in axes:
+        index = index * len(tuned.choices[axis]) + tuned.choices[axis].index(meta[axis])
+    return tuple(extents[3 * index : 3 * index + 3])

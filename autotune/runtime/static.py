@@ -1,6 +1,6 @@
 """The hits of a `static` function: its host code runs once, and its launches are then repeated.
 
-The first call runs under a `_Recorder`, which notes each allocation and launch. Later calls make
+The first call makes a `_Recording`, which notes each allocation and launch. Later calls make
 the same allocations, and launch the compiled kernels directly on the new tensors. That skips the
 function's code, and the work that a jit function does on the host.
 """
@@ -8,7 +8,6 @@ function's code, and the work that a jit function does on the host.
 import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from types import CellType, FunctionType
 from typing import Any
@@ -28,15 +27,6 @@ DirectLaunch = Callable[[Sequence[torch.Tensor], int], None]
 """Takes the tensors and a stream."""
 
 
-@dataclass(frozen=True)
-class _Recording:
-    """Tensors are numbered: first the call's arguments, then what the function allocates."""
-
-    allocations: list[Callable[[], torch.Tensor]]
-    launches: list[DirectLaunch]
-    returned: int | None
-
-
 def recorded(launch: Launcher, call: Call) -> Launcher:
     """Return a faster `launch`, for calls that differ from `call` only in their addresses."""
     if not all(is_plain_tensor(value) or is_constant(value) for value in call.arguments.values()):
@@ -53,8 +43,9 @@ def recorded(launch: Launcher, call: Call) -> Launcher:
         if (recording := recordings.get(device)) is None:
             if device in recordings or _share_addresses(tensors):
                 return launch(args, kwargs, grid)
-            host_code = partial(launch, args, kwargs, grid)
-            result, recordings[device] = _Recorder(tensors).record(host_code)
+            recording = _Recording(tensors)
+            result = recording.record(partial(launch, args, kwargs, grid))
+            recordings[device] = recording if recording.is_repeatable else None
             return result
         for allocate in recording.allocations:
             tensors.append(allocate())
@@ -78,24 +69,26 @@ def _share_addresses(values: list[Any]) -> bool:
     return len(set(addresses)) < len(addresses)
 
 
-class _Recorder(Observer):
+class _Recording(Observer):
+    """Tensors are numbered: first the call's arguments, then what the function allocates."""
+
     def __init__(self, arguments: list[Any]) -> None:
         super().__init__(fill=None)
         self._tensors = list(arguments)
-        self._allocations: list[Callable[[], torch.Tensor]] = []
-        self._launches: list[DirectLaunch] = []
-        self._is_repeatable = True
+        self.allocations: list[Callable[[], torch.Tensor]] = []
+        self.launches: list[DirectLaunch] = []
+        self.is_repeatable = True
+        """Whether the function only allocates, views and launches."""
 
-    def record(self, host_code: Callable[[], Any]) -> tuple[Any, _Recording | None]:
-        """Return the code's result, and a recording if it only allocates, views and launches."""
+    def record(self, host_code: Callable[[], Any]) -> Any:
         result = self.run(host_code)
-        returned = self._number_of(result) if torch.is_tensor(result) else None
+        self.returned = self._number_of(result) if torch.is_tensor(result) else None
         # Under a dispatch mode, a new tensor reaches its caller as another Python object.
-        made = None if returned is None else self._tensors[returned]
+        made = None if self.returned is None else self._tensors[self.returned]
         is_known = made is not None and made.is_set_to(result) and made.dtype == result.dtype
-        if not self._is_repeatable or not (result is None or is_known):
-            return result, None
-        return result, _Recording(self._allocations, self._launches, returned)
+        self.is_repeatable &= result is None or is_known
+        self._tensors.clear()  # The recording must not keep them alive.
+        return result
 
     def _number_of(self, value: Any) -> int | None:
         """Return the number of the tensor that begins where this one does, if there is one."""
@@ -107,11 +100,11 @@ class _Recorder(Observer):
     def on_operation(self, operator: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
         made = run()
         if not self.touches_no_data(operator) or given.get("pin_memory"):
-            self._is_repeatable = False
+            self.is_repeatable = False
         elif not operator.is_view:
             self._tensors.append(made)
             options = {"dtype": made.dtype, "device": made.device}
-            self._allocations.append(
+            self.allocations.append(
                 partial(torch.empty_strided, made.shape, made.stride(), **options)
             )
         return made
@@ -121,9 +114,9 @@ class _Recorder(Observer):
         given = {name: value for name, value in launch.arguments.items() if tensors_in(value)}
         sources = {name: at for name in given if (at := self._number_of(given[name])) is not None}
         if sources.keys() != given.keys() or launch.kernel.pre_run_hooks:
-            self._is_repeatable = False
+            self.is_repeatable = False
         else:
-            self._launches.append(_direct_launch(launch, compiled, sources))
+            self.launches.append(_direct_launch(launch, compiled, sources))
         return compiled
 
 
