@@ -223,8 +223,9 @@ class _NestedList:
             with errors_located(self._path):
                 yaml.constructor.SafeConstructor().flatten_mapping(node)
         values = {key.value: value for key, value in node.value}
-        if all(isinstance(values.get(size), yaml.MappingNode) for size in "MNK"):
-            yield from self._data_frame_rows(values, shared)
+        are_columns = all(isinstance(value, yaml.MappingNode) for value in values.values())
+        if are_columns and values.keys() >= {*"MNK"}:
+            yield from (self._row(node, shared, pairs) for pairs in _data_frame_rows(values))
             return
         groups = _groups_among(values)
         own = {name: value for name, value in values.items() if name not in groups}
@@ -235,18 +236,6 @@ class _NestedList:
             for name, group in groups.items():
                 label = f"{row.fields.get('name', '')} {'' if name.lower() in _LIST_KEYS else name}"
                 yield from self.rows(group, row.fields | {"name": label.strip()})
-
-    def _data_frame_rows(self, columns: _Nodes, shared: dict[str, str]) -> Iterator[ShapeRow]:
-        """Read JSON as pandas writes it: each column maps the rows' labels to its cells."""
-        rows: dict[str, _Nodes] = {}
-        for name, column in columns.items():
-            if not isinstance(column, yaml.MappingNode):
-                raise InputError(f"{self._where(column)}: {name} is no column, as M, N and K are")
-            for label, cell in column.value:
-                rows.setdefault(label.value, {})[name] = cell
-        for cells in rows.values():
-            pairs = ((name, _text_of(cell)) for name, cell in cells.items())
-            yield self._row(next(iter(cells.values())), shared, pairs)
 
     def _sweep(self, node: yaml.Node, values: _Nodes) -> list[list[tuple[str, str]]]:
         """Return the fields once for each value of the size that is a list, if one is."""
@@ -272,6 +261,15 @@ class _NestedList:
 
     def _where(self, node: yaml.Node) -> str:
         return f"{self._path}, line {line_of(node)}"
+
+
+def _data_frame_rows(columns: _Nodes) -> Iterable[list[tuple[str, str]]]:
+    """Read JSON as pandas writes it: each column maps the rows' labels to its cells."""
+    rows: dict[str, list[tuple[str, str]]] = {}
+    for name, column in columns.items():
+        for label, cell in column.value:
+            rows.setdefault(label.value, []).append((name, _text_of(cell)))
+    return rows.values()
 
 
 def _groups_among(values: _Nodes) -> _Nodes:

@@ -5,14 +5,12 @@ streamed into a temporary database, which joins each kernel to its launch and ea
 operator around it. The inputs that were recorded for an operator then give the GEMM.
 """
 
-import itertools
 import json
 import math
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,27 +45,27 @@ _INPUT_KEYS = ("Input Dims", "Input Strides", "Input type", "Concrete Inputs")
 
 _CREATE_TABLES = """
     CREATE TABLE calls (id, thread, start, stop, operator, signature);
+    CREATE INDEX calls_by_id ON calls (id) WHERE signature IS NOT NULL;
+    CREATE INDEX calls_by_time ON calls (thread, start, stop DESC);
     CREATE TABLE launches (correlation INTEGER PRIMARY KEY, id, thread, time);
     CREATE TABLE kernels (correlation, id, us);
-    CREATE TABLE owners (correlation INTEGER PRIMARY KEY, call);
-    CREATE INDEX calls_by_id ON calls (id) WHERE signature IS NOT NULL;
     CREATE TABLE times (call INTEGER PRIMARY KEY, us);
 """
-_TIMELINE = """
-    SELECT thread, start, stop, rowid FROM calls UNION ALL
-    SELECT thread, time, NULL, correlation FROM launches WHERE time IS NOT NULL
-    ORDER BY 1, 2, 3 DESC
-"""
-# A kernel belongs to the call around its launch. Only where there is none does its id count, and
-# not if that merely repeats the correlation, as some profilers' ids do.
+# A kernel belongs to the innermost call around its launch. A GEMM makes few calls of its own, so
+# only the last to begin are searched. Where there is none the kernel's id counts, unless that
+# merely repeats the correlation, as some profilers' ids do.
 _ADD_TIMES = """
-    INSERT INTO times SELECT coalesce(call, (
+    INSERT INTO times SELECT coalesce((
+        SELECT call FROM (
+            SELECT rowid AS call, stop FROM calls
+            WHERE thread = launches.thread AND start <= time ORDER BY start DESC, stop LIMIT 100
+        ) WHERE stop >= time
+    ), (
         SELECT rowid FROM calls
         WHERE calls.id = coalesce(launches.id, kernels.id) AND signature IS NOT NULL
         AND (time IS NULL OR calls.id != correlation)
     ), 0), total(us)
-    FROM kernels LEFT JOIN launches USING (correlation) LEFT JOIN owners USING (correlation)
-    GROUP BY 1
+    FROM kernels LEFT JOIN launches USING (correlation) GROUP BY 1
 """
 _TIMED_CALLS = """
     SELECT thread, start, stop, operator, signature, coalesce(us, 0)
@@ -94,8 +92,6 @@ def read_trace(path: Path) -> list[Demand]:
         with closing(sqlite3.connect("")) as database:
             database.executescript(_CREATE_TABLES)
             signatures = _store_events(path, database)
-            owners = _owners_of_launches(database.execute(_TIMELINE))
-            database.executemany("INSERT INTO owners VALUES (?, ?)", owners)
             database.execute(_ADD_TIMES)
             for call in _library_calls(map(_OperatorCall._make, database.execute(_TIMED_CALLS))):
                 counts[call.signature] += 1
@@ -177,19 +173,6 @@ def _store_events(path: Path, database: sqlite3.Connection) -> list[str]:
     return list(signatures)
 
 
-def _owners_of_launches(timeline: sqlite3.Cursor) -> Iterator[tuple[int, int]]:
-    """Yield each launch's correlation, with the row of the innermost call around it."""
-    for _, events_of_thread in itertools.groupby(timeline, itemgetter(0)):
-        open_calls: list[tuple[float, int]] = []
-        for _, time, stop, number in events_of_thread:
-            while open_calls and open_calls[-1][0] < time:
-                open_calls.pop()
-            if stop is not None:
-                open_calls.append((stop, number))
-            elif open_calls:
-                yield number, open_calls[-1][1]
-
-
 def _library_calls(calls: Iterable[_OperatorCall]) -> Iterator[_OperatorCall]:
     """Of each nest of operators, yield those that called the library. `calls` are in order.
 
@@ -240,6 +223,8 @@ class _Input(NamedTuple):
     @property
     def storage(self) -> tuple[str, int | None]:
         """The library's transpose, and its leading dimension unless torch first makes a copy."""
+        if not self.strides:
+            return "N", None
         rows, columns, row_step, column_step = map(int, self.sizes[-2:] + self.strides[-2:])
         if column_step == 1 and row_step >= columns:
             return "N", row_step
@@ -255,25 +240,17 @@ def _gemm(signature: str) -> Gemm:
     name = operator.removeprefix("aten::")
     if not sizes:
         raise InputError("no sizes are recorded; profile with record_shapes=True")
+    if not strides:
+        warn("a trace of an older torch has no strides, so each GEMM is taken to be x @ w.T")
     try:
-        if not strides:
-            warn("a trace of an older torch has no strides, so each GEMM is taken to be x @ w.T")
-            weights = 2 if name in _ADDING else 1
-            strides = [_linear_strides(dims, i == weights) for i, dims in enumerate(sizes)]
-        columns = zip(sizes, strides, types, values or [""] * len(sizes), strict=True)
-        return gemm_from(_gemm_options(name, [_Input(*column) for column in columns]))
+        blanks: list[Any] = [""] * len(sizes)
+        columns = zip(sizes, strides or blanks, types, values or blanks, strict=True)
+        options = _gemm_options(name, [_Input(*column) for column in columns])
+        return gemm_from(options if strides else options | {"transA": "T"})
     except InputError:
         raise
     except (ValueError, TypeError, IndexError, AttributeError):
         raise InputError(f"the inputs are not those of {operator}") from None
-
-
-def _linear_strides(sizes: list[int], is_weights: bool) -> list[int]:
-    """In a linear layer, the weights are stored by columns and the other matrices by rows."""
-    if len(sizes) < 2:
-        return []
-    rows, columns = sizes[-2:]
-    return [rows * columns, 1, rows] if is_weights else [rows * columns, columns, 1]
 
 
 def _gemm_options(name: str, inputs: list[_Input]) -> dict[str, Any]:
