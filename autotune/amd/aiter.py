@@ -190,14 +190,12 @@ class _Weight(NamedTuple):
     gfx: str
     cu_count: int
 
-    def row(self, M: int, rows: Mapping[int, Cells], has_flydsl: bool = True) -> Cells:
-        """Return the row that aiter uses. It passes over FlyDSL's unless FlyDSL is installed."""
+    def row(self, M: int, rows: Mapping[int, Cells]) -> Cells:
         found = (rows[size] for size in self.sizes_tried(M) if size in rows)
-        usable = (cells for cells in found if has_flydsl or cells["libtype"] != "flydsl")
-        return next(usable, self.default(M)._asdict())
+        return next(found, self.default(M)._asdict())
 
-    def kernel(self, M: int, rows: Mapping[int, Cells], has_flydsl: bool = True) -> _Kernel:
-        cells = self.row(M, rows, has_flydsl)
+    def kernel(self, M: int, rows: Mapping[int, Cells]) -> _Kernel:
+        cells = self.row(M, rows)
         return _Kernel(**{name: cells[name] for name in _Kernel._fields if name in cells})
 
     def sizes_tried(self, M: int) -> tuple[int, int, int]:
@@ -222,10 +220,7 @@ class _Weight(NamedTuple):
         return _TRITON if self.gfx == "gfx1250" and not (gemm.scaleA or gemm.scaleB) else _TORCH
 
     def guards(self, M: int, rows: Mapping[int, Cells]) -> dict[int, Cells] | None:
-        """Return the rows that keep other sizes' kernels once M has a new one, if any rows can.
-
-        None can for a size that runs FlyDSL, or the default for shuffled weights.
-        """
+        """Return the rows that keep other sizes' kernels once M has a new one, if any rows can."""
         if M == _LARGEST_PADDED_M and self.gemm.torch_sizes["N"] > _WIDE_N:
             return None  # aiter rounds every larger size down to this one.
         if M not in self.sizes_tried(M - 1):
@@ -235,15 +230,13 @@ class _Weight(NamedTuple):
         after = {**rows, M: {"libtype": "hipblaslt", "solidx": "new"}}
         guards = {}
         for size in padded:  # Downwards, as a guard at a padded size covers those below it.
-            if (before := self.kernel(size, rows)) != self.kernel(size, after):
+            if (before := self.kernel(size, rows)).libtype == "flydsl":
+                return None  # Where FlyDSL is absent, aiter passes over its rows and may reach M.
+            if before != self.kernel(size, after):
                 if before == _SHUFFLED:
                     return None
                 guards[size] = after[size] = self.row(size, rows)
-        is_same = all(
-            self.kernel(size, rows, has_flydsl=False) == self.kernel(size, after, has_flydsl=False)
-            for size in padded
-        )
-        return guards if is_same else None
+        return guards
 
 
 def _read_table(path: Path, text: str) -> tuple[list[str], list[_Row]]:
