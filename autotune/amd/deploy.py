@@ -40,23 +40,17 @@ Outcome = Literal["written", "already there", "kept", "collision", "unfit", "no 
 FileFormat = Callable[[Path, str], DeploymentFile]
 
 
-class Capture(NamedTuple):
-    demands: list[Demand]
-    status: int | None
-    """The workload's exit status, or None if the user stopped it."""
-
-
 def capture(
     command: Sequence[str], environment: Mapping[str, str], kept_in: Path | None = None
-) -> Capture:
-    """Run a workload with a log for each process. They are deleted, unless `kept_in` a folder."""
+) -> tuple[list[Demand], int | None]:
+    """Run a workload, and return its GEMMs and its status. Its logs stay if `kept_in` a folder."""
     with nullcontext(kept_in) if kept_in else TemporaryDirectory(prefix="autotune-") as folder:
         # %i becomes the process id. Without it, ranks would overwrite each other's log.
         logging = {"HIPBLASLT_LOG_MASK": str(_LOG_MASK), "HIPBLASLT_LOG_FILE": f"{folder}/%i.log"}
         environment = {**environment, **logging}
         environment.pop("HIPBLASLT_LOG_LEVEL", None)  # Any level, even 0, cancels the mask.
         status = run_workload(command, environment)
-        return Capture(read_logs(sorted(Path(folder).iterdir())), status)
+        return read_logs(sorted(Path(folder).iterdir())), status
 
 
 class SelectedRaces(NamedTuple):

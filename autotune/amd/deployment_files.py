@@ -16,9 +16,9 @@ from autotune.amd.hipblaslt import ROCM_6_4, ROCM_7, Library
 from autotune.amd.race import Race, Solution
 from autotune.errors import InputError, warn
 from autotune.files import read_text, write_atomically
-from autotune.inputs.bench_text import OVERRIDE_COLUMNS, parse_bench_rows
+from autotune.inputs.bench_text import OVERRIDE_COLUMNS, parse_bench_rows, row_demand
 from autotune.inputs.gemm import DATATYPES, Gemm, datatype_on
-from autotune.inputs.logs import parse_tunableop_rows, plain_tunableop_row
+from autotune.inputs.logs import parse_tunableop_row, plain_tunableop_row
 from autotune.programs import run_tool
 from autotune.targets import MIB
 
@@ -125,7 +125,8 @@ class OverrideFile(DeploymentFile):
     def _parse(self, text: str) -> Line:
         try:
             (row,) = parse_bench_rows(text)
-            return Line(text, self.key(row.gemm), row.gemm, row.index, row.kernel)
+            gemm = row_demand(row.cells).gemm
+            return Line(text, self.key(gemm), gemm, row.index, row.kernel)
         except (ValueError, UnsupportedGemm):  # The library skips such lines too.
             return Line(text)
 
@@ -187,7 +188,12 @@ class TunableOpFile(DeploymentFile):
             )
         version = re.findall(r"\d+", self.validators.get("PT_VERSION", "2.7"))
         self._torch = tuple(map(int, version[:2]))
-        self.lines = [Line(*row) for row in parse_tunableop_rows(text)]
+        rows = map(plain_tunableop_row, filter(str.strip, text.splitlines()))
+        self.lines = [*map(self._parse, rows)]
+
+    def _parse(self, text: str) -> Line:
+        demand, key = parse_tunableop_row(text), ",".join(text.split(",")[:2])
+        return Line(text, key, demand.gemm, demand.index) if demand else Line(text)
 
     def key(self, gemm: Gemm) -> str:
         return signature(gemm, self.validators.get("GCN_ARCH_NAME", ""), self._torch)

@@ -128,10 +128,6 @@ class BenchOutput(NamedTuple):
         return None if self.failure else next(rows, None)
 
 
-def parse_output(text: str) -> BenchOutput:
-    return BenchOutput(text, parse_bench_rows(text), failure_in(text))
-
-
 class BenchProgram:
     """`hipblaslt-bench` on one GPU. Each method starts a process, with a command built afresh."""
 
@@ -243,8 +239,9 @@ class BenchProgram:
         done = run_tool(command, self.seconds, self._environment, has_result=_has_result)
         # A killed run can stop in the middle of a number.
         printed = done.output if done.status == 0 else done.output.rpartition("\n")[0]
-        text, rows, failure, _ = parse_output(f"{printed}\n{done.errors}")
-        return BenchOutput(text, rows, failure or done.failure, timed_out=done.status is None)
+        text = f"{printed}\n{done.errors}"
+        failure = failure_in(text) or done.failure
+        return BenchOutput(text, parse_bench_rows(text), failure, timed_out=done.status is None)
 
 
 def working_bench(path: Path | None) -> BenchProgram | None:

@@ -359,9 +359,6 @@ class Tree:
         sole = {name: numbers.get(tuple(kinds)) for name, kinds in allowed.items()}
         return {**TYPES, **{name: kind for name, kind in sole.items() if kind}}
 
-    def require_loadable(self) -> None:
-        self._ask({"kernels": []})
-
     def screen(self, setup: RunSetup, kernels: Sequence[Point]) -> list[Screened]:
         """Ask about kernels before a run, in which a single illegal value would abort them all."""
         request = {"problem_type": setup.problem_type, "final_parameters": setup.final_parameters}

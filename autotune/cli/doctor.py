@@ -203,7 +203,7 @@ def check_tensilelite(tree: Path | None, python: str = sys.executable) -> Diagno
         if tree is None:
             return Diagnosis("TensileLite", "ok", find_command(None, None)[0])
         found = Tree(tree, python)
-        found.require_loadable()
+        found.types()  # This loads it.
     except AutotuneError as error:
         if tree is None:
             return Diagnosis("TensileLite", "note", "not found; `tensile tune` needs it", remedy)

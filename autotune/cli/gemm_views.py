@@ -38,6 +38,10 @@ def gemm_json(gemm: Gemm) -> dict[str, Any]:
     return {**msgspec.to_builtins(gemm), **gemm.torch_sizes, "layout": gemm.torch_layout}
 
 
+def result_json(result: Race | Placement | Engagement) -> dict[str, Any]:
+    return gemm_json(result.gemm) | json_fields(result, but=["gemm"])
+
+
 def _gemm_cells(gemm: Gemm, name: str = "") -> Row:
     return {
         "library m x n x k": _library_shape(gemm),
@@ -128,13 +132,11 @@ def _race_notes(race: Race) -> Iterator[str]:
 
 
 def race_json(race: Race) -> dict[str, Any]:
-    return {
-        **gemm_json(race.gemm),
+    return result_json(race) | {
         "default_index": race.default and race.default.index,
         "winner_index": race.winner and race.winner.index,
         "winner_tile": race.winner and solution_tile(race.winner.name),
         "verdict": race.gain.verdict if race.gain else race.decision,
-        **json_fields(race, but=["gemm"]),
     }
 
 
@@ -149,10 +151,6 @@ def placement_view(placements: Sequence[Placement]) -> View:
         for placement in placements
     ]
     return View(rows=rows)
-
-
-def placement_json(placement: Placement) -> dict[str, Any]:
-    return gemm_json(placement.gemm) | json_fields(placement, but=["gemm"])
 
 
 def engagement_view(engagements: Sequence[Engagement]) -> View:
@@ -175,8 +173,7 @@ def engagement_view(engagements: Sequence[Engagement]) -> View:
 
 
 def engagement_json(engagement: Engagement) -> dict[str, Any]:
-    hit = {"hit": engagement.status == "engaged"}
-    return gemm_json(engagement.gemm) | json_fields(engagement, but=["gemm"]) | hit
+    return result_json(engagement) | {"hit": engagement.status == "engaged"}
 
 
 def comparison_views(comparisons: Sequence[StoredComparison]) -> Iterator[View]:

@@ -213,7 +213,7 @@ class RaceExport:
         """Write OUT, or else the `paths`, which a workload reads if `variable` names OUT."""
         paths = paths or [self.out]
         placements = deploy.export_winners(self.selected, paths, file_format, self.replace)
-        listed = map(gemm_views.placement_json, placements)
+        listed = map(gemm_views.result_json, placements)
         display(self.json, listed, gemm_views.placement_view(placements))
         if not any(placement.is_deployed for placement in placements):
             progress("nothing was written")

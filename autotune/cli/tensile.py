@@ -29,9 +29,9 @@ from autotune.cli.hipblaslt import GemmJob, RunFlags, RunSeconds
 from autotune.cli.view import View, display
 from autotune.errors import InputError, TuningError, unknown_name
 from autotune.files import IsOurs, decode_text, require_folder, require_ours, write_atomically
-from autotune.inputs.bench_text import PROGRAM
+from autotune.inputs.bench_text import PROGRAM, parse_command
 from autotune.inputs.gemm import Demand
-from autotune.inputs.reading import demands_from_rank
+from autotune.inputs.reading import demands_from
 from autotune.jobs.run import run_job
 from autotune.search.verdict import Gain
 from autotune.space.values import Point, show
@@ -148,7 +148,16 @@ class PinFlags:
     python: arguments.TreePython = sys.executable
 
     def demands(self) -> list[Demand]:
-        return demands_from_rank(self.source, self.bench_command, self.problem, self.tp, self.batch)
+        """Return the GEMM of the rank `problem`, and those that rank below it."""
+        if (self.source is None) == (self.bench_command is None):
+            raise InputError("give one GEMM: a log, a list or MxNxK, or else --bench-command")
+        if self.source is None:
+            demands = [parse_command(str(self.bench_command))]
+        else:
+            demands = demands_from([self.source], self.tp, self.batch)
+        if self.problem > len(demands):
+            raise InputError(f"there is no problem {self.problem}: there are {len(demands)}")
+        return demands[self.problem - 1 :]
 
     def find_tree(self) -> Tree | None:
         return Tree(self.tree, self.python) if self.tree else None

@@ -13,7 +13,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from autotune.errors import InputError, errors_at
-from autotune.files import numbered_lines, read_text
+from autotune.files import read_text
 from autotune.inputs.gemm import (
     ACTIVATIONS,
     COMPUTE_TYPES,
@@ -205,24 +205,25 @@ OVERRIDE_COLUMNS = (
 )
 """ROCm 6.4's override files have no header, and exactly these columns."""
 
-_HEADER = re.compile(r"(?:\[\d+\]:?\s*)?(transA,.*)")
-_VALUES = re.compile(r"(?:\[\d+\]:?\s*)?([NTC],\s*[NTC],.*)")
+_HEADER = re.compile(r"(?:\[\d+\]:?\s*)?((?:\w+,)*transA,.*)")
+_VALUES = re.compile(r"(?:\[\d+\]:?\s*)?((?:\w+, *)*[NTC],.*)")
 _DETAIL = re.compile(r"--(Solution index|Solution name|kernel name):\s*(\S+)")
 _FAILURES = re.compile(
     r"(?i)no solution found.*|no paths matched.*|MX data types do not support.*"
     r"|Initialization of microscaling.*|Option \S+ is not defined.*"
     r"|(?:Invalid|Missing required) value for.*|Invalid Device ID.*|hipBLASLt status error.*"
 )
-_GEMM_COLUMN = re.compile(
+_READ_COLUMN = re.compile(
     r"trans[AB]|[mnkMNK]|batch_count|grouped_gemm|alpha|beta|ld.|stride_.|\w+_type|scale[A-D]"
-    r"|amaxD|swizzle(_.|[AB])|bias_vector"
+    r"|amaxD|swizzle(_.|[AB])|bias_vector|call_count|solution_index"
 )
 
 
 @dataclass
 class BenchRow:
-    """What hipblaslt-bench prints of one solution."""
+    """What a bench prints of one solution."""
 
+    line: int
     cells: dict[str, str]
 
     @property
@@ -246,13 +247,6 @@ class BenchRow:
         return self.cells.get("kernel name", self.cells.get("kernel_name", ""))
 
     @property
-    def gemm(self) -> Gemm:
-        if "d_type" not in self.cells:
-            raise InputError("its rows name no type; keep the command above the output")
-        # Up to ROCm 6.2 only the output's type is shown.
-        return demand_from(_gemm_options(self.cells, self.cells["d_type"])).gemm
-
-    @property
     def error(self) -> float | None:
         """The error against the CPU in the Frobenius norm, or None if it was not verified."""
         return parse_float(self.cells.get("norm_error", self.cells.get("norm_error_1", "")))
@@ -272,26 +266,31 @@ class BenchRow:
 
 
 def parse_bench_rows(text: str, is_strict: bool = False) -> list[BenchRow]:
-    """Return hipblaslt-bench's rows, without the copy of one that follows `Winner:`.
+    """Return either bench's rows of GEMMs, without the copy of one that follows `Winner:`.
 
     A row that is cut short is skipped, or refused if `is_strict`.
     """
     rows: list[BenchRow] = []
-    header = _cells(OVERRIDE_COLUMNS)
-    current, is_copy = None, False
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+    command: dict[str, str] = {}  # rocblas-bench's rows name no types, but its command does.
+    header, current, is_copy = _cells(OVERRIDE_COLUMNS), None, False
+    for number, line in enumerate(map(str.strip, text.replace("\\\n", " ").splitlines()), 1):
         if line.startswith("Winner:"):
             current, is_copy = None, bool(rows)
+        elif match := re.search(rf"{ROCBLAS_PROGRAM}[ \t]+(-.*)", line):
+            command = _rocblas_options(match[1])
         elif match := _HEADER.match(line):
-            current, header = None, _cells(match[1])
-        elif match := _VALUES.match(line):
-            cells = _cells(match[1])
-            current = BenchRow(dict(zip(header, cells, strict=False)))
+            current, header = None, _cells(match[1].rstrip(","))
+        elif (match := _VALUES.match(line)) and "transB" in header and {"k", "K"} & {*header}:
+            if (cells := _cells(match[1]))[len(header) :] == [""]:  # A comma may end the row.
+                cells.pop()
+            current = BenchRow(number, dict(zip(header, cells, strict=False)))
+            if all(command.get(size.lower(), "") == current.cells.get(size) for size in "MNK"):
+                current.cells = command | current.cells
             if len(cells) == len(header) and not is_copy:
                 rows.append(current)
             elif len(cells) != len(header) and is_strict:
                 counts = f"{len(cells)} cells, and its header {len(header)}"
-                raise InputError(f"line {number} has {counts}")
+                raise InputError(f"line {number}: it has {counts}")
             is_copy = False
         elif current and (match := _DETAIL.match(line)):
             current.cells[match[1]] = match[2]
@@ -303,71 +302,37 @@ def failure_in(text: str) -> str | None:
     return match[0].strip()[:300] if (match := _FAILURES.search(text)) else None
 
 
-def read_output(path: Path) -> list[Demand]:
-    """Return each GEMM of hipblaslt-bench's saved output once, with its fastest solution."""
+def read_output(path: Path, dtype: str | None) -> list[Demand]:
+    """Return each GEMM of a bench's saved output once, with its fastest solution."""
     text = read_text(path)
+    fastest: dict[str, tuple[float, Demand]] = {}
     with errors_at(path):
-        rows = parse_bench_rows(text, is_strict=True)
-        faults = filter(None, (row.fault(row.gemm) for row in rows))
-        if cause := failure_in(text) or next(faults, None):
+        if cause := failure_in(text):
             raise InputError(f"it records a failed run: {cause}")
-        if not rows:
+        for row in parse_bench_rows(text, is_strict=True):
+            with errors_at(f"line {row.line}"):
+                gemm, us = row_demand(row.cells, dtype).gemm, row.us or math.inf
+            is_hipblaslts = "rocblas-Gflops" not in row.cells
+            if is_hipblaslts and (cause := row.fault(gemm)):
+                raise InputError(f"it records a failed run: {cause}")
+            if gemm.id not in fastest or us < fastest[gemm.id][0]:
+                fastest[gemm.id] = us, Demand.once(gemm, row.index if is_hipblaslts else None)
+        if not fastest:
             raise InputError("it is the bench's output, but ends before any result")
-    by_gemm: dict[str, list[BenchRow]] = {}
-    for row in rows:
-        by_gemm.setdefault(row.gemm.id, []).append(row)
-    fastest = (min(own, key=lambda row: row.us or math.inf) for own in by_gemm.values())
-    return [Demand.once(row.gemm, row.index) for row in fastest]
+    return [demand for _, demand in fastest.values()]
 
 
-def read_rocblas_output(path: Path, dtype: str | None) -> list[Demand]:
-    """Return a GEMM for each row. A row's types are those of its command, or else `dtype`."""
-    demands: list[Demand] = []
-    command: dict[str, str] = {}
-    header: list[str] = []
-    for number, line in numbered_lines(read_text(path).replace("\\\n", " ")):
-        cells = _cells(line.strip(", "))
-        if found := re.search(rf"{ROCBLAS_PROGRAM}[ \t]+(-.*)", line):
-            command = _rocblas_options(found[1])
-        elif "rocblas-Gflops" in cells:
-            header = cells if {"transA", "transB", "K"} <= set(cells) else []
-        elif header and len(cells) > 3 and not line.lstrip().startswith("#"):
-            with errors_at(f"{path}, line {number}"):
-                if len(cells) != len(header):
-                    raise InputError(f"it has {len(cells)} cells, and its header {len(header)}")
-                demands.append(_rocblas_row(dict(zip(header, cells, strict=True)), command, dtype))
-        elif line.startswith("Query device"):  # The next run begins, and its banner has commas.
-            header = []
-    if not demands:
-        raise InputError(f"{path} is the bench's output, but ends before any result")
-    return demands
-
-
-def saved_row_demand(fields: Mapping[str, str], dtype: str | None) -> Demand:
-    """Convert a row of a profile or of a bench's results that was saved again as a list."""
-    row = {"call_count" if name == "count" else name: text for name, text in fields.items() if text}
+def row_demand(cells: Mapping[str, str], dtype: str | None = None) -> Demand:
+    """Convert a row of a bench's results or of a profile, even one saved again as a list."""
+    row = {"call_count" if name == "count" else name: text for name, text in cells.items() if text}
+    # Up to ROCm 6.2 only the output's type is shown.
     precision = row.get("precision") or row.get("dtype") or row.get("d_type") or dtype
-    if "rocblas_function" in row:
-        return rocblas_demand_from(row | {"precision": precision or ""})
-    if not precision:
-        raise InputError("the row names no type; add a column dtype, or give --dtype")
-    calls = {name: row[name] for name in ("call_count", "solution_index") if name in row}
-    return demand_from(_gemm_options(row, precision) | calls)
-
-
-def _rocblas_row(row: dict[str, str], command: dict[str, str], dtype: str | None) -> Demand:
-    if all(command.get(size.lower()) == row.get(size) for size in "MNK"):
-        row = command | row
-    if "precision" not in row and "a_type" not in row:
-        if dtype is None:
-            raise InputError("the row names no type; keep the command above it, or give --dtype")
-        row["precision"] = dtype
-    return rocblas_demand_from({"function": "gemm_ex"} | row)
-
-
-def _gemm_options(cells: Mapping[str, str], precision: str) -> dict[str, str]:
-    options = {name: cell for name, cell in cells.items() if _GEMM_COLUMN.fullmatch(name)}
-    return _without_unused_strides(options) | {"precision": precision}
+    if not (precision or "rocblas_function" in row):
+        raise InputError("the row names no type; keep the command above it, or give --dtype")
+    if row.keys() & {"rocblas_function", "rocblas-Gflops"}:
+        return rocblas_demand_from({"function": "gemm_ex"} | row | {"precision": precision or ""})
+    options = {name: cell for name, cell in row.items() if _READ_COLUMN.fullmatch(name)}
+    return demand_from(_without_unused_strides(options) | {"precision": str(precision)})
 
 
 def _cells(line: str) -> list[str]:

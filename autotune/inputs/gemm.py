@@ -256,9 +256,8 @@ class Demand:
         """The index of the solution that served it most often."""
         return max(self.ran, key=self.ran.__getitem__, default=None)
 
-    def workspace_bytes(self, chosen: int | None = None) -> int:
-        """Return the workspace to time it with: the one chosen, else the caller's, else torch's."""
-        return next(size for size in (chosen, self.workspace, TORCH_WORKSPACE) if size is not None)
+    def workspace_bytes(self) -> int:
+        return TORCH_WORKSPACE if self.workspace is None else self.workspace
 
     def __str__(self) -> str:
         return f"{self.name} {self.gemm}".strip()

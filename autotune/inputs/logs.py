@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from autotune.errors import InputError, warn
 from autotune.files import LONGEST_ENTRY, log_pieces
@@ -257,29 +257,21 @@ _SIGNATURE = re.compile(
 )
 
 
-class TunableOpRow(NamedTuple):
-    text: str
-    signature: str | None
-    gemm: Gemm | None
-    solution_index: int | None
-
-
 def tunableop_demands(path: Path, text: str) -> list[Demand]:
-    rows = list(parse_tunableop_rows(text))
-    if unread := [row.text for row in rows if "TunableOp_" in row.text and not row.gemm]:
+    lines = [*map(plain_tunableop_row, re.findall(r"(?m)^[^#\n]*TunableOp_.*", text))]
+    demands = [*map(parse_tunableop_row, lines)]
+    if unread := [line for line, demand in zip(lines, demands, strict=True) if not demand]:
         warn(f"{path}: skipped {len(unread)} of its rows, such as {unread[0][:100]}")
-    return [Demand.once(row.gemm, row.solution_index) for row in rows if row.gemm]
+    return [*filter(None, demands)]
 
 
-def parse_tunableop_rows(text: str) -> Iterator[TunableOpRow]:
-    """Yield every line of a TunableOp file, with its GEMM if it has one that is understood."""
-    for line in map(plain_tunableop_row, filter(str.strip, text.splitlines())):
-        match, gemm = _SIGNATURE.search(line), None
-        with suppress(ValueError):
-            gemm = _signature_gemm(match) if match else None
-        solution = re.search(r"Gemm_Hipblaslt_(?:[NT]{2}_)?(\d+)", line)
-        index = int(solution[1]) if gemm and solution else None
-        yield TunableOpRow(line, match and match[0], gemm, index)
+def parse_tunableop_row(line: str) -> Demand | None:
+    """Return None for a line that has no GEMM which is understood."""
+    solution = re.search(r"Gemm_Hipblaslt_(?:[NT]{2}_)?(\d+)", line)
+    with suppress(ValueError):
+        if match := _SIGNATURE.search(line.partition("#")[0].rstrip()):
+            return Demand.once(_signature_gemm(match), int(solution[1]) if solution else None)
+    return None
 
 
 def plain_tunableop_row(line: str) -> str:

@@ -79,21 +79,6 @@ def demands_from(
     return ranked(demands)
 
 
-def demands_from_rank(
-    source: str | None, command: str | None, rank: int, tp: int | None, batch: list[str] | None
-) -> list[Demand]:
-    """Return the GEMM of that rank, counted from 1, and those that rank below it."""
-    if source is not None and command is None:
-        demands = demands_from([source], tp, batch)
-    elif command is not None and source is None:
-        demands = [bench_text.parse_command(command)]
-    else:
-        raise InputError("give one GEMM: a log, a list or MxNxK, or else --bench-command")
-    if rank > len(demands):
-        raise InputError(f"there is no problem {rank}: there are {len(demands)}")
-    return demands[rank - 1 :]
-
-
 def read_demands(path: Path, options: ReadOptions | None = None) -> list[Demand]:
     """Return one file's GEMMs, ranked."""
     with _opened(path, options or ReadOptions()) as file:
@@ -188,7 +173,7 @@ def _read_rows(file: InputFile, any_sizes: bool) -> list[ShapeRow]:
     if file.shows(_TRACE):
         return _recorded(file, profiler.read_trace(file.path))
     if file.shows(_ROCBLAS_OUTPUT):
-        return _recorded(file, bench_text.read_rocblas_output(file.path, file.options.dtype))
+        return _recorded(file, bench_text.read_output(file.path, file.options.dtype))
     if file.shows(logs.ENTRY_LINE) and (rows := _read_log(file)):
         return rows
     try:
@@ -203,7 +188,7 @@ def _read_rows(file: InputFile, any_sizes: bool) -> list[ShapeRow]:
 def _read_unless_log(file: InputFile, any_sizes: bool) -> list[ShapeRow]:
     path = file.path
     if file.shows(_HIPBLASLT_OUTPUT):
-        return _recorded(file, bench_text.read_output(path))
+        return _recorded(file, bench_text.read_output(path, file.options.dtype))
     if file.shows(_KERNEL_CONFIGS):
         raise InputError(f"{path} holds a Triton kernel's configs, and names no GEMM")
     if file.shows(_JSON):
@@ -222,13 +207,13 @@ def _read_unless_log(file: InputFile, any_sizes: bool) -> list[ShapeRow]:
 
 
 def _read_log(file: InputFile) -> list[ShapeRow]:
-    demands = logs.read_logs([file.path]) if file.path.is_file() else []
+    if not file.path.is_file():
+        return []
+    demands = logs.read_logs([file.path])
     other_lines = (line[:1000] for line in file.head.splitlines() if "transA" not in line)
     if demands and any(map(_LISTED_GEMM.search, other_lines)):
         warn(f"{file.path} is read as a log, so the shapes that it also lists are left out")
-    if demands or not file.path.is_file():
-        return _recorded(file, demands)
-    return [*misses.missed_rows(file.path, file.options)]
+    return _recorded(file, demands) or [*misses.missed_rows(file.path, file.options)]
 
 
 def _recorded(file: InputFile, demands: Iterable[Demand]) -> list[ShapeRow]:

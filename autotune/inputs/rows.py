@@ -14,7 +14,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from autotune.errors import InputError, closest_name, errors_at, unknown_name, warn
-from autotune.inputs.bench_text import saved_row_demand
+from autotune.inputs.bench_text import row_demand
 from autotune.inputs.gemm import (
     ACTIVATIONS,
     DATATYPES,
@@ -226,7 +226,7 @@ def _demand(row: ShapeRow, options: ReadOptions, file_name: str) -> Demand:
             raise InputError(f"{repeated} is given twice")
         cells = {column: text for column, text in cells.items() if text}
         if row.fields.keys() >= {"transA", "transB"} and ("lda" in cells or "a_type" in cells):
-            return saved_row_demand(row.fields, options.dtype)
+            return row_demand(row.fields, options.dtype)
         for column in sorted(cells.keys() - _READ_COLUMNS):
             _require_harmless(column, cells[column])
         cells.setdefault("layout", options.layout)

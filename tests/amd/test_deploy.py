@@ -143,6 +143,17 @@ def test_a_results_file_that_a_spreadsheet_saved_becomes_one_that_torch_reads(cl
     assert lines(saved)[:-1] == VALIDATORS.splitlines()
 
 
+def test_a_row_that_is_commented_out_is_no_row(cli):
+    a_race(LINEAR)
+    export = ["tunableop", "out.csv", "--validators", write(Path("torch.csv"), VALIDATORS)]
+    cli("export", *export, "--devices", 1)
+    row = lines("out0.csv")[-1]
+    write(Path("out0.csv"), f"{VALIDATORS}# {row}\n")
+    assert outcomes(cli, *export, "--devices", 1) == {(16, "written")}
+    assert lines("out0.csv")[-2:] == [f"# {row}", row]
+    assert [demand.count for demand in read_demands(Path("out0.csv"))] == [1]
+
+
 def test_the_validator_that_differs_is_named(cli):
     a_race(LINEAR)
     write(Path("out0.csv"), VALIDATORS.replace("2.9.1", "2.8.0"))

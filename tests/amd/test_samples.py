@@ -7,10 +7,10 @@ import pytest
 
 from autotune.amd.aiter import AiterFile
 from autotune.amd.deployment_files import OverrideFile, TunableOpFile
-from autotune.amd.hipblaslt import parse_output
+from autotune.amd.hipblaslt import BenchOutput
 from autotune.errors import InputError
 from autotune.files import read_text
-from autotune.inputs.bench_text import parse_command
+from autotune.inputs.bench_text import failure_in, parse_bench_rows, parse_command, row_demand
 from autotune.inputs.reading import read_demands
 from autotune.space.size_table import read_json_table
 from tests.support import outside_data
@@ -98,10 +98,10 @@ def test_the_trace_gives_the_workspace():
 
 
 def test_every_rows_rate_agrees_with_its_sizes_and_time():
-    rows = [r for path in sample("bench").glob("*.txt") for r in parse_output(read_text(path)).rows]
+    rows = [r for path in sample("bench").glob("*.txt") for r in parse_bench_rows(read_text(path))]
     assert len(rows) == 13
     for row in rows:
-        gflops = row.gemm.work.flops / row.us / 1e3
+        gflops = row_demand(row.cells).gemm.work.flops / row.us / 1e3
         assert gflops == pytest.approx(float(row.cells["hipblaslt-Gflops"]), rel=1e-3)
 
 
@@ -110,9 +110,10 @@ def test_real_commands_and_their_output_name_one_gemm():
         runs = [json.loads(line) for line in file]
     assert len(runs) == 166
     for run in runs:
-        output = parse_output(run["stdout"])
+        text = run["stdout"]
+        output = BenchOutput(text, parse_bench_rows(text), failure_in(text))
         (row,) = output.rows
-        assert row.gemm.id == parse_command(run["command"]).gemm.id
+        assert row_demand(row.cells).gemm.id == parse_command(run["command"]).gemm.id
         assert output.library().gfx == "gfx950" and output.failure is None
         assert f"--Solution index: {row.index}\n" in run["stdout"] and row.name.count("Cijk") == 1
 

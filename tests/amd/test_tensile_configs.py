@@ -215,7 +215,7 @@ def test_the_tree_imports_the_users_modules_and_not_ours(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "theirs"))
     for is_safe in ("", "1"):  # With a safe path, the script's folder is not the first entry.
         monkeypatch.setenv("PYTHONSAFEPATH", is_safe)
-        Tree(tmp_path).require_loadable()
+        assert Tree(tmp_path).types()
 
 
 @pytest.mark.vendor

@@ -11,11 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.amd.hipblaslt import parse_output
 from autotune.errors import AutotuneWarning, InputError
 from autotune.files import open_text
 from autotune.inputs import logs
-from autotune.inputs.bench_text import arguments_of, parse_command, parse_logged
+from autotune.inputs.bench_text import arguments_of, parse_bench_rows, parse_command, parse_logged
 from autotune.inputs.gemm import torch_gemm
 from autotune.inputs.reading import read_demands
 from tests.stand_ins import hipblaslt_workload as workload
@@ -150,7 +149,7 @@ def test_columns_are_read_by_name_and_the_winner_is_not_counted_twice():
 
     skipped = "Skip solution: 1 (best warm-up = 1 us , warm-up = 9 us, skip ratio = 0.5)\n"
     text = row(0, 3, 77) + skipped + row(2, 2, 5) + row(3, "nan", 6) + "Winner: \n" + row(2, 2, 5)
-    assert [(r.index, r.us) for r in parse_output(text).rows] == [(77, 3), (5, 2), (6, None)]
+    assert [(r.index, r.us) for r in parse_bench_rows(text)] == [(77, 3), (5, 2), (6, None)]
 
 
 def test_a_list_is_in_torchs_terms(read):

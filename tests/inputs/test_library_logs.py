@@ -87,6 +87,13 @@ def test_a_result_has_the_type_of_its_own_command_or_the_users(read):
         read(run.replace("T,N,", "T,"))
 
 
+def test_results_may_name_their_function_end_in_commas_and_hold_other_functions(read):
+    header, row = RESULTS.format(64).splitlines()
+    gemv = "transA,M,N,alpha,lda,rocblas-Gflops,us\nN,8,8,1,8, 9, 4\n"
+    text = f"{gemv}function,{header},\ngemm_ex,{row}, \n{gemv}"
+    assert [demand.gemm for demand in read(text, dtype="bf16")] == [LINEAR]
+
+
 @pytest.mark.parametrize(
     ("options", "gemm"),
     [

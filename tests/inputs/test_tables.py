@@ -172,7 +172,7 @@ def test_a_column_that_changes_the_gemm_is_read(read, columns, cells, details):
         ("M,N,K,lda\n1,2,3,64", "column lda would change the GEMM"),
         ("M,N,K,kernelId,kernelName\n1,2,3,7,flydsl_32x64", "does not tell the types"),
         ("transA;transB;M;N;K;lda\nN;N;1;2;3;1", "names no type"),
-        ("transA,transB,m,n,k,us\nN,N,1,2,3,9.5", "name no type"),
+        ("transA,transB,m,n,k,us\nN,N,1,2,3,9.5", "names no type"),
         ("- {M: 1, N: 2, K: 3, dtype: [fp16, bf16]}", "dtype can have only one value"),
     ],
 )
