@@ -359,6 +359,7 @@ class _Effects:
         parameters = inspect.signature(function).parameters
         self._variables = {name: frozenset([name]) for name in parameters}
         self._block(body)
+        del self._scope  # This object is cached, and must not keep a global tensor alive.
 
     def _block(self, statements: Iterable[ast.stmt]) -> None:
         for statement in statements:

@@ -1,4 +1,7 @@
+import weakref
+
 import pytest
+import torch
 import triton
 import triton.language as tl
 
@@ -93,3 +96,13 @@ def test_an_address_from_a_table_could_be_anywhere():
     assert (
         kernel_access(from_a_table, {"a": object(), "b": object(), "c": object(), "n": 1}) is None
     )
+
+
+def test_following_pointers_keeps_no_global_alive():
+    def store_one(a):
+        tl.store(a, 1)
+
+    alive = weakref.ref(globals().setdefault("WEIGHTS", torch.ones(1)))
+    assert kernel_access(triton.jit(store_one), {"a": object()}).writes == {"a"}
+    del globals()["WEIGHTS"]
+    assert alive() is None

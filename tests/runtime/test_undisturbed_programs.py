@@ -13,6 +13,7 @@ import pytest
 import triton
 
 from autotune import autotune, patch_triton
+from autotune.runtime.dispatch import signal_errors_raised
 from tests.processes import wait_until
 from tests.support import CHECKOUT, INTERPRETED, run_python, stored, write
 from tests.toys import blocks, double, run_double
@@ -112,6 +113,14 @@ def test_a_signal_handlers_exception_reaches_the_program(tune, during, monkeypat
         run_double(kernel)
     assert signal.getsignal(signal.SIGUSR1) is time_out
     assert all(m.status == "ok" for record in stored() for m in record.measurements)
+
+
+def test_a_signal_handlers_exception_passes_a_search_within_a_search(request):
+    before = signal.signal(signal.SIGUSR1, lambda number, frame: 1 / 0)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    outer, inner = signal_errors_raised(), signal_errors_raised()
+    with pytest.raises(ZeroDivisionError), outer, suppress(Exception), inner, suppress(Exception):
+        signal.raise_signal(signal.SIGUSR1)
 
 
 @pytest.mark.launches
