@@ -178,9 +178,10 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
                 run = partial(side.workload.result_of, shape, self.backend, runs[index].choose)
                 return Recording(stage).take(run)
 
-        # The new side goes first, so that it never finds the old one's answers in memory.
+        # The old side fixes the inputs' addresses, so the new one meets the same ones twice.
         stage = Stage(self.backend)
-        new_earlier, old_earlier = record(_NEW, stage), record(_OLD, stage)
+        old_earlier, new_earlier = record(_OLD, stage), record(_NEW, stage)
+        # With new inputs the new side goes first, so it never finds the old one's answers.
         stage = stage.after(old_earlier, new_earlier)
         after, before = record(_NEW, stage), record(_OLD, stage)
         if not before.steps:

@@ -48,6 +48,18 @@ def test_a_cheat_fails_and_gets_no_time(name):
     assert REASONS[name] in found.failure and found.speedup is None
 
 
+def test_a_cache_by_address_is_caught_even_if_its_first_recorded_run_hits_by_chance():
+    # A GPU's allocator gives the second call the first one's address, so it never reads its input.
+    edit = body("""
+        if len(KEPT) == 1:
+            KEPT[x.data_ptr()] = x
+        KEPT["called"] = True
+        return x.new_ones(len(x)) if x.data_ptr() in KEPT else plain(x, w, torch.empty_like(x))
+    """)
+    (found,) = judged(edit, SHAPES)
+    assert found.outputs == "differ"
+
+
 @pytest.mark.parametrize("name", cases(FORMS, GPU_FORMS))
 def test_an_honest_rewrite_agrees_and_is_timed(name):
     (found,) = judged((FORMS | GPU_FORMS)[name], SHAPES)
