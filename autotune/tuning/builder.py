@@ -159,30 +159,44 @@ class Builder:
         return self._traced[point]
 
     def build(self, points: Sequence[Point]) -> dict[Point, Build]:
-        return dict(self.build_each(points, math.inf))
+        built = dict(self.build_each(points, math.inf))
+        return {point: built[point] for point in points}
 
     def build_each(self, points: Sequence[Point], deadline: float) -> Iterator[tuple[Point, Build]]:
-        """Yield builds in order, while the later ones go on compiling.
+        """Yield builds as they finish. Past the deadline, only the first point is waited for."""
+        waiting, sources = list(dict.fromkeys(points)), self._prepare(points)
 
-        Past the deadline, only the first is waited for.
-        """
+        def can_go_on() -> bool:
+            is_late = waiting[0] != points[0] and time.monotonic() >= deadline
+            return is_late or self._next_finished(waiting) is not None
 
-        def can_go_on(point: Point) -> bool:
-            return self._is_compiled(point) or (point != points[0] and time.monotonic() >= deadline)
-
-        sources = self._prepare(points)
         if deadline == math.inf:  # All will be compiled, and a slow one that starts last ends late.
             sources.sort(key=_compile_cost, reverse=True)
-        for point in dict.fromkeys(points):
-            if not can_go_on(point):
-                until = partial(can_go_on, point)
-                self._pool.compile(sources, self._lds_bytes, until, self._recompile)
-            if self._is_compiled(point):
-                if point not in self.builds:
-                    self.builds[point] = self._finish(point)
-                yield point, self.builds[point]
+        while waiting:
+            self._pool.compile(sources, self._lds_bytes, can_go_on, self._recompile)
+            if (point := self._next_finished(waiting)) is None:
+                break
+            waiting.remove(point)
+            if point not in self.builds:
+                self.builds[point] = self._finish(point)
+            yield point, self.builds[point]
         if time.monotonic() >= deadline:
             self._pool.cancel()
+
+    def _next_finished(self, points: Sequence[Point]) -> Point | None:
+        """Return a compiled point, unless an earlier one may yet prove to be the same code.
+
+        So the order of the points, and not the speed of the workers, says which is the duplicate.
+        """
+        unfinished = []
+        for point in points:
+            build = self.trace(point)
+            outline = [source.options["num_warps"] for source in build.sources], build.steps
+            if not self._is_compiled(point):
+                unfinished.append(outline)
+            elif outline not in unfinished:
+                return point
+        return None
 
     def compile_ahead(self, points: Sequence[Point], count: int, deadline: float) -> list[Point]:
         """Wait until the first point and `count` in all are compiled, and return all that are."""

@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from autotune import AutotuneWarning, Space, autotune
 from autotune.device.backend import FLUSH_BLOCK, CompileOnly, flush_kernel, new_zeros
 from autotune.device.fork_server import COMPILE_SERVER
+from autotune.space.values import Point
 from autotune.targets import target_named
 from autotune.tuning.builder import Builder
 from autotune.tuning.call import bind
@@ -94,6 +95,16 @@ def test_a_build_can_be_checked_while_later_ones_compile(monkeypatch, tmp_path):
     still_compiling = len(COMPILE_SERVER.pending)
     GFX942.compile_pool.cancel()
     assert (point["HOW"], build.failure) == ("early", None) and still_compiling
+
+
+def test_a_build_overtakes_a_slower_one_unless_the_two_may_be_the_same_code(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOTUNE_WORKERS", "3")
+    with building([str(tmp_path / "hangs"), "soon"]) as (builder, (slow, alike)):
+        unlike = Point({**alike, "num_warps": 2})
+        GFX942.compile_pool.compile(builder.trace(alike).sources, 2**16)
+        first, _ = next(builder.build_each([slow, alike, unlike], float("inf")))
+    GFX942.compile_pool.cancel()
+    assert first == unlike
 
 
 def test_the_largest_share_of_a_tile_starts_compiling_first(monkeypatch):
