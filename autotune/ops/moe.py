@@ -16,7 +16,7 @@ from torch.nn.functional import silu
 from autotune.device.timing import GRAPH_CALL
 from autotune.errors import InputError
 from autotune.inputs.quantisation import USUAL_GROUP_SIZE, Scheme
-from autotune.kernels.moe import SCALE_BLOCK, TOLERANCE, fused_experts
+from autotune.kernels.moe import SCALE_BLOCK, TOLERANCE, fused_experts, mixture
 from autotune.kernels.quantisation import Block, dequantise
 from autotune.kernels.scaled_gemm import fp8_dtypes
 from autotune.ops.operation import Arms, Operation
@@ -146,16 +146,14 @@ class MoeLayer:
         route = partial(random_routing, tokens, self.among, self.topk, self.device)
         return MoeInputs(x, *self.weights, [route(skew, self.shared) for skew in skews])
 
-    @staticmethod
-    def reference(inputs: MoeInputs) -> torch.Tensor:
-        (weights, ids), out = inputs.routing, torch.zeros_like(inputs.x, dtype=torch.float32)
-        for expert in ids[(ids >= 0) & (ids < len(inputs.w1.values))].unique().tolist():
-            tokens, places = torch.where(ids == expert)
-            up = inputs.x[tokens].float() @ inputs.w1.matrix(expert).T
-            N = (w2 := inputs.w2.matrix(expert)).shape[1]
-            hidden = up.relu().square() if up.shape[1] == N else silu(up[:, :N]) * up[:, N:]
-            out[tokens] += hidden @ w2.T * weights[tokens, places, None]
-        return out
+    def reference(self, inputs: MoeInputs) -> torch.Tensor:
+        def weights_of(expert: int) -> tuple[torch.Tensor, torch.Tensor]:
+            w1 = inputs.w1.matrix(expert)
+            if not self.is_gated:  # In float32 so steep a SiLU is a ReLU, and the gate squares it.
+                w1 = torch.cat([w1 * 2**20, w1 / 2**20])
+            return w1, inputs.w2.matrix(expert)
+
+        return mixture(inputs.x, weights_of, self.E, *inputs.routing)
 
     @property
     def tolerance(self) -> float:
@@ -197,7 +195,7 @@ class MoeLayer:
         return random_weights(shape, fp8_dtypes()[0] if is_fp8 else torch.int8, self.device, block)
 
 
-def _mixture(
+def _experts(
     scheme: Scheme | None,
     M: int,
     E: int,
@@ -230,6 +228,6 @@ def _by_grouped_gemm(inputs: MoeInputs, out: torch.Tensor) -> torch.Tensor:
 
 
 OPERATIONS = {
-    "moe": partial(_mixture, None),
-    "block_moe": partial(_mixture, Scheme("fp8", block=(SCALE_BLOCK, SCALE_BLOCK))),
+    "moe": partial(_experts, None),
+    "block_moe": partial(_experts, Scheme("fp8", block=(SCALE_BLOCK, SCALE_BLOCK))),
 }

@@ -5,7 +5,7 @@ import triton
 from autotune.checking.closeness import mismatches
 from autotune.errors import InputError
 from autotune.kernels import moe
-from autotune.ops.moe import OPERATIONS, random_routing, random_weights
+from autotune.ops.moe import OPERATIONS, MoeLayer, random_routing, random_weights
 from tests.support import DEVICE
 
 CONFIG = triton.Config({"BLOCK_M": 16, "BLOCK_N": 64, "BLOCK_K": 64}, num_stages=2)
@@ -24,6 +24,14 @@ def test_the_reference_is_the_sum_over_each_tokens_experts():
     hidden = torch.nn.functional.silu(gate) * up
     expected = torch.einsum("mtn,mtkn,mt->mk", hidden, w2[ids], weights)
     torch.testing.assert_close(moe.moe_reference(x, w1, w2, None, None, weights, ids), expected)
+
+
+def test_the_reference_of_ungated_experts_squares_a_relu():
+    layer = MoeLayer(3, 24, 16, 2, 3, "cpu", torch.float32, None, is_gated=False)
+    x, w1, w2, [(weights, ids)] = inputs = layer.inputs(50, [0.0])
+    hidden = torch.einsum("mk,mtnk->mtn", x, w1.values[ids]).relu().square()
+    expected = torch.einsum("mtn,mtkn,mt->mk", hidden, w2.values[ids], weights)
+    torch.testing.assert_close(layer.reference(inputs), expected)
 
 
 @pytest.mark.launches
