@@ -252,45 +252,47 @@ class Inexpressible(Exception):
 
 def operation_for(gemm: Gemm, device: str, multiply: Multiply = matmul) -> Operation:
     """Return the operation that computes this very GEMM, or raise `Inexpressible`."""
+    if gemm.k == 0:
+        raise Inexpressible("it multiplies nothing")
     # A user's `multiply` takes no scales, so only the bundled kernels serve quantised GEMMs.
     is_quantised = gemm.scaleA or gemm.scaleB or gemm.scale_block
     if is_quantised and multiply is matmul:
         return _quantised(gemm, device)
-    if obstacle := why_inexpressible(gemm, multiply):
-        raise Inexpressible(obstacle)
-    return _as_logged(gemm, device, multiply)
-
-
-def why_inexpressible(gemm: Gemm, multiply: Multiply = matmul) -> str | None:
-    """Say what keeps `multiply` or torch from computing this very GEMM, if anything does."""
     types = {gemm.a_type, gemm.b_type, gemm.c_type, gemm.d_type}
     types |= {gemm.bias_type} if gemm.bias_vector else set()
     if len(types) > 1:
-        return f"it mixes the types {', '.join(sorted(types))}"
+        raise Inexpressible(f"it mixes the types {', '.join(sorted(types))}")
     if _dtype(gemm) not in (DTYPES if multiply is matmul else (*DTYPES, torch.float32)):
-        return f"the kernel takes no {gemm.a_type}"
+        raise Inexpressible(f"the kernel takes no {gemm.a_type}")
     fused = ACTIVATIONS if gemm.bias_vector else ()  # torch asks for one only beside a bias.
     plain = replace(gemm, batch_count=1, bias_vector=False)
     if extras := [extra for extra in plain.features if extra not in fused]:
-        return f"it has {', '.join(extras)}"
+        raise Inexpressible(f"it has {', '.join(extras)}")
     if gemm.bias_vector and (gemm.batch_count > 1 or gemm.ldd != gemm.m):
-        return "torch cannot ask the library for a bias on a batched or sliced output"
-    if gemm.k == 0:
-        return "it multiplies nothing"
+        raise Inexpressible("torch cannot ask the library for a bias on a batched or sliced output")
     is_short = any(getattr(gemm, name) < least for name, least in gemm.least_leading.items())
     # A batch's results may lie side by side in each row, as attention heads do.
     is_apart = gemm.stride_d >= gemm.ldd * (gemm.n - 1) + gemm.m
     is_apart |= gemm.m <= gemm.stride_d <= (gemm.ldd - gemm.m) / max(1, gemm.batch_count - 1)
     if is_short or (gemm.batch_count > 1 and not is_apart):
-        return "its rows or its results overlap"
+        raise Inexpressible("its rows or its results overlap")
     if gemm.bias_vector and "bias" not in optional_parameters(multiply):
-        return "the kernel takes no bias"
-    return None
+        raise Inexpressible("the kernel takes no bias")
+    return _as_logged(gemm, device, multiply)
 
 
 def _quantised(gemm: Gemm, device: str) -> Operation:
-    if obstacle := _why_no_quantised_kernel(gemm):
-        raise Inexpressible(obstacle)
+    more = {name: text for name, text in gemm.more.items() if name != SCALE_BLOCK}
+    if extras := replace(gemm, scaleA=0, scaleB=0, bias_vector=False, more=more).features:
+        raise Inexpressible(f"it has {', '.join(extras).replace('scales', 'a scaled result')}")
+    if gemm.d_type not in ("bf16_r", "f16_r"):
+        raise Inexpressible(f"the kernels write no {gemm.d_type}")
+    if gemm.bias_vector and gemm.bias_type != gemm.d_type:
+        raise Inexpressible(f"its bias is {gemm.bias_type}, and its result {gemm.d_type}")
+    if gemm.torch_layout != "NT" or not gemm.is_packed:
+        raise Inexpressible("quantised GEMMs are compared only as x @ w.T, with no slices")
+    if not all(DATATYPES[name].torch for name in (gemm.a_type, gemm.b_type)):
+        raise Inexpressible(f"torch has no type for {gemm.types}")
     (M, N, K), result = gemm.torch_sizes.values(), _logged_dtype(gemm.d_type)
     # The library's A is torch's second operand.
     types = _logged_dtype(gemm.b_type), _logged_dtype(gemm.a_type)
@@ -307,21 +309,6 @@ def _quantised(gemm: Gemm, device: str) -> Operation:
         return mxfp4_gemm(M, N, K, device, result)
     scales = gemm.more.get(SCALE_BLOCK) or f"modes {gemm.scaleA} and {gemm.scaleB}"
     raise Inexpressible(f"no kernel for this GPU takes {gemm.types} with scales of {scales}")
-
-
-def _why_no_quantised_kernel(gemm: Gemm) -> str | None:
-    more = {name: text for name, text in gemm.more.items() if name != SCALE_BLOCK}
-    if extras := replace(gemm, scaleA=0, scaleB=0, bias_vector=False, more=more).features:
-        return f"it has {', '.join(extras).replace('scales', 'a scaled result')}"
-    if gemm.d_type not in ("bf16_r", "f16_r"):
-        return f"the kernels write no {gemm.d_type}"
-    if gemm.bias_vector and gemm.bias_type != gemm.d_type:
-        return f"its bias is {gemm.bias_type}, and its result {gemm.d_type}"
-    if gemm.torch_layout != "NT" or not gemm.is_packed:
-        return "quantised GEMMs are compared only as x @ w.T, with no slices"
-    if not all(DATATYPES[name].torch for name in (gemm.a_type, gemm.b_type)):
-        return f"torch has no type for {gemm.types}"
-    return "it multiplies nothing" if gemm.k == 0 else None
 
 
 def _logged_dtype(name: str) -> Any:

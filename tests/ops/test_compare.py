@@ -11,7 +11,7 @@ from autotune.inputs.gemm import torch_gemm
 from autotune.jobs import tune as compare_task
 from autotune.jobs.results import StoredComparison
 from autotune.ops import operation as vendor
-from autotune.ops.gemms import matrices_of, operation_for, why_inexpressible
+from autotune.ops.gemms import Inexpressible, matrices_of, operation_for
 from autotune.targets import target_named
 from tests.support import MI355, a_race, write
 
@@ -71,7 +71,8 @@ def test_only_a_gain_beyond_the_noise_saves_time(times, winner, saved):
     ],
 )
 def test_a_gemm_is_never_compared_as_another(options, cause):
-    assert cause in why_inexpressible(torch_gemm(4, 8, 16, **options))
+    with pytest.raises(Inexpressible, match=cause):
+        operation_for(torch_gemm(4, 8, 16, **options), "cpu")
 
 
 def test_an_arm_with_two_names_is_timed_once_and_ties_with_itself():
@@ -84,7 +85,6 @@ def test_an_arm_with_two_names_is_timed_once_and_ties_with_itself():
 
 def test_operands_have_the_logged_strides():
     gemm = torch_gemm(4, 8, 16, batch_count=3, ldb=48, stride_b=16, stride_a=0, ldd=24, stride_d=8)
-    assert why_inexpressible(gemm) is None
     strides = [each.stride() for each in matrices_of(gemm, "cpu")]
     assert strides == [(16, 48, 1), (0, 1, 16), (8, 24, 1)]
     operation = operation_for(gemm, "cpu")
