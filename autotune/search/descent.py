@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec import Struct
 
 from autotune.errors import InputError, TuningError
-from autotune.search.bench import ROUND_SIZE, Bench, Outcome
+from autotune.search.bench import Bench, Outcome
 from autotune.search.verdict import Gain, Microseconds, judge
 from autotune.space.values import Data, Point, cdiv, is_number
 
@@ -182,15 +182,8 @@ class _DescentState:
 
     def run_free_round(self) -> bool:
         """Run a round in which any axis may move. Return whether there were any candidates."""
-        neighbours: Iterable[Point] = ()
-        # The ranker smooths over a lone fast config, so the last round looks next to the incumbent.
-        if self.ranker and not self.is_experienced and self.room <= ROUND_SIZE:
-            neighbours = self.ranker.neighbours(self.incumbent, self._is_preferred)
-        return (
-            self.run_round("neighbours", neighbours)
-            or self.run_round("all", self.candidates(None))
-            or self.run_round("all", self.candidates(None, any_point=True))
-        )
+        preferred, others = self.candidates(None), self.candidates(None, any_point=True)
+        return self.run_round("all", preferred) or self.run_round("all", others)
 
     def run_round(self, name: str, candidates: Iterable[Point], rounds_left: int = 1) -> bool:
         """Time a batch of the candidates beside the incumbent. Return whether there were any."""

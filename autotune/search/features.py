@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.search.bench import Experience
-from autotune.space.values import is_number, next_pow2
+from autotune.space.values import Data, is_number, next_pow2
 from autotune.targets import KNOBS
 
 Floats = NDArray[np.floating[Any]]
@@ -60,6 +60,11 @@ class Features:
         """For each row, the index of its problem."""
         self._zeros = np.zeros(len(examples))
         self._values = {axis: [row.config.get(axis) for row in examples] for axis in axes}
+        self._ordered = {
+            axis: sorted(values)
+            for axis, values in axes.items()
+            if all(map(is_number, values)) and len(values) > 1
+        }
         self._logs = {
             axis: _logs(self._values[axis])
             for axis, values in axes.items()
@@ -100,16 +105,26 @@ class Features:
         doublings = (self._padding() + self._edges() - self._area() + self._splits()) / 2
         return np.asarray(np.log(2) * doublings - np.log(_fill(self.loads())))
 
+    def squared_distances(self, origin: Data) -> Floats:
+        """Measure each row from a config. A numeric axis is 1 long, unless it has many values."""
+        lengths = {axis: np.clip(len(values) - 1, 2, 6) for axis, values in self._ordered.items()}
+        parts = (self._places(axis, origin[axis]) / lengths[axis] for axis in lengths)
+        return sum((part**2 for part in parts), self._zeros)
+
+    def _places(self, axis: str, origin: float) -> Floats:
+        """Return how many of an axis's values each row's lies above `origin`."""
+        ordered = self._ordered[axis]
+        numbers = _numbers(self._values[axis], self._axes[axis][0])
+        return np.asarray(np.interp(numbers, ordered, range(len(ordered))) - ordered.index(origin))
+
     def columns(self) -> dict[tuple[str, str], Floats]:
         """Return the features by kind and name. Each kind is a key of `INITIAL_WEIGHTS`."""
         columns: dict[tuple[str, str], Floats] = {}
         for axis, values in self._axes.items():
             columns["axis value", axis] = _one_hot(self._values[axis])
-            if all(map(is_number, values)) and len(values) > 1:
+            if ordered := self._ordered.get(axis):
                 numbers = _numbers(self._values[axis], values[0])
-                ordered = sorted(values)
-                places = np.interp(numbers, ordered, range(len(ordered)))
-                columns["axis", axis] = places / max(len(ordered) - 1, 2)
+                columns["axis", axis] = self._places(axis, ordered[0]) / max(len(ordered) - 1, 2)
                 columns["axis is a power of two", axis] = 1.0 * (np.frexp(numbers)[0] <= 0.5)
         columns |= {("size", name): logs for name, logs in self._sizes.items()}
         for name in self._problems[0].labels:

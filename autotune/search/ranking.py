@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 from autotune.search.bench import NO_FIGURES, ROUND_SIZE, Example, Experience, Figures, Outcome
 from autotune.search.features import INITIAL_WEIGHTS, Features, Floats
 from autotune.space.domain import Domain
-from autotune.space.values import Data, Point, canonical
+from autotune.space.values import Point, canonical
 
 NEAREST = 24
 """How many of a kernel's other problems are learned from."""
@@ -27,6 +27,9 @@ LEAST_MEMORY = 192
 OWN_MEMORY = 256
 NEAR_BEST = 0.1
 """A config's cost is log(time / best time - 1 + NEAR_BEST), which magnifies the close calls."""
+REMOTE_COST, REMOTE_UNTIL = 0.5, 48
+"""With no other problem to learn from, a config's squared distance from the start counts against
+it at this rate, which fades over this many configs. Authors centre a space on what they expect."""
 
 _OWN_EXAMPLE_WORTH = 8
 _NOISE = 0.003
@@ -99,28 +102,11 @@ class Ranker:
     ) -> Iterator[Point]:
         """Yield untried points that move `centre` along `axes`, or any points if that is None."""
         if axes is None:
-            leaders = self._domain.find_all(self._fastest()[:LEADERS]) or [centre]
+            fastest = [config for config, us, _ in self.experience.examples if math.isfinite(us)]
+            leaders = self._domain.find_all(fastest[:LEADERS]) or [centre]
             points = [*self._moves(leaders, list(self._domain.axes)), *self._known, *self._far]
         else:
             points = self._moves([centre], axes)
-        yield from self._best_first(points, admits)
-
-    def neighbours(self, centre: Point, admits: Callable[[Point], bool]) -> Iterator[Point]:
-        """Yield the untried points that are one step from `centre`, along one axis."""
-        place, axes = self._domain.place_of(centre), self._domain.axes
-        steps = [
-            Point({**centre, axis: values[at + step]})
-            for at, (axis, values) in zip(place, axes.items(), strict=True)
-            for step in (-1, 1)
-            if 0 <= at + step < len(values)
-        ]
-        return self._best_first(steps, admits)
-
-    def _best_first(
-        self, points: Iterable[Point], admits: Callable[[Point], bool]
-    ) -> Iterator[Point]:
-        if not (self._others or self._fastest()):
-            return
         new = (point for point in dict.fromkeys(points) if point.text not in self._examples)
         if pool := [*filter(admits, new)]:
             self.expected_gain = 0
@@ -128,9 +114,6 @@ class Ranker:
                 if position < ROUND_SIZE:
                     self.expected_gain += gain
                 yield pool[row]
-
-    def _fastest(self) -> list[Data]:
-        return [example.config for example in self.experience.examples if math.isfinite(example.us)]
 
     def predict(self) -> Experience:
         """Rank the allowed configs that ran for other problems. The best's predicted time is 1."""
@@ -196,8 +179,12 @@ class Ranker:
         return [self._point_at(tuple(place)) for place in ends.tolist()]
 
     def _fit(self, candidates: Sequence[Example], learn: bool) -> "Posterior":
-        """Predict the candidates' costs. Some problem must have a time. `learn` refits weights."""
+        """Predict the candidates' costs. `learn` refits the weights."""
         own = self.experience
+        if not (self._others or _has_a_time(own)):  # Costs are relative, so any time will do.
+            start = self._domain.start
+            figures = Figures(*self._count_programs([start]))
+            own, learn = replace(own, examples=[Example(start.data, 1, figures)]), False
         own = _subsample(own, OWN_MEMORY) if _has_a_time(own) else replace(own, examples=())
         # The more that this problem's own timings say, the less is needed of the others'.
         room = max(LEAST_MEMORY, MEMORY - _OWN_EXAMPLE_WORTH * len(own.examples))
@@ -208,7 +195,11 @@ class Ranker:
             features = Features(self._domain.axes, problems)
             columns, timed = features.columns(), slice(len(candidates), None)
             owners = features.owners[timed]
-            trend = _trend(features, len(candidates))
+            expected = features.waste()
+            if not others:
+                rate = REMOTE_COST * max(0, 1 - len(own.examples) / REMOTE_UNTIL)
+                expected = expected + rate * features.squared_distances(self._domain.start.data)
+            trend = _trend(expected, features.owners, len(candidates))
             costs -= trend[timed]
             noise = (owners[:, None] == owners) * np.where(owners, _OFFSET, _OWN_OFFSET)
             noise += _NOISE * np.eye(len(owners))
@@ -292,13 +283,12 @@ def _costs(problem: Experience) -> Floats:
     return np.asarray(np.log(times / times.min() - 1 + NEAR_BEST))
 
 
-def _trend(features: Features, candidates: int) -> Floats:
-    """Return each row's waste beyond its problem's fastest. The process learns only the rest."""
-    waste, owners = features.waste(), features.owners
-    fastest = waste[candidates + np.searchsorted(owners[candidates:], owners)]
+def _trend(expected: Floats, owners: Any, candidates: int) -> Floats:
+    """Return each expected cost beyond its problem's fastest. The process learns only the rest."""
+    fastest = expected[candidates + np.searchsorted(owners[candidates:], owners)]
     if owners[candidates] != 0:  # Nothing is timed yet.
-        fastest[:candidates] = waste[:candidates].min()
-    return np.asarray(waste - fastest)
+        fastest[:candidates] = expected[:candidates].min()
+    return np.asarray(expected - fastest)
 
 
 def _fit_weights(

@@ -32,6 +32,18 @@ def test_a_deeper_basin_far_away_is_found_in_a_million_points(seed):
     assert nearest_first.best == domain.start
 
 
+def test_with_no_history_the_first_round_moves_several_axes_at_once_and_shuns_the_corners():
+    domain = domain_of({axis: range(7) for axis in "ABCDEF"})
+    first = search(domain, lambda point: 1, 9).outcomes.keys() - {domain.start}
+    assert {axis for point in first for axis in point if point[axis] != 3} == set("ABCDEF")
+    assert all(sum(value in (0, 6) for value in point.values()) <= 2 for point in first)
+
+
+def test_the_far_end_of_a_long_axis_is_reached():
+    domain = domain_of({"A": range(40), "B": range(4)})
+    assert search(domain, lambda point: math.exp(-point["A"] / 30), 48).best["A"] >= 36
+
+
 def test_a_region_that_fails_is_soon_left_alone():
     domain = domain_of({axis: range(10) for axis in "ABC"})
     descent = search(domain, lambda point: None if point["C"] > 4 else 1 + point["A"], 100)
@@ -53,13 +65,13 @@ def test_a_list_is_never_left_though_its_configs_have_different_keys():
 
 
 def test_a_gpu_that_slows_down_does_not_mislead_the_ranking():
-    domain = domain_of({"A": range(30)})
+    domain = domain_of({"A": range(9)})
 
     def first_choice(slowdown):
         ranker = Ranker(domain)
-        for values, factor in (([14, 2, 6], 1), ([14, 22, 26], slowdown)):
-            times = {Point({"A": a}): factor * math.exp(-a / 30) for a in values}
+        for values, factor in (([4, 0, 2], 1), ([4, 5, 6], slowdown)):
+            times = {Point({"A": a}): factor * math.exp(-a / 9) for a in values}
             ranker.learn({point: Outcome(samples=(time,)) for point, time in times.items()})
-        return next(ranker.rank(Point({"A": 14}), None, lambda point: True))["A"]
+        return next(ranker.rank(Point({"A": 4}), None, lambda point: True))["A"]
 
-    assert first_choice(3) == first_choice(1) > 22
+    assert first_choice(3) == first_choice(1) > 6
