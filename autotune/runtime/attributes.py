@@ -160,5 +160,5 @@ class Traceable:
         """Return the values that a tuned name can take, its parameter's default included."""
         options = self.tunable.options
         values = options.space.values_of(name) if options.space else []
-        values += [config.kwargs[name] for config in options.configs if name in config.kwargs]
+        values += [config[name] for config in options.known_configs if name in config]
         return distinct(values + ([self.defaults[name]] if name in self.defaults else []))

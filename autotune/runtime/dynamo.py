@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 from autotune.checking.tensors import allocation_of, kernel_access, record_launches, tensors_in
 from autotune.device.backend import current_backend
 from autotune.device.triton_api import Launch
-from autotune.errors import describe_error
+from autotune.errors import TuningError, describe_error
 from autotune.runtime.attributes import BY_SERIAL, Traceable
 from autotune.space.values import Point
 from autotune.tuning.builder import Rehearsal, rehearse, start_configs_used
@@ -354,5 +354,10 @@ def _grid(tuned: Traceable, axes: list[str], extents: Sequence[int], meta: Any) 
     """Look a config's grid up among those that were traced."""
     index = 0
     for axis in axes:
+        if meta[axis] not in tuned.choices[axis]:  # It is from `cache`, or a baseline function.
+            raise TuningError(
+                f"torch.compile could not foresee a grid of {tuned.tunable.name}; "
+                f"add {axis}={meta[axis]} to its configs"
+            )
         index = index * len(tuned.choices[axis]) + tuned.choices[axis].index(meta[axis])
     return tuple(extents[3 * index : 3 * index + 3])

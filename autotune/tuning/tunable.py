@@ -147,6 +147,13 @@ class Options:
         look_up.__signature__ = inspect.Signature([parameter])  # type: ignore[attr-defined]
         return look_up
 
+    @property
+    def known_configs(self) -> list[Mapping[str, Any]]:
+        """The values of the listed configs, and of the baseline's unless that is a function."""
+        baselines = (_as_size_table(self.baseline) or {"": self.baseline}).values()
+        values = (getattr(config, "kwargs", config) for config in (*self.configs, *baselines))
+        return [config for config in values if isinstance(config, Mapping)]
+
     def validate(self, name: str, parameters: list[str], knobs: Collection[str] | None) -> None:
         """Raise unless the options suit the named function, whose configs may set `knobs`."""
         if self.space is not None:

@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from autotune import AutotuneWarning, Space, autotune
 from autotune.device.backend import Interpreter
+from autotune.errors import TuningError
 from autotune.kernels.gemm import matmul
 from autotune.runtime.dynamo import _dry_run
 from autotune.targets import INTERPRETER
@@ -54,6 +55,30 @@ def test_one_dynamic_graph_runs_each_sizes_stored_winner(candidates):
         torch.testing.assert_close(compiled(x), 2 * x + 1)
         assert kernel.best_config.kwargs["BLOCK"] == winner
     assert len(graphs) == 1 and not clock.timed
+
+
+def compiled_double(baseline):
+    kernel = autotune(blocks(16, 32), ["n"], baseline=baseline, **nearest_to_n().options)(double)
+
+    def model(x):
+        kernel[over(len(x))](x, y := torch.empty_like(x), len(x))
+        return y
+
+    return kernel, model, torch.compile(model, backend=BACKEND, fullgraph=True)
+
+
+@pytest.mark.parametrize("baseline", [{"BLOCK": 64}, blocks(64)[0], {"8": {"BLOCK": 64}}])
+def test_a_baseline_from_outside_the_list_can_win_in_a_graph(baseline):
+    kernel, _, compiled = compiled_double(baseline)
+    torch.testing.assert_close(compiled(x := torch.rand(70, device=DEVICE)), 2 * x)
+    assert kernel.best_config.kwargs["BLOCK"] == 64
+
+
+def test_a_config_whose_grid_could_not_be_traced_is_refused_by_name():
+    _, model, compiled = compiled_double(lambda n: {"BLOCK": 64})
+    model(x := torch.rand(70, device=DEVICE))
+    with pytest.raises(TuningError, match="BLOCK=64 to its configs"):
+        compiled(x)
 
 
 def test_tracing_never_tunes_and_a_miss_is_tuned_when_the_graph_runs():
