@@ -71,6 +71,7 @@ SLOW_FACTOR = 1.5
 CONFIRMATION_US = 2e5
 """Slow kernels get fewer samples, to keep a confirmation near this long."""
 FEWEST_CONFIRMATIONS = 11
+SMALL_BUDGET = 48
 LIST_BATCH = 128
 """When all configs will be tried, small batches gain nothing."""
 
@@ -137,13 +138,18 @@ class KernelBench:
     def take(
         self, incumbent: Point, candidates: Iterator[Point], most: int, deadline: float
     ) -> list[Point]:
-        """Return the candidates that compile first. The next few compile during the round."""
-        if self._bound.options.tries_all:
+        """Return the candidates that compile first. The next few compile during the round.
+
+        A small budget must go on the likeliest ones, so it waits for all but the slowest of those.
+        """
+        if (options := self._bound.options).tries_all:
             return list(itertools.islice(candidates, LIST_BATCH))
         count = min(most, ROUND_SIZE)
-        window = list(itertools.islice(candidates, min(most, count + settings.workers())))
+        window = list(itertools.islice(candidates, count + settings.workers()))
         wanted = [point for point in (incumbent, *window) if point not in self.failed]
-        ready = self.builder.compile_ahead(wanted, count + 1, deadline)
+        is_small = ((options.budget or options.limit).configs or math.inf) < SMALL_BUDGET
+        likeliest = wanted[: count + 1] if is_small else []
+        ready = self.builder.compile_ahead(wanted, count + 1, deadline, likeliest)
         return [point for point in window if point in ready or point in self.failed][:count]
 
     def sweep(self, points: Sequence[Point], deadline: float) -> dict[Point, Outcome]:

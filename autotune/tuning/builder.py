@@ -198,13 +198,18 @@ class Builder:
                 return point
         return None
 
-    def compile_ahead(self, points: Sequence[Point], count: int, deadline: float) -> list[Point]:
-        """Wait until the first point and `count` in all are compiled, and return all that are."""
+    def compile_ahead(
+        self, points: Sequence[Point], count: int, deadline: float, likeliest: Sequence[Point] = ()
+    ) -> list[Point]:
+        """Return the points that are compiled, once the first is, and `count` in all.
+
+        At most one of the `likeliest` is then still compiling.
+        """
 
         def can_go_on() -> bool:
             ready = list(filter(self._is_compiled, points))
-            is_time = len(ready) >= count or time.monotonic() >= deadline
-            return is_time and ready[:1] == list(points[:1])
+            is_enough = len(ready) >= count and len({*likeliest} - {*ready}) <= 1
+            return (is_enough or time.monotonic() >= deadline) and ready[:1] == list(points[:1])
 
         self._pool.compile(self._prepare(points), self._lds_bytes, can_go_on, self._recompile)
         if time.monotonic() >= deadline:

@@ -88,6 +88,16 @@ def test_a_round_does_not_wait_for_a_slow_compile(monkeypatch, tmp_path):
     assert [point["HOW"] for point in ready] == ["first", "third"]
 
 
+def test_a_round_can_wait_for_all_but_the_slowest_of_its_likeliest(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOTUNE_WORKERS", "2")
+    with building(["known", "likely", str(tmp_path / "hangs"), "spare"]) as (builder, points):
+        builder.build([points[0], points[3]])
+        assert builder.compile_ahead(points, 2, float("inf")) == [points[0], points[3]]
+        ready = builder.compile_ahead(points, 2, float("inf"), likeliest=points[:3])
+    GFX942.compile_pool.cancel()
+    assert [point["HOW"] for point in ready] == ["known", "likely", "spare"]
+
+
 def test_a_build_can_be_checked_while_later_ones_compile(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOTUNE_WORKERS", "2")
     with building(["early", str(tmp_path / "hangs")]) as (builder, points):
