@@ -6,8 +6,9 @@ any config, time it, or read the machine code of its launches. With a target the
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import triton
@@ -32,7 +33,7 @@ from autotune.store.records import SHORTLIST, Problem, Record
 from autotune.targets import target_named
 from autotune.tuning.bench import KernelBench, checked_arms, launches_made
 from autotune.tuning.builder import Builder
-from autotune.tuning.call import BoundCall, problem_of
+from autotune.tuning.call import BoundCall, problem_of, with_config
 
 ShapeLike = str | os.PathLike[str] | dict[str, int] | Shape
 Shapes = ShapeLike | Iterable[ShapeLike]
@@ -79,16 +80,17 @@ class TunedCall:
     point: Point
     record: Record | None = None
     """The record of the search that chose the point, if one did."""
+    notes: Sequence[str] = ()
 
 
 @dataclass
 class WorkloadRun:
+    again: Callable[[], object]
+    """Runs the workload once more, with the same configs."""
     calls: list[TunedCall] = field(default_factory=list)
     """The first call of each problem and size, in the order that they were made."""
     rivals: dict[str, Callable[[], object]] = field(default_factory=dict)
     launches: list[Launch] = field(default_factory=list)
-    choose: Any = None
-    """Gives the calls of a later run the same configs."""
 
 
 class StopWorkload(BaseException):
@@ -99,7 +101,7 @@ def run_calls(
     workload: Workload, shape: Shape, backend: Backend, choose: Callable[[BoundCall], TunedCall]
 ) -> WorkloadRun:
     """Run a workload, and ask `choose` once for each distinct call. It may raise StopWorkload."""
-    run, points = WorkloadRun(), dict[str, Point]()
+    points: dict[str, Point] = {}
 
     def choose_once(bound: BoundCall) -> Point:
         if (identity := problem_of(bound).id + canonical(bound.sizes)) not in points:
@@ -113,11 +115,12 @@ def run_calls(
         run.launches.append(launch)
         return launch.run() if backend.runs else None
 
+    run = WorkloadRun(partial(workload.result_of, shape, backend, choose_once))
     with suppress(StopWorkload), LAUNCH_RECEIVER.set(note):
         rivals = workload.run(shape, backend, choose_once)
         # The library does the work of the whole function, so it is no rival to one call of several.
         run.rivals = rivals if len(run.calls) == 1 else {}
-    return replace(run, choose=choose_once)
+    return run
 
 
 def first_call(workload: Workload, shape: Shape, backend: Backend) -> BoundCall | None:
@@ -154,27 +157,26 @@ def compile_ahead(
 
 
 def best_config(job: WorkloadJob[Any, Any], bound: BoundCall) -> TunedCall:
-    """Find or tune a call's winner.
+    """Check the config that `--config` names, or else find or tune a call's winner.
 
     Where nothing runs, take a stored winner from any GPU of the architecture, or else the start.
     """
+    if job.options.config:
+        only = with_config(bound, job.options.config)
+        with bench_with(only, only.domain.start) if job.backend.runs else nullcontext():
+            return TunedCall(bound, only.domain.start)
     if job.backend.runs:
         choice = job.winner_for(bound)
-        return TunedCall(bound, choice.point, choice.record)
+        notes = choice.result.remarks if choice.result else []
+        return TunedCall(bound, choice.point, choice.record, notes)
     problem = problem_of(bound)
     for stored in job.store.nearest(problem):
-        is_alike = stored.problem.arch == problem.arch and is_same_call(stored.problem, problem)
+        is_alike = (won := stored.problem).arch == problem.arch and is_same_call(won, problem)
         if is_alike and stored.winner and (point := bound.domain.find(stored.winner)):
-            return TunedCall(bound, point, stored.record())
-    return TunedCall(bound, start_that_fits(bound))
-
-
-def origin_of(call: TunedCall) -> str:
-    """Say where `best_config` found a config when nothing could run."""
-    if call.record is None:
-        return f"{call.bound.tunable.name} has no stored winner; this is the first config that fits"
-    stored = call.record.problem
-    return f"the config won on {stored.device}, in version {stored.version} of {stored.kernel}"
+            note = f"the config won on {won.device}, in version {won.version} of {won.kernel}"
+            return TunedCall(bound, point, stored.record(), [note])
+    note = f"{problem.kernel} has no stored winner; this is the first config that fits"
+    return TunedCall(bound, start_that_fits(bound), notes=[note])
 
 
 def is_same_call(one: Problem, other: Problem) -> bool:

@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -27,6 +27,7 @@ from msgspec import structs
 
 from autotune.checking.checker import SPLIT_VOTE
 from autotune.checking.trial_memory import seeded
+from autotune.device.backend import Backend
 from autotune.device.timing import Arm, compare
 from autotune.errors import DeviceLost, InputError, TuningError, errors_at
 from autotune.fingerprint import is_library
@@ -38,17 +39,16 @@ from autotune.jobs.job import TuneOptions
 from autotune.jobs.recording import Recording, Stage
 from autotune.jobs.results import Diff, ShapeDiff, Side
 from autotune.jobs.run import run_job
-from autotune.jobs.workload import Workload, WorkloadJob, running_on
+from autotune.jobs.workload import Chooser, Workload, WorkloadJob, running_on
 from autotune.runtime.patch import patch_this_process
 from autotune.search.descent import Budget
 from autotune.space.space import Space
 from autotune.space.values import Point, show
 from autotune.store.records import CRASHES
-from autotune.tuning.call import BoundCall, problem_of, with_config
+from autotune.tuning.call import BoundCall, problem_of
 
 _CODE_SUFFIXES = (".py", ".yaml", ".yml", ".json", ".csv")
 _SYMLINK_MODE = b"120000"
-_OLD, _NEW = 0, 1
 _TF32 = re.compile("[tx]f32")
 _UNSEEN = "does work that diff cannot see to time, as in a thread, a graph or a bare extension"
 
@@ -104,17 +104,13 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
         for side in self._sides:
             with side.in_use():
                 for shape in items:
-                    side.workload.arguments(shape)
+                    side.arguments(shape)
         if not self.options.config:
             calls.compile_ahead(self, items, self._likely_configs)
 
     def _likely_configs(self, shape: Shape) -> Iterator[tuple[BoundCall, list[Point]]]:
         """Yield the old side's stored winner, and the shortlist that the new side will try."""
-        bounds = []
-        for side in self._sides:
-            with side.in_use():
-                bounds.append(calls.first_call(side.workload, shape, self.backend))
-        old, new = bounds
+        old, new = (calls.first_call(side, shape, self.backend) for side in self._sides)
         if old is None or new is None:
             return
         record = self.store.load(problem_of(old))
@@ -132,9 +128,8 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
     def run(self, item: Shape) -> ShapeDiff:
         """A failure of the old side is an error, and a failure of the new side is the result."""
         with running_on(self.backend), patch_this_process():
-            old_run, old = self._first_run(
-                self._sides[_OLD], item, partial(calls.best_config, self)
-            )
+            old_side, new_side = self._sides
+            old_run, old = self._first_run(old_side, item, partial(calls.best_config, self))
             names = [call.bound.tunable.name for call in old_run.calls]
             kernel = ["torch", *(launch.kernel for launch in old.launches), *names][-1]
             fields, notes = calls.result_fields(self, item, kernel), list[str]()
@@ -147,50 +142,43 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
                 return call
 
             try:
-                new_run, new = self._first_run(self._sides[_NEW], item, choose)
+                new_run, new = self._first_run(new_side, item, choose)
                 found = structs.replace(found, new=new)
                 if self.backend.runs:
-                    return self._judge(item, [old_run, new_run], found)
+                    return self._judge(old_run, new_run, found)
             except (TuningError, InputError) as error:
                 # An input error with a cause is one that the version's own code raised.
                 if isinstance(error, DeviceLost if error.__cause__ else DeviceLost | InputError):
                     raise
                 outputs = "differ" if isinstance(error, WrongResult) else "unchecked"
                 return structs.replace(found, failure=str(error), outputs=outputs)
-            notes += [] if self.options.config else map(calls.origin_of, old_run.calls)
+            notes += (note for call in old_run.calls for note in call.notes)
             return found
 
     def _first_run(
         self, side: LoadedVersion, shape: Shape, choose: Callable[[BoundCall], TunedCall]
     ) -> tuple[WorkloadRun, Side]:
-        with side.in_use():
-            choose = self._given_config if self.options.config else choose
-            run = calls.run_calls(side.workload, shape, self.backend, choose)
+        run = calls.run_calls(side, shape, self.backend, choose)
         launches = [calls.described(calls.compiled(each, self.backend)) for each in run.launches]
         for launch in launches:
             if not (self.backend.runs or launch.code):
                 raise TuningError(f"{launch.kernel} does not compile, or does not fit")
         return run, Side(side.version.name, [call.point.data for call in run.calls], launches)
 
-    def _judge(self, shape: Shape, runs: list[WorkloadRun], found: ShapeDiff) -> ShapeDiff:
-        def record(index: int, stage: Stage) -> Recording:
-            with (side := self._sides[index]).in_use():
-                run = partial(side.workload.result_of, shape, self.backend, runs[index].choose)
-                return Recording(stage).take(run)
-
+    def _judge(self, old: WorkloadRun, new: WorkloadRun, found: ShapeDiff) -> ShapeDiff:
         # The old side fixes the inputs' addresses, so the new one meets the same ones twice.
         stage = Stage(self.backend)
-        old_earlier, new_earlier = record(_OLD, stage), record(_NEW, stage)
+        old_earlier, new_earlier = (Recording(stage).take(run.again) for run in (old, new))
         # With new inputs the new side goes first, so it never finds the old one's answers.
         stage = stage.after(old_earlier, new_earlier)
-        after, before = record(_NEW, stage), record(_OLD, stage)
+        after, before = (Recording(stage).take(run.again) for run in (new, old))
         if not before.steps:
             raise InputError(f"{self.old.name} does nothing that diff can see, but make inputs")
         # Triton multiplies float32 in tf32 by default, so an edit may bring that in.
         added = [each for each in found.new.launches if _TF32.search(each.matrix_instruction or "")]
         judge = Judge(before, [each.matrix_instruction for each in found.old.launches + added])
         if any((faults := judge.faults(after)).values()):
-            repeated = judge.faults(record(_OLD, stage))
+            repeated = judge.faults(Recording(stage).take(old.again))
             for name in filter(repeated.get, repeated):
                 found.notes.append(f"{name} is unchecked: it differs between two runs")
                 faults.pop(name, None)
@@ -202,8 +190,7 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
             raise InputError(f"{self.old.name} {_UNSEEN}")
         if judge.misses_work(new_earlier, after):
             raise TuningError(f"it {_UNSEEN}")
-        old_code, new_code = map(_loaded_code, runs, (before, after))
-        if old_code == new_code and self.old.name != self.new.name:
+        if _loaded_code(old, before) == _loaded_code(new, after) and self.old.name != self.new.name:
             raise InputError("both sides run the same loaded code; check what each one imports")
         if not faults:
             found.notes.append("no output could be compared: none is checked, or all are 0 or NaN")
@@ -218,13 +205,10 @@ class DiffJob(WorkloadJob[Shape, ShapeDiff]):
             gain=times.gain("new", "old"),
         )
 
-    def _given_config(self, bound: BoundCall) -> TunedCall:
-        only = with_config(bound, self.options.config)
-        with calls.bench_with(only, only.domain.start) if self.backend.runs else nullcontext():
-            return TunedCall(only, only.domain.start)
-
     def _new_config(self, bound: BoundCall, old: TunedCall | None, notes: list[str]) -> TunedCall:
         """Choose the new side's config for a call, from the old side's if that is possible."""
+        if self.options.config:
+            return calls.best_config(self, bound)
         if not self.backend.runs:
             point = bound.domain.find(old.point.data) if old else None
             return calls.best_config(self, bound) if point is None else TunedCall(bound, point)
@@ -378,15 +362,20 @@ def _git(folder: Path, *arguments: str, given: bytes = b"") -> bytes:
     return ran.stdout
 
 
-class LoadedVersion:
+class LoadedVersion(Workload):
     """A version's workload, with its own copies of the contested modules."""
+
+    must_tune = False
 
     def __init__(self, version: Version, contested: Collection[str], job: DiffJob) -> None:
         self.version, self._contested = version, contested
         self._modules: dict[str, ModuleType] = {}
         with self.in_use(), seeded(job.backend.generators()):  # An import may make inputs.
-            self.workload = Workload(version.kernel, job.options)
-        self.workload.must_tune = False
+            super().__init__(version.kernel, job.options)
+
+    def result_of(self, shape: Shape, backend: Backend, choose: Chooser) -> object:
+        with self.in_use():
+            return super().result_of(shape, backend, choose)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -33,7 +34,7 @@ from autotune.store.records import knobs_of
 from autotune.targets import COMMON_KNOBS, KNOBS, MAX_THREADS, Target, peak_rates
 from autotune.tuning.bench import KernelBench, checked_arms
 from autotune.tuning.builder import Builder
-from autotune.tuning.call import BoundCall, problem_of, with_config
+from autotune.tuning.call import BoundCall, problem_of
 
 WIDEST_LOAD_BYTES = 16
 IDLE_SHARE = 0.2
@@ -69,26 +70,21 @@ def explain(
 class ExplainJob(WorkloadJob[Shape, list[Explanation]]):
     def run(self, item: Shape) -> list[Explanation]:
         with running_on(self.backend):
-            run = calls.run_calls(self.workload, item, self.backend, self._choose)
+            run = calls.run_calls(
+                self.workload, item, self.backend, partial(calls.best_config, self)
+            )
             return [self._explain(item, call) for call in run.calls]
 
     def receive(self, value: list[Explanation]) -> None:
         for explanation in value:
             self.store.save(explanation)
 
-    def _choose(self, bound: BoundCall) -> TunedCall:
-        if self.options.config is None:
-            return calls.best_config(self, bound)
-        return TunedCall(bound, with_config(bound, self.options.config).domain.start)
-
     def _explain(self, shape: Shape, call: TunedCall) -> Explanation:
-        bound, record = call.bound, call.record
+        bound, record, notes = call.bound, call.record, list(call.notes)
         if self.backend.runs:
             launches, us = _timed_launches(bound, call.point)
-            notes = [*record.results[0].remarks] if record and record.results else []
         else:
             launches, us = calls.launches_of(bound, call.point), None
-            notes = [] if self.options.config else [calls.origin_of(call)]
         if bound.options.work is None:
             notes.append("it has no work=, so the roofline counts only each tensor's bytes, once")
         findings: list[Finding] = []
