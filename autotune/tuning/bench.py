@@ -145,7 +145,7 @@ class KernelBench:
         if (options := self._bound.options).tries_all:
             return list(itertools.islice(candidates, LIST_BATCH))
         count = min(most, ROUND_SIZE)
-        window = list(itertools.islice(candidates, count + settings.workers()))
+        window = list(itertools.islice(candidates, min(most, count + settings.workers())))
         wanted = [point for point in (incumbent, *window) if point not in self.failed]
         is_small = ((options.budget or options.limit).configs or math.inf) < SMALL_BUDGET
         likeliest = wanted[: count + 1] if is_small else []

@@ -194,7 +194,10 @@ def test_a_users_kernel_is_tuned_then_stored_then_retuned(cli, monkeypatch):
     assert (first["sizes"]["n"], same_bucket["sizes"]["n"]) == (100, 128)
     assert first["source"] == ("device" if DEVICE == "cuda" else "interpreted")
     assert (first["library"] is not None) == (first["gbps"] is not None) == (DEVICE == "cuda")
-    assert cli.json("tune", "mine.py:run", "n=100") == [first | {"raced": False}]
+    (again,) = cli.json("tune", "mine.py:run", "n=100")
+    # On a GPU the winner is timed afresh beside the library.
+    afresh = {"us", "spread", "gain", "gbps", "library", "rivals"} if DEVICE == "cuda" else set()
+    assert {name for name in first if first[name] != again[name]} - afresh == {"raced"}
     monkeypatch.setattr("autotune.runtime.lookup.PROCESS_BEGAN", now())
     out, err = cli("tune", "mine.py:run", "n=100", "--retune")
     assert "tried" in err and "stored" not in out

@@ -50,6 +50,14 @@ def test_the_winners_knobs_reach_the_launch_and_dropped_configs_are_not_timed(gp
     assert sorted(values[:2] for values in timed) == [(2, 1), (2, 2)]
 
 
+def test_the_last_of_a_budget_goes_to_the_likeliest_config_though_another_is_compiled(gpu):
+    launch(tuned(Clock(lambda arguments: 1), num_stages=[1], num_warps=[2, 4]), K=64)
+    clock, starts = Clock(lambda arguments: 1), [{"num_warps": warps} for warps in (4, 16, 2)]
+    space = Space(TILE | {"num_stages": [1], "num_warps": [2, 4, 16]}, starts=starts)
+    launch(autotune(space=space, key=[], budget=2, check=False, **clock.options)(plain_gemm), K=64)
+    assert clock.values("num_warps") == {4, 16}
+
+
 def test_a_buckets_winner_gives_way_where_its_code_no_longer_fits(gpu):
     clock = Clock(lambda arguments: 1 / arguments["num_stages"])
     kernel = tuned(clock, num_stages=[4, 3])

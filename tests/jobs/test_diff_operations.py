@@ -10,7 +10,7 @@ import autotune
 from autotune.errors import InputError
 from scripts.bench.diff_gate import CHEATS, FORMS, GPU_CHEATS, GPU_FORMS, body, judged
 from tests.jobs.project import KERNEL, PRICED, RUN, WITH_REFERENCE, git
-from tests.support import write
+from tests.support import DEVICE, write
 
 pytestmark = pytest.mark.launches
 
@@ -48,6 +48,7 @@ def test_a_cheat_fails_and_gets_no_time(name):
     assert REASONS[name] in found.failure and found.speedup is None
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="there the cheats meet this case by themselves")
 def test_a_cache_by_address_is_caught_even_if_its_first_recorded_run_hits_by_chance():
     # A GPU's allocator gives the second call the first one's address, so it never reads its input.
     edit = body("""
