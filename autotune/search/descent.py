@@ -107,12 +107,15 @@ def descend(
         warm: Points to try first, such as the winners of similar shapes.
         ranker: Orders the candidates. Without one, those nearest to the incumbent come first.
         once: Run each of the domain's rounds once, and no rounds in which all axes move.
-        may_stop_early: Leave budget unspent once little more is to be expected.
+        may_stop_early: Leave budget unspent once little more is to be expected, and skip the
+            points that the ranker holds to be hopeless.
         proposed: The points that the space's author expects to win.
         is_old: Whether an earlier search has ruled a point out, so that it is not tried again.
     """
     start = domain.start if start is None else start
-    search = _DescentState(domain, bench, budget, start, ranker, is_old, on_sweep, on_round)
+    search = _DescentState(
+        domain, bench, budget, start, ranker, may_stop_early, is_old, on_sweep, on_round
+    )
     warm = list(warm)
     while search.run_round("warm start", filter(search.is_untried, warm)):
         pass
@@ -134,6 +137,7 @@ class _DescentState:
     budget: Budget
     start: Point
     ranker: "Ranker | None"
+    may_stop_early: bool
     is_old: Callable[[Point], bool]
     on_sweep: Callable[[Mapping[Point, Outcome]], None]
     on_round: Callable[[Round], None]
@@ -170,9 +174,12 @@ class _DescentState:
     def candidates(self, axes: Sequence[str] | None, any_point: bool = False) -> Iterator[Point]:
         """Yield the points that move the incumbent along `axes`, or along any if that is None."""
         admits = self._is_open if any_point else self._is_preferred
+        skipped: Collection[Point] = ()
         if self.ranker is not None:
-            yield from self.ranker.rank(self.incumbent, axes, admits)
-        yield from filter(admits, self.domain.around(self.incumbent, axes))
+            yield from self.ranker.rank(self.incumbent, axes, admits, self.may_stop_early)
+            skipped = self.ranker.skipped
+        near = self.domain.around(self.incumbent, axes)
+        yield from (point for point in near if point not in skipped and admits(point))
 
     def expects_little(self, proposed: Collection[Point]) -> bool:
         if not (self.ranker and self.is_experienced):

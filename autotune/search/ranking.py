@@ -4,6 +4,7 @@
 from the best config. The process's `Posterior` orders them by expected improvement.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +31,11 @@ NEAR_BEST = 0.1
 REMOTE_COST, REMOTE_UNTIL = 0.5, 48
 """With no other problem to learn from, a config's squared distance from the start counts against
 it at this rate, which fades over this many configs. Authors centre a space on what they expect."""
+HOPELESS = 2
+"""A config is hopeless if even its prediction less one deviation is this many times the best time.
+
+Those that spill heavily are among them, and take far longer to compile than all the rest.
+"""
 
 _OWN_EXAMPLE_WORTH = 8
 _NOISE = 0.003
@@ -77,6 +83,8 @@ class Ranker:
         self._point_at = cache(domain.point_at)
         self.expected_gain = math.inf
         """The gain that was expected of the last round, as a share of the time."""
+        self.skipped: set[Point] = set()
+        """The points that the last round's ranking held to be hopeless."""
 
     @property
     def is_experienced(self) -> bool:
@@ -98,7 +106,11 @@ class Ranker:
             self._examples[point.text] = Example(point.data, us, outcome.figures)
 
     def rank(
-        self, centre: Point, axes: Sequence[str] | None, admits: Callable[[Point], bool]
+        self,
+        centre: Point,
+        axes: Sequence[str] | None,
+        admits: Callable[[Point], bool],
+        skips_hopeless: bool = False,
     ) -> Iterator[Point]:
         """Yield untried points that move `centre` along `axes`, or any points if that is None."""
         if axes is None:
@@ -108,12 +120,16 @@ class Ranker:
         else:
             points = self._moves([centre], axes)
         new = (point for point in dict.fromkeys(points) if point.text not in self._examples)
-        if pool := [*filter(admits, new)]:
-            self.expected_gain = 0
-            for position, (row, gain) in enumerate(self._guess(pool, learn=True).best_first()):
-                if position < ROUND_SIZE:
-                    self.expected_gain += gain
-                yield pool[row]
+        if not (pool := [*filter(admits, new)]):
+            return
+        self.expected_gain, posterior = 0, self._guess(pool, learn=True)
+        may_skip = skips_hopeless and len(self._examples) > ROUND_SIZE
+        is_skipped = posterior.is_hopeless() & (may_skip and _has_a_time(self.experience))
+        self.skipped = {*itertools.compress(pool, is_skipped)}
+        for position, (row, gain) in enumerate(posterior.best_first(~is_skipped)):
+            if position < ROUND_SIZE:
+                self.expected_gain += gain
+            yield pool[row]
 
     def predict(self) -> Experience:
         """Rank the allowed configs that ran for other problems. The best's predicted time is 1."""
@@ -242,16 +258,25 @@ class Posterior:
         smoothed = (timed_trend + costs - _NOISE * alpha)[is_own]
         self._to_beat = smoothed.min() if len(smoothed) else self.costs.min()
 
-    def best_first(self) -> Iterator[tuple[int, float]]:
-        """Yield each candidate's position and expected gain, by expected improvement.
+    @cached_property
+    def _explained(self) -> Floats:
+        with _one_thread():
+            whiten = np.linalg.inv(np.linalg.cholesky(self._covariance))
+            return np.asarray(whiten.astype(np.float32) @ self._cross_covariance.T)
+
+    def _variances(self) -> Floats:
+        return np.asarray(1 + _OWN_OFFSET - (self._explained**2).sum(0))
+
+    def is_hopeless(self) -> Any:
+        optimistic = self.costs - self._scale * np.sqrt(self._variances().clip(0))
+        return optimistic > math.log(HOPELESS - 1 + NEAR_BEST)
+
+    def best_first(self, is_open: Any) -> Iterator[tuple[int, float]]:
+        """Yield each open candidate's position and expected gain, by expected improvement.
 
         Each pick lowers the variance of similar candidates, so that one guess cannot fill a batch.
         """
-        with _one_thread():
-            whiten = np.linalg.inv(np.linalg.cholesky(self._covariance))
-            explained = whiten.astype(np.float32) @ self._cross_covariance.T
-        gains, variance = self._to_beat - self.costs, 1 + _OWN_OFFSET - (explained**2).sum(0)
-        is_open = np.ones(len(gains), bool)
+        gains, variance, explained = self._to_beat - self.costs, self._variances(), self._explained
         picks = np.empty((0, len(gains)))
         while is_open.any():
             log_ei = _log_expected_improvement(gains, self._scale * np.sqrt(variance.clip(1e-9)))

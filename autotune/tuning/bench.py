@@ -147,7 +147,7 @@ class KernelBench:
         count = min(most, ROUND_SIZE)
         window = list(itertools.islice(candidates, min(most, count + settings.workers())))
         wanted = [point for point in (incumbent, *window) if point not in self.failed]
-        is_small = ((options.budget or options.limit).configs or math.inf) < SMALL_BUDGET
+        is_small = options.budget and (options.budget.configs or math.inf) < SMALL_BUDGET
         likeliest = wanted[: count + 1] if is_small else []
         ready = self.builder.compile_ahead(wanted, count + 1, deadline, likeliest)
         return [point for point in window if point in ready or point in self.failed][:count]

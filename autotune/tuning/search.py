@@ -127,6 +127,8 @@ class _StoredSearch:
             except TuningError as error:
                 named = type(error)(f"{self._record.kernel}: {error}")
                 raise as_triton_error(named, bench.errors()) from None
+            finally:  # What was compiled ahead in vain may take a core for another minute.
+                self._bound.backend.compile_pool.cancel()
             self._record_outcomes(bench, _wrong_among(bench, voters) | descent.outcomes)
             return self._result(bench, descent, began)
 

@@ -44,6 +44,19 @@ def test_the_far_end_of_a_long_axis_is_reached():
     assert search(domain, lambda point: math.exp(-point["A"] / 30), 48).best["A"] >= 36
 
 
+def test_only_a_search_with_no_budget_skips_configs_that_look_hopeless():
+    domain = domain_of({"num_warps": [1, 2, 4, 8, 16], "num_stages": range(1, 9)})
+
+    def spilling(point):
+        return max(1, (8 / point["num_warps"]) ** 3) + abs(point["num_stages"] - 6) / 20
+
+    ranker, bench = Ranker(domain), SyntheticBench(spilling, noise=0.005)
+    descent = descend(domain, bench, Budget(100), ranker=ranker, may_stop_early=True)
+    assert spilling(descent.best) == 1
+    assert sum(point["num_warps"] <= 2 for point in descent.outcomes) <= 8  # Of 16.
+    assert len(search(domain, spilling, 100).outcomes) == 40
+
+
 def test_a_region_that_fails_is_soon_left_alone():
     domain = domain_of({axis: range(10) for axis in "ABC"})
     descent = search(domain, lambda point: None if point["C"] > 4 else 1 + point["A"], 100)

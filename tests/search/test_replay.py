@@ -81,7 +81,7 @@ def tiled(M):
 def test_after_other_shapes_a_search_stops_early_and_a_prediction_is_close():
     replayer = Replayer(0)
     tried = [replayer.search(*tiled(M), None).tried for M in (16, 2048, 128, 512)]
-    assert tried[:3] == [100] * 3 and tried[3] <= 48
+    assert min(tried[1:3]) > 48 >= tried[3]
     for M in (64, 256, 1024):
         guess = replayer.predict(*tiled(M))
         assert guess.tried == 0 and guess.time <= 1.1 * guess.best_time
