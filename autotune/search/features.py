@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.search.bench import Experience
-from autotune.space.values import Data, is_number, next_pow2
+from autotune.space.values import is_number, next_pow2
 from autotune.targets import KNOBS
 
 Floats = NDArray[np.floating[Any]]
@@ -105,7 +105,7 @@ class Features:
         doublings = (self._padding() + self._edges() - self._area() + self._splits()) / 2
         return np.asarray(np.log(2) * doublings - np.log(_fill(self.loads())))
 
-    def squared_distances(self, origin: Data) -> Floats:
+    def squared_distances(self, origin: Mapping[str, Any]) -> Floats:
         """Measure each row from a config. A numeric axis is 1 long, unless it has many values."""
         lengths = {axis: np.clip(len(values) - 1, 2, 6) for axis, values in self._ordered.items()}
         parts = (self._places(axis, origin[axis]) / lengths[axis] for axis in lengths)
@@ -218,7 +218,8 @@ def _fill(loads: Floats) -> Floats:
 
 
 def _is_tile(axis: str, values: Sequence[Any]) -> bool:
-    looks_like_one = all(value >= _LEAST_TILE and value == next_pow2(value) for value in values)
+    is_sized = all(_LEAST_TILE <= value < math.inf for value in values)
+    looks_like_one = is_sized and all(value == next_pow2(value) for value in values)
     return axis not in KNOBS and (looks_like_one or _TILE_NAME.search(axis) is not None)
 
 

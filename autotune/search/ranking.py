@@ -214,7 +214,7 @@ class Ranker:
             expected = features.waste()
             if not others:
                 rate = REMOTE_COST * max(0, 1 - len(own.examples) / REMOTE_UNTIL)
-                expected = expected + rate * features.squared_distances(self._domain.start.data)
+                expected = expected + rate * features.squared_distances(self._domain.start)
             trend = _trend(expected, features.owners, len(candidates))
             costs -= trend[timed]
             noise = (owners[:, None] == owners) * np.where(owners, _OFFSET, _OWN_OFFSET)

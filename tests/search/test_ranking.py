@@ -57,6 +57,12 @@ def test_only_a_search_with_no_budget_skips_configs_that_look_hopeless():
     assert len(search(domain, spilling, 100).outcomes) == 40
 
 
+@pytest.mark.parametrize("limits", [[64, math.inf], [math.inf, 64], [-math.inf, 0.0]])
+def test_an_axis_may_hold_an_infinity(limits):
+    domain = domain_of({"LIMIT": limits, "B": range(12)})
+    assert search(domain, lambda point: 1 + point["B"], 24).best["B"] == 0
+
+
 def test_a_region_that_fails_is_soon_left_alone():
     domain = domain_of({axis: range(10) for axis in "ABC"})
     descent = search(domain, lambda point: None if point["C"] > 4 else 1 + point["A"], 100)
