@@ -33,7 +33,7 @@ from autotune.checking.tensors import (
 from autotune.device.backend import Backend
 from autotune.device.triton_api import LAUNCH_RECEIVER, Launch
 from autotune.fingerprint import EVERY_FIELD, digest
-from autotune.tuning.builder import CALL_WATCHER
+from autotune.tuning.rehearsal import CALL_WATCHER
 from autotune.tuning.tunable import Call, Launcher, Options
 
 _DRAWS = re.compile(r"rand.*|normal|.*_")

@@ -34,9 +34,9 @@ from autotune.space.values import Point, show
 from autotune.store.records import file_name
 from autotune.terminal import csv_cell, progress
 from autotune.tuning.bench import checked_arms
-from autotune.tuning.builder import ProgramCounter
 from autotune.tuning.call import BoundCall
 from autotune.tuning.probe import Probe, ProbedConfig, probe
+from autotune.tuning.rehearsal import ProgramCounter
 
 CONFIGS_PER_SAVE = 128
 

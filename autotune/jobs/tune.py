@@ -35,8 +35,8 @@ from autotune.store.records import Measurement, Problem, SearchResult
 from autotune.store.store import Store
 from autotune.targets import Work
 from autotune.tuning.bench import checked_arms
-from autotune.tuning.builder import calls_intercepted
 from autotune.tuning.call import BoundCall
+from autotune.tuning.rehearsal import calls_intercepted
 from autotune.tuning.tunable import Candidate
 
 Gains = dict[str, Gain | None]

@@ -33,9 +33,9 @@ from autotune.search.descent import Round
 from autotune.space.values import Data, Point, show
 from autotune.store.records import now
 from autotune.terminal import duration, progress
-from autotune.tuning.builder import calls_intercepted
 from autotune.tuning.call import BoundCall, bind
 from autotune.tuning.probe import without_memory
+from autotune.tuning.rehearsal import calls_intercepted
 from autotune.tuning.tunable import Call, Candidate, Tunable
 
 Chooser = Callable[[BoundCall], Point | None]

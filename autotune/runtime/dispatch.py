@@ -42,8 +42,8 @@ from autotune.runtime.static import recorded
 from autotune.space.values import canonical, is_number, show
 from autotune.store.records import Problem, SearchResult
 from autotune.store.store import Store
-from autotune.tuning.builder import CALL_WATCHER, INTERCEPTOR, calls_intercepted
 from autotune.tuning.call import BoundCall, bind, point_of
+from autotune.tuning.rehearsal import CALL_WATCHER, INTERCEPTOR, calls_intercepted
 from autotune.tuning.tunable import Call, Candidate, Launcher, Tunable, names_read
 
 MOST_REMEMBERED_CALLS = 2**12

@@ -29,9 +29,9 @@ from autotune.device.triton_api import Launch
 from autotune.errors import TuningError, describe_error
 from autotune.runtime.attributes import BY_SERIAL, Traceable
 from autotune.space.values import Point
-from autotune.tuning.builder import Rehearsal, rehearse, start_configs_used
 from autotune.tuning.call import BoundCall, bind
 from autotune.tuning.probe import OnMeta
+from autotune.tuning.rehearsal import Rehearsal, rehearse, start_configs_used
 
 _CONFIGS_COMPARED = 24
 """How many of a function's configs are run dry, to see that their results have equal shapes."""

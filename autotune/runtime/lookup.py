@@ -24,8 +24,9 @@ from autotune.space.values import Data, Point, canonical, distance, show
 from autotune.store.misses import LookupKind
 from autotune.store.records import Problem, Record, RecordSummary, SearchResult, now
 from autotune.store.store import Store, winners_of
-from autotune.tuning.builder import Builder, ProgramCounter
+from autotune.tuning.builder import Builder
 from autotune.tuning.call import BoundCall, problem_of
+from autotune.tuning.rehearsal import ProgramCounter
 from autotune.tuning.search import (
     experience_of,
     lapsed,

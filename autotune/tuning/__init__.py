@@ -2,7 +2,8 @@
 
 - `tunable` is what the decorator was given: a kernel or a Python function, and its options.
 - `call` binds a call to a backend, finds the configs open to it, and names it for the store.
-- `builder` runs the call with its launches skipped, to learn what a config needs, and compiles it.
+- `rehearsal` runs the call's Python code with its launches skipped.
+- `builder` learns from a rehearsal what a config needs, and compiles it.
 - `bench` really launches configs, to check and time them. It is all that the search sees of a call.
 - `search` runs the search on a bench, starting from what the store knows and saving as it goes.
 

@@ -55,15 +55,9 @@ from autotune.fingerprint import EVERY_FIELD
 from autotune.search.bench import ROUND_SIZE, Figures, Outcome
 from autotune.space.values import Point
 from autotune.store.records import CRASHES, EMPTY
-from autotune.tuning.builder import (
-    Build,
-    Builder,
-    ProgramCounter,
-    dry_run,
-    failure_from,
-    start_configs_used,
-)
+from autotune.tuning.builder import Build, Builder, dry_run, failure_from
 from autotune.tuning.call import BoundCall
+from autotune.tuning.rehearsal import ProgramCounter, start_configs_used
 from autotune.tuning.tunable import Candidate, call_by_name
 
 SLOW_FACTOR = 1.5

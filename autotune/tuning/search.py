@@ -40,8 +40,8 @@ from autotune.store.records import (
 )
 from autotune.store.store import Store, winners_of
 from autotune.tuning.bench import KernelBench
-from autotune.tuning.builder import ProgramCounter
 from autotune.tuning.call import BoundCall
+from autotune.tuning.rehearsal import ProgramCounter
 
 RESCALED = 24
 """How many of the fastest configs are judged at another size. Each needs its grid counted."""

@@ -6,7 +6,7 @@ from autotune import current_target
 from autotune.checking.closeness import describe_mismatches, mismatches
 from autotune.checking.tensors import Observer
 from autotune.kernels import moe
-from autotune.tuning.builder import calls_intercepted
+from autotune.tuning.rehearsal import calls_intercepted
 
 
 class _NanInNewTensors(Observer):

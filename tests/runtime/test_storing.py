@@ -14,7 +14,7 @@ import triton.language as tl
 from autotune import AutotuneWarning, Budget, Space, autotune
 from autotune.store.records import Record, now
 from autotune.store.store import Store
-from autotune.tuning.builder import INTERCEPTOR
+from autotune.tuning.rehearsal import INTERCEPTOR
 from tests.support import DEVICE, Clock, run_python, start_python, stored, write, write_table
 from tests.toys import blocks, double, over, run_double
 
