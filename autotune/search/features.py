@@ -106,7 +106,10 @@ class Features:
         return np.asarray(np.log(2) * doublings - np.log(_fill(self.loads())))
 
     def squared_distances(self, origin: Mapping[str, Any]) -> Floats:
-        """Measure each row from a config. A numeric axis is 1 long, unless it has many values."""
+        """Return each row's squared distance from a config, in steps along the numeric axes.
+
+        A step counts as its share of the axis's length, but as no less than a sixth or over a half.
+        """
         lengths = {axis: np.clip(len(values) - 1, 2, 6) for axis, values in self._ordered.items()}
         parts = (self._places(axis, origin[axis]) / lengths[axis] for axis in lengths)
         return sum((part**2 for part in parts), self._zeros)

@@ -29,12 +29,15 @@ OWN_MEMORY = 256
 NEAR_BEST = 0.1
 """A config's cost is log(time / best time - 1 + NEAR_BEST), which magnifies the close calls."""
 REMOTE_COST, REMOTE_UNTIL = 0.5, 48
-"""With no other problem to learn from, a config's squared distance from the start counts against
-it at this rate, which fades over this many configs. Authors centre a space on what they expect."""
-HOPELESS = 2
-"""A config is hopeless if even its prediction less one deviation is this many times the best time.
+"""Authors centre a space on what they expect to win, so a config far from the start ranks lower.
 
-Those that spill heavily are among them, and take far longer to compile than all the rest.
+With no other problem to learn from, its cost rises by `REMOTE_COST` times its squared distance.
+That penalty fades to nothing once `REMOTE_UNTIL` configs have been tried.
+"""
+HOPELESS = 2
+"""A config is hopeless if even an optimistic prediction of its time is this many times the best.
+
+Such configs often spill heavily, and then take far longer to compile than all the rest.
 """
 
 _OWN_EXAMPLE_WORTH = 8

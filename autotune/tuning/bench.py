@@ -66,6 +66,7 @@ CONFIRMATION_US = 2e5
 """Slow kernels get fewer samples, to keep a confirmation near this long."""
 FEWEST_CONFIRMATIONS = 11
 SMALL_BUDGET = 48
+"""With a budget of fewer configs, the likeliest are worth waiting for."""
 LIST_BATCH = 128
 """When all configs will be tried, small batches gain nothing."""
 
@@ -134,7 +135,7 @@ class KernelBench:
     ) -> list[Point]:
         """Return the candidates that compile first. The next few compile during the round.
 
-        A small budget must go on the likeliest ones, so it waits for all but the slowest of those.
+        With a small budget, wait for the likeliest candidates, except the slowest to compile.
         """
         if (options := self._bound.options).tries_all:
             return list(itertools.islice(candidates, LIST_BATCH))

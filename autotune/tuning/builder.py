@@ -155,7 +155,7 @@ class Builder:
     def _next_finished(self, points: Sequence[Point]) -> Point | None:
         """Return a compiled point, unless an earlier one may yet prove to be the same code.
 
-        So the order of the points, and not the speed of the workers, says which is the duplicate.
+        Of two configs with the same code, the later in the list is then always the duplicate.
         """
         unfinished = []
         for point in points:
@@ -170,9 +170,9 @@ class Builder:
     def compile_ahead(
         self, points: Sequence[Point], count: int, deadline: float, likeliest: Sequence[Point] = ()
     ) -> list[Point]:
-        """Return the points that are compiled, once the first is, and `count` in all.
+        """Wait for some of the points to compile, and return all that have.
 
-        At most one of the `likeliest` is then still compiling.
+        The wait is for the first point, for `count` in all, and for all but one of the `likeliest`.
         """
 
         def can_go_on() -> bool:
@@ -199,7 +199,7 @@ class Builder:
             for source in self.trace(point).sources:
                 self._bound.backend.prepare_launches(source)
                 sources.append(source)
-        return sources
+        return [source for source in sources if source.id not in self._pool.compiled]
 
     def _is_compiled(self, point: Point) -> bool:
         return all(source.id in self._pool.compiled for source in self.trace(point).sources)

@@ -25,10 +25,9 @@ DATA = Path(__file__).parent / "data"
 
 
 def search(family: str, problem: str, budget: int) -> Point:
-    kernel, pool = problem.split()[0], current_backend().compile_pool
+    kernel = problem.split()[0]
     sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", problem)}
-    pool.cancel()
-    pool.compiled.clear()
+    current_backend().compile_pool.compiled.clear()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ |= {"AUTOTUNE_CACHE_DIR": folder, "TRITON_CACHE_DIR": f"{folder}/triton"}
         dispatcher = getattr(reload(families), kernel)._dispatcher
