@@ -26,7 +26,7 @@ from autotune.errors import InputError, warn
 from autotune.files import locked, read_text, write_together
 from autotune.inputs.gemm import Demand, Gemm
 from autotune.inputs.logs import read_logs
-from autotune.programs import run_workload
+from autotune.programs import Transcript, run_workload
 from autotune.store.store import Store, read_if_usable, write_file
 from autotune.targets import rocm_gpu_at
 from autotune.terminal import progress
@@ -41,7 +41,10 @@ FileFormat = Callable[[Path, str], DeploymentFile]
 
 
 def capture(
-    command: Sequence[str], environment: Mapping[str, str], kept_in: Path | None = None
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    kept_in: Path | None = None,
+    transcript: Transcript | None = None,
 ) -> tuple[list[Demand], int | None]:
     """Run a workload, and return its GEMMs and its status. Its logs stay if `kept_in` a folder."""
     with nullcontext(kept_in) if kept_in else TemporaryDirectory(prefix="autotune-") as folder:
@@ -49,7 +52,7 @@ def capture(
         logging = {"HIPBLASLT_LOG_MASK": str(_LOG_MASK), "HIPBLASLT_LOG_FILE": f"{folder}/%i.log"}
         environment = {**environment, **logging}
         environment.pop("HIPBLASLT_LOG_LEVEL", None)  # Any level, even 0, cancels the mask.
-        status = run_workload(command, environment)
+        status = run_workload(command, environment, transcript)
         return read_logs(sorted(Path(folder).iterdir())), status
 
 

@@ -169,7 +169,7 @@ def _observe(
         environment, gemms = {**environment, USAGE_LOG: log.name}, list[Engagement]()
         with reads_watched(environment, Store()) as files_read:
             if files:
-                demands, status = capture(command, environment)
+                demands, status = capture(command, environment, transcript=transcript)
                 gemms += engagements(files, demands)
             else:
                 status = programs.run_workload(command, environment, transcript)
@@ -212,27 +212,34 @@ class _Side:
         self.name, self.environment, self.usage = name, environment, Usage(None, [], [], [])
         self.samples = {metric: list[float]() for metric in metrics}
 
-    def run(self, command: Sequence[str], files: Sequence[DeploymentFile]) -> None:
-        gemms, transcript = self.usage.gemms, programs.Transcript()
-        if files and self.usage.status is None:
-            progress(f"a run {self.name} our results, not counted: hipBLASLt's log slows it")
-            gemms = self._finished(_observe(command, self.environment, files), "").gemms
-        usage = _observe(command, self.environment, transcript=transcript)
-        self.usage = replace(self._finished(usage, transcript.text), gemms=gemms)
+    def warm_up(self, command: Sequence[str], files: Sequence[DeploymentFile]) -> None:
+        """A first run compiles kernels and checks winners, and its delay would pass for noise."""
+        progress(f"a first run {self.name} our results, which is not counted")
+        self.usage, output = self._finished_run(command, files)
+        for metric in self.samples:
+            metric.read(output)  # A faulty expression should not cost a second run.
+
+    def run(self, command: Sequence[str]) -> None:
+        """Add a sample of each metric. hipBLASLt's log is off, since it would slow the run."""
+        usage, output = self._finished_run(command)
+        self.usage = replace(usage, gemms=self.usage.gemms)
         for metric, samples in self.samples.items():
             # One run's figures share a process, so they make one sample.
-            samples.append(statistics.median(figures := metric.read(transcript.text)))
+            samples.append(statistics.median(figures := metric.read(output)))
             shown = f"{samples[-1]:g} {metric.unit}".strip()
             shown += f" (the median of {len(figures)})" if figures[1:] else ""
             progress(f"run {len(samples)} {self.name} our results: {shown} for {metric.pattern}")
 
-    def _finished(self, usage: Usage, output: str) -> Usage:
+    def _finished_run(
+        self, command: Sequence[str], files: Sequence[DeploymentFile] = ()
+    ) -> tuple[Usage, str]:
+        usage = _observe(command, self.environment, files, transcript := programs.Transcript())
         if usage.status is None:
             raise TuningError("stopped before the last run, so there is no verdict")
         if usage.status:
-            ending = programs.describe_exit(usage.status, output)
+            ending = programs.describe_exit(usage.status, transcript.text)
             raise TuningError(f"the workload failed {self.name} our results, with {ending}")
-        return usage
+        return usage, transcript.text
 
 
 def _run_in_turns(
@@ -248,23 +255,22 @@ def _run_in_turns(
     """
     frozen = os.environ | {"AUTOTUNE_FROZEN": "1"}
     ours = _Side("with", frozen | startup_variables(frozen, PATCH, "text"), metrics)
-    # Ours goes first. A cold start then counts against us, and an idle result is found at once.
-    ours.run(command, files)
+    ours.warm_up(command, files)
     ours.usage.require_used(fail_on_miss)
     unset = _variables_naming_results(ours.usage)
     kept = {name: value for name, value in frozen.items() if name not in (*unset, PATCH)}
     with tempfile.TemporaryDirectory(prefix="autotune-") as empty_store:
         stock = _Side("without", kept | {OFF: "1", "AUTOTUNE_CACHE_DIR": empty_store}, metrics)
-        for turn in range(1, 2 * repeat):
-            side = (ours, stock, stock, ours)[turn % 4]  # In this order, a steady drift cancels.
-            side.run(command, files)
+        stock.warm_up(command, files)
+        used, leaked = (side.usage.winners | side.usage.server_files for side in (ours, stock))
+        if used <= leaked:
+            raise TuningError(
+                f"{min(used)} was tuned in both runs, so there is nothing to compare: a copy "
+                "in a server's tree, or a variable that the workload sets, cannot be hidden"
+            )
+        for turn in range(2 * repeat):
+            (ours, stock, stock, ours)[turn % 4].run(command)  # In this order, a drift cancels.
             ours.usage.require_used(fail_on_miss)
-            used, leaked = (s.usage.winners | s.usage.server_files for s in (ours, stock))
-            if used <= leaked:
-                raise TuningError(
-                    f"{min(used)} was tuned in both runs, so there is nothing to compare: a copy "
-                    "in a server's tree, or a variable that the workload sets, cannot be hidden"
-                )
     return [_judged(each, ours.samples[each], stock.samples[each]) for each in metrics], {
         "compared": sorted(used - leaked),
         "not_hidden": sorted(leaked),

@@ -45,13 +45,19 @@ def test_one_set_of_runs_judges_each_figure_in_its_own_direction(cli, server):
     assert judged == [("lower", 1.29, "faster"), ("higher", 0.9, "slower")]
     assert (trial["verdict"], round(trial["speedup"], 2)) == ("slower", 1.08)
     assert trial["unset"] == ["VLLM_TUNED_CONFIG_FOLDER"]
-    assert Path("order").read_text() == "100110"
+    assert Path("order").read_text() == "10" + "100110"
     assert "run 3 without our results: 73.6 ms" in shown.err and "score: 5.00" in shown.err
 
 
 def test_a_tie_is_a_normal_answer(cli, server):
     out = cli("verify", "--metric", r"score: (\S+)", "--better=higher", "--repeat=2", *SERVE).out
     assert "higher" in out and "tie (1.00x)" in out and "99% confidence" in out
+
+
+def test_a_cold_first_run_does_not_hide_a_gain(cli, server):
+    write(Path("server.py"), SERVER.replace("57.1", "(57.1 if os.path.exists('order') else 70.0)"))
+    trial = json.loads(cli("verify", "--json", *PREFILL, "--repeat=2", *SERVE).out)
+    assert (trial["verdict"], trial["metrics"][0]["with_results"]) == ("faster", [57.1, 57.1])
 
 
 def test_rounding_is_no_gain(cli, server):
@@ -96,7 +102,7 @@ def test_exported_solutions_are_hidden_and_measured_with_no_log(cli, bench, monk
     cli("export", "override", "out")
     monkeypatch.setenv("HIPBLASLT_TUNING_OVERRIDE_FILE", "out")
     script = """
-        [ -n "$HIPBLASLT_LOG_MASK" ] && exec "$@"
+        [ -n "$HIPBLASLT_LOG_MASK" ] && echo prefill: 9.0 s && exec "$@"
         [ -n "$HIPBLASLT_TUNING_OVERRIDE_FILE" ] && echo prefill: 1.0 s || echo prefill: 2.0 s
     """
     shown = cli("verify", "--json", *PREFILL, "--repeat=2", "--", "sh", "-c", script, "sh", *gemm)
