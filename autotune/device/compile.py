@@ -81,10 +81,10 @@ class CompilePool:
                     triton_api.prepare_to_compile(todo[0].target)
                 self._collect(0.1)
 
-    def cancel(self) -> None:
-        """Abandon every compile that is queued or under way."""
+    def cancel(self, *sources: KernelSource) -> None:
+        """Abandon the compiles of some sources, or by default all that are queued or under way."""
         with self._lock:
-            for key in list(COMPILE_SERVER.pending):
+            for key in {source.id for source in sources} or COMPILE_SERVER.pending.copy():
                 COMPILE_SERVER.cancel(key)
 
     def _load_cached(self, sources: Iterable[KernelSource]) -> None:

@@ -95,9 +95,13 @@ class KernelBench:
         bound: BoundCall,
         recompile: bool = False,
         watch: Callable[[Point], AbstractContextManager[object]] = nullcontext,
+        may_give_up: bool = False,
     ) -> None:
-        """`watch` is entered around each point's first launch, which may kill the process."""
-        self._bound, self._watch = bound, watch
+        """`watch` is entered around each point's first launch, which may kill the process.
+
+        A bench that `may_give_up` does not wait for compiles that are sure to spill heavily.
+        """
+        self._bound, self._watch, self._may_give_up = bound, watch, may_give_up
         self.trials = Trials(bound, recompile)
         self.builder = self.trials.builder
         self.count_programs = ProgramCounter(bound, self.trials.state)
@@ -187,6 +191,9 @@ class KernelBench:
                     self.arms[point] = launched
                 else:
                     self.failed[point] = launched
+            if self._may_give_up and not self.failure(point):
+                others = [other for other in wanted if other != self._bound.baseline]
+                self.builder.give_up_on_fewer_warps(point, others)
         return [point for point in points if point in self.arms or point in self.failed]
 
     def failure(self, point: Point) -> Outcome | None:

@@ -30,6 +30,11 @@ from autotune.tuning.call import BoundCall
 from autotune.tuning.rehearsal import Rehearsal, rehearse, start_configs_used
 from autotune.tuning.tunable import Candidate, constexprs_of
 
+HEAVY_SPILLS = 16
+"""A smaller stack on NVIDIA may only be that of a library's function, such as the sine."""
+SIMDS = 4
+"""With this many warps or fewer, each has a SIMD's registers to itself."""
+
 _kernel_fingerprint = functools.lru_cache(maxsize=1024)(fingerprint)
 
 
@@ -133,15 +138,17 @@ class Builder:
 
     def build_each(self, points: Sequence[Point], deadline: float) -> Iterator[tuple[Point, Build]]:
         """Yield builds as they finish. Past the deadline, only the first point is waited for."""
-        waiting, sources = list(dict.fromkeys(points)), self._prepare(points)
+        waiting = list(dict.fromkeys(points))
+        queue = [(source, point) for point in waiting for source in self._prepare([point])]
 
         def can_go_on() -> bool:
             is_late = waiting[0] != points[0] and time.monotonic() >= deadline
             return is_late or self._next_finished(waiting) is not None
 
         if deadline == math.inf:  # All will be compiled, and a slow one that starts last ends late.
-            sources.sort(key=_compile_cost, reverse=True)
+            queue.sort(key=lambda pair: _compile_cost(pair[0]), reverse=True)
         while waiting:
+            sources = [source for source, point in queue if point not in self.builds]
             self._pool.compile(sources, self._lds_bytes, can_go_on, self._recompile)
             if (point := self._next_finished(waiting)) is None:
                 break
@@ -166,6 +173,23 @@ class Builder:
             elif outline not in unfinished:
                 return point
         return None
+
+    def give_up_on_fewer_warps(self, point: Point, others: Sequence[Point]) -> None:
+        """If a built kernel spills heavily, stop compiling the same kernel with fewer warps.
+
+        A thread would have more to hold and no more registers. Those compiles are the longest.
+        """
+        build = self.builds[point]
+        spills, warps = build.largest("spills") or 0, build.largest("warps") or 0
+        if len(build.sources) != 1 or spills < HEAVY_SPILLS or warps > SIMDS:
+            return
+        reason = f"the kernel spills {spills:,} registers a thread even with {warps} warps"
+        for other in others:
+            traced = self.trace(other)
+            is_worse = all(_has_fewer_warps(twin, *build.sources) for twin in traced.sources)
+            if is_worse and not self._is_compiled(other):
+                self.builds[other] = replace(traced, failure=Outcome("pruned", reason))
+                self._pool.cancel(*traced.sources)
 
     def compile_ahead(
         self, points: Sequence[Point], count: int, deadline: float, likeliest: Sequence[Point] = ()
@@ -202,7 +226,8 @@ class Builder:
         return [source for source in sources if source.id not in self._pool.compiled]
 
     def _is_compiled(self, point: Point) -> bool:
-        return all(source.id in self._pool.compiled for source in self.trace(point).sources)
+        sources = self.trace(point).sources
+        return point in self.builds or all(source.id in self._pool.compiled for source in sources)
 
     def _failure(self, made: Binary | Outcome) -> Outcome | None:
         if isinstance(made, Binary) and made.lds_bytes > self._lds_bytes:
@@ -247,6 +272,13 @@ def _compile_cost(source: KernelSource) -> float:
     """Guess a compile's length, for ordering only. It grows with a thread's share of the tile."""
     sizes = [value for value in source.constants.values() if isinstance(value, int) and value > 1]
     return sum(map(math.log2, sizes)) - math.log2(source.options["num_warps"])
+
+
+def _has_fewer_warps(twin: KernelSource, source: KernelSource) -> bool:
+    """Whether `twin` is `source` with fewer warps, and with no other difference."""
+    warps = source.options["num_warps"]
+    widened = replace(twin, key=source.key, options=twin.options | {"num_warps": warps})
+    return bool(twin.options["num_warps"] < warps and widened == source)
 
 
 def _is_inert(axis: str, choices: int, identities: dict[Point, str]) -> bool:

@@ -94,7 +94,7 @@ class _StoredSearch:
         began, history, options = time.monotonic(), self._history, self._options
         if self._bound.backend.compiles:
             self._bound.backend.compile_pool.start()
-        bench = KernelBench(self._bound, recompile, self._launching)
+        bench = KernelBench(self._bound, recompile, self._launching, options.budget is None)
         bench.failed |= history.rejected()  # Else the start would be launched, however old.
 
         def on_sweep(outcomes: Mapping[Point, Outcome]) -> None:
@@ -129,7 +129,7 @@ class _StoredSearch:
                 raise as_triton_error(named, bench.errors()) from None
             finally:  # What was compiled ahead in vain may take a core for another minute.
                 self._bound.backend.compile_pool.cancel()
-            self._record_outcomes(bench, _wrong_among(bench, voters) | descent.outcomes)
+            self._record_outcomes(bench, _failed_among(bench, voters, "wrong") | descent.outcomes)
             return self._result(bench, descent, began)
 
     @contextmanager
@@ -228,9 +228,10 @@ class _StoredSearch:
     def _result(self, bench: KernelBench, descent: Descent, began: float) -> SearchResult:
         best, builds = descent.best, bench.builder.builds
         notes = bench.trials.doubts(best)
-        if wrong := _wrong_among(bench, descent.outcomes):
-            point, outcome = next(iter(wrong.items()))
-            notes.append(f"{len(wrong)} wrong config(s) rejected; with {point}, {outcome.reason}")
+        for status, text in ("wrong", "wrong config(s) rejected"), ("pruned", "config(s) given up"):
+            if failed := _failed_among(bench, descent.outcomes, status):
+                point, outcome = next(iter(failed.items()))
+                notes.append(f"{len(failed)} {text}; with {point}, {outcome.reason}")
         baseline, earlier = self._bound.baseline, self._continued
         failure = bench.failure(baseline) if baseline else None
         if has_failed := failure is not None and failure.same_as is None:
@@ -265,11 +266,11 @@ class _StoredSearch:
         )
 
 
-def _wrong_among(bench: KernelBench, points: Iterable[Point]) -> dict[Point, Outcome]:
+def _failed_among(bench: KernelBench, points: Iterable[Point], status: str) -> dict[Point, Outcome]:
     return {
         point: failure
         for point in points
-        if (failure := bench.failure(point)) and failure.status == "wrong"
+        if (failure := bench.failure(point)) and failure.status == status
     }
 
 
@@ -302,7 +303,7 @@ class History:
         if point in self.retried:
             return False
         past = self.measured.get(point.text)
-        if past is None:
+        if past is None or past.status == "pruned":
             return self.unspent is None and self._was_open_to(self._results, point)
         if past.same_as is not None:
             return self._domain.find(past.same_as) is not None
@@ -346,11 +347,12 @@ def unspent_budget(bound: BoundCall, record: Record) -> Budget | None:
     """Return what the user's budget leaves after a record's searches, if there is more to try."""
     if (budget := bound.options.budget) is None or not record.results:
         return None
-    configs = budget.configs and budget.configs - len(record.measurements)
+    tried = [past for past in record.measurements if past.status != "pruned"]
+    configs = budget.configs and budget.configs - len(tried)
     seconds = budget.seconds and budget.seconds - sum(result.seconds for result in record.results)
     if any(left is not None and left <= 0 for left in (configs, seconds)):
         return None
-    domain, measured = bound.domain, {canonical(tried.config) for tried in record.measurements}
+    domain, measured = bound.domain, {canonical(past.config) for past in tried}
     centre = domain.find(record.results[0].config) or domain.start
     is_spent = all(point.text in measured for point in domain.allowed(domain.around(centre)))
     return None if is_spent else Budget(configs, seconds)

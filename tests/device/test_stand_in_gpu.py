@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from autotune import AutotuneError, AutotuneWarning, Space, autotune, current_target
+from autotune import AutotuneError, AutotuneWarning, Budget, Space, autotune, current_target
 from autotune.device.backend import SELECTED
 from autotune.device.fork_server import COMPILE_SERVER, stop_helpers
 from autotune.targets import target_named
@@ -56,6 +56,32 @@ def test_the_last_of_a_budget_goes_to_the_likeliest_config_though_another_is_com
     space = Space(TILE | {"num_stages": [1], "num_warps": [2, 4, 16]}, starts=starts)
     launch(autotune(space=space, key=[], budget=2, check=False, **clock.options)(plain_gemm), K=64)
     assert clock.values("num_warps") == {4, 16}
+
+
+def cramped(warps, rows=128):
+    """So many waves leave each only 64 registers."""
+    return triton.Config({"BM": rows, "BN": 128, "BK": 16, "waves_per_eu": 8}, warps, 1)
+
+
+def warps_and_rows_timed(configs, **options):
+    clock = Clock(lambda arguments: arguments["num_warps"])
+    launch(autotune(configs, check=False, **options, **clock.options)(plain_gemm), K=64)
+    return {(arguments["num_warps"], arguments["BM"]) for arguments in clock.timed}
+
+
+def test_a_kernel_that_spills_is_not_compiled_with_fewer_warps_unless_asked(gpu):
+    warps_and_rows_timed([cramped(4), cramped(8)], key=["K"])  # These are then ready first.
+    configs = [cramped(2), cramped(4), cramped(8), cramped(1), cramped(2, rows=16)]
+    options = {"baseline": cramped(1).all_kwargs()}
+    with pytest.warns(AutotuneWarning, match="1 config.s. given up.*even with 4 warps"):
+        assert warps_and_rows_timed(configs, **options) == {(4, 128), (8, 128), (1, 128), (2, 16)}
+    assert (2, 128) in warps_and_rows_timed(configs, **options, budget=Budget())
+
+
+def test_spills_with_eight_warps_say_nothing_of_four(gpu):
+    """In Mamba3's backward pass, four warps beat eight that use all their registers."""
+    warps_and_rows_timed([cramped(8, 256), cramped(16, 256)], key=["K"])
+    assert warps_and_rows_timed([cramped(8, 256), cramped(4, 256)]) == {(8, 256), (4, 256)}
 
 
 def test_a_buckets_winner_gives_way_where_its_code_no_longer_fits(gpu):
