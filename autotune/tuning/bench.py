@@ -174,27 +174,31 @@ class KernelBench:
     def check(self, points: Sequence[Point], deadline: float = math.inf) -> list[Point]:
         """Build and check the points that are new. Returns all but those that missed `deadline`."""
         wanted = [point for point in points if point not in self.failed]
+        dispensable = [point for point in wanted if point != self._bound.baseline]
         for point, build in self.builder.build_each(wanted, deadline):
             if point in self.arms or (point != points[0] and time.monotonic() > deadline):
                 continue
-            if dependence := self._dependence(point):
-                self.failed[point] = dependence
-                continue
-            if build.failure:
-                self.failed[point] = build.failure
-                # If the host code raised, the hooks have seen that already, in the dry run.
-                if not build.error and (error := self._tritons_error(point)):
-                    self.trials.tell_failure(build.candidate, error)
-                continue
-            with self._watch(point):
-                if isinstance(launched := self.trials.first_launch(point, build), Arm):
-                    self.arms[point] = launched
-                else:
-                    self.failed[point] = launched
-            if self._may_give_up and not self.failure(point):
-                others = [other for other in wanted if other != self._bound.baseline]
-                self.builder.give_up_on_fewer_warps(point, others)
+            self._check_one(point, build)
+            original = (build.failure and build.failure.same_as) or point
+            if self._may_give_up and build.is_short_of_registers and not self.failure(original):
+                self.builder.give_up_on_fewer_warps(build, dispensable)
         return [point for point in points if point in self.arms or point in self.failed]
+
+    def _check_one(self, point: Point, build: Build) -> None:
+        if dependence := self._dependence(point):
+            self.failed[point] = dependence
+        elif build.failure:
+            self.failed[point] = build.failure
+            # If the host code raised, the hooks have seen that already, in the dry run.
+            if not build.error and (error := self._tritons_error(point)):
+                self.trials.tell_failure(build.candidate, error)
+        else:
+            with self._watch(point):
+                launched = self.trials.first_launch(point, build)
+            if isinstance(launched, Arm):
+                self.arms[point] = launched
+            else:
+                self.failed[point] = launched
 
     def failure(self, point: Point) -> Outcome | None:
         """Return why a point that was tried is out. Later trials can change the answer."""

@@ -6,6 +6,7 @@ notes each launch.
 """
 
 import functools
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -72,6 +73,12 @@ class Build:
         """Return the most that any of its kernels has of a figure of `Binary`, such as spills."""
         values = (getattr(binary, figure) for binary in self.binaries)
         return max((value for value in values if value is not None), default=None)
+
+    @property
+    def is_short_of_registers(self) -> bool:
+        """Whether its one kernel spills heavily, and fewer warps would get no more registers."""
+        spills, warps = self.largest("spills") or 0, self.largest("warps") or 0
+        return len(self.sources) == 1 and spills >= HEAVY_SPILLS and warps <= SIMDS
 
     @property
     def specialisation(self) -> str:
@@ -174,22 +181,15 @@ class Builder:
                 return point
         return None
 
-    def give_up_on_fewer_warps(self, point: Point, others: Sequence[Point]) -> None:
-        """If a built kernel spills heavily, stop compiling the same kernel with fewer warps.
-
-        A thread would have more to hold and no more registers. Those compiles are the longest.
-        """
-        build = self.builds[point]
-        spills, warps = build.largest("spills") or 0, build.largest("warps") or 0
-        if len(build.sources) != 1 or spills < HEAVY_SPILLS or warps > SIMDS:
-            return
+    def give_up_on_fewer_warps(self, spilling: Build, points: Sequence[Point]) -> None:
+        """Stop compiling the same kernel with fewer warps, which would take longest of all."""
+        spills, warps = spilling.largest("spills"), spilling.largest("warps")
         reason = f"the kernel spills {spills:,} registers a thread even with {warps} warps"
-        for other in others:
-            traced = self.trace(other)
-            is_worse = all(_has_fewer_warps(twin, *build.sources) for twin in traced.sources)
-            if is_worse and not self._is_compiled(other):
-                self.builds[other] = replace(traced, failure=Outcome("pruned", reason))
-                self._pool.cancel(*traced.sources)
+        for point in itertools.filterfalse(self._is_compiled, points):
+            build = self.trace(point)
+            if all(_has_fewer_warps(source, *spilling.sources) for source in build.sources):
+                self.builds[point] = replace(build, failure=Outcome("pruned", reason))
+                self._pool.cancel(*build.sources)
 
     def compile_ahead(
         self, points: Sequence[Point], count: int, deadline: float, likeliest: Sequence[Point] = ()

@@ -58,9 +58,9 @@ def test_the_last_of_a_budget_goes_to_the_likeliest_config_though_another_is_com
     assert clock.values("num_warps") == {4, 16}
 
 
-def cramped(warps, rows=128):
+def cramped(warps, rows=128, **more):
     """So many waves leave each only 64 registers."""
-    return triton.Config({"BM": rows, "BN": 128, "BK": 16, "waves_per_eu": 8}, warps, 1)
+    return triton.Config({"BM": rows, "BN": 128, "BK": 16, "waves_per_eu": 8, **more}, warps, 1)
 
 
 def warps_and_rows_timed(configs, **options):
@@ -76,6 +76,20 @@ def test_a_kernel_that_spills_is_not_compiled_with_fewer_warps_unless_asked(gpu)
     with pytest.warns(AutotuneWarning, match="1 config.s. given up.*even with 4 warps"):
         assert warps_and_rows_timed(configs, **options) == {(4, 128), (8, 128), (1, 128), (2, 16)}
     assert (2, 128) in warps_and_rows_timed(configs, **options, budget=Budget())
+
+
+def test_a_duplicate_of_a_kernel_that_spills_counts_too(gpu, monkeypatch):
+    def never_finish(seconds):
+        assert not seconds, "the search waits for a compile"
+
+    monkeypatch.setattr(gpu.compile_pool, "compiled", {})
+    four, two = ([cramped(warps, matrix_instr_nonkdim=n) for n in (0, 32)] for warps in (4, 2))
+    with pytest.warns(AutotuneWarning, match="never changed"):
+        warps_and_rows_timed(four, key=["K"])
+    monkeypatch.setattr(gpu.compile_pool, "_collect", never_finish)
+    with pytest.warns(AutotuneWarning) as warned:
+        assert warps_and_rows_timed(two + four) == {(4, 128)}
+    assert "2 config(s) given up" in str(warned[0].message)
 
 
 def test_spills_with_eight_warps_say_nothing_of_four(gpu):
