@@ -87,7 +87,8 @@ def hides_reads(block_m: int, block_n: int) -> bool:
 def pieces_of(height: int, most: int) -> list[int]:
     """Split `height` into powers of two. A piece above `most` would need too many registers.
 
-    The smallest come first, which was up to 15% faster than the reverse.
+    The smallest come first, which was up to 15% faster than the reverse. Pieces of 8 rows gained
+    nothing over padding to 16.
     """
     rest = height % most
     return [piece for piece in (16, 32, 64, 128) if rest & piece] + [most] * (height // most)
