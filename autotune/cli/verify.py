@@ -125,6 +125,10 @@ class Usage:
         return {str(read.opened) for read in self.reads if read.status == "read"}
 
     @property
+    def results(self) -> set[str]:
+        return self.winners | self.server_files
+
+    @property
     def own_reads(self) -> list[FileRead]:
         """Leaves out a server's files if they were written for another workload."""
         return [] if self.winners and not any(read.opened for read in self.reads) else self.reads
@@ -213,7 +217,7 @@ class _Side:
         self.samples = {metric: list[float]() for metric in metrics}
 
     def warm_up(self, command: Sequence[str], files: Sequence[DeploymentFile]) -> None:
-        """A first run compiles kernels and checks winners, and its delay would pass for noise."""
+        """Run once and take no sample. A first run is slow, since it compiles and checks."""
         progress(f"a first run {self.name} our results, which is not counted")
         self.usage, output = self._finished_run(command, files)
         for metric in self.samples:
@@ -262,22 +266,26 @@ def _run_in_turns(
     with tempfile.TemporaryDirectory(prefix="autotune-") as empty_store:
         stock = _Side("without", kept | {OFF: "1", "AUTOTUNE_CACHE_DIR": empty_store}, metrics)
         stock.warm_up(command, files)
-        used, leaked = (side.usage.winners | side.usage.server_files for side in (ours, stock))
-        if used <= leaked:
-            raise TuningError(
-                f"{min(used)} was tuned in both runs, so there is nothing to compare: a copy "
-                "in a server's tree, or a variable that the workload sets, cannot be hidden"
-            )
+        _require_hidden(ours.usage, stock.usage)
         for turn in range(2 * repeat):
             (ours, stock, stock, ours)[turn % 4].run(command)  # In this order, a drift cancels.
             ours.usage.require_used(fail_on_miss)
+            _require_hidden(ours.usage, stock.usage)
     return [_judged(each, ours.samples[each], stock.samples[each]) for each in metrics], {
-        "compared": sorted(used - leaked),
-        "not_hidden": sorted(leaked),
+        "compared": sorted(ours.usage.results - stock.usage.results),
+        "not_hidden": sorted(stock.usage.results),
         "unset": unset,
         "missed": sorted({use.kernel for use in ours.usage.uses if use.reason}),
         "untuned": sorted({use.kernel for use in stock.usage.uses if use.reason}),
     }
+
+
+def _require_hidden(ours: Usage, stock: Usage) -> None:
+    if ours.results <= stock.results:
+        raise TuningError(
+            f"{min(ours.results)} was tuned in both runs, so there is nothing to compare: a copy "
+            "in a server's tree, or a variable that the workload sets, cannot be hidden"
+        )
 
 
 def _variables_naming_results(usage: Usage) -> list[str]:

@@ -76,6 +76,12 @@ def test_a_file_that_cannot_be_hidden_or_is_not_read_gives_no_verdict(cli, serve
     assert Path("order").read_text() == "011"
 
 
+def test_results_that_leak_only_after_the_first_runs_give_no_verdict(cli, server):
+    folder = "'out' if os.path.exists('order') and os.path.getsize('order') >= 2 else 'tree'"
+    write(Path("server.py"), SERVER.replace('"tree"', folder))
+    assert "cannot be hidden" in cli("verify", *PREFILL, *SERVE, status=1).err
+
+
 @pytest.mark.parametrize(
     ("options", "script", "status", "cause"),
     [
