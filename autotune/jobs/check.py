@@ -116,9 +116,9 @@ def sample_of(domain: Domain, limit: int | None, seed: int) -> list[Point]:
 
 def _failure(bench: KernelBench, point: Point) -> Outcome | None:
     """A search keeps a config on which the vote cannot decide. A check must not pass it."""
-    if failure := bench.failure(point):
-        return _failure(bench, failure.same_as) if failure.same_as else failure
-    for name, doubt in bench.trials.checker.doubts(point).items():
+    if failure := bench.failure(original := bench.original(point)):
+        return failure
+    for name, doubt in bench.trials.checker.doubts(original).items():
         return Outcome("wrong", f"{name}: {doubt}; give a reference, or leave it out of check=")
     return None
 

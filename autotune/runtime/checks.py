@@ -180,7 +180,7 @@ class _CallCheck:
             flaws = bench.trials.flaws(bench.builder.builds[point])
         # Where the inputs hold NaN, as a server's dummy ones may, right configs can fail too.
         is_garbage = any(flaws.get(name) == NAN for name in self.bound.call.tensors)
-        return is_garbage or not bench.failure((failure and failure.same_as) or point), flaws
+        return is_garbage or not bench.failure(bench.original(point)), flaws
 
     def _stand_ins(self) -> list[Point]:
         """Return the runners-up, and then the configs near the start."""

@@ -191,7 +191,7 @@ class Replayer:
         except TuningError as error:
             raise TuningError(f"{problem}: {error}") from None
         self.searched.append((ranker.experience, descent.best))
-        return _scored(problem, recording, descent.best, descent)
+        return scored(problem, recording, descent.best, descent)
 
     def predict(self, problem: str, recording: Recording) -> Replay:
         """Pick a config with no timing. As on a GPU, a pick that fails gives way to the next."""
@@ -200,7 +200,7 @@ class Replayer:
         points = domain.find_all(example.config for example in ranker.predict().examples)
         for point in itertools.chain(points, [domain.start], recording.timings):
             if recording.timings[point]:
-                return _scored(problem, recording, point, None)
+                return scored(problem, recording, point, None)
         raise TuningError(f"{problem}: every config failed when it was recorded")
 
     def _ranker(self, name: str, recording: Recording, domain: Domain) -> tuple[Ranker, list[Data]]:
@@ -214,7 +214,7 @@ class Replayer:
         return ranker, [winner.data for _, winner in same]
 
 
-def _scored(problem: str, recording: Recording, pick: Point, descent: Descent | None) -> Replay:
+def scored(problem: str, recording: Recording, pick: Point, descent: Descent | None) -> Replay:
     timings = recording.timings
     best_time = min(statistics.median(samples) for samples in timings.values() if samples)
     return Replay(problem, pick, descent, len(timings), statistics.median(timings[pick]), best_time)

@@ -174,14 +174,14 @@ class KernelBench:
     def check(self, points: Sequence[Point], deadline: float = math.inf) -> list[Point]:
         """Build and check the points that are new. Returns all but those that missed `deadline`."""
         wanted = [point for point in points if point not in self.failed]
-        dispensable = [point for point in wanted if point != self._bound.baseline]
         for point, build in self.builder.build_each(wanted, deadline):
             if point in self.arms or (point != points[0] and time.monotonic() > deadline):
                 continue
             self._check_one(point, build)
-            original = (build.failure and build.failure.same_as) or point
-            if self._may_give_up and build.is_short_of_registers and not self.failure(original):
-                self.builder.give_up_on_fewer_warps(build, dispensable)
+            gives_up = self._may_give_up and build.is_short_of_registers
+            if gives_up and not self.failure(self.original(point)):
+                others = [other for other in wanted if other != self._bound.baseline]
+                self.builder.give_up_on_fewer_warps(build, others)
         return [point for point in points if point in self.arms or point in self.failed]
 
     def _check_one(self, point: Point, build: Build) -> None:
@@ -229,9 +229,13 @@ class KernelBench:
 
     def arm(self, point: Point) -> Arm | None:
         """Return a checked point's arm, or None if it failed. A duplicate gets its original's."""
-        if (failure := self.failure(point)) is None:
-            return self.arms[point]
-        return self.arm(failure.same_as) if failure.same_as else None
+        original = self.original(point)
+        return None if self.failure(original) else self.arms[original]
+
+    def original(self, point: Point) -> Point:
+        """Return the earlier point that has the same code, or else the point itself."""
+        failure = self.failed.get(point)
+        return (failure and failure.same_as) or point
 
     def errors(self) -> list[Exception]:
         """Return what Triton would have raised for the configs that cannot be built or launched."""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from autotune.device.backend import current_backend
 from autotune.search.descent import Budget
-from autotune.search.replay import Recording, read_landscape
+from autotune.search.replay import read_landscape, scored
 from autotune.space.values import Point
 from autotune.store.records import Record
 from autotune.store.store import Store
@@ -37,17 +37,13 @@ def search(family: str, problem: str, budget: int) -> Point:
     return Point(record.results[0].config)
 
 
-def over_the_best(recording: Recording, pick: Point) -> float:
-    times = {point: statistics.median(us) for point, us in recording.timings.items() if us}
-    return times[pick] / min(times.values())
-
-
 def main(budget: int) -> None:
     ratios = []
     for family in ("norm", "scan", "experts", "decode"):
         for problem, recording in read_landscape(DATA / f"{family}_H200.csv.gz").items():
             began, pick = time.perf_counter(), search(family, problem, budget)
-            ratios.append(over_the_best(recording, pick))
+            score = scored(problem, recording, pick, descent=None)
+            ratios.append(score.time / score.best_time)
             print(f"{problem}: {ratios[-1]:.3f}x in {time.perf_counter() - began:.1f} s, {pick}")
     print(f"{statistics.geometric_mean(ratios):.3f}x the best, and {max(ratios):.3f}x at worst")
 
