@@ -73,8 +73,9 @@ def autotune(
         space: What to search, in place of `configs`.
         buckets: For names in `key`, `"pow2"`, a list of upper bounds or a function. The values in
             one bucket share a winner.
-        budget: A number of configs, or a `Budget`. By default a space gets up to 100, and a list
-            all that may win. A larger budget goes on from the stored search.
+        budget: A number of configs, or a `Budget`. By default a space gets up to 100 configs. A
+            list is tried whole, except configs that would spill heavily. A larger budget goes on
+            from the stored search.
         reference: Takes the call's arguments by name and returns `{argument name: expected}`.
             Without it, configs are checked against each other.
         check: The outputs to compare, or False to compare none.

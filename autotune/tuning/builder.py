@@ -32,9 +32,9 @@ from autotune.tuning.rehearsal import Rehearsal, rehearse, start_configs_used
 from autotune.tuning.tunable import Candidate, constexprs_of
 
 HEAVY_SPILLS = 16
-"""A smaller stack on NVIDIA may only be that of a library's function, such as the sine."""
+"""Registers a thread. NVIDIA reports spills as stack, of which `sin` and `cos` use a little."""
 SIMDS = 4
-"""With this many warps or fewer, each has a SIMD's registers to itself."""
+"""A compute unit has four SIMDs, so fewer warps than that get no more registers a thread."""
 
 _kernel_fingerprint = functools.lru_cache(maxsize=1024)(fingerprint)
 
@@ -182,7 +182,7 @@ class Builder:
         return None
 
     def give_up_on_fewer_warps(self, spilling: Build, points: Sequence[Point]) -> None:
-        """Stop compiling the same kernel with fewer warps, which would take longest of all."""
+        """Stop compiling the same kernel with fewer warps. That would only spill more."""
         spills, warps = spilling.largest("spills"), spilling.largest("warps")
         reason = f"the kernel spills {spills:,} registers a thread even with {warps} warps"
         for point in itertools.filterfalse(self._is_compiled, points):
