@@ -121,12 +121,13 @@ class Usage:
         return files | {use.kernel for use in self.uses if use.is_tuned}
 
     @property
-    def server_files(self) -> set[str]:
-        return {str(read.opened) for read in self.reads if read.status == "read"}
+    def server_files(self) -> dict[str, Path]:
+        """Our files that a server read, each with the path that it opened, which may be a copy."""
+        return {read.file: Path(str(read.opened)) for read in self.reads if read.status == "read"}
 
     @property
     def results(self) -> set[str]:
-        return self.winners | self.server_files
+        return self.winners | self.server_files.keys()
 
     @property
     def own_reads(self) -> list[FileRead]:
@@ -291,7 +292,7 @@ def _require_hidden(ours: Usage, stock: Usage) -> None:
 def _variables_naming_results(usage: Usage) -> list[str]:
     def holds_ours(folder: str) -> bool:
         """A folder of the user's own files is part of what the workload runs today."""
-        paths = (Path(file).parent.resolve() for file in usage.server_files)
+        paths = (file.parent.resolve() for file in usage.server_files.values())
         return any(path.is_relative_to(Path(folder).resolve()) for path in paths)
 
     names = [name for name in _FILE_VARIABLES if os.environ.get(name)]

@@ -76,6 +76,12 @@ def test_a_file_that_cannot_be_hidden_or_is_not_read_gives_no_verdict(cli, serve
     assert Path("order").read_text() == "011"
 
 
+def test_a_copy_in_the_servers_tree_is_the_same_result_as_its_original(cli, server):
+    write(Path("tree/N=1.json"), "ours")
+    refused = cli("verify", *PREFILL, *SERVE, status=1)
+    assert "cannot be hidden" in refused.err and not refused.out
+
+
 def test_results_that_leak_only_after_the_first_runs_give_no_verdict(cli, server):
     folder = "'out' if os.path.exists('order') and os.path.getsize('order') >= 2 else 'tree'"
     write(Path("server.py"), SERVER.replace('"tree"', folder))
