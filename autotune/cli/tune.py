@@ -101,7 +101,7 @@ def tuned_views(shapes: Sequence["TunedShape"]) -> Iterator[View]:
                 "shape": label,
                 ">time": Time(result.us, result.spread),
                 ">rate": _rate_text(tuned),
-                f"vs {result.against}": result.gain or "start fails",
+                f"vs {result.against}": result.gain or "start not timed",
                 **rivals,
                 ">tuned in": f"{result.seconds:.1f} s" if tuned.is_fresh else "stored",
             }
@@ -261,7 +261,9 @@ def replay_view(replays: Sequence[Replay]) -> View:
             "problem": replay.problem,
             ">tried": f"{replay.tried} of {replay.points}",
             ">time": duration(replay.time),
-            "vs start": (replay.descent.gain or "start fails") if replay.descent else "predicted",
+            "vs start": (replay.descent.gain or "start not timed")
+            if replay.descent
+            else "predicted",
             ">over the best": f"{ratio:.3f}x",
             "pick": replay.pick,
         }
