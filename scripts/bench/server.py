@@ -1,6 +1,7 @@
 """A real vLLM with Triton's attention and random weights. It knows nothing of autotune.
 
     python -m scripts.bench.server steps [--eager]         Times a prefill and five kinds of decode.
+    python -m scripts.bench.server prefill                 Times a prefill that is in a graph.
     python -m scripts.bench.server logits FILE [FLAG]      Saves the logits at other lengths.
     python -m scripts.bench.server compare FILE OTHER...   Compares saved logits with FILE's.
 
@@ -19,7 +20,8 @@ from typing import Any
 import torch
 
 MODEL = Path(__file__).parent / "data" / "moe_model"
-GRAPH_BATCHES = [1, 16, 64, 256]
+DECODE_GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 16, 64, 256]}
+PREFILL_GRAPH = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4096]}
 TIMED = [(1, 512), (16, 512), (64, 512), (256, 512), (64, 2048)]
 """Each decode step's batch and tokens of context."""
 CHECKED = [(1, 3001), (1, 1337), (16, 777), (64, 1531), (256, 301)]
@@ -27,11 +29,10 @@ DECODE_STEPS = 60
 
 
 class Engine:
-    def __init__(self, is_eager: bool, cache_gigabytes: int, **more: Any) -> None:
+    def __init__(self, graphs: dict[str, Any], cache_gigabytes: int, **more: Any) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # So that each step can be timed.
         from vllm import LLM
 
-        graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": GRAPH_BATCHES}
         self.llm = LLM(
             str(MODEL),
             load_format="dummy",
@@ -42,7 +43,7 @@ class Engine:
             attention_backend="TRITON_ATTN",
             moe_backend="triton",
             compilation_config={"mode": 0, **graphs},
-            enforce_eager=is_eager,
+            enforce_eager=not graphs,
             gpu_memory_utilization=0.1,
             kv_cache_memory_bytes=cache_gigabytes << 30,
             enable_prefix_caching=False,
@@ -74,10 +75,19 @@ class Engine:
 
 
 def steps(*flags: str) -> None:
-    engine = Engine("--eager" in flags, cache_gigabytes=20)
+    engine = Engine({} if "--eager" in flags else DECODE_GRAPHS, cache_gigabytes=20)
     for batch, context in TIMED:
         times = engine.serve(batch, context, DECODE_STEPS)[-DECODE_STEPS + 10 :]
         print(f"decode {batch} x {context}: {statistics.median(times):.3f} ms", flush=True)
+    time_prefill(engine)
+
+
+def prefill() -> None:
+    """Outside a graph, a prefill cannot be faster than the CPU launches its kernels."""
+    time_prefill(Engine(PREFILL_GRAPH, cache_gigabytes=20))
+
+
+def time_prefill(engine: Engine) -> None:
     from vllm import SamplingParams
 
     prefills, one_token = [], SamplingParams(max_tokens=1, detokenize=False)
@@ -114,7 +124,8 @@ def plant_fault() -> None:
 
 def logits(path: str, *flags: str) -> None:
     dtype = "float32" if "--float32" in flags else "bfloat16"
-    engine = Engine(False, cache_gigabytes=2, dtype=dtype, hf_overrides={"num_hidden_layers": 2})
+    two_layers = {"num_hidden_layers": 2}
+    engine = Engine(DECODE_GRAPHS, cache_gigabytes=2, dtype=dtype, hf_overrides=two_layers)
     engine.llm.apply_model(enlarge_weights)
     seen: list[torch.Tensor] = []
 
@@ -146,5 +157,5 @@ def compare(path: str, *others: str) -> None:
 if __name__ == "__main__":
     if "--fault" in sys.argv:
         plant_fault()
-    modes: dict[str, Any] = {"steps": steps, "logits": logits, "compare": compare}
+    modes: dict[str, Any] = {mode.__name__: mode for mode in (steps, prefill, logits, compare)}
     modes[sys.argv[1]](*sys.argv[2:])
