@@ -76,7 +76,7 @@ Workspace = Annotated[
 OneGemm = Annotated[
     str | None, typer.Argument(metavar="[GEMM]", help="A log, a list, or torch's MxNxK in bf16.")
 ]
-BenchCommand = Annotated[str | None, typer.Option(help="Or the GEMM as a hipblaslt-bench command.")]
+BenchCommand = Annotated[str | None, typer.Option(help="The GEMM, as a hipblaslt-bench command.")]
 Rank = Annotated[
     int, typer.Option(min=1, help="Which of a file's GEMMs, as `problems` ranks them.")
 ]

@@ -63,7 +63,7 @@ def problems(gemms: arguments.GemmFlags, json: arguments.Json = False) -> None:
 def capture(
     command: arguments.Command,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="By default, a new gemms.log.")
+        Path | None, typer.Option("--output", "-o", help="The log. By default a new gemms.log.")
     ] = None,
     json: arguments.Json = False,
 ) -> None:
@@ -241,10 +241,15 @@ def export_override(flags: RaceExport) -> None:
 @arguments.with_flags
 def export_tunableop(
     flags: RaceExport,
-    python: Annotated[str, typer.Option(help="The workload's, to ask its torch.")] = sys.executable,
-    validators: Annotated[Path | None, typer.Option(help="Or a file that its torch wrote.")] = None,
+    python: Annotated[
+        str, typer.Option(help="The workload's Python, whose torch names its versions.")
+    ] = sys.executable,
+    validators: Annotated[
+        Path | None, typer.Option(help="A file from that torch, in place of --python.")
+    ] = None,
     devices: Annotated[
-        int | None, typer.Option(min=1, help="By default the GPUs here, or 8.")
+        int | None,
+        typer.Option(min=1, help="Files to write. By default one for each GPU here, or 8."),
     ] = None,
 ) -> None:
     """Write a PyTorch TunableOp file for each device.

@@ -385,7 +385,9 @@ def deploy(
     searches: Searches,
     tree: Annotated[Path, typer.Option(help="The tensilelite folder of your hipBLASLt's source.")],
     python: arguments.TreePython = sys.executable,
-    logic: Annotated[Path | None, typer.Option(help="asm_full, if not beside the tree.")] = None,
+    logic: Annotated[
+        Path | None, typer.Option(help="The asm_full folder, if it is not beside the tree.")
+    ] = None,
     output: Output = None,
     force: Force = False,
     json: arguments.Json = False,

@@ -71,7 +71,7 @@ def verify(
     ] = None,
     exported: Annotated[
         list[Path] | None,
-        typer.Option(help="By default what the environment names, or else the last export."),
+        typer.Option(help="A file from `export`. By default the environment's, or else the last."),
     ] = None,
     fail_on_miss: Annotated[
         bool, typer.Option("--fail-on-miss", help="Fail if any key had no stored winner.")
