@@ -261,9 +261,7 @@ def replay_view(replays: Sequence[Replay]) -> View:
             "problem": replay.problem,
             ">tried": f"{replay.tried} of {replay.points}",
             ">time": duration(replay.time),
-            "vs start": (replay.descent.gain or "start not timed")
-            if replay.descent
-            else "predicted",
+            "vs start": (replay.descent.gain or "start fails") if replay.descent else "predicted",
             ">over the best": f"{ratio:.3f}x",
             "pick": replay.pick,
         }
