@@ -383,8 +383,7 @@ def _configs_if_doubted(bound: BoundCall, choice: Choice) -> list[Data]:
     growth = math.prod(here.sizes.values()) / math.prod(there.sizes.values())
     is_in_doubt = (
         best_by_waves < tolerated * own.by_waves
-        or own.by_waves > TOLERATED_WASTE * max(growth, 1)
-        or own.likely > TOLERATED_WASTE * growth
+        or max(own.by_waves, own.likely) > TOLERATED_WASTE * growth
         or distance(here.sizes, there.sizes) > TRUSTED_DOUBLINGS
     )
     return [chosen] if is_in_doubt else []

@@ -88,6 +88,15 @@ def test_a_bucket_is_split_where_one_config_cannot_serve_it():
     assert [loss(n, launch(later, n)) for n in (one_more, full)] == [1, 1]
 
 
+def test_a_bucket_is_split_where_a_smaller_size_leaves_cus_idle():
+    """The config that would keep them busy was never timed, so no stored time speaks for it."""
+    full, smaller = 2048 * CUS, 1536 * CUS
+    space = Space({"BLOCK": [512, 2048, 4096]}, constraints=[f"BLOCK > 512 or n < {full}"])
+    options = {"key": ["n"], "buckets": {"n": [2**20]}, "check": False, **waves().options}
+    kernel = autotune(space=space, **options)(double)
+    assert [launch(kernel, n) for n in (full, smaller)] == [2048, 512]
+
+
 @pytest.mark.filterwarnings("ignore:.*has no stored winner")
 def test_a_prediction_a_frozen_call_and_a_tables_lookup_give_one_answer(gpu, monkeypatch, tmp_path):
     full, kernel = 256 * CUS, tuned(waves(), buckets={"n": "pow2"})
