@@ -32,9 +32,9 @@ from autotune.tuning.rehearsal import Rehearsal, rehearse, start_configs_used
 from autotune.tuning.tunable import Candidate, constexprs_of
 
 HEAVY_SPILLS = 16
-"""Registers a thread. NVIDIA reports spills as stack, of which `sin` and `cos` use a little."""
+"""In registers per thread. NVIDIA also counts the small stack of `sin` and `cos` as spills."""
 SIMDS = 4
-"""A compute unit has four SIMDs, so fewer warps than that get no more registers a thread."""
+"""A compute unit has four SIMDs, so using fewer warps than that frees no registers."""
 
 _kernel_fingerprint = functools.lru_cache(maxsize=1024)(fingerprint)
 
